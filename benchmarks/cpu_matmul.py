@@ -24,7 +24,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import cubek
 from cubek.autotune.operands import random_operands
 from cubek.cli.display import print_table
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 from cubek.runtime.sources import read_table
 from cubek.workloads.sources import merge, read_source
 
@@ -51,7 +51,7 @@ def time_us(matmul: Callable[[Any, Any], Any], a: Any, b: Any) -> float:
 
 
 def compare(
-    problem: Problem, ours: cubek.Table, served: cubek.Table, rounds: int
+    problem: MatmulProblem, ours: cubek.Table, served: cubek.Table, rounds: int
 ) -> dict[str, float]:
     a, b, _ = random_operands(problem, "cpu")[0]
     if ours.lookup(problem).blueprint.is_vendor:

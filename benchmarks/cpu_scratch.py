@@ -12,7 +12,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from cubek.cli.display import print_table
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 
 SIDES = (1024, 2048, 4096, 8192)
 MIB = 2**20
@@ -22,7 +22,7 @@ def peak_bytes() -> int:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-def scratch_bytes(problem: Problem, strategy: str) -> int:
+def scratch_bytes(problem: MatmulProblem, strategy: str) -> int:
     from cubek.autotune.operands import random_operands
     from cubek.kernels import selection
     from cubek.kernels.discovery import find_device
@@ -43,7 +43,7 @@ def main() -> None:
     rows = []
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
         for side in SIDES:
-            problem = Problem(side, side, side, a_layout="col", b_layout="col")
+            problem = MatmulProblem(side, side, side, a_layout="col", b_layout="col")
             ours, torch = fresh.map(scratch_bytes, [problem] * 2, ("cpu_gemm", "vendor"))
             sizes = (f"{size / MIB:.1f}" for size in (problem.operand_bytes, ours, torch))
             rows.append((problem, *sizes, f"{ours / torch:.2f}x"))

@@ -22,8 +22,8 @@ from pathlib import Path
 from cubek.cli.display import print_table
 from cubek.core.errors import Refusal
 from cubek.core.hardware import GIB, Hardware
+from cubek.core.matmul import MatmulProblem, parse_shape
 from cubek.core.microkernel import KernelEstimate
-from cubek.core.problem import Problem, parse_shape
 from cubek.core.tiling import Size
 from cubek.kernels.gpu.catalogue import CATALOGUE, MIB, describe_gpu
 from cubek.kernels.gpu.planning import cost
@@ -50,12 +50,12 @@ Row = dict[str, str]
 @dataclass(frozen=True)
 class Space:
     hardware: Hardware
-    problem: Problem
+    problem: MatmulProblem
     times_us: dict[Config, float]  # infinite where it failed
     counts: dict[Config, KernelEstimate]  # of those that planning would offer
 
     @classmethod
-    def of(cls, hardware: Hardware, problem: Problem, rows: list[Row]) -> "Space":
+    def of(cls, hardware: Hardware, problem: MatmulProblem, rows: list[Row]) -> "Space":
         times: dict[Config, float] = defaultdict(lambda: math.inf)
         for row in rows:
             # A file that never varies BLOCK_M leaves it out.
@@ -74,7 +74,7 @@ class Space:
         return min(self.times_us[config] for config in picks) / min(self.times_us.values())
 
 
-def count(hardware: Hardware, problem: Problem, config: Config) -> KernelEstimate | None:
+def count(hardware: Hardware, problem: MatmulProblem, config: Config) -> KernelEstimate | None:
     routine, (m, n, k, warps, stages) = GPU_ROUTINES["matmul_pipelined"], config
     task = routine.item(problem)
     product = StageProduct.of(hardware, task, BlockSettings(Size(m, n, k), warps))
@@ -97,14 +97,14 @@ def scored_spaces(folder: Path) -> dict[str, Space]:
     spaces = {}
     for path in sorted(folder.glob("triton-matmul-*.csv.gz")):
         hardware, rows = read(path)
-        problem = Problem(*parse_shape(re.split("[-_]", path.name)[2]), "fp16")
+        problem = MatmulProblem(*parse_shape(re.split("[-_]", path.name)[2]), "fp16")
         spaces[path.name.split(".")[0]] = Space.of(hardware, problem, rows)
     return spaces
 
 
-def as_compiled(m: int, n: int, k: int) -> Problem:
+def as_compiled(m: int, n: int, k: int) -> MatmulProblem:
     """Triton's JIT loads scalars unless a size is a multiple of 16, as we do if it is odd."""
-    return Problem(m, n | (n % 16 > 0), k | (k % 16 > 0), "fp16")
+    return MatmulProblem(m, n | (n % 16 > 0), k | (k % 16 > 0), "fp16")
 
 
 def sampled_spaces(folder: Path) -> list[list[Space]]:

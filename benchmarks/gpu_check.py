@@ -30,7 +30,7 @@ from cubek.core.codec import Json, encode
 from cubek.core.errors import Refusal
 from cubek.core.files import replacing
 from cubek.core.hardware import Origin
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 from cubek.core.trial import State
 from cubek.kernels import selection
 from cubek.kernels.device import Device
@@ -38,7 +38,7 @@ from cubek.kernels.discovery import find_device
 from cubek.kernels.launch import UNFUSED, Fused, Geometry
 
 LLAMA = [
-    Problem(m, n, k, "bf16", b_layout="col")
+    MatmulProblem(m, n, k, "bf16", b_layout="col")
     for m, n, k in (
         (16, 6144, 4096),
         (4096, 4096, 4096),
@@ -49,11 +49,11 @@ LLAMA = [
     )
 ]
 DEEPBENCH = [
-    Problem(700, 5120, 2048, "fp16"),
-    Problem(1500, 176, 1408, "fp16"),
-    Problem(700, 35, 2048),
+    MatmulProblem(700, 5120, 2048, "fp16"),
+    MatmulProblem(1500, 176, 1408, "fp16"),
+    MatmulProblem(700, 35, 2048),
 ]
-TINY = [Problem(8, 32, 64, "bf16", b_layout="col"), Problem(20, 12, 24)]
+TINY = [MatmulProblem(8, 32, 64, "bf16", b_layout="col"), MatmulProblem(20, 12, 24)]
 LIKELIEST = (
     "matmul_double_tma_cmma",
     "matmul_pipelined",
@@ -66,7 +66,7 @@ SHARINGS: tuple[Json, ...] = (
     {"schedule": Schedule.PERSISTENT},
     {"schedule": Schedule.STREAM_K},
 )
-Cases = dict[Problem, list[Blueprint]]
+Cases = dict[MatmulProblem, list[Blueprint]]
 ROW_KEYS = ("strategy", "time_us", "own_us", "vendor_us", "own_host_us", "vendor_host_us")
 
 
@@ -109,7 +109,7 @@ def timer(device: Device, found: Json, run: argparse.Namespace) -> None:
         return vendor_launch(a, b, out)
 
     device.activate()
-    problem = Problem(2048, 2048, 2048, "fp16") if is_real(device) else TINY[1]
+    problem = MatmulProblem(2048, 2048, 2048, "fp16") if is_real(device) else TINY[1]
     launches = [vendor_launch, vendor_launch, twice, slow_host]
     first, again, double, slow = timer_for(device, problem).race(launches)
     found.update(
@@ -129,7 +129,7 @@ def launch(device: Device, found: Json, run: argparse.Namespace) -> None:
 
     device.activate()
     cubek.use(cubek.Table(), device=None if is_real(device) else device.name)
-    problem = Problem(*((200, 264, 520) if is_real(device) else (20, 24, 40)), "fp16")
+    problem = MatmulProblem(*((200, 264, 520) if is_real(device) else (20, 24, 40)), "fp16")
     a, b, out = random_operands(problem, device.torch_device)[0]
     expected = a.double() @ b.double()
     eager = cubek.matmul(a, b, strategy="matmul_pipelined")
@@ -141,23 +141,23 @@ def launch(device: Device, found: Json, run: argparse.Namespace) -> None:
         expect(error < 1e-3, f"the {name} result to be right")
 
 
-def first_choice(device: Device, problem: Problem, strategy: str) -> list[Blueprint]:
+def first_choice(device: Device, problem: MatmulProblem, strategy: str) -> list[Blueprint]:
     """The strategy's best blueprint that splits nothing, if it admits the problem."""
     offered = (each.blueprint for each in selection.offer(device, problem, strategy).candidates)
     return [each for each in offered if each.split_k == 1 and each.schedule == Schedule.TILED][:1]
 
 
-def ragged_problems(device: Device) -> list[Problem]:
+def ragged_problems(device: Device) -> list[MatmulProblem]:
     m, n, k = (328, 264, 520) if is_real(device) else (12, 24, 40)
     problems = [
-        Problem(m, n, k, "bf16", b_layout="col"),
-        Problem(m, n, k, "fp16", batch=2, a_layout="col", epilogue="bias_gelu"),
-        Problem(m, n, 2 * k, "fp8", b_layout="col", scaling="row"),
-        Problem(m - 1, n - 1, k - 1, "fp32"),
-        Problem(m, n, 2 * k, "int8", b_layout="col"),
-        Problem(m - 1, n - 1, k - 1, "fp16", a_layout="col", b_layout="col"),
-        Problem(m, n, k, "fp32", precision="tf32"),
-        Problem(4096, 4096, 1000, "bf16"),
+        MatmulProblem(m, n, k, "bf16", b_layout="col"),
+        MatmulProblem(m, n, k, "fp16", batch=2, a_layout="col", epilogue="bias_gelu"),
+        MatmulProblem(m, n, 2 * k, "fp8", b_layout="col", scaling="row"),
+        MatmulProblem(m - 1, n - 1, k - 1, "fp32"),
+        MatmulProblem(m, n, 2 * k, "int8", b_layout="col"),
+        MatmulProblem(m - 1, n - 1, k - 1, "fp16", a_layout="col", b_layout="col"),
+        MatmulProblem(m, n, k, "fp32", precision="tf32"),
+        MatmulProblem(4096, 4096, 1000, "bf16"),
     ]
     return problems if is_real(device) else problems[:4]
 
@@ -214,7 +214,7 @@ def wide_offsets(device: Device, found: Json, run: argparse.Namespace) -> None:
     import torch
 
     device.activate()
-    problem, lead = Problem(40, 32, 64, "fp16"), 2**26
+    problem, lead = MatmulProblem(40, 32, 64, "fp16"), 2**26
     rows = torch.empty(problem.m * lead, dtype=torch.float16, device=device.torch_device)
     a = rows.view(problem.m, lead)[:, : problem.k].normal_()
     b = a.new_empty(problem.k, problem.n).normal_()

@@ -1,4 +1,4 @@
-"""Tuned matmul kernels for PyTorch. These names, and no others, are the public Python API.
+"""Tuned kernels for PyTorch. These names, and no others, are the public Python API.
 
 They load on first use, so that importing `cubek` and reading a table import no framework.
 """
@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cubek.core.blueprint import Blueprint
+    from cubek.core.conv import ConvProblem
     from cubek.core.errors import CubekError, CubekWarning, InputError, Refusal
-    from cubek.core.problem import MatmulProblem
+    from cubek.core.matmul import MatmulProblem
     from cubek.lookup.reading import load
     from cubek.lookup.table import Hit, Table
     from cubek.runtime.api import linear, matmul, scaled_matmul, use
 
 __all__ = [
     "Blueprint",
+    "ConvProblem",
     "CubekError",
     "CubekWarning",
     "Hit",
@@ -32,11 +34,12 @@ __all__ = [
 
 _HOMES = {
     "Blueprint": "core.blueprint",
+    "ConvProblem": "core.conv",
     "CubekError": "core.errors",
     "CubekWarning": "core.errors",
     "Hit": "lookup.table",
     "InputError": "core.errors",
-    "MatmulProblem": "core.problem",
+    "MatmulProblem": "core.matmul",
     "Refusal": "core.errors",
     "Table": "lookup.table",
     "linear": "runtime.api",

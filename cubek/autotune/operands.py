@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cubek.core.problem import FULL_ALIGN_BYTES, Problem
+from cubek.core.fields import FULL_ALIGN_BYTES
+from cubek.core.problem import Problem
 from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.kernels.launch import UNFUSED, Fused, Geometry, Launch
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cubek.core.problem import Problem, parse_shape
+from cubek.core.matmul import MatmulProblem, parse_shape
 
 Fields = dict[str, Any]  # the problem's fields that the user set
 
@@ -32,8 +32,8 @@ def _option(name: str) -> inspect.Parameter:
     )
 
 
-def problem_of(shape: str, fields: Fields) -> Problem:
-    return Problem(*parse_shape(shape), **fields)
+def problem_of(shape: str, fields: Fields) -> MatmulProblem:
+    return MatmulProblem(*parse_shape(shape), **fields)
 
 
 def takes_problem_options(command: Callable[..., None]) -> Callable[..., None]:

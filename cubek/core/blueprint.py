@@ -1,15 +1,18 @@
 """All that a launch needs, and what it needs of the device and the call."""
 
 import math
+import reprlib
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import ClassVar, Self
+from typing import Self
 
 from cubek.core.codec import Json, decode, encode
+from cubek.core.conv import ConvProblem
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.mapping import CountPlan, CubeMapping, CubeOrder, map_cubes
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
+from cubek.core.problem import OPS, Problem
 from cubek.core.tiling import Level, TilingScheme, ceil_div
 
 MAX_CUBES = 2**30  # kernels number their cubes, idle ones included, in 32 bits
@@ -37,11 +40,21 @@ class Requirements:
     max_m: int | None = None
     max_n: int | None = None
     max_outputs: int | None = None  # elements, over the whole batch
+    # A convolution's sizes and layouts are those of its `gemm`. It has these as well:
+    max_k: int | None = None
+    conv_pass: str | None = None
+    conv_layouts: str | None = None  # as `ConvProblem.layouts` gives them
+    depthwise: bool = False
+    pointwise: bool = False
 
     def refusal(self, problem: Problem, hardware: Hardware) -> Refusal | None:
-        return self._device_refusal(hardware) or self._call_refusal(problem)
+        return (
+            self.device_refusal(hardware)
+            or (self._conv_refusal(problem) if isinstance(problem, ConvProblem) else None)
+            or self._call_refusal(problem.gemm)
+        )
 
-    def _device_refusal(self, hardware: Hardware) -> Refusal | None:
+    def device_refusal(self, hardware: Hardware) -> Refusal | None:
         if self.device_kind not in (None, hardware.kind):
             return Refusal(Cause.FEATURE, f"needs a {self.device_kind}, not a {hardware.kind}")
         if lacking := [name for name in self.features if name not in hardware.features]:
@@ -62,7 +75,20 @@ class Requirements:
             )
         return None
 
-    def _call_refusal(self, problem: Problem) -> Refusal | None:
+    def _conv_refusal(self, problem: ConvProblem) -> Refusal | None:
+        if self.conv_pass not in (None, problem.pass_):
+            return Refusal(Cause.CALL, f"runs the {self.conv_pass} pass, not {problem.pass_}")
+        if self.conv_layouts not in (None, problem.layouts):
+            return Refusal(
+                Cause.LAYOUT, f"needs layouts {self.conv_layouts}, not {problem.layouts}"
+            )
+        if self.depthwise and not problem.is_depthwise:
+            return Refusal(Cause.CALL, "needs one input channel in each group")
+        if self.pointwise and not problem.is_pointwise:
+            return Refusal(Cause.CALL, "needs a filter of one tap, with no stride or padding")
+        return None
+
+    def _call_refusal(self, problem: MatmulProblem) -> Refusal | None:
         for cause, name in (
             (Cause.DTYPE, "dtype"),
             (Cause.PRECISION, "precision"),
@@ -72,7 +98,7 @@ class Requirements:
             needed, given = getattr(self, name), getattr(problem, name)
             if needed not in (None, given):
                 return Refusal(cause, f"needs {name} {needed}, not {given}")
-        for name, limit in (("m", self.max_m), ("n", self.max_n)):
+        for name, limit in (("m", self.max_m), ("n", self.max_n), ("k", self.max_k)):
             if limit and getattr(problem, name) > limit:
                 return Refusal(Cause.GRID, f"serves {name} of up to {limit:,}")
         if self.max_outputs and problem.batch * problem.m * problem.n > self.max_outputs:
@@ -88,10 +114,9 @@ class Requirements:
 
 @dataclass(frozen=True, kw_only=True)
 class Blueprint:
-    """One way to run a matmul. `knobs` holds the choices that only its strategy has."""
+    """One way to run an operation. `knobs` holds the choices that only its strategy has."""
 
-    op: ClassVar[str] = "matmul"
-
+    op: str = "matmul"
     strategy: str
     tiling: TilingScheme | None = None
     order: CubeOrder = CubeOrder()
@@ -106,6 +131,8 @@ class Blueprint:
     requires: Requirements = Requirements()
 
     def __post_init__(self) -> None:
+        if self.op not in OPS:
+            raise InputError(f"unknown op {reprlib.repr(self.op)}; use {' or '.join(OPS)}")
         if min(self.pipeline_depth, self.split_k) < 1:
             raise InputError("pipeline_depth and split_k must be at least 1")
         if self.atomic and self.split_k == 1:
@@ -117,7 +144,7 @@ class Blueprint:
     def is_vendor(self) -> bool:
         return self.strategy == "vendor"
 
-    def mapping(self, problem: Problem, hardware: Hardware) -> CubeMapping | Refusal:
+    def mapping(self, problem: MatmulProblem, hardware: Hardware) -> CubeMapping | Refusal:
         """The launch grid for `problem`. The K splits of a batch lie side by side along z."""
         if self.tiling is None:
             return Refusal(Cause.BLUEPRINT, f"{self.strategy} needs a tiling")
@@ -134,9 +161,11 @@ class Blueprint:
         """Why this blueprint cannot run `problem` on `hardware`; None where it can."""
         if self.is_vendor:
             return None
+        if self.op != problem.op:
+            return Refusal(Cause.CALL, f"it is a blueprint for {self.op}, not for {problem.op}")
         if refusal := self.requires.refusal(problem, hardware):
             return refusal
-        mapping = self.mapping(problem, hardware)
+        mapping = self.mapping(problem.gemm, hardware)
         return mapping if isinstance(mapping, Refusal) else None
 
     def to_json(self) -> Json:
@@ -176,4 +205,5 @@ class Blueprint:
         return f"{self.strategy} {self.summary}".strip()
 
 
-VENDOR = Blueprint(strategy="vendor")
+VENDORS = {op: Blueprint(op=op, strategy="vendor") for op in OPS}
+VENDOR = VENDORS["matmul"]

@@ -8,7 +8,7 @@ import json
 import math
 import reprlib
 from collections.abc import Callable
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, Field, fields, is_dataclass
 from enum import Enum
 from functools import cache
 from types import NoneType, UnionType
@@ -23,11 +23,15 @@ _Reader = Callable[[Any], Any]
 _KEY_VERSION = 1
 
 
+def _key(field: Field[Any]) -> str:
+    return field.name.removesuffix("_")  # `pass` is a keyword only in Python
+
+
 def encode(value: Any) -> Any:
     """`value` as JSON data. A class with an `op` is tagged with it."""
     if is_dataclass(value):
         tag = {"op": value.op} if hasattr(value, "op") else {}
-        return tag | {field.name: encode(getattr(value, field.name)) for field in fields(value)}
+        return tag | {_key(field): encode(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, tuple | list):
         return [encode(item) for item in value]
     if isinstance(value, dict):
@@ -53,7 +57,7 @@ def _without_defaults(value: Any) -> Json:
     data: Json = {"op": value.op} if hasattr(value, "op") else {}
     for field in fields(value):
         if (item := getattr(value, field.name)) != field.default:
-            data[field.name] = _without_defaults(item) if is_dataclass(item) else encode(item)
+            data[_key(field)] = _without_defaults(item) if is_dataclass(item) else encode(item)
     return data
 
 
@@ -74,6 +78,8 @@ def _reader(kind: Any) -> _Reader:
     if origin is UnionType and NoneType in arguments:
         present = _reader(arguments[0])
         return lambda data: None if data is None else present(data)
+    if origin is UnionType and all(map(is_dataclass, arguments)):
+        return _tagged_reader(arguments)
     if origin is tuple:
         as_list, item = _reader(list), _reader(arguments[0])
         return lambda data: tuple(map(item, as_list(data)))
@@ -112,15 +118,28 @@ def _enum_reader(kind: type[Enum]) -> _Reader:
     return read
 
 
+def _tagged_reader(kinds: tuple[Any, ...]) -> _Reader:
+    """The `op` says which kind it is. With none, it is the first."""
+    readers = {kind.op: _reader(kind) for kind in kinds}
+
+    def read(data: Any) -> Any:
+        op = data.get("op", kinds[0].op) if type(data) is dict else kinds[0].op
+        if type(op) is not str or op not in readers:
+            raise _mismatch(f"op {' or '.join(map(repr, readers))}", op)
+        return readers[op](data)
+
+    return read
+
+
 def _dataclass_reader(kind: Any) -> _Reader:
     hints = get_type_hints(kind)
-    readers = {field.name: _reader(hints[field.name]) for field in fields(kind)}
+    readers = {_key(field): (field.name, _reader(hints[field.name])) for field in fields(kind)}
     required = {
         field.name
         for field in fields(kind)
         if field.default is MISSING and field.default_factory is MISSING
     }
-    op = getattr(kind, "op", None)
+    op = None if "op" in readers else getattr(kind, "op", None)
 
     def read(data: Any) -> Any:
         if type(data) is not dict:
@@ -133,8 +152,9 @@ def _dataclass_reader(kind: Any) -> _Reader:
             elif name not in readers:
                 raise InputError(f"unknown field {reprlib.repr(name)}")
             else:
+                attribute, read_field = readers[name]
                 try:
-                    values[name] = readers[name](item)
+                    values[attribute] = read_field(item)
                 except InputError as error:
                     raise InputError(f"{name}: {error}") from None
         if missing := required - values.keys():

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cubek.core.blueprint import VENDOR, Blueprint
+from cubek.core.blueprint import VENDORS, Blueprint
 from cubek.core.codec import canonical_key
 from cubek.core.errors import InputError
 from cubek.core.problem import Problem
@@ -77,4 +77,4 @@ class Result:
             self.no_vendor or (not self.contended and own.timing.beats(self.vendor, captured))
         ):
             return own
-        return Finalist(VENDOR, self.vendor)
+        return Finalist(VENDORS[self.problem.op], self.vendor)

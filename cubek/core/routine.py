@@ -3,14 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from cubek.core.blueprint import Blueprint
+from cubek.core.conv import ConvProblem
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.microkernel import Microkernel
 from cubek.core.problem import Problem
 
+Op = TypeVar("Op", bound=Problem)
 Kernel = TypeVar("Kernel", bound=Microkernel[Any, Any])
 
 _NEEDS_ATOMICS = Refusal(Cause.CALL, "needs atomics, which are opt-in")
@@ -32,6 +34,8 @@ class Offer:
 
 def operation_refusal(problem: Problem) -> Refusal | None:
     """What a problem can describe but nothing here runs, the vendor included."""
+    if isinstance(problem, ConvProblem):
+        return None
     if problem.element_bytes > 1:
         if problem.scaling != "none":
             return Refusal(Cause.DTYPE, "only fp8 and int8 inputs take scales")
@@ -42,47 +46,46 @@ def operation_refusal(problem: Problem) -> Refusal | None:
     return None
 
 
-class Routine(ABC, Generic[Kernel]):
+class Routine(ABC, Generic[Op, Kernel]):
     """One strategy. It places its microkernel's cubes, and so turns it into blueprints."""
 
+    op: ClassVar[str]
     name: str
     microkernel: type[Kernel]
 
     @abstractmethod
-    def item(self, problem: Problem) -> Any:
+    def item(self, problem: Op) -> Any:
         """The problem as the microkernel is handed it."""
 
     @abstractmethod
-    def device_refusal(self, hardware: Hardware, problem: Problem) -> Refusal | None:
+    def device_refusal(self, hardware: Hardware, problem: Op) -> Refusal | None:
         """What the device lacks for this strategy, whatever the settings."""
 
     @abstractmethod
-    def place(self, hardware: Hardware, problem: Problem, kernel: Kernel) -> Iterable[Candidate]:
+    def place(self, hardware: Hardware, problem: Op, kernel: Kernel) -> Iterable[Candidate]:
         """The ways worth trying to cover `problem` with `kernel`."""
 
     @abstractmethod
-    def _adopt(
-        self, hardware: Hardware, problem: Problem, blueprint: Blueprint
-    ) -> Candidate | Refusal:
+    def _adopt(self, hardware: Hardware, problem: Op, blueprint: Blueprint) -> Candidate | Refusal:
         """Check every field of `blueprint`, and work out its requirements afresh."""
 
-    def refusal(self, hardware: Hardware, problem: Problem) -> Refusal | None:
+    def refusal(self, hardware: Hardware, problem: Op) -> Refusal | None:
         return (
             operation_refusal(problem)
             or self.device_refusal(hardware, problem)
             or self.microkernel.admits(self.item(problem))
         )
 
-    def force(
-        self, hardware: Hardware, problem: Problem, blueprint: Blueprint
-    ) -> Candidate | Refusal:
+    def force(self, hardware: Hardware, problem: Op, blueprint: Blueprint) -> Candidate | Refusal:
         """A blueprint from outside, trusted in nothing, as this routine would run it."""
+        if blueprint.op != self.op:
+            return Refusal(Cause.BLUEPRINT, f"its op must be {self.op}")
         adopted = self.refusal(hardware, problem) or self._adopt(hardware, problem, blueprint)
         if isinstance(adopted, Refusal):
             return adopted
         return adopted.blueprint.refusal(problem, hardware) or adopted
 
-    def survey(self, hardware: Hardware, problem: Problem) -> Iterator[Candidate | Refusal]:
+    def survey(self, hardware: Hardware, problem: Op) -> Iterator[Candidate | Refusal]:
         """Every candidate that the microkernel's settings lead to, or why one leads to none."""
         if refusal := self.refusal(hardware, problem):
             yield refusal
@@ -99,7 +102,11 @@ class Routine(ABC, Generic[Kernel]):
 
 
 def gather(
-    routines: Iterable[Routine[Any]], hardware: Hardware, problem: Problem, *, atomics: bool = False
+    routines: Iterable[Routine[Any, Any]],
+    hardware: Hardware,
+    problem: Problem,
+    *,
+    atomics: bool = False,
 ) -> Offer:
     """The candidates of `routines`. Equal estimates keep the microkernels' own order."""
     candidates: dict[Blueprint, Candidate] = {}

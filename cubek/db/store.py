@@ -13,7 +13,7 @@ from sqlalchemy.dialects.sqlite import insert
 
 from cubek.core.codec import Json, decode, digest, encode
 from cubek.core.hardware import Hardware
-from cubek.core.problem import Problem
+from cubek.core.problem import Problem, problem_from_json
 from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
@@ -105,7 +105,7 @@ class Store:
         with self._reading() as fetch:
             rows = fetch(query.order_by(func.max(TrialRow.measured_at)))
             for device, _, toolchain, state, document, count in rows:
-                problem = decode(Problem, document)
+                problem = problem_from_json(document)
                 newest[device, problem] = states[device, problem, toolchain]
                 newest[device, problem][state] = count
         return newest

@@ -50,7 +50,7 @@ class Device(ABC):
         return None
 
     @abstractmethod
-    def routines(self) -> Sequence[Routine[Any]]: ...
+    def routines(self) -> Sequence[Routine[Any, Any]]: ...
 
     @abstractmethod
     def source_files(self) -> Iterable[Path]:

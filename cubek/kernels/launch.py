@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
+from cubek.core.conv import ConvProblem
 from cubek.core.problem import Problem
 
 if TYPE_CHECKING:
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
 class Geometry:
     """Where a call's elements lie, in elements. A lead is the stride of the non-contiguous axis.
 
-    A batch stride of zero repeats one matrix. The output is always contiguous.
+    A batch stride of zero repeats one matrix. The output is always contiguous. A convolution's
+    operands are dense, and lie as its problem says.
     """
 
     a_batch: int
@@ -25,6 +27,8 @@ class Geometry:
     @classmethod
     def dense(cls, problem: Problem) -> Self:
         """The geometry of operands with no gaps."""
+        if isinstance(problem, ConvProblem):
+            return cls(0, 0, 0, 0, problem.operands[2].shape)
         m, n, k, batch = problem.m, problem.n, problem.k, problem.batch
         if batch == 1:
             return cls(0, problem.a_run, 0, problem.b_run, (m, n))
@@ -34,7 +38,7 @@ class Geometry:
 class Fused(NamedTuple):
     """The operands of a problem's scaling and epilogue. Each is contiguous, for all batches."""
 
-    bias: "Tensor | None" = None  # N elements of the output's dtype
+    bias: "Tensor | None" = None  # of the output's dtype: one for each column, or output channel
     a_scale: "Tensor | None" = None  # fp32: one element, or M
     b_scale: "Tensor | None" = None  # fp32: one element, or N
 
@@ -43,7 +47,10 @@ UNFUSED = Fused()
 
 
 class Launch(Protocol):
-    """A kernel bound to one problem and geometry. It trusts its operands to match them."""
+    """A kernel bound to one problem and geometry. It trusts its operands to match them.
+
+    A convolution's `a`, `b` and `out` are its problem's `operands`.
+    """
 
     def __call__(
         self, a: "Tensor", b: "Tensor", out: "Tensor | None" = None, fused: Fused = UNFUSED

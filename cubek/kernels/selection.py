@@ -3,7 +3,7 @@
 import difflib
 from typing import Any
 
-from cubek.core.blueprint import VENDOR, Blueprint
+from cubek.core.blueprint import VENDOR, VENDORS, Blueprint
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.problem import Problem
 from cubek.core.routine import Offer, Routine, gather
@@ -12,13 +12,13 @@ from cubek.kernels.device import Device
 from cubek.kernels.gpu.planning.routine import GPU_ROUTINES
 from cubek.kernels.launch import Geometry, Launch
 
-AUTO = "matmul_auto"
+AUTO = ("matmul_auto", "conv_auto")  # our best candidate by estimate
 FORCED_SUFFIX = "_forced"
 
 
 def strategy_names() -> list[str]:
-    routines: tuple[Routine[Any], ...] = (*GPU_ROUTINES.values(), *CPU_ROUTINES)
-    return [*(routine.name for routine in routines), AUTO, VENDOR.strategy]
+    routines: tuple[Routine[Any, Any], ...] = (*GPU_ROUTINES.values(), *CPU_ROUTINES)
+    return [*(routine.name for routine in routines), *AUTO, VENDOR.strategy]
 
 
 def check_name(strategy: str) -> None:
@@ -28,8 +28,10 @@ def check_name(strategy: str) -> None:
         raise InputError(f"unknown strategy {strategy!r}; the closest are {', '.join(close)}")
 
 
-def _routine(device: Device, strategy: str) -> Routine[Any] | Refusal:
+def _routine(device: Device, problem: Problem, strategy: str) -> Routine[Any, Any] | Refusal:
     for routine in device.routines():
+        if routine.name == strategy and routine.op != problem.op:
+            return Refusal(Cause.CALL, f"it is a strategy for {routine.op}, not for {problem.op}")
         if routine.name == strategy:
             return routine
     check_name(strategy)
@@ -40,12 +42,12 @@ def offer(
     device: Device, problem: Problem, strategy: str | None = None, *, atomics: bool = False
 ) -> Offer:
     """Our candidates for `problem`: of every strategy, or of the one named."""
-    if strategy in (None, AUTO):
-        return gather(device.routines(), device.hardware, problem, atomics=atomics)
-    assert strategy is not None
+    if strategy is None or strategy in AUTO:
+        routines = (routine for routine in device.routines() if routine.op == problem.op)
+        return gather(routines, device.hardware, problem, atomics=atomics)
     if strategy == VENDOR.strategy:
         raise InputError("the vendor has no candidates to list; name one of our strategies")
-    routine = _routine(device, strategy)
+    routine = _routine(device, problem, strategy)
     if isinstance(routine, Refusal):
         return Offer((), ((strategy, routine),))
     return gather([routine], device.hardware, problem, atomics=atomics)
@@ -54,7 +56,7 @@ def offer(
 def infer(device: Device, problem: Problem, strategy: str) -> Blueprint:
     """The blueprint that `strategy` picks for itself, by estimate. Raises its refusal."""
     if strategy == VENDOR.strategy:
-        return VENDOR
+        return VENDORS[problem.op]
     offered = offer(device, problem, strategy)
     if not offered.candidates:
         raise _named(*offered.refusals[0], problem)
@@ -64,10 +66,12 @@ def infer(device: Device, problem: Problem, strategy: str) -> Blueprint:
 def force(device: Device, problem: Problem, blueprint: Blueprint) -> Blueprint:
     """`blueprint`, checked by its own routine. Raises its refusal."""
     if blueprint.is_vendor:
-        return VENDOR
-    if blueprint.strategy == AUTO:
-        raise InputError(f"{AUTO} picks its own blueprint; name the strategy that should run")
-    routine = _routine(device, blueprint.strategy)
+        return VENDORS[problem.op]
+    if blueprint.strategy in AUTO:
+        raise InputError(
+            f"{blueprint.strategy} picks its own blueprint; name the strategy that should run"
+        )
+    routine = _routine(device, problem, blueprint.strategy)
     outcome = (
         routine
         if isinstance(routine, Refusal)

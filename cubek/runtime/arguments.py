@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from cubek.core.errors import InputError
-from cubek.core.problem import EPILOGUES, OUTPUT_DTYPES, SCALINGS, Problem, parse_dtype
+from cubek.core.fields import EPILOGUES, OUTPUT_DTYPES, parse_dtype
+from cubek.core.matmul import SCALINGS, MatmulProblem
 from cubek.core.routine import operation_refusal
 from cubek.kernels.dtypes import DTYPE_NAMES, TORCH_DTYPES
 from cubek.kernels.launch import Fused
@@ -22,7 +23,7 @@ def _settled_fusions() -> dict[tuple[str, bool, str, str, str], Fusion | str]:
     for dtype, epilogue, scaling, out in product(
         _EIGHT_BIT, EPILOGUES, SCALINGS, ("", *OUTPUT_DTYPES)
     ):
-        problem = Problem(1, 1, 1, dtype, epilogue=epilogue, scaling=scaling, out_dtype=out)
+        problem = MatmulProblem(1, 1, 1, dtype, epilogue=epilogue, scaling=scaling, out_dtype=out)
         refusal = operation_refusal(problem)
         request = (dtype, problem.has_bias, problem.activation, scaling, out)
         settled[request] = refusal.reason if refusal else Fusion.of(problem)

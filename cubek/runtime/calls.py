@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from cubek.core.errors import Cause, Refusal
-from cubek.core.problem import FULL_ALIGN_BYTES, INPUT_DTYPES, MAX_EXTENT, Problem
+from cubek.core.fields import FULL_ALIGN_BYTES, INPUT_DTYPES, MAX_EXTENT
+from cubek.core.matmul import MatmulProblem
 from cubek.kernels.dtypes import DTYPE_NAMES
 from cubek.kernels.launch import Geometry
 from cubek.kernels.vendor.fusion import PLAIN, Fusion
@@ -87,7 +88,7 @@ def gathered(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 def describe(
     a: Tensor, b: Tensor, precision: str = "ieee", fusion: Fusion = PLAIN
-) -> tuple[Problem, Geometry] | Refusal:
+) -> tuple[MatmulProblem, Geometry] | Refusal:
     """For operands that pass `is_product`."""
     if DTYPE_NAMES.get(a.dtype) not in INPUT_DTYPES:
         return Refusal(Cause.DTYPE, f"our kernels do not take {a.dtype}")
@@ -124,7 +125,7 @@ def describe(
             align_bytes = min(align_bytes, actual)
     if align_bytes < size:
         return Refusal(Cause.ALIGNMENT, "an operand starts in the middle of an element")
-    problem = Problem(
+    problem = MatmulProblem(
         m, n, k, DTYPE_NAMES[a.dtype], batch=batch,
         a_layout=a_layout, b_layout=b_layout, align_bytes=align_bytes, precision=precision,
         epilogue=fusion.epilogue, scaling=fusion.scaling, out_dtype=fusion.out_dtype,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cubek.core.errors import InputError
-from cubek.core.problem import MatmulProblem
+from cubek.core.matmul import MatmulProblem
 from cubek.workloads.csv_columns import SIZES
 from cubek.workloads.csv_table import data_rows, fields_of_row, find_header, split_lines
 from cubek.workloads.limits import MAX_PROBLEMS, check_problem_count

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cubek.core.errors import InputError
-from cubek.core.problem import MatmulProblem
+from cubek.core.matmul import MatmulProblem
 from cubek.workloads.csv_sweep import read_csv_sweep
 from cubek.workloads.limits import MAX_CSV_MIB, MAX_LINES, MAX_TOML_MIB
 from cubek.workloads.location import located

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
 
 from cubek.core.errors import InputError
-from cubek.core.problem import MatmulProblem, parse_shape
+from cubek.core.matmul import MatmulProblem, parse_shape
 from cubek.workloads.whole_numbers import parse_whole_number
 from cubek.workloads.work import Work, as_labels
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from cubek.core.errors import InputError
-from cubek.core.problem import MatmulProblem
+from cubek.core.problem import Problem
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
@@ -14,7 +14,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 @dataclass(frozen=True)
 class Work:
-    problem: MatmulProblem
+    problem: Problem
     calls: int = 1
     labels: tuple[str, ...] = ()
 
@@ -25,8 +25,8 @@ class Work:
 
 def merge(works: Iterable[Work]) -> list[Work]:
     """One `Work` per problem, in first-seen order, with calls summed and each label kept once."""
-    calls: Counter[MatmulProblem] = Counter()
-    labels: dict[MatmulProblem, list[str]] = {}
+    calls: Counter[Problem] = Counter()
+    labels: dict[Problem, list[str]] = {}
     for work in works:
         calls[work.problem] += work.calls
         labels.setdefault(work.problem, []).extend(work.labels)

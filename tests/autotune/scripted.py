@@ -7,12 +7,12 @@ from cubek.autotune import turns
 from cubek.autotune.interfaces import Race
 from cubek.autotune.sweep import sweep
 from cubek.autotune.tuning import Observer, Options
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 from cubek.core.result import Finalist, Timing
 from cubek.core.trial import State, Trial
 from tests.autotune.planted import PlantedDevice, name_of
 
-PROBLEM = Problem(8, 8, 8)
+PROBLEM = MatmulProblem(8, 8, 8)
 VENDOR_US = 100.0
 
 

@@ -6,13 +6,13 @@ import torch
 from cubek.autotune.checking import Checker
 from cubek.autotune.operands import allocate
 from cubek.autotune.reference import reference
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 
 pytestmark = pytest.mark.torch
 
 DTYPES = ("fp32", "fp16", "bf16")
 SHAPES = [(33, 17, 65), (1, 1, 64), (1, 1, 65), (1, 1, 2**16), (1, 1, 2**20 + 1), (4, 4, 2**16)]
-SMALL = Problem(12, 10, 20)
+SMALL = MatmulProblem(12, 10, 20)
 
 
 def right(a, b, out):
@@ -37,7 +37,7 @@ def to_tf32(tensor, rounding):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [*SHAPES, (1, 1, 1), (5, 3, 1), (5, 3, 2), (1, 1, 3), (2, 2, 4)])
 def test_right_answers_pass(shape, dtype):
-    assert fault(Problem(*shape, dtype), right) is None
+    assert fault(MatmulProblem(*shape, dtype), right) is None
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -53,7 +53,7 @@ def test_right_answers_pass(shape, dtype):
     ids=str,
 )
 def test_right_answers_pass_in_every_layout(fields, dtype):
-    verdict = Checker(Problem(37, 24, 56, dtype, **fields), "cpu").check(right)
+    verdict = Checker(MatmulProblem(37, 24, 56, dtype, **fields), "cpu").check(right)
     assert verdict.fault is None
     roundoff = {"fp32": 2**-24, "fp16": 2**-11, "bf16": 2**-8}[dtype]
     assert roundoff / 10 < verdict.error < roundoff * 10
@@ -65,7 +65,7 @@ def test_a_sum_taken_one_term_at_a_time_in_fp32_passes(dtype):
         terms = (a.float()[:, :, None] * b.float()).numpy()
         out.copy_(torch.from_numpy(terms.cumsum(axis=1)[:, -1]))
 
-    assert fault(Problem(4, 4, 2**16, dtype), sequential) is None
+    assert fault(MatmulProblem(4, 4, 2**16, dtype), sequential) is None
 
 
 @pytest.mark.parametrize("rounding", ["truncate", "away", "even"])
@@ -76,8 +76,8 @@ def test_tf32_rounding_is_caught_unless_the_problem_allows_it(shape, operands, r
         a = to_tf32(a, rounding) if "a" in operands else a
         right(a, to_tf32(b, rounding) if "b" in operands else b, out)
 
-    assert fault(Problem(*shape), rounds)
-    assert fault(Problem(*shape, precision="tf32"), rounds) is None
+    assert fault(MatmulProblem(*shape), rounds)
+    assert fault(MatmulProblem(*shape, precision="tf32"), rounds) is None
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -90,13 +90,13 @@ def test_accumulating_in_fp16_is_caught(shape, dtype, steps):
             total = (total.float() + left.float() @ other.float()).half()
         out.copy_(total)
 
-    assert fault(Problem(*shape, dtype), narrow)
+    assert fault(MatmulProblem(*shape, dtype), narrow)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_one_dropped_k_element_is_caught(shape, dtype):
-    checker, k = Checker(Problem(*shape, dtype), "cpu"), shape[2]
+    checker, k = Checker(MatmulProblem(*shape, dtype), "cpu"), shape[2]
     for dropped in (0, 1, k // 2, k - 2, k - 1):
 
         def drops(a, b, out, dropped=dropped):
@@ -144,7 +144,7 @@ def test_a_kernel_that_overruns_its_output_is_rejected(dtype, offset):
     def overruns(a, b, out):
         beside(right(a, b, out), offset).zero_()
 
-    assert fault(Problem(12, 10, 20, dtype), overruns) == "it wrote outside the output"
+    assert fault(MatmulProblem(12, 10, 20, dtype), overruns) == "it wrote outside the output"
 
 
 def test_a_read_past_an_input_that_reaches_the_result_is_rejected():
@@ -156,7 +156,7 @@ def test_a_read_past_an_input_that_reaches_the_result_is_rejected():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_operands_are_laid_out_as_the_problem_says(dtype):
-    problem = Problem(8, 16, 24, dtype, batch=2, b_layout="col", align_bytes=4)
+    problem = MatmulProblem(8, 16, 24, dtype, batch=2, b_layout="col", align_bytes=4)
     a, b, out = (slots.view() for slots in allocate(problem, "cpu"))
     assert (a.shape, a.stride()) == ((2, 8, 24), (192, 24, 1))
     assert (b.shape, b.stride()) == ((2, 24, 16), (384, 1, 24))

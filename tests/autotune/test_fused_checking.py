@@ -8,7 +8,8 @@ from cubek.autotune.capacity import needed_bytes
 from cubek.autotune.checking import Checker
 from cubek.autotune.reference import reference
 from cubek.autotune.timers import GraphTimer, WallTimer
-from cubek.core.problem import EPILOGUES, SCALINGS, Problem
+from cubek.core.fields import EPILOGUES
+from cubek.core.matmul import SCALINGS, MatmulProblem
 from cubek.kernels.gpu.device import StandInCard
 from cubek.kernels.launch import UNFUSED, Fused
 from cubek.kernels.vendor.launcher import vendor_for
@@ -27,7 +28,7 @@ KINDS = [
     *((dtype, "none") for dtype in ("fp32", "fp16", "bf16")),
     *((dtype, scaling) for dtype in ("fp8", "int8") for scaling in SCALINGS),
 ]
-EVERYTHING = Problem(12, 12, 40, "fp8", scaling="row", epilogue="bias_gelu")
+EVERYTHING = MatmulProblem(12, 12, 40, "fp8", scaling="row", epilogue="bias_gelu")
 
 
 def wide_sums(a, b):
@@ -56,7 +57,7 @@ def test_right_answers_pass_and_a_dropped_term_or_another_activation_does_not(
     dtype, scaling, epilogue
 ):
     for m, n, k in [(1, 1, 2), (1, 1, 65), (1, 2, 4096), (19, 21, 70)]:
-        problem = Problem(m, n, k, dtype, scaling=scaling, epilogue=epilogue)
+        problem = MatmulProblem(m, n, k, dtype, scaling=scaling, epilogue=epilogue)
         checker = Checker(problem, "cpu")
         for activation in ACTIVATIONS:
             passed = checker.check(kernel(activation)).fault is None
@@ -75,7 +76,7 @@ def test_right_answers_pass_and_a_dropped_term_or_another_activation_does_not(
 def test_torch_passes_on_8_bit_inputs_into_any_output(dtype, scaling, out_dtype, epilogue):
     layout = {"batch": 2, "a_layout": "col", "b_layout": "col", "align_bytes": 1}
     fields = {"scaling": scaling, "out_dtype": out_dtype, "epilogue": epilogue}
-    problem = Problem(40, 24, 520, dtype, **fields, **layout)
+    problem = MatmulProblem(40, 24, 520, dtype, **fields, **layout)
     verdict = Checker(problem, "cpu").check(vendor_for(problem))
     assert verdict.fault is None
     assert verdict.error < {"fp16": 2**-11, "bf16": 2**-8, "fp32": 2**-20}[out_dtype]
@@ -98,7 +99,7 @@ def test_torch_passes_on_8_bit_inputs_into_any_output(dtype, scaling, out_dtype,
     ],
 )
 def test_a_missing_or_misplaced_bias_or_scale_is_caught(dtype, epilogue, alter):
-    problem = Problem(16, 16, 2048, dtype, scaling="row", epilogue=epilogue)
+    problem = MatmulProblem(16, 16, 2048, dtype, scaling="row", epilogue=epilogue)
     assert "small integers" in fault(problem, kernel(problem.activation, alter=alter))
 
 
@@ -107,7 +108,7 @@ def test_each_tensor_scale_must_be_applied_once(used):
     def alter(fused):
         return Fused(None, *[*(fused[index] for index in used), torch.ones(1), torch.ones(1)][:2])
 
-    assert fault(Problem(1, 1, 64, "fp8", scaling="tensor"), kernel(alter=alter))
+    assert fault(MatmulProblem(1, 1, 64, "fp8", scaling="tensor"), kernel(alter=alter))
 
 
 def test_the_tanh_form_of_gelu_is_caught():
@@ -134,7 +135,7 @@ def test_bias_and_scales_are_guarded_like_any_input(name):
 
 
 def test_int32_sums_are_exact_over_the_whole_range_of_int8():
-    checker, seen = Checker(Problem(6, 5, 2048, "int8"), "cpu"), set()
+    checker, seen = Checker(MatmulProblem(6, 5, 2048, "int8"), "cpu"), set()
 
     def watched(a, b):
         seen.update(a.unique().tolist())
@@ -167,7 +168,7 @@ def test_fp8_may_be_summed_as_hopper_sums_it(k, bits, passes):
             total = total + short[..., 0]
         return total
 
-    problem = Problem(32, 32, k, "fp8", out_dtype="fp32")
+    problem = MatmulProblem(32, 32, k, "fp8", out_dtype="fp32")
     assert (fault(problem, kernel(sums=short_sums)) is None) == passes
 
 
@@ -182,7 +183,7 @@ def test_the_reference_finds_each_scale_and_bias_from_block_to_block(monkeypatch
 
 @pytest.mark.parametrize("graphs", [False, True])
 def test_every_timed_launch_gets_the_bias_and_scales(graphs):
-    problem, seen = Problem(3, 5, 8, "int8", scaling="row", epilogue="bias"), set()
+    problem, seen = MatmulProblem(3, 5, 8, "int8", scaling="row", epilogue="bias"), set()
 
     def launch(a, b, out=None, fused=UNFUSED):
         seen.add(tuple((len(each), each.dtype) for each in fused))
@@ -194,4 +195,4 @@ def test_every_timed_launch_gets_the_bias_and_scales(graphs):
 
 
 def test_memory_allows_for_torch_widening_8_bit_operands():
-    assert needed_bytes(Problem(1, 1000, 1000, "int8")) > (4 + 8) * 10**6
+    assert needed_bytes(MatmulProblem(1, 1000, 1000, "int8")) > (4 + 8) * 10**6

@@ -8,14 +8,14 @@ import torch
 from cubek.autotune import bench, timers
 from cubek.autotune.bench import Bench
 from cubek.autotune.timers import GraphTimer, WallTimer, timer_for
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 from cubek.core.trial import State
 from cubek.kernels.vendor.launcher import vendor_precision
 from tests.autotune.planted import PlantedDevice, blueprint, name_of
 
 pytestmark = pytest.mark.torch
 
-PROBLEM = Problem(16, 16, 16)
+PROBLEM = MatmulProblem(16, 16, 16)
 
 
 class AsynchronousCard:
@@ -182,7 +182,7 @@ def test_the_vendor_runs_at_the_precision_of_the_problem(card, monkeypatch, prec
     monkeypatch.setattr(bench, "vendor_for", lambda _: vendor)
     with vendor_precision(ambient):
         hosted = Bench(CardedDevice(card))
-        hosted.load(Problem(16, 16, 16, precision=precision))
+        hosted.load(MatmulProblem(16, 16, 16, precision=precision))
         hosted.race([hosted.trial(blueprint("10"), None)])
         hosted._held.close()
     assert seen == {precision}

@@ -12,12 +12,12 @@ from cubek.autotune.interfaces import ProblemFailedError, StoppedError
 from cubek.autotune.sweep import sweep
 from cubek.autotune.tuning import Options
 from cubek.core.errors import CubekError
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 from tests.autotune.planted import PlantedDevice
 from tests.autotune.scripted import MemorySink, ScriptedExecutor, tune
 from tests.autotune.watching import PATIENCE_S
 
-PROBLEMS = [Problem(m, 8, 8) for m in (4, 3, 2, 1)]
+PROBLEMS = [MatmulProblem(m, 8, 8) for m in (4, 3, 2, 1)]
 TIMES = {"a": 90.0, "b": 80.0}
 
 

@@ -10,7 +10,7 @@ from cubek.autotune import tuning
 from cubek.autotune.sweep import sweep
 from cubek.autotune.tuning import Options
 from cubek.core.errors import Cause, Refusal
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 from cubek.core.trial import State
 from tests.autotune.planted import TOOLCHAIN, name_of
 from tests.autotune.scripted import PROBLEM, MemorySink, Notes, ScriptedExecutor, tune, winner
@@ -164,7 +164,7 @@ def test_a_missing_compiler_is_said_and_is_not_held_against_later_sweeps(sink):
 
 
 def test_a_budget_is_shared_among_problems_and_a_later_sweep_does_the_rest(sink, clock):
-    problems, notes = [Problem(m, 8, 8) for m in (1, 2, 3)], Notes()
+    problems, notes = [MatmulProblem(m, 8, 8) for m in (1, 2, 3)], Notes()
     executor = taking_a_second_a_trial(clock, ScriptedExecutor(TIMES))
     report = sweep(problems, [executor], sink, Options(budget_s=8.5), notes)
     assert [outcome.new_trials for outcome in report.outcomes] == [3, 3, 3]

@@ -7,12 +7,12 @@ import pytest
 
 from cubek.autotune import bench, timers
 from cubek.autotune.timers import WallTimer
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 from tests.autotune.planted import PlantedDevice, blueprint
 
 pytestmark = pytest.mark.torch
 
-PROBLEM = Problem(4, 4, 4)
+PROBLEM = MatmulProblem(4, 4, 4)
 CORES = 4
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 from tests.cli.commands import call
 
 OPTIONS = "--dtype fp8 --scaling row --epilogue bias_gelu --out-dtype fp16"
-FUSED = Problem(24, 40, 64, "fp8", scaling="row", epilogue="bias_gelu", out_dtype="fp16")
+FUSED = MatmulProblem(24, 40, 64, "fp8", scaling="row", epilogue="bias_gelu", out_dtype="fp16")
 
 
 @pytest.mark.parametrize(

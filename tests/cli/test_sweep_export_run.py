@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 import cubek
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 from cubek.db.store import Store
 from tests.cli.commands import call, spawn
 
@@ -22,7 +22,7 @@ shape = "48x40x56"
 shape = "8x8x8"
 dtype = "fp16"
 """
-OURS = Problem(48, 40, 56)
+OURS = MatmulProblem(48, 40, 56)
 SWEEP = "cubek-tune sweep --matmul 48x40x56 --json"
 
 

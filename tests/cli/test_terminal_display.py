@@ -8,7 +8,7 @@ import pytest
 from rich.console import Console
 
 from cubek.cli import display, progress
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 from tests.autotune.planted import PlantedDevice
 
 HEADERS = (*display.RESULT_HEADERS, ">trials")
@@ -46,7 +46,7 @@ def test_a_table_in_a_pipe_has_one_line_for_each_row(capsys):
 def test_the_bar_keeps_its_place_and_ends_full_with_no_time_left(monkeypatch):
     screen, device = io.StringIO(), PlantedDevice()
     monkeypatch.setattr(progress, "messages", terminal(screen, 80))
-    problems = [Problem(8, 8, 8), Problem(64, 1024, 768, batch=12, b_layout="col")]
+    problems = [MatmulProblem(8, 8, 8), MatmulProblem(64, 1024, 768, batch=12, b_layout="col")]
     with progress.SweepProgress([device], problems) as bar:
         for problem in problems:
             for share in (0.0, 0.5, 1.0):

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cubek import InputError, MatmulProblem
-from cubek.core.problem import EPILOGUES, MAX_EXTENT, parse_shape
+from cubek.core.fields import EPILOGUES, MAX_EXTENT
+from cubek.core.matmul import parse_shape
 
 
 class Integer:

@@ -42,6 +42,7 @@ class PickyWalk(Walk):
 
 
 class Toy(Routine):
+    op = "matmul"
     name = "toy"
 
     def __init__(self, microkernel=Walk, template=None):

@@ -7,7 +7,7 @@ import torch
 from hypothesis import strategies as st
 
 from cubek.core.blueprint import Blueprint
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import Size, TilingScheme
 from cubek.kernels.cpu.device import probe
 from cubek.kernels.cpu.microkernel import RegisterTile
@@ -48,7 +48,7 @@ def blueprint_of(tile, *, partition=_SMALL_BLOCK, shares=_ONE_SHARE, pack="ab") 
 
 @dataclass(frozen=True)
 class Case:
-    problem: Problem
+    problem: MatmulProblem
     blueprint: Blueprint
     geometry: Geometry
 
@@ -81,7 +81,7 @@ def _extents(unit: int, most: int):
 @st.composite
 def cases(draw, tile: RegisterTile, *, dense: bool = False) -> Case:
     layouts, counts = st.sampled_from(["row", "col"]), st.integers(1, 3)
-    problem = Problem(
+    problem = MatmulProblem(
         draw(_extents(tile.rows, 40)),
         draw(_extents(tile.cols, 150)),
         draw(_extents(tile.isa.lanes, 100)),

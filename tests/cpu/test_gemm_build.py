@@ -9,7 +9,7 @@ import torch
 
 import cubek
 from cubek.core.errors import Cause, Refusal
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import Size
 from cubek.kernels import selection
 from cubek.kernels.cpu import compiler, device
@@ -43,7 +43,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def launch_of(tile):
-    problem, blueprint = Problem(2, 2, 2), blueprint_of(tile, shares=Size(2, 1, 1))
+    problem, blueprint = MatmulProblem(2, 2, 2), blueprint_of(tile, shares=Size(2, 1, 1))
     return selection.prepare(CpuDevice(), problem, blueprint, Geometry.dense(problem))
 
 

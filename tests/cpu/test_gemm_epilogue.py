@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cubek.core.errors import Cause
-from cubek.core.problem import EPILOGUES, Problem
+from cubek.core.fields import EPILOGUES
+from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import Size
 from cubek.kernels import selection
 from cubek.kernels.cpu.device import CpuDevice
@@ -49,7 +50,7 @@ def assert_right(driver, case):
 
 
 def activated(driver, points, activation):
-    problem = Problem(1, len(points), 1, epilogue=activation)
+    problem = MatmulProblem(1, len(points), 1, epilogue=activation)
     case = Case(problem, blueprint_of(driver.tile), Geometry.dense(problem))
     return driver.run(case, torch.ones(1, 1), points)[0].out[0]
 
@@ -65,7 +66,7 @@ def test_any_case_is_right_and_touches_nothing_past_an_edge(driver, data, epilog
 def test_it_is_applied_once_over_blocks_shares_and_batches(driver, splits):
     blueprint = blueprint_of(driver.tile, partition=Size(2, 1, 2), shares=Size(2, 2, splits))
     for epilogue in EPILOGUES[1:]:
-        problem = Problem(13, 83, 101, batch=2, epilogue=epilogue)
+        problem = MatmulProblem(13, 83, 101, batch=2, epilogue=epilogue)
         assert_right(driver, Case(problem, blueprint, Geometry.dense(problem)))
 
 
@@ -92,7 +93,7 @@ def test_nan_and_infinities_come_out_as_in_torch(driver, activation):
 @needs_vectors
 @pytest.mark.parametrize("dtype", ["fp8", "int8"])
 def test_eight_bit_inputs_are_refused_for_their_dtype(dtype):
-    offered = selection.offer(CpuDevice(), Problem(8, 8, 8, dtype, scaling="row"))
+    offered = selection.offer(CpuDevice(), MatmulProblem(8, 8, 8, dtype, scaling="row"))
     ((_, refusal),) = offered.refusals
     assert (refusal.cause, offered.candidates) == (Cause.DTYPE, ())
     assert "fp32 only" in refusal.reason

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import Level, Size
 from cubek.kernels.cpu.isa import ISAS
 from cubek.kernels.launch import Geometry
@@ -46,7 +46,7 @@ def test_scratch_is_bounded_by_the_cache_blocks(driver):
     padded_blocks = 4 * (block.m + block.n) * (block.k + 16)
 
     def scratch_bytes(m, n, k, batch=1):
-        problem = Problem(m * block.m, n * block.n, k * block.k, batch=batch)
+        problem = MatmulProblem(m * block.m, n * block.n, k * block.k, batch=batch)
         return answer_to(driver, problem, blueprint).scratch_bytes
 
     one_block = scratch_bytes(1, 1, 1)
@@ -56,20 +56,20 @@ def test_scratch_is_bounded_by_the_cache_blocks(driver):
 
 
 def test_each_thread_holds_one_set_of_blocks_however_many_shares_it_has(driver):
-    problem = Problem(60, 260, 64)
+    problem = MatmulProblem(60, 260, 64)
     blueprint = blueprint_of(driver.tile, partition=Size(1, 1, 2), shares=Size(4, 4, 1))
     alone = answer_to(driver, problem, blueprint).scratch_bytes
     assert 0 < answer_to(driver, problem, blueprint, threads=3).scratch_bytes <= 3 * alone
 
 
 def test_operands_read_in_place_take_no_scratch(driver):
-    problem = Problem(9, 64, 40, b_layout="col" if driver.tile.along_k else "row")
+    problem = MatmulProblem(9, 64, 40, b_layout="col" if driver.tile.along_k else "row")
     assert answer_to(driver, problem, blueprint_of(driver.tile, pack="none")).scratch_bytes == 0
 
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_failed_allocation_is_reported_and_leaks_nothing(driver, threads):
-    problem, blueprint = Problem(9, 20, 64), blueprint_of(driver.tile, shares=Size(1, 1, 2))
+    problem, blueprint = MatmulProblem(9, 20, 64), blueprint_of(driver.tile, shares=Size(1, 1, 2))
     statuses = [
         answer_to(driver, problem, blueprint, threads=threads, allocations=allowed).status
         for allowed in range(4)

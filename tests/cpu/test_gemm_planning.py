@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 import cubek
 from cubek.core.blueprint import Blueprint, Requirements
 from cubek.core.errors import Cause, Refusal
+from cubek.core.fields import MAX_EXTENT
 from cubek.core.mapping import CountPlan, CubeOrder, OrderKind, PlanKind
-from cubek.core.problem import MAX_EXTENT, Problem
+from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import GlobalPartition, Size
 from cubek.kernels import selection
 from cubek.kernels.cpu import compiler
@@ -37,7 +38,7 @@ def tiled(**levels):
 
 @pytest.mark.parametrize("features", FEATURES, ids="+".join)
 def test_the_default_setting_is_first_and_suits_a_large_square(features):
-    hardware, problem = cpu_with(features).hardware, Problem(1024, 1024, 1024)
+    hardware, problem = cpu_with(features).hardware, MatmulProblem(1024, 1024, 1024)
     default = BlockedGemm.settings(hardware)[0]
     assert default.tile == RegisterTile.settings(hardware)[0]
     best = BlockedGemm.best(hardware, problem, default)
@@ -54,7 +55,7 @@ _LAYOUTS = st.sampled_from(["row", "col"])
 @settings(max_examples=40)
 @given(
     st.builds(
-        Problem, _SIZES, _SIZES, _SIZES,
+        MatmulProblem, _SIZES, _SIZES, _SIZES,
         batch=st.sampled_from([1, 1, 3, 500]), a_layout=_LAYOUTS, b_layout=_LAYOUTS,
     ).filter(lambda problem: problem.m * problem.n * problem.batch < 2**36),
     st.sampled_from(FEATURES),
@@ -80,7 +81,7 @@ def test_any_shape_has_candidates_that_the_routine_takes_back(problem, features,
     ],
 )
 def test_what_the_cpu_cannot_run_has_a_reason(features, dtype, cause):
-    offered = selection.offer(cpu_with(features), Problem(8, 8, 8, dtype))
+    offered = selection.offer(cpu_with(features), MatmulProblem(8, 8, 8, dtype))
     assert not offered.candidates
     assert [(name, refusal.cause) for name, refusal in offered.refusals] == [("cpu_gemm", cause)]
 
@@ -132,10 +133,18 @@ def test_a_bad_blueprint_is_refused_before_it_reaches_the_compiler(blueprint, mo
 @pytest.mark.parametrize(
     ("changes", "problem", "cause"),
     [
-        ({"knobs": {"isa": ISA, "pack": "b"}}, Problem(8, 8, 8, a_layout="col"), Cause.LAYOUT),
-        ({"knobs": {"isa": ISA, "pack": "a"}}, Problem(8, 8, 8, b_layout="col"), Cause.LAYOUT),
-        ({}, Problem(8, 8, 8, "fp16"), Cause.DTYPE),
-        ({"split_k": 2}, Problem(4096, 4096, 64), Cause.GRID),
+        (
+            {"knobs": {"isa": ISA, "pack": "b"}},
+            MatmulProblem(8, 8, 8, a_layout="col"),
+            Cause.LAYOUT,
+        ),
+        (
+            {"knobs": {"isa": ISA, "pack": "a"}},
+            MatmulProblem(8, 8, 8, b_layout="col"),
+            Cause.LAYOUT,
+        ),
+        ({}, MatmulProblem(8, 8, 8, "fp16"), Cause.DTYPE),
+        ({"split_k": 2}, MatmulProblem(4096, 4096, 64), Cause.GRID),
     ],
 )
 def test_requirements_are_worked_out_afresh_and_not_believed(changes, problem, cause):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import cubek
 from cubek.autotune.checking import Checker
 from cubek.core.errors import Refusal
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import Size
 from cubek.kernels import selection
 from cubek.kernels.cpu.device import CpuDevice
@@ -67,12 +67,12 @@ def test_padded_and_broadcast_operands_give_exact_sums(tile, data):
 @pytest.mark.parametrize("tuned_for", [(1, 2048, 2048), (512, 512, 512), (7, 1, 4096), (3, 5, 2)])
 def test_a_borrowed_blueprint_is_right_or_says_that_it_cannot_run(tuned_for):
     device, outcomes = CpuDevice(), set()
-    candidates = selection.offer(device, Problem(*tuned_for)).candidates
+    candidates = selection.offer(device, MatmulProblem(*tuned_for)).candidates
     others = [
-        Problem(1, 1, 1),
-        Problem(61, 131, 530),
-        Problem(2, 1030, 17, batch=2),
-        Problem(33, 3, 70, a_layout="col", b_layout="col"),
+        MatmulProblem(1, 1, 1),
+        MatmulProblem(61, 131, 530),
+        MatmulProblem(2, 1030, 17, batch=2),
+        MatmulProblem(33, 3, 70, a_layout="col", b_layout="col"),
     ]
     for candidate, problem in product(candidates[:: len(candidates) // 6 + 1], others):
         # What a lookup checks without any kernel must be all that the kernel needs.
@@ -141,7 +141,9 @@ def test_lines_just_under_and_over_two_to_the_31(vast_buffer, tile, side, far_ax
     far.copy_(torch.randint(-8, 9, shape, generator=generator))
     near = torch.randint(-8, 9, shape, generator=generator).float()
     a, b = (far, near) if side == "a" else (near, far)
-    problem = Problem(18, 18, 18, batch=18, **{f"{side}_layout": "col" if far_axis == 2 else "row"})
+    problem = MatmulProblem(
+        18, 18, 18, batch=18, **{f"{side}_layout": "col" if far_axis == 2 else "row"}
+    )
     spread, dense = (strides[0], max(strides[1:])), (18 * 18, 18)
     geometry = Geometry(*(spread + dense if side == "a" else dense + spread), shape)
     packs = [

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import cubek
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import Size
 from cubek.kernels import selection
 from cubek.kernels.cpu.compiler import Compiler, find_compiler
@@ -44,7 +44,7 @@ def threads_used(tmp_path_factory):
     """A function that makes one launch of twelve shares, and counts the threads that ran it."""
     folder = tmp_path_factory.mktemp("spy")
     (folder / "spy.h").write_text(_THREAD_SPY)
-    problem = Problem(2, 3, 4, batch=12)
+    problem = MatmulProblem(2, 3, 4, batch=12)
     blueprint = blueprint_of(first_tile(HOST_ISAS[-1], along_k=True))
     command = [*find_compiler().command, "-include", str(folder / "spy.h")]
     with pytest.MonkeyPatch.context() as patch:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from cubek.core.blueprint import Blueprint, Requirements
 from cubek.core.hardware import GIB, Hardware, Origin
 from cubek.core.mapping import CountPlan, CubeOrder, OrderKind, PlanKind
-from cubek.core.problem import MatmulProblem
+from cubek.core.matmul import MatmulProblem
 from cubek.core.result import Finalist, Result, Timing
 from cubek.core.tiling import Size, TilingScheme
 from cubek.core.toolchain import Toolchain

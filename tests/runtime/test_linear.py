@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import cubek
-from cubek.core.problem import EPILOGUES
+from cubek.core.fields import EPILOGUES
 from cubek.kernels.discovery import find_device
 from cubek.runtime import api
 from tests.runtime.fused_operands import ACTIVATIONS, assert_rounds, in_float64, values

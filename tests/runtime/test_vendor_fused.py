@@ -5,7 +5,8 @@ from itertools import product
 import pytest
 import torch
 
-from cubek.core.problem import EPILOGUES, SCALINGS, Problem
+from cubek.core.fields import EPILOGUES
+from cubek.core.matmul import SCALINGS, MatmulProblem
 from cubek.core.routine import operation_refusal
 from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.kernels.launch import Fused
@@ -52,7 +53,7 @@ def card(monkeypatch):
 def every_kind(m, n, k, dtype, **fields):
     for epilogue, scaling, out in product(EPILOGUES, SCALINGS, ("fp16", "bf16", "fp32", "int32")):
         kind = {"epilogue": epilogue, "scaling": scaling, "out_dtype": out}
-        if not operation_refusal(problem := Problem(m, n, k, dtype, **kind, **fields)):
+        if not operation_refusal(problem := MatmulProblem(m, n, k, dtype, **kind, **fields)):
             yield problem
 
 
@@ -66,7 +67,7 @@ def assert_serves(problem):
 
 
 def test_a_plain_problem_is_torchs_matmul():
-    assert vendor_for(Problem(3, 4, 5, "fp16")) is vendor_launch
+    assert vendor_for(MatmulProblem(3, 4, 5, "fp16")) is vendor_launch
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp8", "int8"])
@@ -89,13 +90,13 @@ def test_a_card_is_called_within_its_rules(card, dtype, m, layouts):
 @pytest.mark.parametrize("dtype", ["fp8", "int8"])
 def test_what_a_card_does_not_take_is_widened(card, dtype):
     for shape, batch in [((32, 20, 16), 1), ((32, 16, 20), 1), ((32, 16, 16), 2)]:
-        assert_serves(Problem(*shape, dtype, batch=batch, scaling="row"))
+        assert_serves(MatmulProblem(*shape, dtype, batch=batch, scaling="row"))
     assert not card
 
 
 def test_a_misaligned_view_is_copied_for_the_card(card):
     a, b = values(20, 33, dtype=torch.int8)[:, 1:], values(32, 8, dtype=torch.int8)
-    assert_rounds(vendor_for(Problem(20, 8, 32, "int8"))(a, b), in_float64(a, b), torch.int32)
+    assert_rounds(vendor_for(MatmulProblem(20, 8, 32, "int8"))(a, b), in_float64(a, b), torch.int32)
     assert card == ["int8"]
 
 
@@ -115,7 +116,7 @@ def test_torchs_own_shape_rules_accept_the_calls(monkeypatch, dtype):
 def test_leading_axes_fold_into_m(request, dtype, scaling, leading, m, on_card):
     if on_card:
         request.getfixturevalue("card")
-    problem = Problem(m, 16, 16, dtype, epilogue="bias_silu", scaling=scaling)
+    problem = MatmulProblem(m, 16, 16, dtype, epilogue="bias_silu", scaling=scaling)
     a, b, fused = operands_of(problem)
     exact = in_float64(a, b, *fused, "silu").view(*leading, 16)
     out = torch.empty(exact.shape, dtype=TORCH_DTYPES[problem.out_dtype])
@@ -125,4 +126,4 @@ def test_leading_axes_fold_into_m(request, dtype, scaling, leading, m, on_card):
 
 def test_int8_sums_are_exact_past_fp32s_24_bits():
     a = torch.full((1, 4097), 127, dtype=torch.int8)
-    assert vendor_for(Problem(1, 1, 4097, "int8"))(a, a.t()).item() == 4097 * 127 * 127
+    assert vendor_for(MatmulProblem(1, 1, 4097, "int8"))(a, a.t()).item() == 4097 * 127 * 127

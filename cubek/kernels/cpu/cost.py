@@ -1,8 +1,8 @@
 """A CPU kernel's counts as a time. It only orders candidates, so its constants are round."""
 
 from cubek.core.hardware import Hardware
+from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import KernelEstimate
-from cubek.core.problem import Problem
 from cubek.core.tiling import Size, ceil_div
 from cubek.kernels.cpu.microkernel import FLOAT_BYTES, BlockedGemm
 
@@ -23,7 +23,11 @@ _PAGE_BYTES = 4096
 
 
 def time_us(
-    hardware: Hardware, problem: Problem, kernel: BlockedGemm, share: Size, counts: KernelEstimate
+    hardware: Hardware,
+    problem: MatmulProblem,
+    kernel: BlockedGemm,
+    share: Size,
+    counts: KernelEstimate,
 ) -> float:
     tile = kernel.tile
     across = min(

@@ -12,7 +12,7 @@ import torch  # before any library: they then share the OpenMP runtime that torc
 from torch import Tensor
 from torch._C._dynamo import guards
 
-from cubek.core.problem import Problem
+from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import Size, ceil_div
 from cubek.kernels.cpu.microkernel import BlockedGemm
 from cubek.kernels.launch import UNFUSED, Fused, Geometry, Launch
@@ -25,7 +25,9 @@ _ACTIVATIONS = ("none", "relu", "gelu", "silu")  # in the order of epilogue.h
 _IMPORTING_PROCESS = os.getpid()
 
 
-def describe(problem: Problem, kernel: BlockedGemm, shares: Size, geometry: Geometry) -> bytes:
+def describe(
+    problem: MatmulProblem, kernel: BlockedGemm, shares: Size, geometry: Geometry
+) -> bytes:
     """The C side's `struct plan`."""
     a_strides = (geometry.a_lead, 1) if problem.a_layout == "row" else (1, geometry.a_lead)
     b_strides = (1, geometry.b_lead) if problem.b_layout == "row" else (geometry.b_lead, 1)

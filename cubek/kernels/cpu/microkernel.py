@@ -6,8 +6,8 @@ from typing import ClassVar, Self
 
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
+from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import CubePlanes, KernelEstimate, Microkernel
-from cubek.core.problem import Problem
 from cubek.core.tiling import Size, ceil_div, next_power_of_two, round_up
 from cubek.core.vectorization import Vectorization
 from cubek.kernels.cpu.isa import ISAS, Isa
@@ -40,7 +40,7 @@ class TileSettings:
 
 
 @dataclass(frozen=True)
-class RegisterTile(Microkernel[Problem, TileSettings]):
+class RegisterTile(Microkernel[MatmulProblem, TileSettings]):
     """The part of C that one thread holds in vector registers while it walks K."""
 
     DECLINE: ClassVar[str] = "the tile is taller or wider than this problem has use for"
@@ -83,14 +83,14 @@ class RegisterTile(Microkernel[Problem, TileSettings]):
         ]
 
     @classmethod
-    def admits(cls, item: Problem) -> Refusal | None:
+    def admits(cls, item: MatmulProblem) -> Refusal | None:
         if item.dtype != "fp32":
             return Refusal(Cause.DTYPE, f"our CPU kernels are fp32 only, and this is {item.dtype}")
         return None
 
     @classmethod
     def candidates(
-        cls, hardware: Hardware, item: Problem, settings: TileSettings
+        cls, hardware: Hardware, item: MatmulProblem, settings: TileSettings
     ) -> Iterator[Self]:
         tile = cls(settings.isa, settings.rows, settings.cols, settings.along_k)
         wasteful = tile.rows >= 2 * item.m or (tile.along_k and tile.cols >= 2 * item.n + 6)
@@ -108,7 +108,7 @@ class RegisterTile(Microkernel[Problem, TileSettings]):
             vectorization.match("b", "out")
 
     def estimate(
-        self, item: Problem, cube_space: Size, planes: CubePlanes, estimate: KernelEstimate
+        self, item: MatmulProblem, cube_space: Size, planes: CubePlanes, estimate: KernelEstimate
     ) -> None:
         slivers = ceil_div(cube_space.m, self.rows)
         cols = round_up(cube_space.n, self.cols if self.along_k else self.isa.lanes)
@@ -125,7 +125,7 @@ class BlockSettings:
 
 
 @dataclass(frozen=True)
-class BlockedGemm(Microkernel[Problem, BlockSettings]):
+class BlockedGemm(Microkernel[MatmulProblem, BlockSettings]):
     """One thread's walk over its share of C, a cache block at a time."""
 
     DECLINE: ClassVar[str] = RegisterTile.DECLINE
@@ -156,12 +156,12 @@ class BlockedGemm(Microkernel[Problem, BlockSettings]):
         ]
 
     @classmethod
-    def admits(cls, item: Problem) -> Refusal | None:
+    def admits(cls, item: MatmulProblem) -> Refusal | None:
         return RegisterTile.admits(item)
 
     @classmethod
     def candidates(
-        cls, hardware: Hardware, item: Problem, settings: BlockSettings
+        cls, hardware: Hardware, item: MatmulProblem, settings: BlockSettings
     ) -> Iterator[Self]:
         for tile in RegisterTile.candidates(hardware, item, settings.tile):
             # Blocks stop growing at the problem's size, so that equal walks are equal values.
@@ -188,7 +188,7 @@ class BlockedGemm(Microkernel[Problem, BlockSettings]):
         self.tile.vectorize(cube_space, vectorization)
 
     def estimate(
-        self, item: Problem, cube_space: Size, planes: CubePlanes, estimate: KernelEstimate
+        self, item: MatmulProblem, cube_space: Size, planes: CubePlanes, estimate: KernelEstimate
     ) -> None:
         a_bytes = cube_space.m * cube_space.k * FLOAT_BYTES
         b_bytes = cube_space.n * cube_space.k * FLOAT_BYTES * ceil_div(cube_space.m, self.block.m)

@@ -9,8 +9,8 @@ from dataclasses import replace
 from cubek.core.blueprint import Blueprint, Requirements
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
+from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import CubePlanes, KernelEstimate
-from cubek.core.problem import Problem
 from cubek.core.routine import Candidate, Routine
 from cubek.core.tiling import Level, Size, TilingScheme, ceil_div, round_up
 from cubek.kernels.cpu import cost
@@ -47,14 +47,15 @@ def read_blueprint(blueprint: Blueprint) -> tuple[BlockedGemm, Size] | Refusal:
     return tile.refusal() or (kernel, Size(tiling.stage.m, tiling.stage.n, blueprint.split_k))
 
 
-class CpuGemm(Routine[BlockedGemm]):
+class CpuGemm(Routine[MatmulProblem, BlockedGemm]):
+    op = "matmul"
     name = "cpu_gemm"
     microkernel = BlockedGemm
 
-    def item(self, problem: Problem) -> Problem:
+    def item(self, problem: MatmulProblem) -> MatmulProblem:
         return problem
 
-    def device_refusal(self, hardware: Hardware, problem: Problem) -> Refusal | None:
+    def device_refusal(self, hardware: Hardware, problem: MatmulProblem) -> Refusal | None:
         if ISAS.keys().isdisjoint(hardware.features):
             return Refusal(
                 Cause.FEATURE, f"needs AVX2, AVX-512 or NEON, which {hardware.name} lacks"
@@ -62,7 +63,7 @@ class CpuGemm(Routine[BlockedGemm]):
         return None
 
     def place(
-        self, hardware: Hardware, problem: Problem, kernel: BlockedGemm
+        self, hardware: Hardware, problem: MatmulProblem, kernel: BlockedGemm
     ) -> Iterator[Candidate]:
         rows = ceil_div(problem.m, kernel.tile.rows)
         cols = ceil_div(problem.n, kernel.tile.isa.lanes)
@@ -74,7 +75,7 @@ class CpuGemm(Routine[BlockedGemm]):
             yield self._candidate(hardware, problem, kernel, shares)
 
     def _adopt(
-        self, hardware: Hardware, problem: Problem, blueprint: Blueprint
+        self, hardware: Hardware, problem: MatmulProblem, blueprint: Blueprint
     ) -> Candidate | Refusal:
         described = read_blueprint(blueprint)
         if isinstance(described, Refusal):
@@ -89,7 +90,7 @@ class CpuGemm(Routine[BlockedGemm]):
         return candidate
 
     def _candidate(
-        self, hardware: Hardware, problem: Problem, kernel: BlockedGemm, shares: Size
+        self, hardware: Hardware, problem: MatmulProblem, kernel: BlockedGemm, shares: Size
     ) -> Candidate:
         tile, block = kernel.tile.size, kernel.block
         blueprint = Blueprint(

@@ -9,9 +9,10 @@ from math import prod
 
 from cubek.core.blueprint import Blueprint, Schedule
 from cubek.core.errors import Refusal
+from cubek.core.fields import DTYPE_BYTES, FULL_ALIGN_BYTES
 from cubek.core.hardware import Hardware
 from cubek.core.mapping import CubeMapping, PlanKind, Triple
-from cubek.core.problem import DTYPE_BYTES, FULL_ALIGN_BYTES, Problem
+from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import ceil_div
 from cubek.kernels.gpu.forming import operand_forms, output_form, walk_form
 from cubek.kernels.gpu.forms import Form, OperandForm, OutputForm, WorkForm
@@ -86,7 +87,7 @@ def box_block(form: OperandForm) -> list[int]:
 
 
 def plan_launches(
-    hardware: Hardware, problem: Problem, blueprint: Blueprint, geometry: Geometry
+    hardware: Hardware, problem: MatmulProblem, blueprint: Blueprint, geometry: Geometry
 ) -> Launches:
     """The launches for a blueprint that its routine has accepted."""
     routine = GPU_ROUTINES[blueprint.strategy]
@@ -170,7 +171,7 @@ def _reducer(parameters: tuple[Parameter, ...], out: OutputForm) -> Variant:
     return Variant("reduce", general, (flat, replace(out, target="direct", wide=False)), planes=4)
 
 
-def _box(problem: Problem, shape: list[int], form: OperandForm, batch: int, lead: int) -> Box:
+def _box(problem: MatmulProblem, shape: list[int], form: OperandForm, batch: int, lead: int) -> Box:
     shape = shape if form.layout == "row" else shape[::-1]
     if not form.batched:
         return Box(shape, [lead, 1], form)

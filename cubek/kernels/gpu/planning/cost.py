@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from cubek.core.hardware import Hardware
+from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import KernelEstimate
-from cubek.core.problem import Problem
 from cubek.core.tiling import ceil_div
 from cubek.kernels.gpu.planning.product import GROUP_INSTRUCTIONS, group_instruction
 
@@ -65,7 +65,7 @@ def resident_cubes(hardware: Hardware, counts: KernelEstimate) -> int:
     return max(1, min(_CUBES_PER_SM, *limits))
 
 
-def _operations_per_us(hardware: Hardware, problem: Problem, instruction: str) -> float:
+def _operations_per_us(hardware: Hardware, problem: MatmulProblem, instruction: str) -> float:
     tflops = hardware.matrix_tflops * 2 / problem.element_bytes
     if instruction == "unit":
         tflops = hardware.vector_tflops
@@ -75,7 +75,7 @@ def _operations_per_us(hardware: Hardware, problem: Problem, instruction: str) -
 
 
 def time_us(
-    hardware: Hardware, problem: Problem, counts: KernelEstimate, fit: Constants = FITTED
+    hardware: Hardware, problem: MatmulProblem, counts: KernelEstimate, fit: Constants = FITTED
 ) -> float:
     def blend(*times: float) -> float:
         return float(sum(time**fit.overlap for time in times) ** (1 / fit.overlap))

@@ -7,9 +7,10 @@ from typing import ClassVar, Self
 
 from cubek.core.blueprint import Blueprint, Requirements
 from cubek.core.errors import Cause, Refusal
+from cubek.core.fields import DTYPE_BYTES, FULL_ALIGN_BYTES
 from cubek.core.hardware import Hardware
+from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import CubePlanes, KernelEstimate, Microkernel
-from cubek.core.problem import DTYPE_BYTES, FULL_ALIGN_BYTES, Problem
 from cubek.core.tiling import GlobalPartition, Size, TilingScheme, ceil_div
 from cubek.core.vectorization import Vectorization
 from cubek.kernels.gpu.planning.strategy import Strategy, Transport
@@ -28,7 +29,7 @@ class Task:
     """The work item of the GPU's microkernels: a problem, and the algorithm asked for."""
 
     strategy: Strategy
-    problem: Problem
+    problem: MatmulProblem
 
     @property
     def allows_matrix_unit(self) -> bool:

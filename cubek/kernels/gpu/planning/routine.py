@@ -6,10 +6,11 @@ from math import prod
 
 from cubek.core.blueprint import Blueprint, Requirements, Schedule
 from cubek.core.errors import Cause, Refusal
+from cubek.core.fields import DTYPE_BYTES
 from cubek.core.hardware import Hardware
 from cubek.core.mapping import CountPlan, CubeOrder, OrderKind, PlanKind
+from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import KernelEstimate
-from cubek.core.problem import DTYPE_BYTES, Problem
 from cubek.core.routine import Candidate, Routine
 from cubek.core.tiling import GlobalPartition, Size, ceil_div
 from cubek.kernels.gpu.planning import cost
@@ -52,7 +53,9 @@ class Placement:
 _PLAIN = Placement()
 
 
-class GpuMatmul(Routine[GpuKernel]):
+class GpuMatmul(Routine[MatmulProblem, GpuKernel]):
+    op = "matmul"
+
     def __init__(self, strategy: Strategy) -> None:
         self.strategy = strategy
         self.name = strategy.name
@@ -70,10 +73,10 @@ class GpuMatmul(Routine[GpuKernel]):
             strategy.buffering != Buffering.SIMPLE and strategy.transport != Transport.SYNC
         )
 
-    def item(self, problem: Problem) -> Task:
+    def item(self, problem: MatmulProblem) -> Task:
         return Task(self.strategy, problem)
 
-    def device_refusal(self, hardware: Hardware, problem: Problem) -> Refusal | None:
+    def device_refusal(self, hardware: Hardware, problem: MatmulProblem) -> Refusal | None:
         item, group = self.item(problem), group_instruction(hardware)
         features = self._features + (matrix_feature(item),) * (problem.element_bytes == 1)
         if refusal := Requirements(features=features).refusal(problem, hardware):
@@ -90,7 +93,9 @@ class GpuMatmul(Routine[GpuKernel]):
             )
         return Requirements(align_bytes=item.align_bytes).refusal(problem, hardware)
 
-    def place(self, hardware: Hardware, problem: Problem, kernel: GpuKernel) -> Iterator[Candidate]:
+    def place(
+        self, hardware: Hardware, problem: MatmulProblem, kernel: GpuKernel
+    ) -> Iterator[Candidate]:
         counts = self.count(hardware, kernel, _PLAIN)
         if counts.shared_bytes > hardware.shared_bytes or cost.spills(hardware, counts):
             return
@@ -129,7 +134,7 @@ class GpuMatmul(Routine[GpuKernel]):
             yield Placement(schedule=Schedule.STREAM_K, cubes_per_sm=each)
 
     def _adopt(
-        self, hardware: Hardware, problem: Problem, blueprint: Blueprint
+        self, hardware: Hardware, problem: MatmulProblem, blueprint: Blueprint
     ) -> Candidate | Refusal:
         if blueprint.tiling is None:
             return refuse("needs a tiling")
