@@ -14,7 +14,7 @@ from cubek.core.result import Result
 from cubek.db.location import store_path
 from cubek.kernels.discovery import current_toolchain
 from cubek.lookup.reading import is_database, load
-from cubek.lookup.table import Table
+from cubek.lookup.table import Table, table_order
 from cubek.lookup.writing import check_suffix, export
 
 
@@ -52,7 +52,7 @@ def show_command(
         store = Store(db, create=False)
         table, states = store.table(current_toolchain), store.trial_states()
     tuned = {(entry.device, entry.problem) for entry in table.entries}
-    unfinished = sorted(key for key in states if key not in tuned)
+    unfinished = sorted(states.keys() - tuned, key=lambda key: table_order(*key))
 
     def remarks(entry: Result) -> str:
         flags = {"stale": _changes(table, entry), "no-vendor": entry.no_vendor}

@@ -1,18 +1,18 @@
 """Finding the blueprint for a call: exact, nearest or default."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from cubek.core.blueprint import VENDOR, Blueprint
+from cubek.core.blueprint import VENDORS, Blueprint
 from cubek.core.codec import Json
 from cubek.core.errors import InputError
 from cubek.core.hardware import Hardware
-from cubek.core.problem import Problem
+from cubek.core.problem import OPS, Problem
 from cubek.core.result import Result
 from cubek.lookup import document
+from cubek.lookup.nearness import distance, family, size_ratios
 
 Match = Literal["exact", "nearest", "default"]
 
@@ -29,26 +29,9 @@ class Hit:
     entry: Result | None = None  # the evidence: for `nearest`, the problem borrowed from
 
 
-_DEFAULT = Hit(VENDOR, "default")
-
-
-def _family(device: str, problem: Problem) -> tuple[str, ...]:
-    """What two problems must share for one's winner to say anything about the other."""
-    kinds = (problem.dtype, problem.out_dtype, problem.precision, problem.epilogue, problem.scaling)
-    return (device, problem.op, *kinds, problem.a_layout, problem.b_layout)
-
-
-def _size_ratios(one: Problem, other: Problem) -> list[float]:
-    pairs = ((one.m, other.m), (one.n, other.n), (one.k, other.k), (one.batch, other.batch))
-    return [max(pair) / min(pair) for pair in pairs]
-
-
-def _distance(one: Problem, other: Problem) -> float:
-    """Doublings of size, and half as much for each of alignment."""
-    alignment = math.log2(
-        min(one.a_align_bytes, one.b_align_bytes) / min(other.a_align_bytes, other.b_align_bytes)
-    )
-    return math.hypot(*map(math.log2, _size_ratios(one, other)), alignment / 2)
+def table_order(device: str, problem: Problem) -> tuple[str, int, Problem]:
+    """A sort key. Problems compare only within an operation."""
+    return device, OPS.index(problem.op), problem
 
 
 class Table:
@@ -56,16 +39,16 @@ class Table:
 
     def __init__(self, devices: Iterable[Hardware] = (), entries: Iterable[Result] = ()) -> None:
         self.devices = {device.id: device for device in sorted(devices, key=lambda d: d.id)}
-        self.entries = tuple(sorted(entries, key=lambda entry: (entry.device, entry.problem)))
+        self.entries = tuple(sorted(entries, key=lambda e: table_order(e.device, e.problem)))
         self._exact: dict[tuple[str, Problem], Result] = {}
-        self._families: dict[tuple[str, ...], list[Result]] = defaultdict(list)
+        self._families: dict[tuple[str, Hashable], list[Result]] = defaultdict(list)
         self._hits: dict[tuple[object, ...], Hit] = {}
         for entry in self.entries:
             if entry.device not in self.devices:
                 raise InputError(f"an entry names the unknown device {entry.device!r}")
             if self._exact.setdefault((entry.device, entry.problem), entry) is not entry:
                 raise InputError(f"{entry.problem} has two entries for {entry.device}")
-            self._families[_family(entry.device, entry.problem)].append(entry)
+            self._families[entry.device, family(entry.problem)].append(entry)
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -118,8 +101,9 @@ class Table:
     def _find(
         self, problem: Problem, hardware: Hardware | None, captured: bool, deterministic: bool
     ) -> Hit:
+        default = Hit(VENDORS[problem.op], "default")
         if hardware is None:
-            return _DEFAULT
+            return default
 
         def offered(entry: Result, match: Match) -> Hit | None:
             blueprint = entry.winner(captured=captured, deterministic=deterministic).blueprint
@@ -130,10 +114,10 @@ class Table:
             return hit
         near = [
             entry
-            for entry in self._families.get(_family(hardware.id, problem), ())
-            if entry.no_vendor or max(_size_ratios(entry.problem, problem)) <= BORROW_RATIO
+            for entry in self._families.get((hardware.id, family(problem)), ())
+            if entry.no_vendor or max(size_ratios(entry.problem, problem)) <= BORROW_RATIO
         ]
-        for entry in sorted(near, key=lambda entry: _distance(entry.problem, problem)):
+        for entry in sorted(near, key=lambda entry: distance(entry.problem, problem)):
             if hit := offered(entry, "nearest"):
                 return hit
-        return _DEFAULT
+        return default

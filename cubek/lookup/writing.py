@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cubek.core.codec import Json
+from cubek.core.conv import shown
 from cubek.core.errors import CubekError, InputError
 from cubek.core.files import replacing
 from cubek.core.result import Result
@@ -64,19 +65,24 @@ def summarize(result: Result) -> Json:
     }
 
 
-def _inert(cell: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+def _cell(value: object) -> object:
+    if isinstance(value, list):
+        return shown(value)
+    # A spreadsheet would run text that starts like a formula.
+    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
 
 def _as_csv(table: Table) -> str:
+    problems = [entry.problem.to_json() for entry in table.entries]
+    # Every row has the columns of every operation in the table, blank where they are another's.
+    blank = {name: None for problem in problems for name in problem}
     rows = [
-        entry.problem.to_json() | summarize(entry) | {"blueprint": entry.winner().blueprint.summary}
-        for entry in table.entries
+        blank | problem | summarize(entry) | {"blueprint": entry.winner().blueprint.summary}
+        for problem, entry in zip(problems, table.entries, strict=True)
     ]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerows([*rows[:1], *(map(_inert, row.values()) for row in rows)])
+    writer.writerows([*rows[:1], *(map(_cell, row.values()) for row in rows)])
     return text.getvalue()
 
 
