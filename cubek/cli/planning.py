@@ -10,7 +10,7 @@ import typer
 from cubek.autotune.builds import BuildPool
 from cubek.autotune.ranking import best_of_each_strategy
 from cubek.cli import app, display
-from cubek.cli.problem_options import Fields, problem_of, takes_problem_options
+from cubek.cli.problem_options import SYNTAX, Fields, problem_of, takes_problem_options
 from cubek.core.codec import Json, encode
 from cubek.core.errors import InputError, Refusal
 from cubek.core.hardware import GIB, Origin
@@ -103,9 +103,10 @@ def _overview(candidates: Sequence[Candidate], compiling: bool) -> list[Candidat
     return list(dict.fromkeys([*bests, *candidates[:_SHOWN]]))[: max(len(bests), _SHOWN)]
 
 
-@takes_problem_options
+@takes_problem_options()
 def candidates_command(
-    matmul: Annotated[str, typer.Option(metavar="MxNxK", help="A is MxK, B is KxN.")],
+    matmul: Annotated[str | None, typer.Option(metavar="MxNxK", help=SYNTAX["matmul"])] = None,
+    conv: Annotated[str | None, typer.Option(metavar="SPEC", help=SYNTAX["conv"])] = None,
     *,
     fields: Fields,
     device: app.DeviceName = "auto",
@@ -127,7 +128,10 @@ def candidates_command(
     as_json: app.Json = False,
 ) -> None:
     """List a problem's candidates by estimate, and the strategies that refuse it."""
-    problem = problem_of(matmul, fields)
+    typed = [(op, text) for op, text in (("matmul", matmul), ("conv", conv)) if text is not None]
+    if len(typed) != 1:
+        raise InputError("candidates are for one problem; give --matmul MxNxK or --conv SPEC")
+    problem = problem_of(*typed[0], fields)
     if limit is not None and limit < 1:
         raise InputError(f"--limit is {limit}; give 1 or more")
     target = find_device(device, display.note)

@@ -2,21 +2,43 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
 
+from cubek.core.errors import InputError
 from cubek.core.matmul import MatmulProblem, parse_shape
+from cubek.core.problem import OPS, Problem
+from cubek.workloads.conv_spec import read_conv_spec
+from cubek.workloads.defaults import (
+    DEFAULT_FIELDS,
+    check_defaults,
+    check_defaults_apply,
+    defaults_for,
+)
+from cubek.workloads.location import located
+from cubek.workloads.work import Work
 
 Fields = dict[str, Any]  # the problem's fields that the user set
+Command = Callable[..., None]
+
+# How a problem of each operation is typed.
+METAVARS = {"matmul": "MxNxK", "conv": "SPEC"}
+SYNTAX = {
+    "matmul": "A is MxK, B is KxN.",
+    "conv": "As in input=8x64x56x56,weight=128x64x3x3,stride=2,padding=1, in torch's axis order; "
+    "also dilation=, groups=, layout=, pass=.",
+}
 
 _LAYOUT = "row (the default), or col as in nn.Linear."
 _HELP = {
-    "dtype": "fp32 (the default), fp16, bf16, fp8 (e4m3fn) or int8.",
+    "dtype": "fp32 (the default), fp16 or bf16; for a matmul also fp8 (e4m3fn) or int8.",
     "a_layout": _LAYOUT,
     "b_layout": _LAYOUT,
-    "batch": "Separate pairs of matrices; 1 by default.",
+    "batch": "Separate pairs of matrices, or the N of an input such as Nx3x224x224; 1 by default.",
+    "layout": "For a convolution: contiguous (the default) or channels_last.",
+    "pass": "For a convolution: forward (the default), data_grad or weight_grad; in a sweep, all.",
     "precision": "For fp32 on a GPU: ieee (the default) or tf32.",
     "epilogue": "none (the default), bias, relu, gelu, silu, or both as in bias_gelu.",
     "scaling": "For fp8 and int8: none (the default), tensor, or row (of A, and column of B).",
@@ -24,30 +46,57 @@ _HELP = {
 }
 
 
-def _option(name: str) -> inspect.Parameter:
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _option(name: str, ops: Sequence[str]) -> inspect.Parameter:
+    """Another operation's option is hidden but accepted, so that its refusal can say why."""
     kind: Any = int if name == "batch" else str
-    annotation = Annotated[kind | None, typer.Option(help=_HELP[name])]
+    hidden = not any(name in DEFAULT_FIELDS[op] for op in ops)
+    annotation = Annotated[kind | None, typer.Option(_flag(name), help=_HELP[name], hidden=hidden)]
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+        f"{name}_", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
 
 
-def problem_of(shape: str, fields: Fields) -> MatmulProblem:
-    return MatmulProblem(*parse_shape(shape), **fields)
+def typed_works(op: str, text: str, fields: Fields) -> list[Work]:
+    if op == "matmul":
+        return [Work(MatmulProblem(*parse_shape(text), **defaults_for(op, fields)))]
+    with located(repr(text)):
+        return read_conv_spec(text, fields)
 
 
-def takes_problem_options(command: Callable[..., None]) -> Callable[..., None]:
+def check_options_apply(fields: Fields, works: Sequence[Work]) -> None:
+    check_defaults_apply(fields, [work.problem for work in works], _flag)
+
+
+def problem_of(op: str, text: str, fields: Fields) -> Problem:
+    """For a command that takes exactly one."""
+    works = typed_works(op, text, fields)
+    check_options_apply(fields, works)
+    if len(works) > 1:
+        raise InputError("this command takes one pass; use forward, data_grad or weight_grad")
+    return works[0].problem
+
+
+def takes_problem_options(ops: Sequence[str] = OPS) -> Callable[[Command], Command]:
     """Show the options in place of the keyword `fields`, and pass that those that were given."""
 
-    @functools.wraps(command)
-    def with_options(**arguments: Any) -> None:
-        fields = {name: value for name in _HELP if (value := arguments.pop(name)) is not None}
-        problem_of("2x2x2", fields)  # so that a bad option is not blamed on a shape or a file
-        command(fields=fields, **arguments)
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_options(**arguments: Any) -> None:
+            values = {name: arguments.pop(f"{name}_") for name in _HELP}
+            fields = {name: value for name, value in values.items() if value is not None}
+            check_defaults(fields)
+            command(fields=fields, **arguments)
 
-    parameters: list[inspect.Parameter] = []
-    for parameter in inspect.signature(command).parameters.values():
-        parameters += map(_option, _HELP) if parameter.name == "fields" else [parameter]
-    with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with_options.__annotations__ = {each.name: each.annotation for each in parameters}
-    return with_options
+        options = [_option(name, ops) for name in _HELP]
+        parameters: list[inspect.Parameter] = []
+        for parameter in inspect.signature(command).parameters.values():
+            parameters += options if parameter.name == "fields" else [parameter]
+        with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_options.__annotations__ = {each.name: each.annotation for each in parameters}
+        return with_options
+
+    return decorate

@@ -18,6 +18,7 @@ _TRIAL_S = 0.05  # the fixed cost of one
 _LAUNCHES_PER_TRIAL = 10
 _SHOWN_FAILURES = 3
 _STARTING = "starting"
+_FIGURES_WIDTH = 36  # the share, both times and a short bar, which a long name must leave room for
 
 
 def _weight(device: Device, problem: Problem) -> float:
@@ -35,7 +36,9 @@ class SweepProgress(Observer):
     def __init__(self, devices: Sequence[Device], problems: Sequence[Problem]) -> None:
         models = {device.hardware.id: device for device in devices}.values()
         # As wide as the longest name, or the bar would jump about from one problem to the next.
-        label = Column(width=max(len(str(text)) for text in (_STARTING, *problems)), no_wrap=True)
+        longest = max(len(str(text)) for text in (_STARTING, *problems))
+        room = max(messages.width - _FIGURES_WIDTH, len(_STARTING))
+        label = Column(width=min(longest, room), no_wrap=True)
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False, table_column=label),
             progress.BarColumn(),

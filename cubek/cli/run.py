@@ -7,19 +7,23 @@ from typing import Annotated
 import typer
 
 from cubek.cli import app, display
-from cubek.cli.problem_options import Fields, problem_of, takes_problem_options
+from cubek.cli.problem_options import (
+    METAVARS,
+    SYNTAX,
+    Command,
+    Fields,
+    problem_of,
+    takes_problem_options,
+)
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import CubekError, InputError
 from cubek.core.hardware import Origin
+from cubek.core.problem import Problem
 from cubek.kernels.discovery import current_toolchain, find_device
 from cubek.kernels.selection import FORCED_SUFFIX, check_name
+from cubek.lookup.table import Table
 
 cli = app.new_app("Run one problem as it would be served, check it, and time it beside torch.")
-
-
-@cli.callback()
-def operations() -> None:
-    """Having a callback keeps `matmul` a subcommand, though it is the only one."""
 
 
 def _read_blueprint(path: Path) -> Blueprint:
@@ -35,27 +39,7 @@ def _read_blueprint(path: Path) -> Blueprint:
         ) from None
 
 
-@cli.command("matmul")
-@takes_problem_options
-def matmul_command(
-    shape: Annotated[str, typer.Argument(metavar="MxNxK", help="A is MxK, B is KxN.")],
-    *,
-    fields: Fields,
-    device: app.DeviceName = "auto",
-    strategy: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Let this strategy pick its blueprint.")
-    ] = None,
-    blueprint: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Force the blueprint in this JSON file.")
-    ] = None,
-    table: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Serve from this table, not the store.")
-    ] = None,
-    db: app.Db = None,
-    as_json: app.Json = False,
-) -> None:
-    """Multiply random matrices of this shape."""
-    problem = problem_of(shape, fields)
+def _choice(strategy: str | None, blueprint: Path | None) -> Blueprint | str | None:
     if strategy is not None and blueprint:
         raise InputError("give --strategy or --blueprint, not both: a blueprint names its strategy")
     if strategy is not None and strategy.endswith(FORCED_SUFFIX):
@@ -66,23 +50,30 @@ def matmul_command(
             f"--strategy {inferred} --json` and give it with --blueprint FILE, or give "
             f"--strategy {inferred} to let it pick"
         )
-    choice = _read_blueprint(blueprint) if blueprint else strategy
+    return _read_blueprint(blueprint) if blueprint else strategy
 
-    from cubek.runtime.rehearsal import rehearse
+
+def _winners(table: Path | None, db: str | None) -> Table:
     from cubek.runtime.sources import default_table, read_table
 
     if table:
-        winners = read_table(table)
-    elif db:
+        return read_table(table)
+    if db:
         from cubek.db.store import Store
 
-        winners = Store(db, create=False).table(current_toolchain)
-    else:
-        winners = default_table()
+        return Store(db, create=False).table(current_toolchain)
+    return default_table()
+
+
+def _run(
+    problem: Problem, device: str, choice: Blueprint | str | None, winners: Table, as_json: bool
+) -> None:
+    from cubek.runtime.rehearsal import rehearse
+
     target = find_device(device, display.note)
     run = rehearse(target, problem, winners, choice, display.note)
     served = run.plan.blueprint
-    forced = blueprint is not None and not served.is_vendor
+    forced = isinstance(choice, Blueprint) and not served.is_vendor
     name = served.strategy + FORCED_SUFFIX * forced
     if as_json:
         display.print_json(
@@ -120,6 +111,35 @@ def matmul_command(
         display.note(f"{target.name} proves results; its times say nothing about a card")
     if run.verdict.fault and not served.is_vendor:
         raise CubekError(f"{served} gave a wrong result: {run.verdict.fault}")
+
+
+def _command(op: str) -> Command:
+    @takes_problem_options([op])
+    def command(
+        text: Annotated[str, typer.Argument(metavar=METAVARS[op], help=SYNTAX[op])],
+        *,
+        fields: Fields,
+        device: app.DeviceName = "auto",
+        strategy: Annotated[
+            str | None, typer.Option(metavar="NAME", help="Let this strategy pick its blueprint.")
+        ] = None,
+        blueprint: Annotated[
+            Path | None, typer.Option(metavar="FILE", help="Force the blueprint in this JSON file.")
+        ] = None,
+        table: Annotated[
+            Path | None, typer.Option(metavar="FILE", help="Serve from this table, not the store.")
+        ] = None,
+        db: app.Db = None,
+        as_json: app.Json = False,
+    ) -> None:
+        problem, choice = problem_of(op, text, fields), _choice(strategy, blueprint)
+        _run(problem, device, choice, _winners(table, db), as_json)
+
+    return command
+
+
+cli.command("matmul", help="Multiply random matrices of this shape.")(_command("matmul"))
+cli.command("conv", help="Run one pass of this convolution on random tensors.")(_command("conv"))
 
 
 def main() -> None:

@@ -11,44 +11,69 @@ from cubek.autotune.local import RUN_TIMEOUT_S, LocalExecutor
 from cubek.autotune.sweep import Report, sweep
 from cubek.autotune.tuning import DEFAULT_TRIALS, Options
 from cubek.cli import app, display
-from cubek.cli.problem_options import Fields, problem_of, takes_problem_options
+from cubek.cli.problem_options import (
+    SYNTAX,
+    Fields,
+    check_options_apply,
+    takes_problem_options,
+    typed_works,
+)
 from cubek.cli.progress import SweepProgress
 from cubek.core.errors import InputError
-from cubek.core.hardware import Origin
+from cubek.core.hardware import Hardware, Origin
+from cubek.core.problem import Problem
 from cubek.kernels.discovery import find_devices
 from cubek.workloads.sources import Work, merge, read_source, suite_names
+from cubek.workloads.work import with_tf32
 
 Sources = Annotated[
     list[str] | None,
     typer.Argument(metavar="[SUITE_OR_FILE]...", help="Suites, and .toml or .csv sweep files."),
 ]
 Shapes = Annotated[
-    list[str] | None, typer.Option(metavar="MxNxK", help="A shape: A is MxK, B is KxN. Repeatable.")
+    list[str] | None, typer.Option(metavar="MxNxK", help=f"{SYNTAX['matmul']} Repeatable.")
+]
+Specs = Annotated[
+    list[str] | None, typer.Option(metavar="SPEC", help=f"{SYNTAX['conv']} Repeatable.")
 ]
 
 
-def _read(sources: list[str] | None, shapes: list[str] | None, fields: Fields) -> list[Work]:
-    if not sources and not shapes:
+def _read(sources: Sources, shapes: Shapes, specs: Specs, fields: Fields) -> list[Work]:
+    if not (sources or shapes or specs):
         raise InputError(
             f"no problems given; name a suite ({', '.join(suite_names())}), a sweep file, "
-            "or --matmul MxNxK"
+            "--matmul MxNxK or --conv SPEC"
         )
-    typed = [Work(problem_of(shape, fields)) for shape in shapes or ()]
-    return merge(
-        [*(work for source in sources or () for work in read_source(source, fields)), *typed]
-    )
+    works = [work for source in sources or () for work in read_source(source, fields)]
+    for op, texts in (("matmul", shapes), ("conv", specs)):
+        works += (work for text in texts or () for work in typed_works(op, text, fields))
+    check_options_apply(fields, works)
+    return merge(works)
 
 
-@takes_problem_options
+def _problems_for(hardware: Hardware, works: list[Work]) -> list[Problem]:
+    """On a card, torch's default for a convolution is TF32, which an ieee result cannot serve."""
+    left_open = sum(work.open_precision for work in works)
+    if left_open and hardware.kind == "gpu" and hardware.origin == Origin.PROBED:
+        display.note(
+            f"torch allows TF32 in convolutions by default, so the {left_open} in fp32 with no "
+            "precision stated will be swept at both ieee and tf32; --precision picks one"
+        )
+        works = with_tf32(works)
+    return [work.problem for work in works]
+
+
+@takes_problem_options()
 def problems_command(
     sources: Sources = None,
     matmul: Shapes = None,
+    conv: Specs = None,
     *,
     fields: Fields,
     as_json: app.Json = False,
 ) -> None:
     """Show what suites and files are read as. Tunes nothing."""
-    works = _read(sources, matmul, fields)
+    works = _read(sources, matmul, conv, fields)
     if as_json:
         display.print_json(
             {
@@ -70,10 +95,11 @@ def problems_command(
         display.print_table(("problem", ">calls", ">GFLOP", "labels"), rows)
 
 
-@takes_problem_options
+@takes_problem_options()
 def sweep_command(
     sources: Sources = None,
     matmul: Shapes = None,
+    conv: Specs = None,
     *,
     fields: Fields,
     device: app.DeviceName = "auto",
@@ -107,7 +133,7 @@ def sweep_command(
     """Tune problems and store the winners. Run it again to resume."""
     from cubek.db.store import Store
 
-    problems = [work.problem for work in _read(sources, matmul, fields)]
+    works = _read(sources, matmul, conv, fields)
     if trials < 1:
         raise InputError(f"--trials is {trials}; give 1 or more")
     options = Options(
@@ -123,6 +149,7 @@ def sweep_command(
     devices = find_devices(device, display.note)
     if len(devices) > 1 and any(each.torch_device == "cpu" for each in devices):
         raise InputError("only GPUs can be swept together; sweep the other devices one at a time")
+    problems = _problems_for(devices[0].hardware, works)
     for each in devices:
         require_runnable(each, problems)
     store, builds = Store(db), BuildPool(compile_s)

@@ -5,7 +5,7 @@ from cubek.cli.planning import candidates_command, devices_command
 from cubek.cli.stored import export_command, show_command
 from cubek.cli.sweep import problems_command, sweep_command
 
-cli = app.new_app("Find the fastest kernel for each matmul, and keep the winners.")
+cli = app.new_app("Find the fastest kernel for each matmul and convolution, and keep the winners.")
 cli.command("sweep")(sweep_command)
 cli.command("export")(export_command)
 cli.command("show")(show_command)

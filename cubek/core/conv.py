@@ -50,6 +50,13 @@ def _spelt(name: str, value: object, choices: tuple[str, ...]) -> str:
     return word if word in choices else parse_choice(name, value, choices)
 
 
+def _dtype(spelling: object) -> str:
+    try:
+        return parse_dtype(spelling, CONV_DTYPES)
+    except InputError as error:  # it may be a dtype that matmul knows
+        raise InputError(f"{error} for a convolution") from None
+
+
 def _shape(name: str, value: Any, example: str) -> tuple[int, ...]:
     if not isinstance(value, list | tuple) or not 3 <= len(value) <= 5:
         raise InputError(
@@ -124,7 +131,7 @@ class ConvProblem(Arithmetic):
             input=_shape("input", input, "the batch and the channels"),
             weight=_shape("weight", weight, "the output channels and each group's input channels"),
             groups=parse_extent("groups", groups),
-            dtype=parse_dtype(dtype, CONV_DTYPES),
+            dtype=_dtype(dtype),
             pass_=_spelt("pass", pass_, PASSES),
         )
         precision = parse_choice("precision", precision, PRECISIONS)

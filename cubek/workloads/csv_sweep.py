@@ -1,20 +1,24 @@
 """Reading a CSV sweep file: one problem a row, columns by name."""
 
 import itertools
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any
 
 from cubek.core.errors import InputError
 from cubek.core.matmul import MatmulProblem
-from cubek.workloads.csv_columns import SIZES
-from cubek.workloads.csv_table import data_rows, fields_of_row, find_header, split_lines
+from cubek.workloads.conv_fields import conv_works
+from cubek.workloads.csv_columns import MATMUL_SIZES, OP_FIELDS, SIZES, ops_of
+from cubek.workloads.csv_conv import fold_size_columns
+from cubek.workloads.csv_table import Header, data_rows, fields_of_row, find_header, split_lines
+from cubek.workloads.defaults import defaults_for
 from cubek.workloads.limits import MAX_PROBLEMS, check_problem_count
 from cubek.workloads.location import located
 from cubek.workloads.whole_numbers import parse_whole_number
 from cubek.workloads.work import Work, as_labels
 
-_NUMBERS = (*SIZES, "batch", "align_bytes", "calls")
+_NUMBERS = (*SIZES, "batch", "groups", "align_bytes", "calls")
 _LAYOUT_IF_TRANSPOSED = {
     **dict.fromkeys(("1", "1.0", "true", "yes", "t", "y"), "col"),
     **dict.fromkeys(("0", "0.0", "false", "no", "f", "n"), "row"),
@@ -28,12 +32,12 @@ def read_csv_sweep(text: str, defaults: Mapping[str, Any]) -> list[Work]:
     header = find_header(lines)
     rows = list(itertools.islice(data_rows(lines, header), MAX_PROBLEMS + 1))
     check_problem_count(len(rows))
-    works = []
+    works: list[Work] = []
     for number, cells in rows:
         with located(f"line {number}"):
             _check_not_totals(cells)
-            fields = fields_of_row(cells, header)
-            works.append(_work(fields, defaults, decimal_comma=header.delimiter != ","))
+            works += _works(fields_of_row(cells, header), header, defaults)
+            check_problem_count(len(works))
     return works
 
 
@@ -45,22 +49,45 @@ def _check_not_totals(cells: list[str]) -> None:
         )
 
 
-def _work(fields: dict[str, Any], defaults: Mapping[str, Any], *, decimal_comma: bool) -> Work:
-    op = fields.pop("op", "matmul")
-    if op.lower() != "matmul":
-        raise InputError(f"op is {reprlib.repr(op)}, and only matmul is read; remove the row")
-    if missing := [size for size in SIZES if size not in fields]:
+def _works(fields: dict[str, Any], header: Header, defaults: Mapping[str, Any]) -> list[Work]:
+    op = _take_op(fields, header)
+    decimal_comma = header.delimiter != ","
+    for name in _NUMBERS:
+        if name in fields:
+            fields[name] = parse_whole_number(name, fields[name], decimal_comma=decimal_comma)
+    calls, labels = fields.pop("calls", 1), as_labels(fields.pop("label", ""))
+    if op == "conv":
+        fold_size_columns(fields)
+        return list(conv_works(fields, defaults, calls, labels))
+    return [Work(_matmul(fields, defaults), calls, labels)]
+
+
+def _take_op(fields: dict[str, Any], header: Header) -> str:
+    """The row's operation: the one it names, or the one whose sizes it has."""
+    named = fields.pop("op", None)
+    op: str = (named or (ops_of(fields) or header.ops)[0]).lower()
+    op = "conv" if re.fullmatch("conv(olution|[123]d)", op) else op
+    if op not in header.ops:
+        raise InputError(
+            f"op is {reprlib.repr(named)}, and the header has columns only for "
+            f"{' and '.join(header.ops)}; remove the row, or add its columns"
+        )
+    if stray := [name for name in fields if name not in OP_FIELDS[op]]:
+        raise InputError(
+            f"{stray[0]} does not apply to a {op}; leave it blank, or give the row's op and sizes"
+        )
+    return op
+
+
+def _matmul(fields: dict[str, Any], defaults: Mapping[str, Any]) -> MatmulProblem:
+    if missing := [size for size in MATMUL_SIZES if size not in fields]:
         raise InputError(
             f"no value for {', '.join(missing)}; give m, n and k, separated as in the header, "
             "or start the line with # to skip it"
         )
-    for name in _NUMBERS:
-        if name in fields:
-            fields[name] = parse_whole_number(name, fields[name], decimal_comma=decimal_comma)
     for operand in "ab":
         _fold_transposed(fields, operand)
-    calls, label = fields.pop("calls", 1), fields.pop("label", "")
-    return Work(MatmulProblem(**{**defaults, **fields}), calls, as_labels(label))
+    return MatmulProblem(**defaults_for("matmul", defaults) | fields)
 
 
 def _fold_transposed(fields: dict[str, Any], operand: str) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cubek.core.errors import InputError
-from cubek.workloads.csv_columns import SIZES, field_of, find_fields
+from cubek.workloads.csv_columns import FORMS, SIZES, field_of, find_fields, ops_of
 from cubek.workloads.limits import MAX_CSV_LINE_CHARACTERS
 from cubek.workloads.location import located
 
@@ -22,6 +22,7 @@ class Header:
     line: int
     delimiter: str
     names: list[str]
+    ops: list[str]  # those whose sizes have columns
     positions: dict[str, int]  # of each field that has a column
 
 
@@ -37,7 +38,7 @@ def split_lines(text: str) -> list[str]:
 
 
 def find_header(lines: list[str]) -> Header:
-    """The first line that names m, n and k. What stands above it is a title."""
+    """The first line that names an operation's sizes. What stands above it is a title."""
     top = lines[:_HEADER_LINES]
     # A comment or a title may mention m, n and k, so the plainest kind of header goes first.
     for commented, delimiters in itertools.product((False, True), (",;\t|", " ")):
@@ -45,11 +46,14 @@ def find_header(lines: list[str]) -> Header:
             if _is_comment(line) != commented:
                 continue
             names = _header_names(line, delimiter)
-            if set(SIZES) <= set(map(field_of, names)):
-                _check_title(top[:index])
+            if ops := ops_of(set(map(field_of, names))):
+                _check_title(top[:index], ops)
                 with located(f"line {index + 1}"):
-                    return Header(index + 1, delimiter, names, find_fields(names))
-    raise InputError(f"{_missing_columns(top)}; a matmul sweep needs a header such as m,n,k")
+                    return Header(index + 1, delimiter, names, ops, find_fields(names, ops))
+    raise InputError(
+        f"{_missing_columns(top)}; give a header such as m,n,k for matmuls, and input,weight or "
+        "in_w,in_h,in_channels,batch,out_channels,filter_w,filter_h for convolutions"
+    )
 
 
 def data_rows(lines: list[str], header: Header) -> Iterator[tuple[int, list[str]]]:
@@ -132,15 +136,18 @@ def _split_row(lines: Iterator[str], header: Header) -> list[str]:
 
 def _looks_like_row(line: str) -> bool:
     cells = re.split("[,;\t|]" if re.search("[,;\t|]", line) else " ", line)
-    return sum(bool(re.fullmatch(r"[0-9]+(\.0*)?", cell.strip(' "'))) for cell in cells) >= 3
+    cells = [cell.strip(' "').lower() for cell in cells]
+    numbers = sum(bool(re.fullmatch(r"[0-9]+(\.0*)?", cell)) for cell in cells)
+    shapes = sum(bool(re.fullmatch("([0-9]+|n)(x[0-9]+){2,4}", cell)) for cell in cells)
+    return numbers >= 3 or shapes >= 2
 
 
-def _check_title(lines: list[str]) -> None:
+def _check_title(lines: list[str], ops: list[str]) -> None:
     for number, line in enumerate(lines, start=1):
         if _is_comment(line):
             continue
         setting = re.match(r'\s*"?(\w+)"?\s*[,;\t:=]\s*"?\w', line)
-        is_setting = setting and field_of(setting[1]) not in (None, "label", "calls")
+        is_setting = setting and field_of(setting[1], ops) not in (None, "label", "calls")
         if is_setting or _looks_like_row(line):
             raise InputError(
                 f"line {number}: {reprlib.repr(line)} looks like data, but is above the header; "
@@ -152,7 +159,7 @@ def _check_comment(line: str, header: Header) -> None:
     """Refuse a row that only happens to start with `#`, rather than drop it as a comment."""
     if failure := re.match(rf"\s*({_SPREADSHEET_ERROR}) *{re.escape(header.delimiter)} *\d", line):
         raise InputError(f"the first cell is a spreadsheet's error, {failure[1]}; fill it in")
-    first_field = field_of(header.names[0])
+    first_field = field_of(header.names[0], header.ops)
     if first_field in (None, "label") and re.match(r"\s*#[^\s#]", line) and _looks_like_row(line):
         raise InputError(
             "this could be a comment or a row; put a space after # for a comment, "
@@ -163,10 +170,11 @@ def _check_comment(line: str, header: Header) -> None:
 def _missing_columns(lines: list[str]) -> str:
     for number, line in enumerate(lines, start=1):
         fields = set(map(field_of, re.split("[,;\t|]", line)))
-        missing = [size for size in SIZES if size not in fields]
-        if len(missing) == 1:
-            return f"line {number}: no {missing[0]} column"
-    return "no m, n, k columns"
+        for form in FORMS:
+            missing = [size for size in form if size not in fields]
+            if missing and len(form) - len(missing) >= 2:
+                return f"line {number}: no {' or '.join(missing)} column"
+    return "no m, n, k columns, nor a convolution's"
 
 
 def _without_comment(cells: list[str], last: int, *, is_label: bool) -> list[str]:

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from cubek.core.errors import InputError
-from cubek.core.matmul import MatmulProblem
 from cubek.workloads.csv_sweep import read_csv_sweep
+from cubek.workloads.defaults import check_defaults
 from cubek.workloads.limits import MAX_CSV_MIB, MAX_LINES, MAX_TOML_MIB
 from cubek.workloads.location import located
 from cubek.workloads.suite_files import suite_files
-from cubek.workloads.toml_schema import Defaults
 from cubek.workloads.toml_sweep import read_toml_sweep
 from cubek.workloads.work import Work, merge
 
@@ -28,7 +27,6 @@ _FORMATS = {
     ".toml": _Format(read_toml_sweep, MAX_TOML_MIB),
     **dict.fromkeys((".csv", ".tsv", ".txt"), _Format(read_csv_sweep, MAX_CSV_MIB)),
 }
-_DEFAULT_FIELDS = tuple(Defaults.model_fields)
 _SAVE_AS_TEXT = 'save it as UTF-8 (in a spreadsheet, as "CSV UTF-8")'
 
 
@@ -41,7 +39,8 @@ def read_source(name_or_path: str, defaults: Mapping[str, object] | None = None)
 
     `defaults` fill the fields that the file leaves out; a default of None counts as not given.
     """
-    given = _checked_defaults(defaults or {})
+    given = {name: value for name, value in (defaults or {}).items() if value is not None}
+    check_defaults(given)
     path = suite_files().get(name_or_path.lower(), Path(name_or_path))
     with located(name_or_path or "''"):
         try:
@@ -51,16 +50,10 @@ def read_source(name_or_path: str, defaults: Mapping[str, object] | None = None)
             raise InputError(f"cannot be read ({error.strerror}); check the path") from None
         works = file_format.read(text, given)
         if not works:
-            raise InputError("no problems in it; add a [[matmul]] entry, or a row under m,n,k")
+            raise InputError(
+                "no problems in it; add a [[matmul]] or [[conv]] entry, or a row under the header"
+            )
         return merge(works)
-
-
-def _checked_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in defaults.items() if value is not None}
-    if unknown := given.keys() - set(_DEFAULT_FIELDS):
-        raise InputError(f"{min(unknown)!r} takes no default; use {', '.join(_DEFAULT_FIELDS)}")
-    MatmulProblem(1, 1, 1, **given)  # so that a bad option is not blamed on the file
-    return given
 
 
 def _format_of(path: Path) -> _Format:

@@ -3,13 +3,16 @@
 import itertools
 import math
 import reprlib
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from cubek.core.errors import InputError
 from cubek.core.matmul import MatmulProblem, parse_shape
+from cubek.workloads.conv_fields import conv_choices, conv_works
+from cubek.workloads.defaults import as_list, defaults_for
 from cubek.workloads.whole_numbers import parse_whole_number
 from cubek.workloads.work import Work, as_labels
 
@@ -26,76 +29,95 @@ def _number(value: object, info: ValidationInfo) -> int:
     return whole_number(str(info.field_name), value)
 
 
-def _numbers(value: object, info: ValidationInfo) -> list[int]:
+def _one_or_more(value: object, info: ValidationInfo) -> list[Any]:
     if value == []:
-        raise InputError(f"{info.field_name} is an empty list; give at least one size")
-    return [_number(item, info) for item in _as_list(value)]
+        raise InputError(f"{str(info.field_name).rstrip('_')} is an empty list; give at least one")
+    return as_list(value)
 
 
-def _as_list(value: object) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _numbers(value: object, info: ValidationInfo) -> list[int]:
+    return [_number(item, info) for item in _one_or_more(value, info)]
+
+
+def _rows(value: object, info: ValidationInfo) -> list[int] | str:
+    return "batch" if str(value).strip().lower() == "batch" else _numbers(value, info)
 
 
 _Number = Annotated[int, BeforeValidator(_number)]
 _Sizes = Annotated[list[int] | None, BeforeValidator(_numbers)]
-_Entries = Annotated[list[Any], BeforeValidator(_as_list)]  # so [matmul] reads as [[matmul]]
+_Rows = Annotated[list[int] | str | None, BeforeValidator(_rows)]
+_Words = Annotated[list[str] | None, BeforeValidator(_one_or_more)]
+_Entries = Annotated[list[Any], BeforeValidator(as_list)]  # so [matmul] reads as [[matmul]]
 
 
-class Defaults(BaseModel):
-    """The keys that both the top of a file and an entry may set."""
+class _Defaults(BaseModel):
+    """Keys that both the top of a file and an entry may set."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
     dtype: str | None = None
-    a_layout: str | None = None
-    b_layout: str | None = None
     batch: _Sizes = None
     precision: str | None = None
     epilogue: str | None = None
+
+    def _given(self, *but: str) -> dict[str, Any]:
+        return self.model_dump(exclude=set(but), exclude_none=True, by_alias=True)
+
+
+class _MatmulDefaults(_Defaults):
+    a_layout: str | None = None
+    b_layout: str | None = None
     scaling: str | None = None
     out_dtype: str | None = None
 
-    def given_defaults(self) -> dict[str, Any]:
-        return self.model_dump(include=set(Defaults.model_fields), exclude_none=True)
+
+class _ConvDefaults(_Defaults):
+    layout: _Words = None
+    pass_: _Words = Field(None, alias="pass")
 
 
-class SweepFile(Defaults):
+class SweepFile(_MatmulDefaults, _ConvDefaults):
     version: _Number = VERSION
     description: str = ""
     matmul: _Entries = []
+    conv: _Entries = []
 
-    @model_validator(mode="after")
-    def _check_defaults(self) -> Self:
-        # Here, so that a bad default is not blamed on the first entry that takes it.
-        for batch in {min(self.batch), max(self.batch)} if self.batch else {1}:
-            fields: dict[str, Any] = self.given_defaults() | {"batch": batch}
-            MatmulProblem(1, 1, 1, **fields)
-        return self
+    def given_defaults(self) -> dict[str, Any]:
+        return self._given("version", "description", *ENTRY_KINDS)
 
 
-class MatmulEntry(Defaults):
-    op: Literal["matmul"] = "matmul"
-    shape: str | None = None
-    m: _Sizes = None
-    n: _Sizes = None
-    k: _Sizes = None
-    align_bytes: _Number | None = None
+class Entry(_Defaults):
     calls: _Number = 1
     label: str = ""
 
+    @abstractmethod
+    def _choices(self, defaults: Mapping[str, Any]) -> list[list[Any]]:
+        """The values of each key that takes a list."""
+
+    @abstractmethod
+    def works(self, defaults: Mapping[str, Any]) -> Iterator[Work]:
+        """One for each combination of the choices."""
+
     def problem_count(self, defaults: Mapping[str, Any]) -> int:
-        return math.prod(map(len, self._axes(defaults)))
+        return math.prod(map(len, self._choices(defaults)))
+
+
+class MatmulEntry(Entry, _MatmulDefaults):
+    op: Literal["matmul"] = "matmul"
+    shape: str | None = None
+    m: _Rows = None
+    n: _Sizes = None
+    k: _Sizes = None
+    align_bytes: _Number | None = None
 
     def works(self, defaults: Mapping[str, Any]) -> Iterator[Work]:
-        not_fields = {"op", "shape", "calls", "label"}
-        fields = {**defaults, **self.model_dump(exclude=not_fields, exclude_none=True)}
-        for sizes in itertools.product(*self._axes(defaults)):
+        fields = defaults_for(self.op, defaults) | self._given("op", "shape", "calls", "label")
+        for sizes in itertools.product(*self._choices(defaults)):
             named: dict[str, Any] = dict(zip(("m", "n", "k", "batch"), sizes, strict=True))
             yield Work(MatmulProblem(**fields | named), self.calls, as_labels(self.label))
 
-    def _axes(self, defaults: Mapping[str, Any]) -> list[list[int]]:
-        """The values of m, n, k and batch."""
-        batch = self.batch or _as_list(defaults.get("batch", 1))
+    def _choices(self, defaults: Mapping[str, Any]) -> list[list[int]]:
+        batch = self.batch or as_list(defaults.get("batch", 1))
         if self.shape is not None:
             if self.m or self.n or self.k:
                 raise InputError("has both shape and m, n or k; keep one of the two forms")
@@ -103,8 +125,32 @@ class MatmulEntry(Defaults):
         if not (self.m and self.n and self.k):
             missing = ", ".join(name for name in "mnk" if not getattr(self, name))
             raise InputError(f'lacks {missing}; give m, n and k, or shape = "MxNxK"')
+        if isinstance(self.m, str):  # a linear layer takes a batch as the rows of one product
+            return [batch, self.n, self.k, [1]]
         return [self.m, self.n, self.k, batch]
 
 
+class ConvEntry(Entry, _ConvDefaults):
+    op: Literal["conv"] = "conv"
+    input: Any = None
+    weight: Any = None
+    stride: Any = None
+    padding: Any = None
+    extra_padding: Any = None
+    dilation: Any = None
+    groups: _Number | None = None
+    weight_layout: str | None = None
+    out_layout: str | None = None
+
+    def works(self, defaults: Mapping[str, Any]) -> Iterator[Work]:
+        return conv_works(self._fields(), defaults, self.calls, as_labels(self.label))
+
+    def _choices(self, defaults: Mapping[str, Any]) -> list[list[Any]]:
+        return conv_choices(self._fields(), defaults)
+
+    def _fields(self) -> dict[str, Any]:
+        return self._given("op", "calls", "label")
+
+
 # By the key of `SweepFile` that lists them. Another operation adds a model, a key and a row here.
-ENTRY_KINDS = {"matmul": MatmulEntry}
+ENTRY_KINDS: dict[str, type[Entry]] = {"matmul": MatmulEntry, "conv": ConvEntry}

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from cubek.core.errors import InputError
+from cubek.workloads.defaults import check_defaults, check_defaults_apply
 from cubek.workloads.limits import check_problem_count
 from cubek.workloads.location import located
 from cubek.workloads.toml_schema import ENTRY_KINDS, VERSION, SweepFile, whole_number
@@ -22,14 +23,15 @@ def read_toml_sweep(text: str, defaults: Mapping[str, Any]) -> list[Work]:
     document = _with_plain_keys(_parse(text))
     _check_version(document)  # first, since a newer file may have keys unknown here
     sweep = _validate(SweepFile, document)
-    defaults = {**defaults, **sweep.given_defaults()}
+    check_defaults(own_defaults := sweep.given_defaults())
+    defaults = {**defaults, **own_defaults}
 
     entries, count = {}, 0
-    for kind, model in ENTRY_KINDS.items():
+    for kind in (key for key in document if key in ENTRY_KINDS):
         for number, table in enumerate(getattr(sweep, kind), start=1):
             place = f"[[{kind}]] entry {number}"
             with located(place):
-                entry = entries[place] = _validate(model, _with_plain_keys(table))
+                entry = entries[place] = _validate(ENTRY_KINDS[kind], _with_plain_keys(table))
                 count += entry.problem_count(defaults)
                 check_problem_count(count)
 
@@ -37,17 +39,29 @@ def read_toml_sweep(text: str, defaults: Mapping[str, Any]) -> list[Work]:
     for place, entry in entries.items():
         with located(place):
             works += entry.works(defaults)
+    check_defaults_apply(own_defaults, [work.problem for work in works])
     return works
 
 
+def _check_no_hex_padding(text: str) -> None:
+    """TOML reads `padding = 0x3` as the number 3, which would pad both axes."""
+    for number, line in enumerate(text.split("\n"), start=1):
+        if found := re.search(r"""(?i)padding["']?\s*=\s*(0x[0-9]+)""", line.partition("#")[0]):
+            raise InputError(
+                f'line {number}: {found[1]} is hexadecimal in TOML; write "{found[1]}"'
+            )
+
+
 def _parse(text: str) -> dict[str, Any]:
+    _check_no_hex_padding(text)
     try:
         # Floats stay as typed: 4.000 may mean 4000, which the float 4.0 would hide.
         document = tomllib.loads(text, parse_float=str)
         repr(document)  # fails here for what no later message could show
     except tomllib.TOMLDecodeError as error:
         raise InputError(
-            f'not valid TOML: {error}; write one key a line, as in m = 4096 or dtype = "bf16"'
+            f"not valid TOML: {error}; write one key a line, as in m = 4096, "
+            'dtype = "bf16" or stride = "2x1"'
         ) from None
     except (ValueError, RecursionError):
         raise InputError("a value is too long or too deeply nested; remove it") from None
@@ -61,6 +75,7 @@ def _with_plain_keys(table: object) -> dict[str, Any]:
     plain: dict[str, Any] = {}
     for key, value in table.items():
         name = re.sub("[- ]", "_", key.strip().lower())
+        name = "pass" if name == "passes" else name
         if name in plain:
             raise InputError(f"key {reprlib.repr(name)} is given in two spellings; keep one")
         plain[name] = value
@@ -86,7 +101,7 @@ def _validate(model: type[_Model], table: dict[str, Any]) -> _Model:
         raise InputError(str(fault["ctx"]["error"]))
     key = fault["loc"][0]
     if fault["type"] == "extra_forbidden":
-        known = ", ".join(sorted(model.model_fields))
+        known = ", ".join(sorted(field.alias or name for name, field in model.model_fields.items()))
         raise InputError(f"unknown key {reprlib.repr(key)}; the keys here are {known}")
     wanted = fault["msg"].replace("Input should be", "give").replace("a valid string", "text")
     raise InputError(f"{key} is {reprlib.repr(fault['input'])}; {wanted} in quotes")

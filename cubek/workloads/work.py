@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from cubek.core.errors import InputError
 from cubek.core.problem import Problem
@@ -17,6 +17,8 @@ class Work:
     problem: Problem
     calls: int = 1
     labels: tuple[str, ...] = ()
+    # An fp32 convolution that is ieee only because nobody stated a precision.
+    open_precision: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.calls < 1:
@@ -27,13 +29,26 @@ def merge(works: Iterable[Work]) -> list[Work]:
     """One `Work` per problem, in first-seen order, with calls summed and each label kept once."""
     calls: Counter[Problem] = Counter()
     labels: dict[Problem, list[str]] = {}
+    left_open = set()
     for work in works:
+        if work.open_precision:
+            left_open.add(work.problem)
         calls[work.problem] += work.calls
         labels.setdefault(work.problem, []).extend(work.labels)
     return [
-        Work(problem, calls[problem], tuple(dict.fromkeys(names)))
+        Work(problem, calls[problem], tuple(dict.fromkeys(names)), problem in left_open)
         for problem, names in labels.items()
     ]
+
+
+def with_tf32(works: Iterable[Work]) -> list[Work]:
+    """`works`, with a TF32 twin after each one whose precision is open."""
+    both = []
+    for work in works:
+        both.append(work)
+        if work.open_precision:
+            both.append(Work(replace(work.problem, precision="tf32"), work.calls, work.labels))
+    return merge(both)
 
 
 def as_labels(text: str) -> tuple[str, ...]:

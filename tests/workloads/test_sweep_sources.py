@@ -18,7 +18,7 @@ def test_merge_sums_calls_and_joins_labels_in_first_seen_order():
 
 
 def test_an_unknown_name_lists_the_suites():
-    assert suite_names() == ["bert-base", "demo", "llama3-8b"]
+    assert suite_names() == ["bert-base", "demo", "llama3-8b", "mobilenet-v2", "resnet50"]
     with pytest.raises(InputError, match=r"llama: no such.*bert-base, demo, llama3-8b"):
         read_source("llama")
 

@@ -77,7 +77,7 @@ def test_a_file_as_typed(read, text):
         ("version = 1", "no problems"),
         ("version = 2\nnovelty = 1", "version 2 is newer.*upgrade"),
         ("version = 0", "no version 0"),
-        ("[[conv]]\nstride = 2", "unknown key 'conv'"),
+        ("[[pool]]\nstride = 2", "unknown key 'pool'"),
         (f"{ENTRY}{ENTRY}dtpye = 'fp16'", "entry 2: unknown key 'dtpye'.*dtype"),
         (f"dtype = 'int4'\n{ENTRY}", r"(?<=toml: )unknown dtype 'int4'"),
         (f"{ENTRY}dtype = 16", "entry 1: dtype is 16; give text in quotes"),
