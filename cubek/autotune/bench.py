@@ -15,7 +15,7 @@ from cubek.core.trial import State, Trial
 from cubek.kernels import selection
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Geometry, Launch
-from cubek.kernels.vendor.launcher import vendor_for, vendor_precision
+from cubek.kernels.vendor.launcher import race_settings, vendor_for
 
 _ATTEMPTS = 3  # at timing while another process uses the device
 
@@ -75,7 +75,7 @@ class Bench:
     def load(self, problem: Problem) -> float:
         """Make `problem` the current one. Returns the seconds that trying the vendor took."""
         self._held.close()  # frees the last problem's tensors before the next are made
-        self._held.enter_context(vendor_precision(problem.precision))
+        self._held.enter_context(race_settings(problem))
         self._current = ProblemBench(self._device, problem)
         self._held.callback(delattr, self, "_current")
         return self._current.vendor_seconds

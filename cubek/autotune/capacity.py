@@ -1,25 +1,33 @@
 """Refusing a problem that cannot be tuned here, before anything is allocated for it."""
 
+from math import prod
 from pathlib import Path
 
 import psutil
 
+from cubek.core.conv import ConvProblem
 from cubek.core.errors import InputError
 from cubek.core.hardware import GIB, Origin
 from cubek.core.problem import Problem
 from cubek.core.routine import operation_refusal
 from cubek.kernels.device import Device
+from cubek.kernels.launch import Geometry
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def needed_bytes(problem: Problem) -> int:
     """Two sets of inputs and references to check with, a set to run on and a set to time on."""
-    outputs = problem.batch * problem.m * problem.n
+    outputs = prod(Geometry.dense(problem).out_shape)
     needed = 4 * problem.operand_bytes + 4 * outputs
     if problem.activation in ("gelu", "silu"):  # both references are then kept in fp32
         needed += 4 * outputs
-    if problem.element_bytes == 1:  # where torch has no 8-bit product, it widens all three
+    if isinstance(problem, ConvProblem):
+        # Torch's own result and the copies that kernels repack; then the reference, which holds
+        # a whole image and the weight in float64, each with the temporaries of one tap.
+        image = prod(problem.input[1:]) + prod(problem.output[1:])
+        needed += 2 * problem.operand_bytes + 8 * (3 * image + 2 * prod(problem.weight))
+    elif problem.element_bytes == 1:  # where torch has no 8-bit product, it widens all three
         inputs = problem.batch * (problem.m + problem.n) * problem.k
         needed += (8 if problem.dtype == "int8" else 4) * (inputs + 2 * outputs)
     return needed

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from cubek.autotune.conv_reference import conv_reference
 from cubek.autotune.inputs import write_integers, write_random
 from cubek.autotune.operands import CHUNK, allocate, allocate_fused, with_fused
 from cubek.autotune.reference import EXACT, Bound, epilogue_bound, error_bound, reference
+from cubek.core.conv import ConvProblem
 from cubek.core.problem import Problem
 from cubek.kernels.launch import Launch
 
@@ -64,9 +66,13 @@ class Checker:
 
     def _snapshot(self, bound: Bound) -> _Case:
         dtype = self._out.buffer.dtype if bound == EXACT else torch.float32
-        a, b = self._a.view(), self._b.view()
-        expected = reference(a, b, dtype, self._fused, self._problem.activation).view(-1)
-        return _Case(tuple(buffer.clone() for buffer in self._inputs), expected, bound)
+        problem, a, b = self._problem, self._a.view(), self._b.view()
+        if isinstance(problem, ConvProblem):
+            expected = conv_reference(problem, a, b, dtype, self._fused.bias)
+        else:
+            expected = reference(a, b, dtype, self._fused, problem.activation)
+        as_stored = expected.as_strided((expected.numel(),), (1,))
+        return _Case(tuple(buffer.clone() for buffer in self._inputs), as_stored, bound)
 
     def _run(self, launch: Launch, case: _Case) -> str | None:
         """Launch on fresh inputs into a poisoned output, and say what else it touched."""

@@ -1,11 +1,16 @@
 """The two sets of inputs that a candidate is checked on, each shaped to show certain faults."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from cubek.autotune.conv_terms import longest_sum
 from cubek.autotune.operands import Slots, fill
+from cubek.core.conv import ConvProblem
+from cubek.core.matmul import MatmulProblem
 from cubek.core.problem import Problem
 from cubek.kernels.launch import Fused
 
@@ -24,13 +29,27 @@ def _wander(like: Tensor, values: int, generator: torch.Generator) -> Tensor:
     return steps.cumsum(0) % values
 
 
+def _edit_first_output(
+    problem: Problem, a: Tensor, b: Tensor, edit: Callable[[Tensor, Tensor], None]
+) -> None:
+    """`edit` takes matrices. A convolution's longest sum is lent to it as a row and a column."""
+    if not isinstance(problem, ConvProblem):
+        edit(a, b)
+        return
+    in_a, in_b = longest_sum(problem, a.device)
+    row, column = a[in_a].contiguous(), b[in_b].contiguous()
+    if row.numel():  # a stride can step over every input, and leave only padding
+        edit(row.view(1, -1), column.view(-1, 1))
+        a[in_a], b[in_b] = row, column
+
+
 def write_integers(
     problem: Problem, a: Slots, b: Slots, fused: Fused, generator: torch.Generator
 ) -> None:
     """Inputs on which every step before the activation is exact."""
     for operand in (a, b):
         fill(operand.flat(), lambda part: part.bernoulli_(0.5, generator=generator) * 2 - 1)
-    _sharpen_first_output(problem, a.view(), b.view())
+    _edit_first_output(problem, a.view(), b.view(), partial(_sharpen_first_output, problem))
     # For the first output, the bias is 1 and the scales are 1/4 and 2. So it stays small and
     # positive, where the activations differ and none hides a lost term.
     if fused.bias is not None:
@@ -43,7 +62,7 @@ def write_integers(
 
 
 def _sharpen_first_output(problem: Problem, a: Tensor, b: Tensor) -> None:
-    k = problem.k
+    k = a.shape[-1]
     row = a[..., 0, :].to(torch.float32, copy=True)
     # It sums +1, -1, +1, ...: small enough to show one lost term in any dtype.
     column = row.clone()
@@ -77,10 +96,10 @@ def write_random(
 ) -> float:
     """Random inputs. Returns the most that a scaled product's deviation can be."""
     # Sums near 1 are where the activations differ.
-    deviation = 1.0 if problem.activation == "none" else 1 / math.sqrt(math.sqrt(problem.k))
+    deviation = 1.0 if problem.activation == "none" else 1 / math.sqrt(math.sqrt(problem.gemm.k))
     scale_unit = 1.0
     if problem.dtype == "int8":
-        _write_random_int8(problem, a, b, generator)
+        _write_random_int8(problem.gemm, a, b, generator)
         scale_unit = deviation / _INT8_DEVIATION
     else:
         for operand in (a, b):
@@ -91,11 +110,14 @@ def write_random(
     if fused.bias is not None:
         fused.bias.normal_(generator=generator)
         fused.bias[:1].abs_().neg_()
-    _sign_first_output(a.view(), b.view(), -1)  # however few the outputs, one shows a ReLU
+    # However few the outputs, one shows a ReLU.
+    _edit_first_output(problem, a.view(), b.view(), partial(_sign_first_output, sign=-1))
     return deviation**2
 
 
-def _write_random_int8(problem: Problem, a: Slots, b: Slots, generator: torch.Generator) -> None:
+def _write_random_int8(
+    problem: MatmulProblem, a: Slots, b: Slots, generator: torch.Generator
+) -> None:
     limit = _INT8_FOR_FP16 if (problem.out_dtype, problem.scaling) == ("fp16", "none") else 128
     for operand in (a, b):
         operand.flat().random_(-limit, limit, generator=generator)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cubek.core.conv import ConvProblem
 from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.problem import Problem
 from cubek.kernels.dtypes import TORCH_DTYPES
@@ -26,7 +27,7 @@ class Slots:
 
     buffer: Tensor
     shape: tuple[int, ...]
-    layout: str
+    strides: tuple[int, ...]
     start: int
     pitch: int
 
@@ -35,10 +36,7 @@ class Slots:
         return self.buffer.narrow(0, self.start + copy * self.pitch, prod(self.shape))
 
     def view(self, copy: int = 0) -> Tensor:
-        if self.layout == "row":
-            return self.flat(copy).view(self.shape)
-        *batch, rows, cols = self.shape
-        return self.flat(copy).view(*batch, cols, rows).mT
+        return self.flat(copy).as_strided(self.shape, self.strides)
 
     def guards(self) -> tuple[Tensor, Tensor]:
         """What lies before and after the first copy."""
@@ -58,7 +56,7 @@ def _slots(
     shape: tuple[int, ...],
     dtype: str,
     device: str,
-    layout: str = "row",
+    strides: tuple[int, ...] = (1,),
     copies: int = 1,
     offset: int = 0,
 ) -> Slots:
@@ -66,26 +64,41 @@ def _slots(
     pitch = -(-prod(shape) // unit) * unit
     size = copies * pitch + 2 * _GUARD_ELEMENTS
     buffer = torch.empty(size, dtype=TORCH_DTYPES[dtype], device=device)
-    return Slots(buffer, shape, layout, _GUARD_ELEMENTS + offset, pitch)
+    return Slots(buffer, shape, strides, _GUARD_ELEMENTS + offset, pitch)
+
+
+def _matrix_strides(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
+    *batch, rows, cols = shape
+    return *[rows * cols] * len(batch), *((cols, 1) if layout == "row" else (1, rows))
 
 
 def allocate(problem: Problem, device: str, copies: int = 1) -> tuple[Slots, Slots, Slots]:
     """A, B and the output, not yet filled."""
+    if isinstance(problem, ConvProblem):
+        a, b, out = (
+            _slots(operand.shape, problem.dtype, device, operand.strides, copies)
+            for operand in problem.operands
+        )
+        return a, b, out
     out_shape = Geometry.dense(problem).out_shape
     batch = out_shape[:-2]
     misaligned = problem.align_bytes % FULL_ALIGN_BYTES // problem.element_bytes
-    a_shape, b_shape = (*batch, problem.m, problem.k), (*batch, problem.k, problem.n)
-    return (
-        _slots(a_shape, problem.dtype, device, problem.a_layout, copies, misaligned),
-        _slots(b_shape, problem.dtype, device, problem.b_layout, copies, misaligned),
-        _slots(out_shape, problem.out_dtype, device, copies=copies),
+    a, b = (
+        _slots(shape, problem.dtype, device, _matrix_strides(shape, layout), copies, misaligned)
+        for shape, layout in (
+            ((*batch, problem.m, problem.k), problem.a_layout),
+            ((*batch, problem.k, problem.n), problem.b_layout),
+        )
     )
+    out_strides = _matrix_strides(out_shape, "row")
+    return a, b, _slots(out_shape, problem.out_dtype, device, out_strides, copies)
 
 
 def allocate_fused(problem: Problem, device: str) -> FusedSlots:
     """The bias and scales that `problem` has, not yet filled."""
-    bias = _slots((problem.n,), problem.out_dtype, device) if problem.has_bias else None
-    if problem.scaling == "none":
+    columns = problem.weight[0] if isinstance(problem, ConvProblem) else problem.n
+    bias = _slots((columns,), problem.out_dtype, device) if problem.has_bias else None
+    if isinstance(problem, ConvProblem) or problem.scaling == "none":
         return FusedSlots(bias, None, None)
     counts = (problem.m, problem.n) if problem.scaling == "row" else (1, 1)
     return FusedSlots(bias, *(_slots((count,), "fp32", device) for count in counts))

@@ -12,8 +12,8 @@ from cubek.core.tiling import Level
 # A strategy whose best estimate is this many times the best of all is taken to be unable to win.
 REACH = 1.5
 
-# It leaves the most to the compiler, so it is the hardest to estimate and the likeliest to work.
-_BASELINE = "matmul_pipelined"
+# These leave the most to the compiler, so they are the hardest to estimate and likeliest to work.
+_BASELINES = ("matmul_pipelined", "conv_pipelined")
 
 # An estimate is wrong in the same way for all candidates that share a trait. So each one taken
 # makes the rest wait this much longer, and the others get their turn.
@@ -36,7 +36,7 @@ def within_reach(candidates: Sequence[Candidate]) -> list[Candidate]:
     near = {
         c.blueprint.strategy for c in leaders if c.estimate_us <= REACH * leaders[0].estimate_us
     }
-    baseline = next((c for c in leaders if c.blueprint.strategy == _BASELINE), None)
+    baseline = next((c for c in leaders if c.blueprint.strategy in _BASELINES), None)
     return [c for c in candidates if c.blueprint.strategy in near or c is baseline]
 
 
@@ -57,7 +57,7 @@ def _traits(blueprint: Blueprint) -> _Traits:
 
 def spread(candidates: Sequence[Candidate]) -> Iterator[Blueprint]:
     """Each candidate once: the best, the baseline's best, then by estimate and crowding."""
-    baseline = (c for c in best_of_each_strategy(candidates) if c.blueprint.strategy == _BASELINE)
+    baseline = (c for c in best_of_each_strategy(candidates) if c.blueprint.strategy in _BASELINES)
     opening = list(dict.fromkeys([*candidates[:1], *baseline]))
     taken: Counter[tuple[str, object]] = Counter()
     for candidate in opening:

@@ -44,7 +44,7 @@ def _sum_error(problem: Problem) -> float:
 
     They cancel where they go to nearest, and add up where tensor cores truncate.
     """
-    k = problem.k
+    k = problem.gemm.k
     if problem.dtype == "int8":
         return 0.0
     error = _ROUNDOFF["fp32"] * (64 + 16 * k + k * math.sqrt(k))
@@ -69,7 +69,7 @@ def error_bound(problem: Problem, gain: float = 1.0) -> Bound:
     return Bound(relative + last.relative, _STEEPEST_ACTIVATION * absolute + last.absolute)
 
 
-def _activate(values: Tensor, activation: str) -> Tensor:
+def activate(values: Tensor, activation: str) -> Tensor:
     match activation:
         case "relu":
             return values.clamp(min=0)
@@ -102,6 +102,6 @@ def reference(
             values += fused.bias[cols]
         # Through int64, a sum that overflows wraps, as a kernel's does.
         batched[z, rows, cols] = (
-            _activate(values, activation) if dtype.is_floating_point else values.long()
+            activate(values, activation) if dtype.is_floating_point else values.long()
         )
     return out

@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 
@@ -18,6 +19,7 @@ from cubek.core.result import Timing
 from cubek.core.tiling import ceil_div
 from cubek.kernels.device import Card, Device
 from cubek.kernels.launch import Launch
+from cubek.kernels.vendor.conv import VendorConv
 
 # Rounds: at least, at most, and the seconds after which the least will do.
 TRIAL_ROUNDS = (3, 7, 0.1)
@@ -136,17 +138,23 @@ class GraphTimer(Timer):
         passes = ceil_div(_MIN_GRAPH_LAUNCHES, copies) if short else 1
         if self._simulated:
             copies, passes = min(copies, 2), 1
+        self._copies = copies
         self._operands = random_operands(problem, device.torch_device, copies) * passes
 
     def sampler(self, launch: Launch) -> Sampler:
+        # Torch's convolution can only allocate its result. No program would then copy it.
+        allocates = isinstance(launch, VendorConv)
+        calls = [(a, b, None if allocates else out) for a, b, out in self._operands]
         launch = with_fused(launch, self._fused)
 
         def rotation() -> None:
-            for a, b, out in self._operands:
-                launch(a, b, out)
+            # Results are held a while, so that allocated ones rotate as the others do.
+            held: deque[object] = deque(maxlen=self._copies - 1)
+            for a, b, out in calls:
+                held.append(launch(a, b, out))
 
-        a, b, out = self._operands[0]
-        launch(a, b, out)  # libraries set themselves up on a first call, outside capture
+        # Libraries set themselves up on a first call, and cuDNN searches: neither can be captured.
+        launch(*calls[0])
         self._card.synchronize()
         replay_us = self._card.capture(rotation)
         return lambda: replay_us() / len(self._operands)

@@ -18,8 +18,9 @@ from cubek.core.hardware import Origin
 from cubek.db.location import store_path
 from cubek.kernels.discovery import find_device
 from cubek.kernels.launch import Fused
+from cubek.kernels.vendor.activations import ACTIVATIONS
 from cubek.kernels.vendor.fusion import Fusion
-from cubek.kernels.vendor.launcher import ACTIVATIONS, eight_bit_matmul, vendor_launch
+from cubek.kernels.vendor.launcher import eight_bit_matmul, vendor_launch
 from cubek.runtime.arguments import activation_name, bias_obstacle, read_scaled
 from cubek.runtime.guards import DEFAULT_DEVICE, fused_obstacle, identify
 from cubek.runtime.planner import Planner, Strategy, check_strategy, names_vendor

@@ -4,13 +4,14 @@ import inspect
 import traceback
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from cubek.core.blueprint import VENDOR, Blueprint
+from cubek.core.blueprint import VENDOR, VENDORS, Blueprint
+from cubek.core.conv import ConvProblem
 from cubek.core.errors import Cause, CubekWarning, InputError, Refusal
 from cubek.core.problem import Problem
 from cubek.kernels import cuda, selection
@@ -18,6 +19,7 @@ from cubek.kernels.cpu.device import CpuDevice
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import current_toolchain, find_device
 from cubek.kernels.launch import UNFUSED, Fused, Geometry, Launch
+from cubek.kernels.vendor.conv import conv_precision
 from cubek.kernels.vendor.fusion import PLAIN, Fusion
 from cubek.kernels.vendor.launcher import gpu_precision, vendor_for, vendor_for_fusion
 from cubek.lookup.table import Hit, Table
@@ -40,6 +42,15 @@ def gpu_settings(a: Tensor) -> tuple[bool, bool, str]:
         a.is_cuda and cuda.is_capturing(),
         torch.are_deterministic_algorithms_enabled(),
         gpu_precision() if a.dtype is torch.float32 else "ieee",
+    )
+
+
+def conv_gpu_settings(x: Tensor) -> tuple[bool, bool, str]:
+    """As `gpu_settings`. A convolution heeds cuDNN's own switches."""
+    return (
+        x.is_cuda and cuda.is_capturing(),
+        torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic,
+        conv_precision() if x.dtype is torch.float32 else "ieee",
     )
 
 
@@ -66,7 +77,7 @@ class Planner:
             self._warned.add(topic)
             warnings.warn(message, CubekWarning, stacklevel=_callers_stack_level())
 
-    def _device(self, a: Tensor) -> Device | Refusal:
+    def device(self, a: Tensor) -> Device | Refusal:
         if not (a.is_cpu or a.is_cuda):
             return Refusal(Cause.FEATURE, f"our kernels do not run on {a.device.type}")
         if a.is_cpu and self.host:
@@ -76,15 +87,19 @@ class Planner:
             self._devices[key] = CpuDevice() if a.is_cpu else find_device(str(a.device))
         return self._devices[key]
 
+    def is_idle(self, strategy: Strategy) -> bool:
+        """Whether torch serves every call that names `strategy`, whatever its operands."""
+        return not self._table if strategy is None else names_vendor(strategy)
+
     def plan(self, a: Tensor, b: Tensor, strategy: Strategy = None, fusion: Fusion = PLAIN) -> Plan:
         """Raises a Refusal only where `strategy` names what must run."""
         check_strategy(strategy)
         vendor = vendor_for_fusion(fusion)
         if names_vendor(strategy):
             return Plan(vendor, VENDOR, "forced")
-        if not calls.is_product(a, b) or (strategy is None and not self._table):
+        if not calls.is_product(a, b) or self.is_idle(strategy):
             return Plan(vendor)
-        device = self._device(a)
+        device = self.device(a)
         on_gpu = isinstance(device, Device) and device.hardware.kind == "gpu"
         captured, deterministic, precision = gpu_settings(a) if on_gpu else (False, False, "ieee")
         call = device if isinstance(device, Refusal) else calls.describe(a, b, precision, fusion)
@@ -95,7 +110,22 @@ class Planner:
                 raise call
             return self._through_copies(a, b, strategy, fusion)
         assert isinstance(device, Device)
-        problem, geometry = call
+        return self.choose(device, *call, strategy, captured=captured, deterministic=deterministic)
+
+    def choose(
+        self,
+        device: Device,
+        problem: Problem,
+        geometry: Geometry,
+        strategy: Strategy,
+        *,
+        captured: bool = False,
+        deterministic: bool = False,
+    ) -> Plan:
+        """The plan for a call that has been read as a problem, of any operation."""
+        if self.is_idle(strategy):
+            match = "default" if strategy is None else "forced"
+            return Plan(vendor_for(problem), VENDORS[problem.op], match)
         if strategy is None:
             if device.hardware.id not in self._table.devices:
                 self._warn(
@@ -111,6 +141,8 @@ class Planner:
             if in_a_graph.blueprint != hit.blueprint:
                 # Warming up must leave nothing to compile or load inside a later capture.
                 self._serve(device, problem, geometry, in_a_graph)
+            if isinstance(problem, ConvProblem) and device.hardware.kind == "gpu":
+                self._compare_cudnn_settings(device, problem, hit)
             return self._serve(device, problem, geometry, hit)
         if isinstance(strategy, str):
             blueprint, match = selection.infer(device, problem, strategy), "inferred"
@@ -122,6 +154,24 @@ class Planner:
         for note in device.notes():
             self._warn(note, note)
         return Plan(selection.prepare(device, problem, blueprint, geometry), blueprint, match)
+
+    def _compare_cudnn_settings(self, device: Device, problem: ConvProblem, hit: Hit) -> None:
+        """Warn where this process has set cuDNN otherwise than the race did."""
+        if hit.entry is None and problem.dtype == "fp32":
+            other = "tf32" if problem.precision == "ieee" else "ieee"
+            if self._table.lookup(replace(problem, precision=other), device.hardware.id).entry:
+                self._warn(
+                    "precision",
+                    f"{problem} is asked for at precision {problem.precision} but was tuned only "
+                    f"at {other}, so torch serves; sweep with --precision {problem.precision}, or "
+                    f"set torch.backends.cudnn.conv.fp32_precision = {other!r}",
+                )
+        elif hit.entry and hit.blueprint.is_vendor and not torch.backends.cudnn.benchmark:
+            self._warn(
+                "benchmark",
+                f"torch serves {problem}, having won with cuDNN's benchmark mode on; it is off "
+                "here, so torch may be slower; set torch.backends.cudnn.benchmark = True",
+            )
 
     def _through_copies(self, a: Tensor, b: Tensor, strategy: Strategy, fusion: Fusion) -> Plan:
         dense = self.plan(*calls.gathered(a, b), strategy, fusion)
@@ -136,8 +186,8 @@ class Planner:
     def _serve(self, device: Device, problem: Problem, geometry: Geometry, hit: Hit) -> Plan:
         entry, blueprint = hit.entry, hit.blueprint
         if entry is None:
-            return Plan(vendor_for(problem))
-        fallback = Plan(vendor_for(problem), VENDOR, hit.match, entry.problem)
+            return Plan(vendor_for(problem), VENDORS[problem.op])
+        fallback = Plan(vendor_for(problem), VENDORS[problem.op], hit.match, entry.problem)
         if changes := entry.toolchain.changes(current_toolchain(device.hardware)):
             if isinstance(missing := device.compiler(), Refusal):
                 self._warn(missing, f"{missing}. Until then torch serves")

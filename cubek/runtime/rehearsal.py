@@ -11,16 +11,17 @@ from cubek.autotune.capacity import out_of_memory, require_runnable
 from cubek.autotune.checking import Checker, Verdict
 from cubek.autotune.operands import allocate, with_fused
 from cubek.autotune.timers import timer_for
+from cubek.core.conv import ConvProblem
 from cubek.core.errors import InputError
 from cubek.core.hardware import Origin
 from cubek.core.problem import Problem
 from cubek.core.result import Timing
 from cubek.kernels.device import Device
-from cubek.kernels.launch import UNFUSED, Fused, Launch
+from cubek.kernels.launch import UNFUSED, Fused, Geometry, Launch
 from cubek.kernels.vendor.fusion import Fusion
-from cubek.kernels.vendor.launcher import vendor_for, vendor_precision
+from cubek.kernels.vendor.launcher import race_settings, vendor_for
 from cubek.lookup.table import Table
-from cubek.runtime.planner import Plan, Planner, Strategy
+from cubek.runtime.planner import Plan, Planner, Strategy, check_strategy
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,14 @@ def _measure(device: Device, problem: Problem, plan: Plan) -> Rehearsal:
     return Rehearsal(plan, verdict, *timer.race([plan.launch, vendor_for(problem)]))
 
 
+def _plan(planner: Planner, device: Device, problem: Problem, strategy: Strategy) -> Plan:
+    if isinstance(problem, ConvProblem):  # it may be any pass, which no single call would give
+        check_strategy(strategy)
+        return planner.choose(device, problem, Geometry.dense(problem), strategy)
+    a, b = (operand.view() for operand in allocate(problem, device.torch_device)[:2])
+    return planner.plan(a, b, strategy, Fusion.of(problem))
+
+
 def rehearse(
     device: Device, problem: Problem, table: Table, strategy: Strategy, tell: Callable[[str], None]
 ) -> Rehearsal:
@@ -67,10 +76,8 @@ def rehearse(
     device.activate()
     planner = Planner(lambda: table, device if device.hardware.origin == Origin.SIMULATED else None)
     try:
-        with vendor_precision(problem.precision):
-            a, b = (operand.view() for operand in allocate(problem, device.torch_device)[:2])
-            plan = planner.plan(a, b, strategy, Fusion.of(problem))
-            del a, b
+        with race_settings(problem):
+            plan = _plan(planner, device, problem, strategy)
             with turns.turn(device, tell):
                 return _measure(device, problem, plan)
     except OutOfMemoryError:

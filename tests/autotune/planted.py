@@ -63,6 +63,7 @@ def hang_with_a_grandchild(pid_file):
 
 class _Routine:
     name = "planted"
+    op = "matmul"
 
     def __init__(self, names):
         self._names = names
