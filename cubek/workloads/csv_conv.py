@@ -31,14 +31,12 @@ def fold_size_columns(fields: dict[str, Any]) -> None:
         for name in SIZE_COLUMNS
         if name in fields
     }
-    if not sizes:
-        return
     first = min((AXES.index(name[-1]) for name in sizes if name[-2] == "_"), default=len(AXES) - 1)
     for prefix, field in PER_AXIS.items():
         names = [f"{prefix}_{axis}" for axis in AXES[first:]]
         given = [name for name in names if name in sizes]
         if field in fields and (given or field in SHAPES):
-            other = given[0] if given else next(iter(sizes))
+            other = (given or [*sizes, *names])[0]
             raise InputError(f"has both {field} and {other}; keep one of the two forms")
         if given or field in SHAPES:
             fields[field] = _all_of(names, sizes)

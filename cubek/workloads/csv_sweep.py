@@ -10,7 +10,7 @@ from cubek.core.errors import InputError
 from cubek.core.matmul import MatmulProblem
 from cubek.workloads.conv_fields import conv_works
 from cubek.workloads.csv_columns import MATMUL_SIZES, OP_FIELDS, SIZES, ops_of
-from cubek.workloads.csv_conv import fold_size_columns
+from cubek.workloads.csv_conv import SIZE_COLUMNS, fold_size_columns
 from cubek.workloads.csv_table import Header, data_rows, fields_of_row, find_header, split_lines
 from cubek.workloads.defaults import defaults_for
 from cubek.workloads.limits import MAX_PROBLEMS, check_problem_count
@@ -57,7 +57,8 @@ def _works(fields: dict[str, Any], header: Header, defaults: Mapping[str, Any]) 
             fields[name] = parse_whole_number(name, fields[name], decimal_comma=decimal_comma)
     calls, labels = fields.pop("calls", 1), as_labels(fields.pop("label", ""))
     if op == "conv":
-        fold_size_columns(fields)
+        if "input" not in header.positions or fields.keys() & set(SIZE_COLUMNS):
+            fold_size_columns(fields)
         return list(conv_works(fields, defaults, calls, labels))
     return [Work(_matmul(fields, defaults), calls, labels)]
 
@@ -69,8 +70,8 @@ def _take_op(fields: dict[str, Any], header: Header) -> str:
     op = "conv" if re.fullmatch("conv(olution|[123]d)", op) else op
     if op not in header.ops:
         raise InputError(
-            f"op is {reprlib.repr(named)}, and the header has columns only for "
-            f"{' and '.join(header.ops)}; remove the row, or add its columns"
+            f"op is {reprlib.repr(named)}; under this header use {' or '.join(header.ops)}, "
+            "or remove the row"
         )
     if stray := [name for name in fields if name not in OP_FIELDS[op]]:
         raise InputError(

@@ -200,7 +200,8 @@ def _check_no_leading_zero(cells: list[str], header: Header) -> None:
     """An unquoted 4,096 fits a row that leaves its last cell out; the 096 gives it away."""
     for field, position in header.positions.items():
         pair = ",".join(cells[position : position + 2])
-        if field != "label" and re.fullmatch("[1-9][0-9]{0,2},0[0-9]{2}", pair):
+        has_next = position + 1 < len(cells)  # or the pair is one quoted cell
+        if field != "label" and has_next and re.fullmatch("[1-9][0-9]{0,2},0[0-9]{2}", pair):
             raise InputError(
                 f"{pair} could be one number or two; write it without the comma or the leading zero"
             )

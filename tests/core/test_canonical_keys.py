@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from cubek import Blueprint, MatmulProblem
+from cubek import Blueprint, ConvProblem, MatmulProblem
 from cubek.core.codec import canonical_key, digest
 from cubek.core.mapping import CountPlan, CubeOrder, OrderKind, PlanKind
 from cubek.core.tiling import Size, TilingScheme
@@ -17,6 +17,15 @@ BLUEPRINT = Blueprint(
     split_k=2,
     knobs={"b": 1, "a": "x"},
 )
+CONV = ConvProblem(
+    (8, 64, 56, 56),
+    (128, 64, 3, 3),
+    "fp16",
+    stride=2,
+    padding=1,
+    layout="channels_last",
+    pass_="data_grad",
+)
 TOOLCHAIN = Toolchain(source="abc", compiler="cc 1", torch="2.11", timing="wall")
 
 
@@ -28,6 +37,13 @@ TOOLCHAIN = Toolchain(source="abc", compiler="cc 1", torch="2.11", timing="wall"
             '{"b_layout":"col","dtype":"bf16","k":1024,"m":64,"n":4096,"op":"matmul",'
             '"out_dtype":"bf16","v":1}',
             "f7ddda18d2f1e2d5",
+        ),
+        (
+            CONV,
+            '{"dilation":[1,1],"dtype":"fp16","extra_padding":[0,0],"input":[8,64,56,56],'
+            '"layout":"channels_last","op":"conv","padding":[1,1],"pass":"data_grad",'
+            '"stride":[2,2],"v":1,"weight":[128,64,3,3]}',
+            "f5b935b5f2449b14",
         ),
         (
             BLUEPRINT,
@@ -43,7 +59,7 @@ TOOLCHAIN = Toolchain(source="abc", compiler="cc 1", torch="2.11", timing="wall"
             "79c128dab9a8068e",
         ),
     ],
-    ids=["problem", "blueprint", "toolchain"],
+    ids=["matmul", "conv", "blueprint", "toolchain"],
 )
 def test_keys_are_pinned(value, key, short):
     assert canonical_key(value) == key

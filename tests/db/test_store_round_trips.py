@@ -11,12 +11,14 @@ from cubek.db import store as store_module
 from cubek.db.store import Store
 from tests.db.stocked import KEY, TRIAL
 from tests.lookup.made_up import (
+    CONV,
     CPU,
     GPU,
     PROBLEM,
     TOOLCHAIN,
     blueprint,
     finalist,
+    mixed_table,
     result,
     varied_table,
 )
@@ -44,6 +46,19 @@ def test_a_trial_in_any_state_comes_back_equal_and_in_order(store):
         store.add_trial(*KEY, trial)
     assert reopened(store).trials(*KEY) == trials
     assert store.trial_states() == {(GPU.id, PROBLEM): dict.fromkeys(failures, 1) | {"ok": 2}}
+
+
+def test_convolutions_come_back_equal_beside_matmuls(store):
+    table, trial = mixed_table(), replace(TRIAL, blueprint=blueprint(op="conv"))
+    for entry in table.entries:
+        store.put_result(entry)
+    store.add_trial(*KEY, TRIAL)
+    store.add_trial(GPU.id, CONV, TOOLCHAIN, trial)
+    again = reopened(store)
+    assert again.table().entries == table.entries
+    assert again.trials(GPU.id, CONV, TOOLCHAIN) == [trial]
+    assert again.trials(GPU.id, replace(CONV, pass_="weight_grad"), TOOLCHAIN) == []
+    assert again.trial_states() == {(GPU.id, problem): {"ok": 1} for problem in (PROBLEM, CONV)}
 
 
 def test_a_trial_ranks_by_its_median_share_of_the_vendors_time():

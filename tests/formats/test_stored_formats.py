@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import cubek
-from cubek import Blueprint, MatmulProblem
+from cubek import Blueprint, ConvProblem, MatmulProblem
 from cubek.core.blueprint import Requirements
 from cubek.core.mapping import CountPlan, CubeOrder, OrderKind, PlanKind
 from cubek.core.result import Finalist, Timing
@@ -21,6 +21,18 @@ from tests.db.stocked import run_sql
 
 SAMPLES = Path(__file__).parent
 PROBLEM = MatmulProblem(256, 512, 1024, "bf16")
+CONV = ConvProblem(
+    (8, 64, 56, 40),
+    (128, 32, 3, 5),
+    "fp16",
+    stride=(2, 1),
+    padding=(1, 2),
+    dilation=(1, 2),
+    groups=2,
+    layout="channels_last",
+    weight_layout="contiguous",
+    pass_="data_grad",
+)
 TOOLCHAIN = Toolchain(source="made-up", compiler="cc 1", torch="2.11", timing="made-up")
 TMA = Blueprint(
     strategy="matmul_double_tma_cmma",
@@ -60,7 +72,7 @@ def table(request, tmp_path):
 
 
 def test_devices(table):
-    assert len(table) == 3
+    assert len(table) == 4
     assert [(d.id, d.kind, d.origin, d.workers, d.features) for d in table.devices.values()] == [
         ("made-up-cpu", "cpu", "simulated", 4, ("avx2",)),
         ("stand-in", "gpu", "simulated", 12, ("mma", "tma")),
@@ -89,6 +101,23 @@ def test_a_cpu_entry_that_barred_the_vendor(table):
     assert (hit.match, hit.blueprint.strategy, hit.entry.no_vendor) == ("exact", "cpu_gemm", True)
     assert hit.blueprint.tiling == TilingScheme(Size(6, 16, 1), Size(11, 8, 256), Size(2, 2, 1))
     assert hit.blueprint.knobs == {"isa": "avx2", "pack": "b"}
+
+
+def test_a_convolutions_entry(table):
+    hit = table.lookup(CONV, "stand-in")
+    assert (hit.match, hit.blueprint.op, hit.blueprint.strategy) == (
+        "exact",
+        "conv",
+        "conv_pipelined",
+    )
+    requires = hit.blueprint.requires
+    assert (requires.conv_pass, requires.max_k) == ("data_grad", 65536)
+    assert requires.conv_layouts == "channels_last/contiguous/channels_last"
+
+
+def test_a_convolutions_rows_are_found_by_their_keys(store):
+    (trial,), (result,) = store.trials("stand-in", CONV, TOOLCHAIN), store.results("stand-in", CONV)
+    assert trial == Trial(result.winner().blueprint, State.OK, "", (70.0,), (100.0,), 0.001)
 
 
 def test_old_trials_are_found_by_their_keys(store):

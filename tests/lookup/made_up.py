@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from cubek.core.blueprint import Blueprint, Requirements
+from cubek.core.conv import ConvProblem
 from cubek.core.hardware import GIB, Hardware, Origin
 from cubek.core.mapping import CountPlan, CubeOrder, OrderKind, PlanKind
 from cubek.core.matmul import MatmulProblem
@@ -44,6 +45,7 @@ CPU = Hardware(
 )
 TOOLCHAIN = Toolchain(source="made-up", compiler="cc 1", torch="2.11", timing="made-up")
 PROBLEM = MatmulProblem(256, 512, 1024, "bf16")
+CONV = ConvProblem((8, 64, 56, 40), (128, 64, 3, 3), "fp16", padding=1, layout="channels_last")
 VENDOR_US = 100.0
 
 
@@ -84,6 +86,23 @@ def result(problem=PROBLEM, *finalists, **fields):
         trials=20,
     )
     return replace(usual, **fields)
+
+
+def conv_result(problem=CONV, time_us=50.0, **needs):
+    ours = blueprint(op="conv", strategy="conv_pipelined", requires=Requirements(**needs))
+    return result(problem, finalist(ours, time_us))
+
+
+def mixed_table():
+    """Both operations on one device, with every field of a convolution in use."""
+    problems = [
+        ConvProblem((2, 6, 9), (4, 3, 2), groups=2, padding="same", epilogue="bias_relu"),
+        ConvProblem((1, 4, 9, 8), (4, 4, 1, 3), stride=(2, 1), padding=(0, 3), precision="tf32"),
+        ConvProblem((1, 4, 5, 6, 7), (8, 4, 2, 2, 2), "bf16", dilation=2, pass_="data_grad"),
+        replace(CONV, weight_layout="contiguous", out_layout="contiguous"),
+    ]
+    entries = [conv_result(conv_layouts=CONV.layouts), *(conv_result(p, 130.0) for p in problems)]
+    return Table([GPU, CPU], [*entries, *varied_table().entries])
 
 
 def varied_table():

@@ -9,13 +9,16 @@ import pytest
 import cubek
 from cubek.lookup.writing import export
 from tests.lookup.child_python import run_python
-from tests.lookup.made_up import GPU, PROBLEM, blueprint, finalist, result, varied_table
+from tests.lookup.made_up import GPU, PROBLEM, blueprint, finalist, mixed_table, result
 
 LOOK_UP = """
 import sys
 import cubek
-hit = cubek.load(sys.argv[1]).lookup(cubek.MatmulProblem(256, 512, 1024, "bf16"), "stand-in")
-print(hit.match, *{"torch", "triton", "sqlalchemy", "numpy", "pydantic"} & sys.modules.keys())
+table = cubek.load(sys.argv[1])
+conv = cubek.ConvProblem((4, 64, 56, 56), (128, 64, 3, 3), "fp16", layout="channels_last")
+for problem in (cubek.MatmulProblem(256, 512, 1024, "bf16"), conv):
+    print(table.lookup(problem, "stand-in").match)
+print(*{"torch", "triton", "sqlalchemy", "numpy", "pydantic"} & sys.modules.keys())
 """
 
 CHOICES = """
@@ -30,8 +33,8 @@ for m in (128, 256, 512):
 
 @pytest.mark.parametrize("name", ["tuned.json", "tuned.py"])
 def test_loading_and_looking_up_import_no_framework(tmp_path, name):
-    export(varied_table(), tmp_path / name)
-    assert run_python(LOOK_UP, tmp_path / name) == "exact\n"
+    export(mixed_table(), tmp_path / name)
+    assert run_python(LOOK_UP, tmp_path / name) == "exact\nnearest\n\n"
 
 
 def test_ranks_with_other_hash_seeds_and_entry_orders_agree_on_every_tie(tmp_path):

@@ -12,7 +12,16 @@ from cubek import CubekError, InputError, Table
 from cubek.lookup.writing import export
 from cubek.workloads.sources import read_source
 from tests.lookup.child_python import run_python
-from tests.lookup.made_up import GPU, PROBLEM, blueprint, finalist, result, varied_table
+from tests.lookup.made_up import (
+    CPU,
+    GPU,
+    PROBLEM,
+    blueprint,
+    finalist,
+    mixed_table,
+    result,
+    varied_table,
+)
 
 NAMES = ["tuned.json", "tuned.py", "tuned.csv"]
 
@@ -43,7 +52,7 @@ def csv_rows(table, folder):
 
 
 @pytest.mark.parametrize("name", ["tuned.json", "tuned.py", "TUNED.JSON", "TUNED.PY"])
-@pytest.mark.parametrize("table", [varied_table(), Table()], ids=["varied", "empty"])
+@pytest.mark.parametrize("table", [mixed_table(), Table()], ids=["mixed", "empty"])
 def test_an_exported_table_loads_back_whole(tmp_path, name, table):
     export(table, tmp_path / name)
     assert contents(cubek.load(str(tmp_path / name))) == contents(table)
@@ -70,7 +79,7 @@ def test_loading_a_module_runs_none_of_its_code(tmp_path):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_output_is_identical_whatever_the_order_of_entries_and_devices(tmp_path, name):
-    table = varied_table()
+    table = mixed_table()
     backwards = Table(reversed(table.devices.values()), reversed(table.entries))
     assert exported(backwards, tmp_path / name) == exported(table, tmp_path / name)
 
@@ -107,8 +116,20 @@ def test_the_csv_holds_no_spreadsheet_formula(tmp_path):
     assert row["device"] == "'=1+1"
 
 
-def test_the_csv_reads_back_as_a_sweep_file_but_not_as_a_table(tmp_path):
-    table, path = varied_table(), tmp_path / "tuned.csv"
+def test_the_csv_of_both_operations_leaves_the_others_columns_blank(tmp_path):
+    rows = csv_rows(mixed_table(), tmp_path)
+    columns = ("op", "m", "input", "stride", "strategy", "own_us", "vendor_us")
+    assert [[row[name] for name in columns] for row in rows[4:7]] == [
+        ["matmul", "8192", "", "", "vendor", "130.0", "100.0"],
+        ["conv", "", "1x4x5x6x7", "1x1x1", "vendor", "130.0", "100.0"],
+        ["conv", "", "1x4x9x8", "2x1", "vendor", "130.0", "100.0"],
+    ]
+
+
+@pytest.mark.parametrize("ops", ["matmul", "conv", "matmul conv"])
+def test_the_csv_reads_back_as_a_sweep_file_but_not_as_a_table(tmp_path, ops):
+    entries = [entry for entry in mixed_table().entries if entry.problem.op in ops]
+    table, path = Table([GPU, CPU], entries), tmp_path / "tuned.csv"
     export(table, path)
     problems = [work.problem for work in read_source(str(path))]
     assert problems == [entry.problem for entry in table.entries]
