@@ -1,5 +1,5 @@
-// Runs the template with every buffer against an unmapped page, so that any overrun is a crash.
-// For each request on stdin, it answers with gemm's status, the peak scratch bytes, and C.
+// Runs a template with every buffer against an unmapped page, so that any overrun is a crash.
+// For each request on stdin, it answers with the launch's status, the peak scratch bytes, and C.
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -65,7 +65,7 @@ static void counted_free(void *data) {
 #define aligned_alloc counted_alloc
 #define free counted_free
 #pragma GCC poison malloc calloc realloc posix_memalign
-#include "gemm.c"
+#include TEMPLATE
 
 static float *read_operand(int64_t floats) {
     float *data = fenced(floats * sizeof(float));
@@ -80,7 +80,7 @@ int main(void) {
         float *bias = request.bias_floats ? read_operand(request.bias_floats) : NULL;
         float *c = fenced(outputs(&plan) * sizeof(float));
         peak_bytes = 0;
-        int64_t status = gemm(&plan, &(struct call){a, b, c, request.threads, bias});
+        int64_t status = launch(&plan, &(struct call){a, b, c, request.threads, bias});
         if (held_bytes) abort();  // a leak
         fwrite((int64_t[]){status, peak_bytes}, sizeof(int64_t), 2, stdout);
         fwrite(c, sizeof(float), outputs(&plan), stdout);

@@ -1,4 +1,4 @@
-"""The template as a program of its own, on the host or under an emulator."""
+"""A template as a program of its own, on the host or under an emulator."""
 
 import shutil
 import struct
@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from cubek.kernels.cpu import launcher
+from cubek.kernels.cpu import plans
 from cubek.kernels.cpu.compiler import TEMPLATE, Compiler, find_compiler
-from cubek.kernels.cpu.routine import read_blueprint
 from tests.cpu.gemm_cases import HOST_ISAS, Case
 
 _SOURCE = Path(__file__).with_name("fenced_driver.c")
@@ -48,12 +47,13 @@ class Driver:
         if emulated and not shutil.which(_EMULATOR):
             pytest.skip(f"{_EMULATOR} is not installed")
         arguments = [*compiler_for(isa).arguments(tile, fused), *["-static"] * emulated]
-        subprocess.run([*arguments, f"-I{TEMPLATE.parent}", _SOURCE, "-o", program], check=True)
+        arguments += [f"-I{TEMPLATE.parent}", f'-DTEMPLATE="{tile.template}"']
+        subprocess.run([*arguments, _SOURCE, "-o", program], check=True)
         self._command = [_EMULATOR] * emulated + [program]
 
     def run(self, case: Case, a, b, bias=None, *, threads=1, allocations=2**62) -> list[Answer]:
         """One answer with the unmapped pages behind the buffers, and one with them in front."""
-        plan = launcher.describe(case.problem, *read_blueprint(case.blueprint), case.geometry)
+        plan = plans.describe(case.problem, case.blueprint, case.geometry, threads)
         a, b = (torch.empty(0).set_(operand.untyped_storage()).numpy() for operand in (a, b))
         bias = (torch.empty(0) if bias is None else bias).numpy()
         requests = b"".join(

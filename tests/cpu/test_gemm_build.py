@@ -91,12 +91,13 @@ def test_an_edited_template_is_built_afresh_and_its_failure_leaves_nothing(
     assert list(cache.iterdir()) == [built]
 
 
-def test_an_edited_epilogue_is_another_library_and_toolchain(tile, cache, tmp_path, monkeypatch):
+def test_an_edited_header_is_another_library_and_toolchain(tile, cache, tmp_path, monkeypatch):
     built, toolchain = find_compiler().library(tile), CpuDevice().toolchain()
-    edited = tmp_path / "epilogue.h"
-    edited.write_text(compiler.EPILOGUE.read_text() + "\n")
+    first, *others = compiler.HEADERS
+    edited = tmp_path / first.name
+    edited.write_text(first.read_text() + "\n")
     for module in (compiler, device):
-        monkeypatch.setattr(module, "EPILOGUE", edited)
+        monkeypatch.setattr(module, "HEADERS", (edited, *others))
     assert find_compiler().library(tile) != built
     assert CpuDevice().toolchain().source != toolchain.source
 

@@ -1,4 +1,4 @@
-"""Building the template with the host's C compiler, into a cache on disk."""
+"""Building a template with the host's C compiler, into a cache on disk."""
 
 import errno
 import hashlib
@@ -15,10 +15,10 @@ import platformdirs
 
 from cubek.core.errors import Cause, CubekError, Refusal
 from cubek.core.files import replacing
-from cubek.kernels.cpu.microkernel import RegisterTile
+from cubek.kernels.cpu.isa import Tile
 
 TEMPLATE = Path(__file__).with_name("gemm.c")
-EPILOGUE = TEMPLATE.with_name("epilogue.h")
+HEADERS = tuple(sorted(TEMPLATE.parent.glob("*.h")))
 
 # Contraction fuses a multiply into its add and nothing more: NaN, infinity and order are kept.
 _FLAGS = ("-O2", "-std=gnu11", "-fPIC", "-ffp-contract=fast")
@@ -41,33 +41,36 @@ class Compiler:
     def __str__(self) -> str:
         return self.version if self.openmp else f"{self.version}, no OpenMP"
 
-    def arguments(self, tile: RegisterTile, fused: bool = False) -> list[str]:
-        defines = {"LANES": tile.isa.lanes, "MR": tile.rows, "NR": tile.cols, "DOT": tile.along_k}
+    def arguments(self, tile: Tile, fused: bool = False) -> list[str]:
+        defines = {"LANES": tile.isa.lanes, **tile.defines, "FUSED": fused}
         return [
             *self.command,
             *_FLAGS,
             *tile.isa.flags,
             *(["-fopenmp"] if self.openmp else []),
             *(f"-D{name}={value:d}" for name, value in defines.items()),
-            f"-DFUSED={fused:d}",
         ]
 
-    def assembly(self, tile: RegisterTile, fused: bool = False) -> str:
-        return _run([*self.arguments(tile, fused), "-S", "-o", "-", str(TEMPLATE)])
+    def assembly(self, tile: Tile, fused: bool = False) -> str:
+        return _run([*self.arguments(tile, fused), "-S", "-o", "-", str(_template(tile))])
 
-    def library(self, tile: RegisterTile, fused: bool = False) -> Path:
+    def library(self, tile: Tile, fused: bool = False) -> Path:
         """The shared library for `tile`, built unless the cache has it whole."""
         arguments = [*self.arguments(tile, fused), "-shared"]
-        source = TEMPLATE.read_bytes() + EPILOGUE.read_bytes()
+        source = b"".join(path.read_bytes() for path in (_template(tile), *HEADERS))
         key = hashlib.sha256(source + repr((self.version, arguments)).encode())
-        path = cache_folder() / f"gemm-{key.hexdigest()[:20]}.so"
+        path = cache_folder() / f"{_template(tile).stem}-{key.hexdigest()[:20]}.so"
         if not _is_sealed(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as draft:
                 draft.touch()  # an unwritable cache is then an OSError, not the candidate's fault
-                _run([*arguments, "-o", str(draft), str(TEMPLATE)])
+                _run([*arguments, "-o", str(draft), str(_template(tile))])
                 _seal(draft)
         return path
+
+
+def _template(tile: Tile) -> Path:
+    return TEMPLATE.with_name(tile.template)
 
 
 def _seal(library: Path) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -9,10 +10,10 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Refusal
 from cubek.core.hardware import Hardware, Origin, cpu_id
 from cubek.core.problem import Problem
-from cubek.core.tiling import Size
-from cubek.kernels.cpu.compiler import EPILOGUE, TEMPLATE, Compiler, find_compiler
-from cubek.kernels.cpu.microkernel import BlockedGemm
-from cubek.kernels.cpu.routine import CPU_ROUTINES, CpuGemm, read_blueprint
+from cubek.core.routine import Routine
+from cubek.kernels.cpu import plans
+from cubek.kernels.cpu.compiler import HEADERS, TEMPLATE, Compiler, find_compiler
+from cubek.kernels.cpu.routine import CPU_ROUTINES
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Compiled, Geometry, Launch
 
@@ -57,13 +58,6 @@ def _compiler() -> Compiler:
     return found
 
 
-def _read(blueprint: Blueprint) -> tuple[BlockedGemm, Size]:
-    described = read_blueprint(blueprint)
-    if isinstance(described, Refusal):
-        raise described
-    return described
-
-
 class CpuDevice(Device):
     name = "cpu"
     lock_name = "cpu"
@@ -71,11 +65,12 @@ class CpuDevice(Device):
     def __init__(self, hardware: Hardware | None = None) -> None:
         self.hardware = hardware or probe()
 
-    def routines(self) -> Sequence[CpuGemm]:
+    def routines(self) -> Sequence[Routine[Any, Any]]:
         return CPU_ROUTINES
 
     def source_files(self) -> Iterable[Path]:
-        return [TEMPLATE, EPILOGUE, *map(TEMPLATE.with_name, ("compiler.py", "isa.py"))]  # flags
+        flags = map(TEMPLATE.with_name, ("compiler.py", "isa.py"))
+        return [*TEMPLATE.parent.glob("*.c"), *HEADERS, *flags]
 
     def compiler(self) -> str | Refusal:
         found = find_compiler()
@@ -96,20 +91,19 @@ class CpuDevice(Device):
         torch.set_num_threads(self.hardware.workers)
 
     def build(self, problem: Problem, blueprint: Blueprint) -> None:
-        _compiler().library(_read(blueprint)[0].tile, problem.is_fused)
+        _compiler().library(plans.tile_of(blueprint), problem.is_fused)
 
     def build_key(self, problem: Problem, blueprint: Blueprint) -> object:
-        return _read(blueprint)[0].tile, problem.is_fused
+        return plans.tile_of(blueprint), problem.is_fused
 
     def inspect(self, problem: Problem, blueprint: Blueprint) -> Compiled:
-        tile = _read(blueprint)[0].tile
+        tile = plans.tile_of(blueprint)
         assembly = _compiler().assembly(tile, problem.is_fused)
         return Compiled(assembly, ".s", registers=tile.registers)
 
     def prepare(self, problem: Problem, blueprint: Blueprint, geometry: Geometry) -> Launch:
         from cubek.kernels.cpu import launcher
 
-        kernel, shares = _read(blueprint)
-        plan = launcher.describe(problem, kernel, shares, geometry)
-        library = _compiler().library(kernel.tile, problem.is_fused)
-        return launcher.bind(library, plan, geometry.out_shape, problem.has_bias)
+        plan = plans.describe(problem, blueprint, geometry, self.hardware.workers)
+        library = _compiler().library(plans.tile_of(blueprint), problem.is_fused)
+        return launcher.bind(library, plan, problem, geometry)

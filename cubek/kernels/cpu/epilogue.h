@@ -1,12 +1,11 @@
-// The bias and the activation, on finished sums. Part of gemm.c, whose vector type it uses.
+// The bias and the activation, on finished sums.
 //
 // GELU and SiLU are x times a factor from 0 to 1, so NaN and infinities come out as torch's do.
+#pragma once
+#include "vector.h"
 
-enum activation { IDENTITY, RELU, GELU, SILU };  // as launcher.py numbers them
+enum activation { IDENTITY, RELU, GELU, SILU };  // as plans.py numbers them
 
-typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
-
-INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec magnitude(vec x) { return (vec)((ivec)x & INT32_MAX); }
 INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
@@ -57,20 +56,20 @@ INLINE vec activate(vec x, i64 activation) {
     }
 }
 
-// `bias` is NULL, or starts at the same column as `c`. Not inlined: its constants would compete
-// with the microkernel for registers.
-static __attribute__((noinline)) void finish_rows(float *c, i64 c_row, i64 rows, i64 cols,
-                                                  const float *bias, i64 activation) {
-    i64 whole = cols / LANES * LANES, rest_bytes = (cols - whole) * sizeof(float);
-    vec last_bias = {0};
-    if (bias) memcpy(&last_bias, bias + whole, rest_bytes);
+// `bias` is NULL, or starts at the same column as `c`; if it runs `down`, at the same row. Not
+// inlined: its constants would compete with the microkernel for registers.
+OUTLINE void finish_rows(float *c, i64 c_row, i64 rows, i64 cols, const float *bias, int down,
+                         i64 activation) {
+    i64 whole = cols / LANES * LANES;
+    lanes rest = lanes_below(cols - whole);
+    const float *across = down ? NULL : bias;
     for (i64 i = 0; i < rows; i++, c += c_row) {
+        vec of_row = splat(bias && down ? bias[i] : -0.f);  // adding -0 changes no float
         for (i64 j = 0; j < whole; j += LANES)
-            store(c + j, activate(bias ? load(c + j) + load(bias + j) : load(c + j), activation));
-        if (!rest_bytes) continue;
-        vec last = {0};
-        memcpy(&last, c + whole, rest_bytes);
-        last = activate(last + last_bias, activation);
-        memcpy(c + whole, &last, rest_bytes);
+            store(c + j, activate(load(c + j) + (across ? load(across + j) : of_row), activation));
+        if (!rest) continue;
+        vec last = load_lanes((vec){0}, c + whole, rest);
+        last += across ? load_lanes((vec){0}, across + whole, rest) : of_row;
+        store_lanes(c + whole, activate(last, activation), rest);
     }
 }

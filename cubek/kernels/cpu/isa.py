@@ -1,6 +1,7 @@
-"""The vector instruction sets that the template is built for."""
+"""The vector instruction sets that the templates are built for."""
 
 from dataclasses import dataclass
+from typing import ClassVar, Protocol
 
 
 @dataclass(frozen=True)
@@ -9,6 +10,21 @@ class Isa:
     lanes: int  # floats in a vector
     registers: int
     flags: tuple[str, ...]
+
+
+class Tile(Protocol):
+    """A register tile, as what one library is built for."""
+
+    template: ClassVar[str]  # the C file
+
+    @property
+    def isa(self) -> Isa: ...
+
+    @property
+    def defines(self) -> dict[str, int]: ...
+
+    @property
+    def registers(self) -> int: ...
 
 
 # Widest first.

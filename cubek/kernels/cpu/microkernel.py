@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+from cubek.core.conv import FORWARD, ConvProblem
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import CubePlanes, KernelEstimate, Microkernel
+from cubek.core.problem import Problem
 from cubek.core.tiling import Size, ceil_div, next_power_of_two, round_up
 from cubek.core.vectorization import Vectorization
 from cubek.kernels.cpu.isa import ISAS, Isa
@@ -31,6 +33,17 @@ _L2_SHARES = (0.5, 0.25)  # for the block of B; A and C pass through the rest
 _PACKED_A_BYTES = 4 * 2**20  # a core's usual share of the last cache
 
 
+def call_refusal(problem: Problem) -> Refusal | None:
+    """What none of the CPU's kernels runs."""
+    if problem.dtype != "fp32":
+        return Refusal(Cause.DTYPE, f"our CPU kernels are fp32 only, and this is {problem.dtype}")
+    if isinstance(problem, ConvProblem) and problem.pass_ != FORWARD:
+        return Refusal(
+            Cause.CALL, f"our CPU kernels run the forward pass only, and this is {problem.pass_}"
+        )
+    return None
+
+
 @dataclass(frozen=True)
 class TileSettings:
     isa: Isa
@@ -44,6 +57,7 @@ class RegisterTile(Microkernel[MatmulProblem, TileSettings]):
     """The part of C that one thread holds in vector registers while it walks K."""
 
     DECLINE: ClassVar[str] = "the tile is taller or wider than this problem has use for"
+    template: ClassVar[str] = "gemm.c"
 
     isa: Isa
     rows: int
@@ -62,6 +76,10 @@ class RegisterTile(Microkernel[MatmulProblem, TileSettings]):
     def registers(self) -> int:
         """The sums, the shorter side of their operands, and one more in passing."""
         return self.rows * self.vectors_across + min(self.rows, self.vectors_across) + 1
+
+    @property
+    def defines(self) -> dict[str, int]:
+        return {"MR": self.rows, "NR": self.cols, "DOT": self.along_k, "CONV": False}
 
     def refusal(self) -> Refusal | None:
         if not self.along_k and self.cols % self.isa.lanes:
@@ -84,9 +102,7 @@ class RegisterTile(Microkernel[MatmulProblem, TileSettings]):
 
     @classmethod
     def admits(cls, item: MatmulProblem) -> Refusal | None:
-        if item.dtype != "fp32":
-            return Refusal(Cause.DTYPE, f"our CPU kernels are fp32 only, and this is {item.dtype}")
-        return None
+        return call_refusal(item)
 
     @classmethod
     def candidates(
@@ -122,6 +138,23 @@ class BlockSettings:
     tile: TileSettings
     depth: int
     l2_share: float
+
+    @property
+    def is_streaming(self) -> bool:
+        return self.depth in _STREAMING_DEPTHS
+
+    def block(
+        self, hardware: Hardware, item: MatmulProblem, tile: RegisterTile, pack_b: bool
+    ) -> Size:
+        """Blocks stop growing at the problem's size, so that equal walks are equal values."""
+        depth = min(self.depth, max(next_power_of_two(item.k), tile.size.k))
+        line_bytes = depth * FLOAT_BYTES
+        rows = min(_PACKED_A_BYTES // line_bytes, next_power_of_two(item.m))
+        cols = next_power_of_two(item.n)
+        # With one sliver no block of B is read twice, so none need fit the cache.
+        if item.m > tile.rows or pack_b:
+            cols = min(cols, int(hardware.l2_bytes * self.l2_share) // line_bytes)
+        return Size(round_up(rows, tile.rows), round_up(max(cols, 1), tile.cols), depth)
 
 
 @dataclass(frozen=True)
@@ -164,21 +197,12 @@ class BlockedGemm(Microkernel[MatmulProblem, BlockSettings]):
         cls, hardware: Hardware, item: MatmulProblem, settings: BlockSettings
     ) -> Iterator[Self]:
         for tile in RegisterTile.candidates(hardware, item, settings.tile):
-            # Blocks stop growing at the problem's size, so that equal walks are equal values.
-            depth = min(settings.depth, max(next_power_of_two(item.k), tile.size.k))
-            line_bytes = depth * FLOAT_BYTES
-            rows = min(_PACKED_A_BYTES // line_bytes, next_power_of_two(item.m))
-            cols = int(hardware.l2_bytes * settings.l2_share) // line_bytes
             one_sliver = item.m <= tile.rows
             b_in_place = item.b_layout == ("col" if tile.along_k else "row")
-            streaming = settings.depth in _STREAMING_DEPTHS
             for pack_b in (False, True) if b_in_place else (True,):
-                if (streaming and pack_b) or (one_sliver and pack_b and b_in_place):
+                if pack_b and (settings.is_streaming or (one_sliver and b_in_place)):
                     continue
-                # With one sliver no block of B is read twice, so none need fit the cache.
-                reach = next_power_of_two(item.n)
-                width = reach if one_sliver and not pack_b else min(cols, reach)
-                block = Size(round_up(rows, tile.rows), round_up(max(width, 1), tile.cols), depth)
+                block = settings.block(hardware, item, tile, pack_b)
                 if item.a_layout == "row":
                     yield cls(tile, block, False, pack_b)
                 if item.a_layout == "col" or (item.n > block.n and not one_sliver):

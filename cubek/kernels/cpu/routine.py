@@ -1,53 +1,54 @@
-"""`cpu_gemm`: how threads share a problem, and what a blueprint means on a CPU.
-
-The tile is the register block, the partition the cache block, and the stage the grid of threads.
-"""
+"""`cpu_gemm` and `cpu_conv`, which run the same blocked product, and the list of CPU strategies."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from typing import Any
 
 from cubek.core.blueprint import Blueprint, Requirements
+from cubek.core.conv import FORWARD, ConvProblem
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import CubePlanes, KernelEstimate
 from cubek.core.routine import Candidate, Routine
-from cubek.core.tiling import Level, Size, TilingScheme, ceil_div, round_up
+from cubek.core.tiling import Size, ceil_div, round_up
 from cubek.kernels.cpu import cost
-from cubek.kernels.cpu.isa import ISAS
+from cubek.kernels.cpu.conv_microkernel import BlockedConv, GatheringTile, ImplicitProduct
+from cubek.kernels.cpu.depthwise import CpuDepthwise
 from cubek.kernels.cpu.microkernel import BlockedGemm, RegisterTile
+from cubek.kernels.cpu.placement import (
+    CpuRoutine,
+    knobs_of,
+    read_blueprint,
+    thread_grids,
+    tiling_of,
+    unless_fields_unused,
+)
+from cubek.kernels.cpu.scratch import fit
 
-MAX_SCRATCH_BYTES = 64 * 2**20  # for one thread; past any cache, so no useful block needs more
-MAX_SHARES = 4096
-_MAX_BLOCK = 2**32
 _MAX_SPLIT_OUTPUTS = 2**16  # each share of K has a copy of C, which must stay in its L2
 _MIN_SPLIT_DEPTH = 32
-_PACKING = {"none": (False, False), "a": (True, False), "b": (False, True), "ab": (True, True)}
 
 
-def read_blueprint(blueprint: Blueprint) -> tuple[BlockedGemm, Size] | Refusal:
-    """The microkernel and the grid of threads that `blueprint` describes."""
-    tiling, knobs = blueprint.tiling, blueprint.knobs
-    isa, packing = ISAS.get(str(knobs.get("isa"))), _PACKING.get(str(knobs.get("pack")))
-    if tiling is None or isa is None or packing is None or len(knobs) != 2:
-        return Refusal(
-            Cause.BLUEPRINT,
-            f"needs a tiling and just two knobs: isa ({', '.join(ISAS)}) "
-            f"and pack ({', '.join(_PACKING)})",
-        )
-    if tiling.tile.k not in (1, isa.lanes):
-        return Refusal(Cause.BLUEPRINT, f"tile.k must be 1, or {isa.lanes} for vectors along K")
-    tile = RegisterTile(isa, tiling.tile.m, tiling.tile.n, along_k=tiling.tile.k > 1)
-    block = tiling.elements(Level.PARTITION)
-    kernel = BlockedGemm(tile, block, *packing)
-    if kernel.scratch_bytes > MAX_SCRATCH_BYTES or max(block.m, block.n) > _MAX_BLOCK:
-        return Refusal(Cause.BLUEPRINT, f"a cache block of {block} is larger than any cache")
-    if tiling.partitions_per_stage * blueprint.split_k > MAX_SHARES:
-        return Refusal(Cause.THREADS, f"a matrix may be cut into at most {MAX_SHARES} shares")
-    return tile.refusal() or (kernel, Size(tiling.stage.m, tiling.stage.n, blueprint.split_k))
+def _grids(hardware: Hardware, problem: MatmulProblem, tile: RegisterTile) -> list[Size]:
+    rows, cols = ceil_div(problem.m, tile.rows), ceil_div(problem.n, tile.isa.lanes)
+    grids = thread_grids(hardware.workers, problem.batch, rows, cols)
+    splits = min(hardware.workers // problem.batch, problem.k // _MIN_SPLIT_DEPTH)
+    if splits > 1 and problem.batch * problem.m * problem.n <= _MAX_SPLIT_OUTPUTS:
+        grids.append(Size(1, 1, splits))
+    return grids
 
 
-class CpuGemm(Routine[MatmulProblem, BlockedGemm]):
+def _share(problem: MatmulProblem, tile: RegisterTile, shares: Size) -> tuple[Size, KernelEstimate]:
+    """One thread's part of a matrix, and the counts that its microkernel goes on to fill in."""
+    share = Size(
+        min(problem.m, round_up(ceil_div(problem.m, shares.m), tile.rows)),
+        min(problem.n, round_up(ceil_div(problem.n, shares.n), tile.isa.lanes)),
+        ceil_div(problem.k, shares.k),
+    )
+    return share, KernelEstimate(cubes=problem.batch * shares.m * shares.n * shares.k)
+
+
+class CpuGemm(CpuRoutine[MatmulProblem, BlockedGemm]):
     op = "matmul"
     name = "cpu_gemm"
     microkernel = BlockedGemm
@@ -55,23 +56,10 @@ class CpuGemm(Routine[MatmulProblem, BlockedGemm]):
     def item(self, problem: MatmulProblem) -> MatmulProblem:
         return problem
 
-    def device_refusal(self, hardware: Hardware, problem: MatmulProblem) -> Refusal | None:
-        if ISAS.keys().isdisjoint(hardware.features):
-            return Refusal(
-                Cause.FEATURE, f"needs AVX2, AVX-512 or NEON, which {hardware.name} lacks"
-            )
-        return None
-
     def place(
         self, hardware: Hardware, problem: MatmulProblem, kernel: BlockedGemm
     ) -> Iterator[Candidate]:
-        rows = ceil_div(problem.m, kernel.tile.rows)
-        cols = ceil_div(problem.n, kernel.tile.isa.lanes)
-        grids = _thread_grids(hardware.workers, problem.batch, rows, cols)
-        splits = min(hardware.workers // problem.batch, problem.k // _MIN_SPLIT_DEPTH)
-        if splits > 1 and problem.batch * problem.m * problem.n <= _MAX_SPLIT_OUTPUTS:
-            grids.append(Size(1, 1, splits))
-        for shares in grids:
+        for shares in _grids(hardware, problem, kernel.tile):
             yield self._candidate(hardware, problem, kernel, shares)
 
     def _adopt(
@@ -80,31 +68,16 @@ class CpuGemm(Routine[MatmulProblem, BlockedGemm]):
         described = read_blueprint(blueprint)
         if isinstance(described, Refusal):
             return described
-        candidate = self._candidate(hardware, problem, *described)
-        if candidate.blueprint != replace(blueprint, requires=candidate.blueprint.requires):
-            return Refusal(
-                Cause.BLUEPRINT,
-                "a CPU has no use for an order, count plan, global partition, pipeline depth or "
-                "atomics; leave them at their defaults",
-            )
-        return candidate
+        return unless_fields_unused(self._candidate(hardware, problem, *described), blueprint)
 
     def _candidate(
         self, hardware: Hardware, problem: MatmulProblem, kernel: BlockedGemm, shares: Size
     ) -> Candidate:
-        tile, block = kernel.tile.size, kernel.block
         blueprint = Blueprint(
             strategy=self.name,
-            tiling=TilingScheme(
-                tile,
-                Size(block.m // tile.m, block.n // tile.n, block.k // tile.k),
-                Size(shares.m, shares.n, 1),
-            ),
+            tiling=tiling_of(kernel, shares),
             split_k=shares.k,
-            knobs={
-                "isa": kernel.tile.isa.name,
-                "pack": "a" * kernel.pack_a + "b" * kernel.pack_b or "none",
-            },
+            knobs=knobs_of(kernel),
             requires=Requirements(
                 device_kind="cpu",
                 features=(kernel.tile.isa.name,),
@@ -114,23 +87,66 @@ class CpuGemm(Routine[MatmulProblem, BlockedGemm]):
                 max_outputs=_MAX_SPLIT_OUTPUTS if shares.k > 1 else None,
             ),
         )
-        share = Size(
-            min(problem.m, round_up(ceil_div(problem.m, shares.m), tile.m)),
-            min(problem.n, round_up(ceil_div(problem.n, shares.n), kernel.tile.isa.lanes)),
-            ceil_div(problem.k, shares.k),
-        )
-        counts = KernelEstimate(cubes=problem.batch * shares.m * shares.n * shares.k)
+        share, counts = _share(problem, kernel.tile, shares)
         kernel.estimate(problem, share, CubePlanes(1, 1), counts)
         return Candidate(blueprint, cost.time_us(hardware, problem, kernel, share, counts))
 
 
-def _thread_grids(threads: int, batch: int, rows: int, cols: int) -> list[Size]:
-    """Ways to cut one matrix of `rows` by `cols` units: not at all, or so as to use the team."""
-    grids = {(1, 1)}
-    for team in {threads, ceil_div(threads, batch), max(1, threads // 4)}:
-        cuts = (cut for cut in range(1, team + 1) if team % cut == 0)
-        grids |= {(min(cut, rows), min(team // cut, cols)) for cut in cuts}
-    return [Size(down, across, 1) for down, across in sorted(grids)]
+class CpuConv(CpuRoutine[ConvProblem, BlockedConv]):
+    op = "conv"
+    name = "cpu_conv"
+    microkernel = BlockedConv
+
+    def item(self, problem: ConvProblem) -> ImplicitProduct:
+        return ImplicitProduct.of(problem)
+
+    def place(
+        self, hardware: Hardware, problem: ConvProblem, kernel: BlockedConv
+    ) -> Iterator[Candidate]:
+        item = self.item(problem)
+        for shares in _grids(hardware, item.product, kernel.gemm.tile):
+            # As it will run, so that no two candidates come to the same launch.
+            fitted = fit(item, kernel.gemm, shares, hardware.workers)
+            yield self._candidate(hardware, problem, fitted.kernel, fitted.shares)
+
+    def _adopt(
+        self, hardware: Hardware, problem: ConvProblem, blueprint: Blueprint
+    ) -> Candidate | Refusal:
+        described = read_blueprint(blueprint, GatheringTile)
+        if isinstance(described, Refusal):
+            return described
+        kernel, shares = described
+        lie_ready = self.item(problem).lie_ready(kernel.tile)
+        for name, packed, ready in zip(
+            "ab", (kernel.pack_a, kernel.pack_b), lie_ready, strict=True
+        ):
+            if not (packed or ready):
+                return Refusal(Cause.LAYOUT, f"with these layouts, this tile must pack {name}")
+        return unless_fields_unused(self._candidate(hardware, problem, kernel, shares), blueprint)
+
+    def _candidate(
+        self, hardware: Hardware, problem: ConvProblem, kernel: BlockedGemm, shares: Size
+    ) -> Candidate:
+        item = self.item(problem)
+        blueprint = Blueprint(
+            op=self.op,
+            strategy=self.name,
+            tiling=tiling_of(kernel, shares),
+            split_k=shares.k,
+            knobs=knobs_of(kernel),
+            requires=Requirements(
+                device_kind="cpu",
+                features=(kernel.tile.isa.name,),
+                dtype="fp32",
+                max_outputs=_MAX_SPLIT_OUTPUTS if shares.k > 1 else None,
+                conv_pass=FORWARD,
+                conv_layouts=problem.layouts,
+                pointwise=not item.packs_input(kernel),
+            ),
+        )
+        share, counts = _share(item.product, kernel.tile, shares)
+        BlockedConv(kernel).estimate(item, share, CubePlanes(1, 1), counts)
+        return Candidate(blueprint, cost.conv_time_us(hardware, item, kernel, share, counts))
 
 
-CPU_ROUTINES = (CpuGemm(),)
+CPU_ROUTINES: tuple[Routine[Any, Any], ...] = (CpuGemm(), CpuConv(), CpuDepthwise())

@@ -1,0 +1,76 @@
+// Copying strided matrices into the forms that the microkernels read.
+#pragma once
+#include "vector.h"
+
+#define PAIRS2(i) i, i + LANES, i + 1, i + 1 + LANES
+#define PAIRS4(i) PAIRS2(i), PAIRS2(i + 2)
+#if LANES == 4
+#define PAIRS PAIRS2
+#elif LANES == 8
+#define PAIRS PAIRS4
+#else
+#define PAIRS(i) PAIRS4(i), PAIRS4(i + 4)
+#endif
+#define ZIP(x, y, from) SHUFFLE(x, y, PAIRS(from))
+
+// Zipping row i with row i + LANES / 2, log2(LANES) times over, transposes a square.
+INLINE void transpose_square(float *to, i64 to_row, const float *from, i64 from_row) {
+    vec rows[LANES], zipped[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) rows[i] = load(from + i * from_row);
+    UNROLL for (int pass = 0; pass < __builtin_ctz(LANES); pass++) {
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
+            zipped[2 * i] = ZIP(rows[i], rows[i + LANES / 2], 0);
+            zipped[2 * i + 1] = ZIP(rows[i], rows[i + LANES / 2], LANES / 2);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) rows[i] = zipped[i];
+    }
+    UNROLL for (int i = 0; i < LANES; i++) store(to + i * to_row, rows[i]);
+}
+
+// to[j][i] = from[i][j], for a source of `rows` by `cols`.
+static void copy_transposed(float *to, i64 to_row, const float *from, i64 from_row, i64 rows,
+                            i64 cols) {
+    i64 whole_rows = rows / LANES * LANES, whole_cols = cols / LANES * LANES;
+    for (i64 i = 0; i < whole_rows; i += LANES)
+        for (i64 j = 0; j < whole_cols; j += LANES)
+            transpose_square(to + j * to_row + i, to_row, from + i * from_row + j, from_row);
+    for (i64 i = 0; i < rows; i++)
+        for (i64 j = i < whole_rows ? whole_cols : 0; j < cols; j++)
+            to[j * to_row + i] = from[i * from_row + j];
+}
+
+// One cache line more than a whole number of them, so that rows fall in different cache sets.
+INLINE i64 packed_row(i64 depth) { return round_up(depth, LINE) | LINE; }
+
+// Lay `count` lines of A, or of B for DOT, out along K.
+static void pack_lines(float *to, const float *from, i64 line_stride, i64 depth_stride, i64 count,
+                       i64 depth) {
+    if (depth_stride != 1) {
+        copy_transposed(to, packed_row(depth), from, depth_stride, depth, count);
+        return;
+    }
+    for (i64 i = 0; i < count; i++)
+        memcpy(to + i * packed_row(depth), from + i * line_stride, depth * sizeof(float));
+}
+
+// Lay B out in panels NR wide, padding the last to whole vectors with zeros.
+OUTLINE void pack_panels(float *to, const float *from, i64 col_stride, i64 depth_stride, i64 cols,
+                         i64 depth) {
+    i64 whole = cols / NR * NR, rest = cols - whole;
+    if (rest % LANES)
+        for (i64 k = 0; k < depth; k++)
+            store(to + whole * depth + k * NR + rest / LANES * LANES, (vec){0});
+    if (col_stride != 1) {
+        for (i64 j = 0; j < cols; j += NR)
+            copy_transposed(to + j * depth, NR, from + j * col_stride, col_stride,
+                            min(NR, cols - j), depth);
+        return;
+    }
+    for (i64 k = 0; k < depth; k++, from += depth_stride, to += NR) {
+        // Rows lie too far apart for the hardware to prefetch across them.
+        for (i64 j = 0; j < cols; j += LINE) __builtin_prefetch(from + 4 * depth_stride + j);
+        for (i64 j = 0; j < whole; j += NR)
+            UNROLL for (int v = 0; v < NR; v += LANES) store(to + j * depth + v, load(from + j + v));
+        if (rest) memcpy(to + whole * depth, from + whole, rest * sizeof(float));
+    }
+}

@@ -1,0 +1,108 @@
+// The microkernels. Each updates one register tile of C from a sliver of A, whose rows lie along K.
+#pragma once
+#include "vector.h"
+
+// Up to MR rows of one cache block.
+struct sliver {
+    const float *a;
+    float *c;
+    i64 a_row, c_row;
+    i64 rows, depth;
+    int first;  // the first block along K overwrites C, and the rest add to it
+};
+
+// The lines of a tile. Past the edge they repeat the last one, whose results are dropped.
+INLINE void point_at_lines(const float **lines, int wanted, const float *first, i64 stride,
+                           i64 count) {
+    UNROLL for (int i = 0; i < wanted; i++) lines[i] = first + min(i, count - 1) * stride;
+}
+
+// ------------------------------------------------------------------ vectors along K
+
+INLINE float sum_lanes(vec value) {
+    typedef float quad __attribute__((vector_size(16)));
+    union { vec whole; quad parts[LANES / 4]; } split = {value};
+    quad sum = split.parts[0];
+    UNROLL for (int i = 1; i < LANES / 4; i++) sum += split.parts[i];
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+#define DOT_COLS (DOT ? NR : 1)  // the other form takes the odd columns of a thin edge one by one
+
+INLINE void dot_tile(const struct sliver *sliver, const float *lines, i64 b_stride, i64 col,
+                     i64 cols) {
+    i64 rows = sliver->rows, depth = sliver->depth, k = 0;
+    const float *a[MR], *b[DOT_COLS];
+    point_at_lines(a, MR, sliver->a, sliver->a_row, rows);
+    point_at_lines(b, DOT_COLS, lines, b_stride, cols);
+    vec sums[MR][DOT_COLS];
+    UNROLL for (int i = 0; i < MR; i++) UNROLL for (int j = 0; j < DOT_COLS; j++)
+        sums[i][j] = (vec){0};
+    for (; k + LANES <= depth; k += LANES) {
+        vec left[MR];
+        UNROLL for (int i = 0; i < MR; i++) left[i] = load(a[i] + k);
+        UNROLL for (int j = 0; j < DOT_COLS; j++) {
+            vec right = load(b[j] + k);
+            UNROLL for (int i = 0; i < MR; i++) sums[i][j] += left[i] * right;
+        }
+    }
+    float totals[MR][DOT_COLS];
+    UNROLL for (int i = 0; i < MR; i++) UNROLL for (int j = 0; j < DOT_COLS; j++)
+        totals[i][j] = sum_lanes(sums[i][j]);
+    for (; k < depth; k++)
+        UNROLL for (int i = 0; i < MR; i++) UNROLL for (int j = 0; j < DOT_COLS; j++)
+            totals[i][j] += a[i][k] * b[j][k];
+    float *c = sliver->c + col;
+    for (i64 i = 0; i < rows; i++, c += sliver->c_row)
+        for (i64 j = 0; j < min(DOT_COLS, cols); j++)
+            c[j] = sliver->first ? totals[i][j] : c[j] + totals[i][j];
+}
+
+#if !DOT
+// ------------------------------------------------------------------ vectors along N
+
+#define NV (NR / LANES)
+
+INLINE void panel_tile(const struct sliver *sliver, const float *b, i64 b_stride, i64 col, i64 cols,
+                       const int vectors) {
+    i64 rows = sliver->rows, depth = sliver->depth, c_row = sliver->c_row;
+    int first = sliver->first;
+    float *c = sliver->c + col;
+    const float *a[MR];
+    point_at_lines(a, MR, sliver->a, sliver->a_row, rows);
+    vec sums[MR][NV];
+    UNROLL for (int i = 0; i < MR; i++) UNROLL for (int v = 0; v < vectors; v++) {
+        sums[i][v] = (vec){0};
+        if (MR > 1) __builtin_prefetch(c + i * c_row + v * LANES, 1);
+    }
+    _Pragma("GCC unroll 2") for (i64 k = 0; k < depth; k++, b += b_stride) {
+        vec right[NV];
+        UNROLL for (int v = 0; v < vectors; v++) right[v] = load(b + v * LANES);
+        UNROLL for (int i = 0; i < MR; i++) UNROLL for (int v = 0; v < vectors; v++)
+            sums[i][v] += a[i][k] * right[v];
+    }
+    if (rows == MR && cols == vectors * LANES) {
+        UNROLL for (int i = 0; i < MR; i++) UNROLL for (int v = 0; v < vectors; v++) {
+            float *to = c + i * c_row + v * LANES;
+            store(to, first ? sums[i][v] : load(to) + sums[i][v]);
+        }
+        return;
+    }
+    float edge[MR][NR];
+    UNROLL for (int i = 0; i < MR; i++) UNROLL for (int v = 0; v < vectors; v++)
+        store(&edge[i][v * LANES], sums[i][v]);
+    for (i64 i = 0; i < rows; i++, c += c_row) {
+        i64 j = 0;
+        for (; j + LANES <= cols; j += LANES)
+            store(c + j, first ? load(&edge[i][j]) : load(c + j) + load(&edge[i][j]));
+        for (; j < cols; j++) c[j] = first ? edge[i][j] : c[j] + edge[i][j];
+    }
+}
+
+// The last panel runs a copy of the microkernel with only as many vectors as it needs.
+static void narrow_tile(const struct sliver *sliver, const float *b, i64 b_stride, i64 col,
+                        i64 cols) {
+    UNROLL for (int vectors = 1; vectors <= NV; vectors++)
+        if (ceil_div(cols, LANES) == vectors) panel_tile(sliver, b, b_stride, col, cols, vectors);
+}
+#endif
