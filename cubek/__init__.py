@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from cubek.core.matmul import MatmulProblem
     from cubek.lookup.reading import load
     from cubek.lookup.table import Hit, Table
-    from cubek.runtime.api import linear, matmul, scaled_matmul, use
+    from cubek.runtime.api import conv1d, conv2d, conv3d, linear, matmul, scaled_matmul, use
 
 __all__ = [
     "Blueprint",
@@ -25,6 +25,9 @@ __all__ = [
     "MatmulProblem",
     "Refusal",
     "Table",
+    "conv1d",
+    "conv2d",
+    "conv3d",
     "linear",
     "load",
     "matmul",
@@ -42,6 +45,9 @@ _HOMES = {
     "MatmulProblem": "core.matmul",
     "Refusal": "core.errors",
     "Table": "lookup.table",
+    "conv1d": "runtime.api",
+    "conv2d": "runtime.api",
+    "conv3d": "runtime.api",
     "linear": "runtime.api",
     "load": "lookup.reading",
     "matmul": "runtime.api",

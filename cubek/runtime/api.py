@@ -13,20 +13,25 @@ from torch.overrides import is_tensor_like
 
 import cubek.kernels.cpu.launcher  # noqa: F401  (it can tell only of forks after its import)
 from cubek.core.blueprint import Blueprint
+from cubek.core.conv import PerAxis
 from cubek.core.errors import Cause, CubekWarning, InputError, Refusal
 from cubek.core.hardware import Origin
 from cubek.db.location import store_path
 from cubek.kernels.discovery import find_device
 from cubek.kernels.launch import Fused
 from cubek.kernels.vendor.activations import ACTIVATIONS
+from cubek.kernels.vendor.conv import CONVOLUTIONS
 from cubek.kernels.vendor.fusion import Fusion
 from cubek.kernels.vendor.launcher import eight_bit_matmul, vendor_launch
 from cubek.runtime.arguments import activation_name, bias_obstacle, read_scaled
-from cubek.runtime.guards import DEFAULT_DEVICE, fused_obstacle, identify
+from cubek.runtime.conv_calls import ConvCall, whole_numbers
+from cubek.runtime.conv_plans import plan_conv
+from cubek.runtime.guards import DEFAULT_DEVICE, fused_obstacle, identify, identify_conv
 from cubek.runtime.planner import Planner, Strategy, check_strategy, names_vendor
 from cubek.runtime.sources import Source, default_table, read_table
 
 _REMEMBERED_CALLS = 16384
+_WINDOW_NAMES = ("stride", "padding", "dilation", "groups")
 
 _Launches = dict[object, Callable[..., Tensor]]
 
@@ -116,6 +121,97 @@ def scaled_matmul(
     if out is None:
         out = eight_bit_matmul(rows, b, None, fused, fusion=fusion)
     return out if rows is a else out.view(*a.shape[:-1], *b.shape[1:])
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    strategy: str | Blueprint | None = None,
+    *,
+    activation: str | None = None,
+) -> Tensor:
+    """`activation(F.conv1d(...))`, as `conv2d` is for two dimensions."""
+    return _convolve(
+        1, input, weight, bias, (stride, padding, dilation, groups), strategy, activation
+    )
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    strategy: str | Blueprint | None = None,
+    *,
+    activation: str | None = None,
+) -> Tensor:
+    """`activation(F.conv2d(...))` and its gradients, each by the kernel that won its problem.
+
+    `activation` is as for `linear`, and `strategy` as for `matmul`. Torch computes the gradients
+    that a named strategy cannot.
+    """
+    return _convolve(
+        2, input, weight, bias, (stride, padding, dilation, groups), strategy, activation
+    )
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    strategy: str | Blueprint | None = None,
+    *,
+    activation: str | None = None,
+) -> Tensor:
+    """`activation(F.conv3d(...))`, as `conv2d` is for two dimensions."""
+    return _convolve(
+        3, input, weight, bias, (stride, padding, dilation, groups), strategy, activation
+    )
+
+
+def _convolve(
+    rank: int,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    window: tuple[PerAxis, PerAxis | str, PerAxis, int],
+    strategy: Strategy,
+    activation: str | None,
+) -> Tensor:
+    name = activation_name(activation)
+    if is_dynamo_compiling():
+        _leave_to_torch(x, w, strategy, "torch.compile")
+        return ACTIVATIONS[name](CONVOLUTIONS[rank](x, w, bias, *window))
+    planner, launches = _serving
+    tensors = identify_conv(x, w, bias, strategy, planner.host)
+    if type(tensors) is str:
+        if tensors is DEFAULT_DEVICE:
+            with DisableTorchFunction():
+                return _convolve(rank, x, w, bias, window, strategy, activation)
+        _leave_to_torch(x, w, strategy, tensors)
+        return ACTIVATIONS[name](CONVOLUTIONS[rank](x, w, bias, *window))
+    call = (rank, *map(whole_numbers, _WINDOW_NAMES, window), name)
+    key = (tensors, call)
+    try:
+        convolve = launches.get(key)
+    except TypeError:
+        convolve = None
+    if convolve is None:
+        planned = plan_conv(planner, x, w, bias, ConvCall._make(call), strategy)
+        convolve = _remember(launches, key, planned)
+    return convolve(x, w, bias)
 
 
 def _serve(

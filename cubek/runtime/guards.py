@@ -9,7 +9,10 @@ import torch
 from torch import get_num_threads
 from torch._C import (
     _are_functorch_transforms_active,
+    _get_cudnn_benchmark,
+    _get_cudnn_enabled,
     _get_function_stack_at,
+    _get_mkldnn_enabled,
     _is_any_autocast_enabled,
     _is_torch_function_mode_enabled,
     _is_tracing,
@@ -21,7 +24,7 @@ from torch.utils._device import DeviceContext
 
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Fused
-from cubek.runtime.planner import Strategy, gpu_settings
+from cubek.runtime.planner import Strategy, conv_gpu_settings, gpu_settings
 
 # A mode, but one that only places new tensors: the call can be served with it switched off.
 DEFAULT_DEVICE = "a default device"
@@ -35,16 +38,18 @@ _OPAQUE = "sparse, nested or opaque tensors"
 _NO_MEMORY = "tensors with no memory"
 
 
-def identify(a: Any, b: Any, strategy: Strategy, host: Device | None) -> tuple[object, ...] | str:
+def identify(
+    a: Any, b: Any, strategy: Strategy, host: Device | None, convolves: bool = False
+) -> tuple[object, ...] | str:
     """A key that calls with one plan share; or else what about this one only torch can honour.
 
-    It is one function because every call pays for it.
+    It is one function because every call pays for it. Only convolutions have gradients of ours.
     """
     if type(a) not in _PLAIN or type(b) not in _PLAIN:
         return _SUBCLASSES
     if _is_torch_function_mode_enabled():
         return DEFAULT_DEVICE if _only_mode_is_a_device() else _MODES
-    if ((a.requires_grad or b.requires_grad) and torch.is_grad_enabled()) or (
+    if ((a.requires_grad or b.requires_grad) and torch.is_grad_enabled() and not convolves) or (
         forward_ad._current_level >= 0
     ):
         return _GRADIENTS
@@ -60,7 +65,9 @@ def identify(a: Any, b: Any, strategy: Strategy, host: Device | None) -> tuple[o
         key = (
             a.shape, a.stride(), a.dtype, a_address & 15,
             b.shape, b.stride(), b.dtype, b_address & 15,
-            get_num_threads() if on_cpu else (a.device, b.device, gpu_settings(a)),
+            get_num_threads() if on_cpu else (
+                a.device, b.device, conv_gpu_settings(a) if convolves else gpu_settings(a)
+            ),
             strategy,
         )  # fmt: skip
     except RuntimeError:
@@ -70,12 +77,29 @@ def identify(a: Any, b: Any, strategy: Strategy, host: Device | None) -> tuple[o
     return key
 
 
+def identify_conv(
+    x: Any, w: Any, bias: Any, strategy: Strategy, host: Device | None
+) -> tuple[object, ...] | str:
+    """As `identify`, with the bias, the gradients wanted, and what picks torch's back end."""
+    obstacle = None if bias is None else fused_obstacle(Fused(bias), convolves=True)
+    key = obstacle or identify(x, w, strategy, host, convolves=True)
+    if isinstance(key, str):
+        return key
+    return (
+        key,
+        bias is not None and (bias.shape, bias.stride(), bias.dtype, bias.device),
+        torch.is_grad_enabled()
+        and (x.requires_grad, w.requires_grad, bias is not None and bias.requires_grad),
+        (_get_cudnn_enabled(), _get_cudnn_benchmark(), _get_mkldnn_enabled(), get_num_threads()),
+    )
+
+
 def _only_mode_is_a_device() -> bool:
     modes = map(_get_function_stack_at, range(_len_torch_function_stack()))
     return all(type(mode) is DeviceContext for mode in modes)
 
 
-def fused_obstacle(fused: Fused) -> str | None:
+def fused_obstacle(fused: Fused, convolves: bool = False) -> str | None:
     """What about a bias or a scale only torch can honour."""
     given = [tensor for tensor in fused if tensor is not None]
     for tensor in given:
@@ -84,7 +108,7 @@ def fused_obstacle(fused: Fused) -> str | None:
     if _is_torch_function_mode_enabled() or _are_functorch_transforms_active():
         return None  # `identify` answers for these, under which an address may not be had
     for tensor in given:
-        if tensor.requires_grad and torch.is_grad_enabled():
+        if tensor.requires_grad and torch.is_grad_enabled() and not convolves:
             return _GRADIENTS
         if tensor.is_neg():
             return _NEGATED

@@ -52,3 +52,22 @@ def runs(monkeypatch):
 
     monkeypatch.setattr(selection, "prepare", recording_prepare)
     return record
+
+
+@pytest.fixture
+def raw_kernels(monkeypatch, runs):
+    """Every strategy runs every convolution, by a stand-in that is recorded in `runs`."""
+    from cubek.kernels import selection
+    from tests.runtime.conv_operands import RAW, raw_launch
+
+    def prepare(device, problem, blueprint, geometry):
+        def launch(a, b, *rest):
+            assert device.hardware.kind == "cpu" or a.data_ptr() % 16 == b.data_ptr() % 16 == 0
+            runs.append(Run(problem, blueprint))
+            return raw_launch(problem)(a, b, *rest)
+
+        return launch
+
+    monkeypatch.setattr(selection, "infer", lambda *_: RAW)
+    monkeypatch.setattr(selection, "force", lambda device, problem, blueprint: blueprint)
+    monkeypatch.setattr(selection, "prepare", prepare)
