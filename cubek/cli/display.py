@@ -102,6 +102,9 @@ def result_document(result: Result) -> Json:
 def caveats(results: Sequence[Result]) -> list[str]:
     """What a reader of these results could be misled by."""
     counts = {
+        "won by the vendor: torch's own call serves there": sum(
+            result.winner().blueprint.is_vendor for result in results
+        ),
         "tuned with --no-vendor: ours serves even where torch is faster, until a sweep without "
         "the flag": sum(result.no_vendor for result in results),
         "contended: another process used the device, so the race does not count; sweep again "

@@ -2,6 +2,7 @@
 
 import io
 import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ from rich.console import Console
 from cubek.cli import display, progress
 from cubek.core.matmul import MatmulProblem
 from tests.autotune.planted import PlantedDevice
+from tests.lookup.made_up import CONV
 
 HEADERS = (*display.RESULT_HEADERS, ">trials")
 ROW = [
@@ -41,6 +43,15 @@ def test_a_table_cuts_no_word_and_fits_where_it_can(monkeypatch, width):
 def test_a_table_in_a_pipe_has_one_line_for_each_row(capsys):
     display.print_table(("problem", ">us"), [["[b] " * 40, None]])
     assert capsys.readouterr().out.splitlines()[2].split() == ["[b]"] * 40 + ["-"]
+
+
+def test_a_long_name_leaves_room_for_the_bars_figures(monkeypatch):
+    screen, device = io.StringIO(), PlantedDevice()
+    monkeypatch.setattr(progress, "messages", terminal(screen, 80))
+    problem = replace(CONV, stride=2, dilation=2, pass_="weight_grad")
+    with progress.SweepProgress([device], [problem]) as bar:
+        bar.advanced(device, problem, 1.0)
+    assert re.search(r"[━╸]{5} 100% \S+ 0:00:00 left", plain(screen))
 
 
 def test_the_bar_keeps_its_place_and_ends_full_with_no_time_left(monkeypatch):
