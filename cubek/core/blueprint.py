@@ -42,6 +42,7 @@ class Requirements:
     max_outputs: int | None = None  # elements, over the whole batch
     # A convolution's sizes and layouts are those of its `gemm`. It has these as well:
     max_k: int | None = None
+    max_pixels: int | None = None  # of the padded input, over the whole batch
     conv_pass: str | None = None
     conv_layouts: str | None = None  # as `ConvProblem.layouts` gives them
     depthwise: bool = False
@@ -82,6 +83,10 @@ class Requirements:
             return Refusal(
                 Cause.LAYOUT, f"needs layouts {self.conv_layouts}, not {problem.layouts}"
             )
+        if self.max_pixels and self.max_pixels < problem.input[0] * math.prod(
+            axis.padded_size for axis in problem.axes
+        ):
+            return Refusal(Cause.GRID, f"serves padded inputs of up to {self.max_pixels:,} pixels")
         if self.depthwise and not problem.is_depthwise:
             return Refusal(Cause.CALL, "needs one input channel in each group")
         if self.pointwise and not problem.is_pointwise:

@@ -9,7 +9,7 @@ from cubek.core.problem import Problem
 from cubek.core.routine import Offer, Routine, gather
 from cubek.kernels.cpu.routine import CPU_ROUTINES
 from cubek.kernels.device import Device
-from cubek.kernels.gpu.planning.routine import GPU_ROUTINES
+from cubek.kernels.gpu.signature import ALL_GPU_ROUTINES
 from cubek.kernels.launch import Geometry, Launch
 
 AUTO = ("matmul_auto", "conv_auto")  # our best candidate by estimate
@@ -17,7 +17,7 @@ FORCED_SUFFIX = "_forced"
 
 
 def strategy_names() -> list[str]:
-    routines: tuple[Routine[Any, Any], ...] = (*GPU_ROUTINES.values(), *CPU_ROUTINES)
+    routines: tuple[Routine[Any, Any], ...] = (*ALL_GPU_ROUTINES.values(), *CPU_ROUTINES)
     return [*(routine.name for routine in routines), *AUTO, VENDOR.strategy]
 
 

@@ -14,8 +14,9 @@ from triton.compiler import ASTSource
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
 from cubek.kernels.gpu import audit
+from cubek.kernels.gpu.conv_sizes import filled, leaves
 from cubek.kernels.gpu.planning.kernel import GpuKernel
-from cubek.kernels.gpu.signature import Parameter, Variant, box_block
+from cubek.kernels.gpu.steps import Parameter, Variant
 from cubek.kernels.launch import Compiled
 
 # Imported on demand: Gluon is experimental, and a Triton that breaks it should cost only those.
@@ -23,6 +24,7 @@ _MODULES = {
     "matmul": "jit.matmul",
     "reduce": "jit.epilogue",
     "stream_fixup": "jit.epilogue",
+    "repack": "jit.repack",
     "gluon_matmul": "gluon.matmul",
 }
 _DEBUG_LINES = re.compile(r"^\s*(\.loc\s|\.file\s|//|;|\$L__(tmp|func)|\.Ltmp).*\n", re.MULTILINE)
@@ -38,10 +40,10 @@ def target(hardware: Hardware) -> GPUTarget:
     return GPUTarget("hip", hardware.arch, hardware.plane_width)
 
 
-def _type(parameter: Parameter) -> str:
+def _type(parameter: Parameter) -> Any:
     if parameter.box is None:
-        return parameter.type
-    described = f"{parameter.type}{box_block(parameter.box)}"
+        return filled(parameter.divisor, parameter.type)
+    described = f"{parameter.type}{parameter.box.block}"
     if parameter.box.buffers:
         from cubek.kernels.gpu.gluon.layouts import buffer_layout
 
@@ -55,9 +57,9 @@ def compile_variant(hardware: Hardware, variant: Variant) -> Any:
     forms = dict(zip(function.arg_names[len(variant.parameters) :], variant.forms, strict=True))
     signature = {parameter.name: _type(parameter) for parameter in variant.parameters}
     divisors = {
-        (position,): [["tt.divisibility", parameter.divisor]]
-        for position, parameter in enumerate(variant.parameters)
-        if parameter.divisor > 1
+        path: [["tt.divisibility", divisor]]
+        for path, divisor in leaves(tuple(each.divisor for each in variant.parameters)).items()
+        if divisor > 1
     }
     source_type = ASTSource
     if function.is_gluon():

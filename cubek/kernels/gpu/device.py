@@ -13,15 +13,25 @@ from cubek.core.mapping import Triple
 from cubek.core.problem import Problem
 from cubek.kernels.device import GRAPH_TIMING, WALL_TIMING, Card, Device
 from cubek.kernels.gpu.catalogue import describe_gpu, simulated_h100
-from cubek.kernels.gpu.planning.routine import GPU_ROUTINES, GpuMatmul
-from cubek.kernels.gpu.signature import Launches, Variant, plan_launches
+from cubek.kernels.gpu.planning.routine import GpuRoutine
+from cubek.kernels.gpu.signature import ALL_GPU_ROUTINES, plan_launches
+from cubek.kernels.gpu.steps import Launches, Variant
 from cubek.kernels.launch import UNFUSED, Built, Compiled, Fused, Geometry, Launch
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 # These rank, describe or simulate kernels. Changing them leaves stored results fresh.
-_NOT_IN_A_KERNEL = {"audit", "catalogue", "cost", "device", "routine", "simulation", "stand_in"}
+_NOT_IN_A_KERNEL = {
+    "audit",
+    "catalogue",
+    "conv_routine",
+    "cost",
+    "device",
+    "routine",
+    "simulation",
+    "stand_in",
+}
 
 
 @cache
@@ -42,8 +52,8 @@ class GpuDevice(Device):
         self.hardware = hardware
         self._audited: set[Variant] = set()
 
-    def routines(self) -> Sequence[GpuMatmul]:
-        return tuple(GPU_ROUTINES.values())
+    def routines(self) -> Sequence[GpuRoutine[Any]]:
+        return tuple(ALL_GPU_ROUTINES.values())
 
     def source_files(self) -> Iterable[Path]:
         here = Path(__file__).parent

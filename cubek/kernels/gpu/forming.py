@@ -8,7 +8,7 @@ from cubek.kernels.gpu.planning.direct import DirectMatmul
 from cubek.kernels.gpu.planning.division import LANES, ThreadLayout, cyclic
 from cubek.kernels.gpu.planning.explicit import ExplicitMatmul
 from cubek.kernels.gpu.planning.kernel import GpuKernel
-from cubek.kernels.gpu.planning.strategy import Buffering, Transport
+from cubek.kernels.gpu.planning.strategy import Buffering, Product, Transport
 
 _MATRIX_PRODUCTS = {"fp32": "tf32", "fp8": "fp8", "int8": "int8"}
 
@@ -17,14 +17,10 @@ def operand_forms(kernel: GpuKernel, wide: bool) -> tuple[OperandForm, OperandFo
     problem, block, transport = kernel.task.problem, kernel.block, kernel.task.strategy.transport
     depth = kernel.tile_depth if isinstance(kernel, DirectMatmul) else block.k
     tma = transport == Transport.TMA
-    ragged_k, batched = not tma and problem.k % block.k != 0, tma and problem.batch > 1
+    ragged_k = not tma and problem.k % block.k != 0
     forms = [
-        OperandForm(
-            block.m, depth, problem.a_layout, transport.value, True, ragged_k, wide, batched
-        ),
-        OperandForm(
-            depth, block.n, problem.b_layout, transport.value, ragged_k, True, wide, batched
-        ),
+        OperandForm(block.m, depth, problem.a_layout, transport.value, True, ragged_k, wide),
+        OperandForm(depth, block.n, problem.b_layout, transport.value, ragged_k, True, wide),
     ]
     if isinstance(kernel, ExplicitMatmul):
         layouts = [None, None] if tma else kernel.divided()
@@ -53,6 +49,9 @@ def walk_form(kernel: GpuKernel) -> WalkForm:
             loader_planes=kernel.loader_planes,
             loader_registers=kernel.loader_registers,
         )
+    if strategy.product == Product.DEPTHWISE:
+        assert kernel.task.lowering is not None
+        return WalkForm("depthwise", "fp32", multiplier=kernel.task.lowering.conv.group_outputs)
     if isinstance(kernel, DirectMatmul):
         product = "outer" if kernel.tile_depth == 1 else strategy.product.value
     elif kernel.instruction == "unit":
@@ -63,7 +62,7 @@ def walk_form(kernel: GpuKernel) -> WalkForm:
     return WalkForm(product, problem.sum_dtype, prefetch=by_hand)
 
 
-def output_form(kernel: GpuKernel, blueprint: Blueprint, wide: bool) -> OutputForm:
+def output_form(kernel: GpuKernel, blueprint: Blueprint) -> OutputForm:
     problem, target, threads = kernel.task.problem, "direct", None
     if blueprint.schedule == Schedule.STREAM_K:
         target = "stream_k"
@@ -71,6 +70,10 @@ def output_form(kernel: GpuKernel, blueprint: Blueprint, wide: bool) -> OutputFo
         target = "atomic" if blueprint.atomic else "workspace"
     if isinstance(kernel, ExplicitMatmul):
         # No wider than gives each thread its own elements.
-        each = kernel.block.m * kernel.block.n // (kernel.planes.count * LANES)
-        threads = cyclic(kernel.block.n, min(kernel.widths.width("out"), each), kernel.planes.count)
-    return OutputForm(target, problem.scaling, problem.has_bias, problem.activation, wide, threads)
+        block, planes, lowering = kernel.block, kernel.planes.count, kernel.task.lowering
+        each = block.m * block.n // (planes * LANES)
+        run = block.m if lowering and lowering.writes_along_pixels else block.n
+        threads = cyclic(run, min(kernel.widths.width("out"), each), planes)
+    return OutputForm(
+        target, problem.scaling, problem.has_bias, problem.activation, threads=threads
+    )

@@ -4,113 +4,59 @@ Triton's JIT would specialise on every size being 1 or a multiple of 16. Saying 
 keeps M out of the compiled form, and keeps vector loads where K is a multiple of only 8.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
+from typing import Any
 
 from cubek.core.blueprint import Blueprint, Schedule
 from cubek.core.errors import Refusal
 from cubek.core.fields import DTYPE_BYTES, FULL_ALIGN_BYTES
 from cubek.core.hardware import Hardware
 from cubek.core.mapping import CubeMapping, PlanKind, Triple
-from cubek.core.matmul import MatmulProblem
+from cubek.core.problem import Problem
 from cubek.core.tiling import ceil_div
-from cubek.kernels.gpu.forming import operand_forms, output_form, walk_form
-from cubek.kernels.gpu.forms import Form, OperandForm, OutputForm, WorkForm
+from cubek.kernels.gpu.binding import Binding, bind_matmul
+from cubek.kernels.gpu.conv_binding import bind_conv
+from cubek.kernels.gpu.forming import output_form, walk_form
+from cubek.kernels.gpu.forms import OutputForm, WindowForm, WorkForm
+from cubek.kernels.gpu.planning.conv_routine import GPU_CONV_ROUTINES
 from cubek.kernels.gpu.planning.kernel import GpuKernel
-from cubek.kernels.gpu.planning.routine import GPU_ROUTINES
+from cubek.kernels.gpu.planning.routine import GPU_ROUTINES, GpuRoutine
 from cubek.kernels.gpu.planning.strategy import Transport
+from cubek.kernels.gpu.steps import TRITON_TYPES, Launches, Parameter, Step, Variant
 from cubek.kernels.launch import Geometry
 
-TRITON_TYPES = {"fp8": "fp8e4nv", "int8": "i8", "int32": "i32"} | {
-    name: name for name in ("fp16", "bf16", "fp32")
-}
+ALL_GPU_ROUTINES: dict[str, GpuRoutine[Any]] = {**GPU_ROUTINES, **GPU_CONV_ROUTINES}
 
 _REDUCE_BLOCK = 512
 
 
-@dataclass(frozen=True)
-class Parameter:
-    name: str
-    type: str  # a descriptor has its elements' type here, and `box` set
-    divisor: int = 1  # of an integer's value, or of a pointer's address in bytes
-    box: OperandForm | None = None
-
-
-@dataclass(frozen=True)
-class Variant:
-    """One compiled form of a kernel. Parameters, then forms, are in the kernel's order."""
-
-    kernel: str
-    parameters: tuple[Parameter, ...]
-    forms: tuple[Form, ...]
-    planes: int
-    depth: int = 1
-
-
-@dataclass(frozen=True)
-class Step:
-    """One launch: a variant, its grid, and the integers that follow its tensors."""
-
-    variant: Variant
-    grid: Triple
-    integers: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Box:
-    """An operand as a TMA descriptor sees it, outermost axis first."""
-
-    shape: list[int]
-    strides: list[int]
-    form: OperandForm
-
-
-@dataclass(frozen=True)
-class Launches:
-    """All the launches of one call."""
-
-    kernel: GpuKernel
-    multiply: Step
-    boxes: tuple[Box, Box] | None
-    zeroed: bool  # `multiply` adds into the partial sums
-    partials: int  # elements of scratch; with none, partial sums go to the output
-    reduce: Step | None
-
-    @property
-    def steps(self) -> list[Step]:
-        return [step for step in (self.multiply, self.reduce) if step]
-
-
-def box_block(form: OperandForm) -> list[int]:
-    tile = [form.rows, form.cols] if form.layout == "row" else [form.cols, form.rows]
-    return [1] * form.batched + tile
-
-
 def plan_launches(
-    hardware: Hardware, problem: MatmulProblem, blueprint: Blueprint, geometry: Geometry
+    hardware: Hardware, problem: Problem, blueprint: Blueprint, geometry: Geometry
 ) -> Launches:
     """The launches for a blueprint that its routine has accepted."""
-    routine = GPU_ROUTINES[blueprint.strategy]
+    routine = ALL_GPU_ROUTINES[blueprint.strategy]
     kernel = routine.microkernel.read(hardware, routine.item(problem), blueprint)
-    mapping = blueprint.mapping(problem, hardware)
     if isinstance(kernel, Refusal):
         raise kernel
+    lowering, out = kernel.task.lowering, output_form(kernel, blueprint)
+    binding = bind_conv(kernel, lowering, out) if lowering else bind_matmul(kernel, out, geometry)
+    gemm, out, (a, b) = binding.gemm, binding.out, binding.inputs
+    mapping = blueprint.mapping(gemm, hardware)
     if isinstance(mapping, Refusal):
         raise mapping
     block, strategy = kernel.block, routine.strategy
-    longest_lead = max(geometry.a_lead, geometry.b_lead, problem.n)
-    wide = longest_lead * max(block.m, block.n, block.k) >= 2**31
-    work, (lhs, rhs) = _work_form(kernel, blueprint, mapping), operand_forms(kernel, wide)
-    out = output_form(kernel, blueprint, wide)
+    work = _work_form(kernel, blueprint, mapping, binding.phases)
 
     stages, grid, shares = prod(mapping.counts), mapping.grid, blueprint.split_k
     if blueprint.schedule != Schedule.TILED:
-        pieces = stages * (ceil_div(problem.k, block.k) if out.target == "stream_k" else 1)
+        pieces = stages * (ceil_div(gemm.k, block.k) if out.target == "stream_k" else 1)
         shares = min(pieces, hardware.workers * blueprint.cubes_per_sm)
         grid = (shares, 1, 1)
-    sizes = (problem.m, problem.n, problem.k, problem.batch)
-    strides = (geometry.a_batch, geometry.a_lead, geometry.b_batch, geometry.b_lead)
-    shared, operands, leads = _parameters(kernel, lhs, rhs)
+    sizes = (gemm.m, gemm.n, gemm.k, gemm.batch, shares)
+    shared = _shared_parameters(kernel, binding.divisors)
+    conv = Parameter("conv", "i32", binding.conv_divisors)
+    operands, leads = _operand_parameters(kernel, binding)
     # The epilogue of a split product waits for the launch that adds the parts.
     multiplied = (
         out
@@ -119,37 +65,31 @@ def plan_launches(
     )
     variant = Variant(
         "gluon_matmul" if strategy.needs_gluon else "matmul",
-        (*operands, *shared, *leads),
-        (work, lhs, rhs, walk_form(kernel), multiplied),
+        (*operands, *shared, *leads, conv),
+        (work, a.form, b.form, walk_form(kernel), multiplied),
         kernel.planes.count,
         1 if strategy.transport == Transport.SYNC or strategy.needs_gluon else kernel.depth,
     )
-    multiply = Step(variant, grid, (*sizes, shares, *strides))
+    strides = (a.batch_stride, a.lead, b.batch_stride, b.lead)
+    multiply = Step(variant, grid, (*sizes, *strides, binding.conv))
 
-    outputs, partials, reduce = problem.batch * problem.m * problem.n, 0, None
-    finishing = replace(out, threads=None)
+    partials, reduce = 0, None
     if out.target == "stream_k":
         partials = 2 * shares * block.m * block.n
-        fixup = Variant("stream_fixup", shared, (work, finishing), kernel.planes.count)
-        reduce = Step(fixup, (stages, 1, 1), (*sizes, shares))
+        forms = (work, replace(out, threads=None))
+        fixup = Variant("stream_fixup", (*shared, conv), forms, kernel.planes.count)
+        reduce = Step(fixup, (stages, 1, 1), (*sizes, binding.conv))
     elif out.target == "workspace" or (
-        blueprint.atomic and (problem.is_fused or problem.out_dtype != problem.sum_dtype)
+        blueprint.atomic and (gemm.is_fused or gemm.out_dtype != gemm.sum_dtype)
     ):
         copies = 1 if blueprint.atomic else shares
-        partials = copies * outputs
-        reduce = Step(
-            _reducer(shared, finishing), (ceil_div(outputs, _REDUCE_BLOCK), 1, 1), (*sizes, copies)
-        )
-    boxes = None
-    if strategy.transport == Transport.TMA:
-        boxes = (
-            _box(problem, [problem.m, problem.k], lhs, *strides[:2]),
-            _box(problem, [problem.k, problem.n], rhs, *strides[2:]),
-        )
-    return Launches(kernel, multiply, boxes, blueprint.atomic, partials, reduce)
+        partials, reduce = copies * prod(binding.out_sizes), _reduction(kernel, binding, copies)
+    return Launches(kernel, binding.inputs, multiply, blueprint.atomic, partials, reduce)
 
 
-def _work_form(kernel: GpuKernel, blueprint: Blueprint, mapping: CubeMapping) -> WorkForm:
+def _work_form(
+    kernel: GpuKernel, blueprint: Blueprint, mapping: CubeMapping, phases: WindowForm
+) -> WorkForm:
     assert blueprint.tiling is not None
     block, stages = kernel.block, blueprint.tiling.global_partition
     whole_grid = mapping.kind in (PlanKind.FROM_PROBLEM, PlanKind.FLATTENED)
@@ -161,54 +101,57 @@ def _work_form(kernel: GpuKernel, blueprint: Blueprint, mapping: CubeMapping) ->
         schedule=blueprint.schedule.value,
         split=blueprint.split_k > 1,
         exact=whole_grid and stages.m * stages.n * stages.batches == 1,
+        window=phases,
     )
 
 
-def _reducer(parameters: tuple[Parameter, ...], out: OutputForm) -> Variant:
+def _reduction(kernel: GpuKernel, binding: Binding, copies: int) -> Step:
     """One variant serves every blueprint, whatever its block."""
+    out, (rows, cols, matrices) = binding.out, binding.out_sizes
     flat = WorkForm(1, _REDUCE_BLOCK, 1, 1, 1, 1, "flattened", "row_major", 1, "tiled", False, True)
-    general = tuple(replace(p, divisor=1) if p.name in ("m", "k") else p for p in parameters)
-    return Variant("reduce", general, (flat, replace(out, target="direct", wide=False)), planes=4)
-
-
-def _box(problem: MatmulProblem, shape: list[int], form: OperandForm, batch: int, lead: int) -> Box:
-    shape = shape if form.layout == "row" else shape[::-1]
-    if not form.batched:
-        return Box(shape, [lead, 1], form)
-    return Box([problem.batch if batch else 1, *shape], [batch or lead * shape[0], lead, 1], form)
-
-
-def _parameters(
-    kernel: GpuKernel, lhs: OperandForm, rhs: OperandForm
-) -> tuple[tuple[Parameter, ...], ...]:
-    """Those that every kernel takes, and the operands and strides that go around them."""
-    problem, widths = kernel.task.problem, kernel.widths
-    a, b = widths.width("a"), widths.width("b")
-    element, out = TRITON_TYPES[problem.dtype], TRITON_TYPES[problem.out_dtype]
-    operands = tuple(
-        Parameter(name, element, box=form)
-        if form.transport == Transport.TMA
-        else Parameter(name, f"*{element}", width * problem.element_bytes)
-        for name, width, form in (("a", a, lhs), ("b", b, rhs))
+    finishing = OutputForm(
+        *("direct", out.scaling, out.bias, out.activation),
+        kind=out.kind,
+        channels_last=out.channels_last,
     )
-    a_rows, b_rows = problem.a_layout == "row", problem.b_layout == "row"
-    shared = (
+    vector = kernel.widths.width("out")
+    parameters = _shared_parameters(kernel, (1, vector, 1) if out.channels_last else (vector, 1, 1))
+    return Step(
+        Variant("reduce", parameters, (flat, finishing), planes=4),
+        (ceil_div(rows * cols * matrices, _REDUCE_BLOCK), 1, 1),
+        (rows, cols, binding.gemm.k, matrices, copies),
+    )
+
+
+def _shared_parameters(kernel: GpuKernel, divisors: Triple) -> tuple[Parameter, ...]:
+    """Those that every kernel that writes the output takes."""
+    problem = kernel.task.problem
+    out = TRITON_TYPES[problem.out_dtype]
+    return (
         Parameter("out", f"*{out}", FULL_ALIGN_BYTES),
         Parameter("partials", f"*{TRITON_TYPES[problem.sum_dtype]}", FULL_ALIGN_BYTES),
         Parameter("bias", f"*{out}", DTYPE_BYTES[problem.out_dtype]),
         Parameter("a_scale", "*fp32"),
         Parameter("b_scale", "*fp32"),
-        Parameter("m", "i32", 1 if a_rows else a),
-        Parameter("n", "i32", max(widths.width("out"), b if b_rows else 1)),
-        Parameter("k", "i32", max(a if a_rows else 1, 1 if b_rows else b)),
+        *(Parameter(name, "i32", divisor) for name, divisor in zip("mnk", divisors, strict=True)),
         Parameter("batches", "i32"),
         Parameter("shares", "i32"),
     )
-    lead = "i64" if lhs.wide else "i32"
-    leads = (
-        Parameter("a_batch", "i64", a),
-        Parameter("a_lead", lead, a),
-        Parameter("b_batch", "i64", b),
-        Parameter("b_lead", lead, b),
-    )
-    return shared, operands, leads
+
+
+def _operand_parameters(
+    kernel: GpuKernel, binding: Binding
+) -> tuple[list[Parameter], list[Parameter]]:
+    """A and B, and their strides."""
+    problem, operands, leads = kernel.task.problem, [], []
+    element = TRITON_TYPES[problem.dtype]
+    for name, operand in zip("ab", binding.inputs, strict=True):
+        width = kernel.widths.width(name)
+        operands.append(
+            Parameter(name, element, box=operand.form)
+            if operand.box
+            else Parameter(name, f"*{element}", width * problem.element_bytes)
+        )
+        leads.append(Parameter(f"{name}_batch", "i64", width))
+        leads.append(Parameter(f"{name}_lead", "i64" if operand.form.wide else "i32", width))
+    return operands, leads

@@ -23,7 +23,8 @@ from cubek.core.hardware import Hardware
 from cubek.core.mapping import Triple
 from cubek.kernels.dtypes import DTYPE_NAMES
 from cubek.kernels.gpu.compiler import target
-from cubek.kernels.gpu.signature import TRITON_TYPES
+from cubek.kernels.gpu.conv_sizes import leaves
+from cubek.kernels.gpu.steps import TRITON_TYPES
 
 # Interpreting and standing in both patch Triton's globals, which a compile must not see.
 TRITON_GLOBALS = threading.RLock()
@@ -171,11 +172,13 @@ def _check_promises(source: Any, arguments: tuple[Any, ...]) -> None:
     """Hold a launch to the types, constants and divisors that its kernel was compiled for."""
     if list(source.signature) != source.fn.arg_names:
         raise RuntimeError("the signature is not in the kernel's order")
-    for position, ((name, kind), value) in enumerate(
-        zip(source.signature.items(), arguments, strict=True)
-    ):
+    kinds, values = leaves(tuple(source.signature.values())), leaves(arguments)
+    if kinds.keys() != values.keys():
+        raise RuntimeError("the arguments are not those of the signature")
+    for path, kind in kinds.items():
+        name, value = source.fn.arg_names[path[0]], values[path]
         if kind == "constexpr":
-            kept = value == source.constants[position,]
+            kept = value == source.constants[path]
         elif kind.startswith("tensordesc"):
             layout = f",{value.layout!r}" if hasattr(value, "layout") else ""
             kept = kind == f"tensordesc<{_element_type(value.base)}{value.block_shape}{layout}>"
@@ -183,7 +186,7 @@ def _check_promises(source: Any, arguments: tuple[Any, ...]) -> None:
             kept = kind.startswith("*")
         else:
             number = value if kind in _INTEGER_BITS else value.data_ptr()
-            divisor = dict(source.attrs.get((position,), ())).get("tt.divisibility", 1)
+            divisor = dict(source.attrs.get(path, ())).get("tt.divisibility", 1)
             kept = number % divisor == 0 and (
                 value < 2 ** _INTEGER_BITS[kind]
                 if kind in _INTEGER_BITS

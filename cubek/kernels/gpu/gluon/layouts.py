@@ -5,7 +5,7 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from cubek.kernels.gpu.forms import OperandForm, WalkForm
+from cubek.kernels.gpu.forms import OperandForm, OutputForm, WalkForm
 from cubek.kernels.gpu.planning.division import ThreadLayout
 
 
@@ -15,15 +15,21 @@ def blocked(threads: ThreadLayout) -> Any:
 
 
 @gluon.constexpr_function
+def store_layout(form: OutputForm) -> Any:
+    threads = form.threads
+    assert threads is not None
+    parts = (threads.each, threads.lanes, threads.planes, (1, 0))
+    return gl.BlockedLayout(*(list(part[::-1] if form.transposed else part) for part in parts))
+
+
+@gluon.constexpr_function
 def buffer_shape(form: OperandForm) -> list[int]:
-    tile = [form.rows, form.cols] if form.layout == "row" else [form.cols, form.rows]
-    return [form.buffers] + [1] * (form.batched and form.transport == "tma") + tile
+    return [form.buffers, *form.block]
 
 
 @gluon.constexpr_function
 def buffer_layout(form: OperandForm) -> Any:
-    rank = 3 if form.batched and form.transport == "tma" else 2
-    return gl.NVMMASharedLayout(form.swizzle_bytes, element_bitwidth=16, rank=rank)
+    return gl.NVMMASharedLayout(form.swizzle_bytes, element_bitwidth=16, rank=len(form.block))
 
 
 @gluon.constexpr_function

@@ -1,4 +1,4 @@
-"""The Gluon matmul kernel: it allocates the buffers, and hands them to a walk."""
+"""The Gluon kernel, for matmuls and convolutions: it allocates the buffers, and hands them to a walk."""
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -32,14 +32,15 @@ def gluon_matmul_kernel(
     a_lead: tl.tensor,
     b_batch: tl.tensor,
     b_lead: tl.tensor,
+    conv: tl.tuple,
     WORK: tl.constexpr,
     LHS: tl.constexpr,
     RHS: tl.constexpr,
     WALK: tl.constexpr,
     OUT: tl.constexpr,
 ) -> None:
-    sizes = (m, n, k, batches, shares)
-    operands = ((a, m, k, a_batch, a_lead), (b, k, n, b_batch, b_lead))
+    sizes = (m, n, k, batches, shares, conv)
+    operands = ((a, m, k, a_batch, a_lead, conv), (b, k, n, b_batch, b_lead, conv))
     outputs = (out, partials, bias, a_scale, b_scale)
     LOADER_PLANES: tl.constexpr = WALK.loader_planes
     LOADER_REGISTERS: tl.constexpr = WALK.loader_registers

@@ -8,8 +8,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from cubek.kernels.gpu.gluon import primitives as hw
-from cubek.kernels.gpu.gluon.layouts import blocked, buffer_layout, buffer_shape, sums_layout
-from cubek.kernels.gpu.jit.epilogue import finish, output_tile, write_stage
+from cubek.kernels.gpu.gluon.layouts import (
+    blocked,
+    buffer_layout,
+    buffer_shape,
+    store_layout,
+    sums_layout,
+)
+from cubek.kernels.gpu.jit.epilogue import finish_stage, output_tile, write_stage
 from cubek.kernels.gpu.jit.loaders import address_tile, box_corner
 
 
@@ -59,13 +65,8 @@ def _request_tile(
 ) -> tl.tensor:
     batch, row, col = corner
     if FORM.transport == "tma":
-        matrix, line, start = box_corner(operand, batch, row, col, FORM)
-        if FORM.batched:
-            hw.copy_box(
-                operand[0], [matrix, line, start], full.index(slot), buffers.index(slot), wanted
-            )
-        else:
-            hw.copy_box(operand[0], [line, start], full.index(slot), buffers.index(slot), wanted)
+        coordinates = box_corner(operand, batch, row, col, FORM)
+        hw.copy_box(operand[0], coordinates, full.index(slot), buffers.index(slot), wanted)
         tile = slot
     else:
         lines, along = index_vectors(buffers.shape[1], buffers.shape[2], blocked(FORM.threads))
@@ -111,9 +112,11 @@ def zero_sums(WORK: tl.constexpr, WALK: tl.constexpr) -> tl.tensor:
 
 @gluon.jit
 def _tile(buffers: tl.tensor, slot: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    LINES: tl.constexpr = FORM.lines
+    RUN: tl.constexpr = FORM.run
     tile = buffers.index(slot % FORM.buffers)
-    if len(tile.shape) == 3:
-        tile = tile.reshape([tile.shape[1], tile.shape[2]])
+    if len(tile.shape) > 2:
+        tile = tile.reshape([LINES, RUN])
     if FORM.layout == "col":
         tile = tile.permute([1, 0])
     return tile
@@ -159,12 +162,12 @@ def write(
     WALK: tl.constexpr,
     OUT: tl.constexpr,
 ) -> None:
-    LAYOUT: tl.constexpr = blocked(OUT.threads)
+    LAYOUT: tl.constexpr = store_layout(OUT)
     rows, cols = index_vectors(sums.shape[0], sums.shape[1], LAYOUT)
     if OUT.target == "direct":
         # Finished where they lie, half as many bytes need to change layout.
         own_rows, own_cols = index_vectors(sums.shape[0], sums.shape[1], sums_layout(WALK))
-        values = finish(sums, outputs, place[1] + own_rows, place[2] + own_cols, sizes, OUT)
+        values = finish_stage(sums, outputs, place, sizes, own_rows, own_cols, OUT)
         pointers, mask = output_tile(outputs[0], place, sizes, rows, cols, OUT)
         tl.store(pointers, gl.convert_layout(values, LAYOUT), mask)
     else:

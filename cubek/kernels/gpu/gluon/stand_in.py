@@ -66,7 +66,8 @@ class _View:
         return _View(self.buffer, self.shape[::-1], not self.transposed)
 
     def contents(self) -> Any:
-        tile = tl.reshape(self.buffer.begin_read(), tuple(self.buffer.shape[-2:]))
+        stored = self.shape[::-1] if self.transposed else self.shape
+        tile = tl.reshape(self.buffer.begin_read(), tuple(stored))
         return tl.trans(tile) if self.transposed else tile
 
     def load(self, layout: object) -> Any:

@@ -8,6 +8,17 @@ import triton.language as tl
 
 from cubek.kernels.gpu.jit.loaders import tile_pointers
 from cubek.kernels.gpu.jit.placement import count_stages, position, stream_run, stream_slot
+from cubek.kernels.gpu.jit.scatter import scatter_tile
+
+
+@triton.jit
+def stage_indices(WORK: tl.constexpr, OUT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Rows and columns. With nothing else to go by, the compiler lays lanes along the last axis."""
+    if OUT.transposed:
+        indices = tl.arange(0, WORK.block_m)[None, :], tl.arange(0, WORK.block_n)[:, None]
+    else:
+        indices = tl.arange(0, WORK.block_m)[:, None], tl.arange(0, WORK.block_n)[None, :]
+    return indices
 
 
 @triton.jit
@@ -40,6 +51,25 @@ def finish(
 
 
 @triton.jit
+def finish_stage(
+    sums: tl.tensor,
+    outputs: tl.tuple,
+    place: tl.tuple,
+    sizes: tl.tuple,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    OUT: tl.constexpr,
+) -> tl.tensor:
+    batch, row, col, _ = place
+    if OUT.kind == "pixels":  # each group has biases of its own
+        col += batch * sizes[1]
+        extents = (sizes[0], (batch + 1) * sizes[1])
+    else:
+        extents = (sizes[0], sizes[1])
+    return finish(sums, outputs, row + rows, col + cols, extents, OUT)
+
+
+@triton.jit
 def output_tile(
     base: tl.tensor,
     place: tl.tuple,
@@ -48,10 +78,24 @@ def output_tile(
     cols: tl.tensor,
     OUT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    batch, row, col, _ = place
-    matrix = base + batch.to(tl.int64) * sizes[0] * sizes[1]
-    mask = (rows < sizes[0] - row) & (cols < sizes[1] - col)
-    return tile_pointers(matrix, row, col, sizes[1], rows, cols, OUT.wide), mask
+    if OUT.kind == "matrix":
+        batch, row, col, _ = place
+        matrix = base + batch.to(tl.int64) * sizes[0] * sizes[1]
+        mask = (rows < sizes[0] - row) & (cols < sizes[1] - col)
+        pointers = tile_pointers(matrix, row, col, sizes[1], rows, cols, OUT.wide)
+    else:
+        pointers, mask = scatter_tile(base, place, sizes[5], rows, cols, OUT)
+    return pointers, mask
+
+
+@triton.jit
+def _output_elements(sizes: tl.tuple, OUT: tl.constexpr) -> tl.tensor:
+    if OUT.kind == "matrix":
+        elements = sizes[3].to(tl.int64) * sizes[0] * sizes[1]
+    else:
+        out = sizes[5].out
+        elements = out.images.to(tl.int64) * out.channels * out.pixels.size
+    return elements
 
 
 @triton.jit
@@ -65,13 +109,18 @@ def store_finished(
     OUT: tl.constexpr,
 ) -> None:
     pointers, mask = output_tile(outputs[0], place, sizes, rows, cols, OUT)
-    tl.store(pointers, finish(sums, outputs, place[1] + rows, place[2] + cols, sizes, OUT), mask)
+    tl.store(pointers, finish_stage(sums, outputs, place, sizes, rows, cols, OUT), mask)
 
 
 @triton.jit
-def _slot(partials: tl.tensor, slot: tl.tensor, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
-    corner = partials + slot.to(tl.int64) * (rows.shape[0] * cols.shape[1])
-    return corner + (rows * cols.shape[1] + cols)
+def _slot(
+    partials: tl.tensor, slot: tl.tensor, rows: tl.tensor, cols: tl.tensor, OUT: tl.constexpr
+) -> tl.tensor:
+    if OUT.transposed:
+        offsets = cols * rows.numel + rows
+    else:
+        offsets = rows * cols.numel + cols
+    return partials + slot.to(tl.int64) * offsets.numel + offsets
 
 
 @triton.jit
@@ -84,19 +133,19 @@ def write_stage(
     cols: tl.tensor,
     OUT: tl.constexpr,
 ) -> None:
-    """`rows` and `cols` count from the stage's corner, as a column and as a row."""
+    """`rows` and `cols` count from the stage's corner, and broadcast to the shape of `sums`."""
     if OUT.target == "direct":
         store_finished(sums, outputs, place, sizes, rows, cols, OUT)
     elif OUT.target == "stream_k":
         if place[3] < 0:
             store_finished(sums, outputs, place, sizes, rows, cols, OUT)
         else:
-            tl.store(_slot(outputs[1], place[3], rows, cols), sums, rows < sizes[0] - place[1])
+            tl.store(_slot(outputs[1], place[3], rows, cols, OUT), sums, rows < sizes[0] - place[1])
     elif OUT.target == "atomic":
         pointers, mask = output_tile(outputs[1], place, sizes, rows, cols, OUT)
         tl.atomic_add(pointers, sums, mask, sem="relaxed")
     else:
-        copy = outputs[1] + place[3].to(tl.int64) * sizes[3] * sizes[0] * sizes[1]
+        copy = outputs[1] + place[3].to(tl.int64) * _output_elements(sizes, OUT)
         pointers, mask = output_tile(copy, place, sizes, rows, cols, OUT)
         tl.store(pointers, sums, mask)
 
@@ -126,7 +175,11 @@ def reduce_kernel(
         pointers += size
         sums += tl.load(pointers, mask, 0)
     outputs = (out, partials, bias, a_scale, b_scale)
-    tl.store(out + offsets, finish(sums, outputs, offsets // n % m, offsets % n, (m, n), OUT), mask)
+    if OUT.transposed:
+        values = finish(sums, outputs, offsets % m, offsets // m % n, (m, n), OUT)
+    else:
+        values = finish(sums, outputs, offsets // n % m, offsets % n, (m, n), OUT)
+    tl.store(out + offsets, values, mask)
 
 
 @triton.jit
@@ -141,11 +194,12 @@ def stream_fixup_kernel(
     k: tl.tensor,
     batches: tl.tensor,
     shares: tl.tensor,
+    conv: tl.tuple,
     WORK: tl.constexpr,
     OUT: tl.constexpr,
 ) -> None:
     """Finish the stages that stream-K cut, adding their parts in the order of their cubes."""
-    sizes = (m, n, k, batches, shares)
+    sizes = (m, n, k, batches, shares, conv)
     down, across, steps = count_stages(sizes, WORK)
     each, _ = stream_run(sizes, WORK)
     start = tl.program_id(0) * steps
@@ -154,10 +208,9 @@ def stream_fixup_kernel(
     if first < last:
         x, y, z = position(tl.program_id(0), down, across, WORK)
         place = (z, x * WORK.block_m, y * WORK.block_n, z)
-        rows = tl.arange(0, WORK.block_m)[:, None]
-        cols = tl.arange(0, WORK.block_n)[None, :]
-        sums = tl.zeros((rows.shape[0], cols.shape[1]), partials.dtype.element_ty)
+        rows, cols = stage_indices(WORK, OUT)
+        sums = tl.zeros((rows + cols).shape, partials.dtype.element_ty)
         for cube in range(first, last + 1):
             slot = stream_slot(cube, cube * each - start)
-            sums += tl.load(_slot(partials, slot, rows, cols), rows < m - place[1], 0)
+            sums += tl.load(_slot(partials, slot, rows, cols, OUT), rows < m - place[1], 0)
         store_finished(sums, (out, partials, bias, a_scale, b_scale), place, sizes, rows, cols, OUT)

@@ -1,11 +1,18 @@
 """Bringing one tile of a matrix in from global memory. Elements past an edge read as zero.
 
-An `operand` is (pointer or descriptor, rows, columns, batch stride, lead). The caller of a piece
-that takes index vectors makes them, since Gluon's carry a layout.
+An `operand` is (pointer or descriptor, rows, columns, batch stride, lead, a convolution's sizes).
+The caller of a piece that takes index vectors makes them, since Gluon's carry a layout.
 """
 
 import triton
 import triton.language as tl
+
+from cubek.kernels.gpu.jit.gather import (
+    address_filters,
+    address_windows,
+    filter_corner,
+    window_corner,
+)
 
 
 @triton.jit
@@ -25,7 +32,7 @@ def tile_pointers(
 
 
 @triton.jit
-def address_tile(
+def _address_matrix(
     operand: tl.tuple,
     batch: tl.tensor,
     row: tl.tensor,
@@ -34,8 +41,7 @@ def address_tile(
     cols: tl.tensor,
     FORM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers and a mask, in the shape that `rows` and `cols` broadcast to."""
-    source, row_count, col_count, batch_stride, lead = operand
+    source, row_count, col_count, batch_stride, lead, _ = operand
     matrix = source + batch.to(tl.int64) * batch_stride
     if FORM.layout == "row":
         pointers = tile_pointers(matrix, row, col, lead, rows, cols, FORM.wide)
@@ -51,14 +57,42 @@ def address_tile(
 
 
 @triton.jit
+def address_tile(
+    operand: tl.tuple,
+    batch: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    FORM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers and a mask, in the shape that `rows` and `cols` broadcast to."""
+    if FORM.kind == "windows":
+        pointers, mask = address_windows(operand, batch, row, col, rows, cols, FORM)
+    elif FORM.kind == "filters":
+        pointers, mask = address_filters(operand, batch, row, col, rows, cols, FORM)
+    else:
+        pointers, mask = _address_matrix(operand, batch, row, col, rows, cols, FORM)
+    return pointers, mask
+
+
+@triton.jit
 def box_corner(
     operand: tl.tuple, batch: tl.tensor, row: tl.tensor, col: tl.tensor, FORM: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> tl.tuple:
     """A tile's coordinates in a descriptor, which describes memory."""
     if FORM.layout == "col":
         row, col = col, row
-    # A repeated matrix has a descriptor of one batch.
-    return tl.where(operand[3] == 0, 0, batch), row, col
+    if FORM.kind == "windows":
+        corner = window_corner(operand[5], batch, row, col, FORM)
+    elif FORM.kind == "filters":
+        corner = filter_corner(operand[5], batch, row, col, FORM)
+    elif FORM.batched:
+        # A repeated matrix has a descriptor of one batch.
+        corner = (tl.where(operand[3] == 0, 0, batch), row, col)
+    else:
+        corner = (row, col)
+    return corner
 
 
 @triton.jit
@@ -68,12 +102,11 @@ def load_tile(
     row = tl.cast(row, tl.int32)
     col = tl.cast(col, tl.int32)
     if FORM.transport == "tma":
-        matrix, line, start = box_corner(operand, batch, row, col, FORM)
-        if FORM.batched:
-            tile = operand[0].load([matrix, line, start])
-            tile = tl.reshape(tile, (tile.shape[1], tile.shape[2]))
-        else:
-            tile = operand[0].load([line, start])
+        LINES: tl.constexpr = FORM.lines
+        RUN: tl.constexpr = FORM.run
+        tile = operand[0].load(box_corner(operand, batch, row, col, FORM))
+        if len(tile.shape) > 2:
+            tile = tl.reshape(tile, (LINES, RUN))
         if FORM.layout == "col":
             tile = tl.trans(tile)
     else:

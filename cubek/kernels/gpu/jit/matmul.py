@@ -1,9 +1,13 @@
-"""The matmul kernel that leaves layouts to the compiler: placement, loaders, product, epilogue."""
+"""The kernel that leaves layouts to the compiler: placement, loaders, product, epilogue.
+
+A convolution is the same kernel, with forms that choose other loaders and another way to write.
+"""
 
 import triton
 import triton.language as tl
 
-from cubek.kernels.gpu.jit.epilogue import write_stage
+from cubek.kernels.gpu.jit.depthwise import depthwise_walk
+from cubek.kernels.gpu.jit.epilogue import stage_indices, write_stage
 from cubek.kernels.gpu.jit.loaders import load_tile
 from cubek.kernels.gpu.jit.placement import work_item, work_items
 from cubek.kernels.gpu.jit.product import multiply, total_sums, zero_sums
@@ -68,20 +72,25 @@ def matmul_kernel(
     a_lead: tl.tensor,
     b_batch: tl.tensor,
     b_lead: tl.tensor,
+    conv: tl.tuple,
     WORK: tl.constexpr,
     LHS: tl.constexpr,
     RHS: tl.constexpr,
     WALK: tl.constexpr,
     OUT: tl.constexpr,
 ) -> None:
-    sizes = (m, n, k, batches, shares)
-    operands = ((a, m, k, a_batch, a_lead), (b, k, n, b_batch, b_lead))
+    sizes = (m, n, k, batches, shares, conv)
+    operands = ((a, m, k, a_batch, a_lead, conv), (b, k, n, b_batch, b_lead, conv))
     outputs = (out, partials, bias, a_scale, b_scale)
     begin, end, stride = work_items(sizes, WORK)
     # Flattened, a persistent cube loads its next stage while it writes this one.
     for item in tl.range(begin, end, stride, flatten=WORK.schedule == "persistent"):
         place, first, last = work_item(item, sizes, WORK)
-        sums = walk(operands, place, first, last, WORK, LHS, RHS, WALK)
-        rows = tl.arange(0, WORK.block_m)[:, None]
-        cols = tl.arange(0, WORK.block_n)[None, :]
+        if WALK.product == "depthwise":
+            sums = depthwise_walk(operands, place, first, last, WORK, LHS, RHS, WALK)
+        else:
+            sums = walk(operands, place, first, last, WORK, LHS, RHS, WALK)
+        if OUT.transposed:
+            sums = tl.trans(sums)
+        rows, cols = stage_indices(WORK, OUT)
         write_stage(sums, outputs, place, sizes, rows, cols, OUT)

@@ -1,10 +1,13 @@
 """What a cube works on: `cubek.core.mapping` and the schedules, on the device.
 
-`sizes` is (m, n, k, batches, shares): the splits of K, or under stream-K the cubes.
+`sizes` is (m, n, k, batches, shares, a convolution's sizes). The shares are the splits of K, or
+under stream-K the cubes.
 """
 
 import triton
 import triton.language as tl
+
+from cubek.kernels.gpu.jit.window import phase_depth
 
 
 @triton.jit
@@ -112,6 +115,7 @@ def _tiled_item(item: tl.tensor, sizes: tl.tuple, WORK: tl.constexpr) -> tl.tupl
         inside = (x < down) & (y < across) & (z < sizes[3])
         x = tl.where(inside, x, down)
         y = tl.where(inside, y, 0)
+        z = tl.where(inside, z, 0)
         last = tl.where(inside, last, first)
     return x, y, z, part, first, last
 
@@ -137,6 +141,10 @@ def work_item(item: tl.tensor, sizes: tl.tuple, WORK: tl.constexpr) -> tl.tuple:
             first = tl.maximum(start, 0)
             last = tl.minimum(start + each, steps)
             part = tl.where(last - first == steps, -1, stream_slot(tl.program_id(0), start))
+    WINDOW: tl.constexpr = WORK.window
+    if WINDOW.rank > 0:
+        own_steps = tl.cdiv(phase_depth(z, sizes[5], WINDOW), WORK.block_k)
+        last = tl.maximum(first, tl.minimum(last, own_steps))
     return (z, x * WORK.block_m, y * WORK.block_n, part), first, last
 
 

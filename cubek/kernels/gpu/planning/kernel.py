@@ -13,6 +13,7 @@ from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import CubePlanes, KernelEstimate, Microkernel
 from cubek.core.tiling import GlobalPartition, Size, TilingScheme, ceil_div
 from cubek.core.vectorization import Vectorization
+from cubek.kernels.gpu.planning.lowering import Lowering
 from cubek.kernels.gpu.planning.strategy import Strategy, Transport
 
 PLANE_COUNTS = (1, 2, 4, 8, 16)
@@ -30,6 +31,7 @@ class Task:
 
     strategy: Strategy
     problem: MatmulProblem
+    lowering: Lowering | None = None  # of the convolution that `problem` stands for
 
     @property
     def allows_matrix_unit(self) -> bool:
@@ -110,9 +112,11 @@ class GpuKernel(Microkernel[Task, BlockSettings]):
         problem = self.task.problem
         size = problem.element_bytes
         vectorization = Vectorization(("a", "b", "out"), FULL_ALIGN_BYTES // size)
-        vectorization.divides("a", problem.a_align_bytes // size)
-        vectorization.divides("b", problem.b_align_bytes // size)
-        vectorization.divides("out", problem.n)
+        runs = (problem.a_align_bytes // size, problem.b_align_bytes // size, problem.n)
+        if self.task.lowering:
+            runs = self.task.lowering.vectors
+        for operand, run in zip(("a", "b", "out"), runs, strict=True):
+            vectorization.divides(operand, run)
         vectorization.divides("out", FULL_ALIGN_BYTES // DTYPE_BYTES[problem.out_dtype])
         self.vectorize(self.block, vectorization)
         return vectorization

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
+from typing import ClassVar
 
 from cubek.core.blueprint import Blueprint, Requirements, Schedule
 from cubek.core.errors import Cause, Refusal
@@ -11,7 +12,7 @@ from cubek.core.hardware import Hardware
 from cubek.core.mapping import CountPlan, CubeOrder, OrderKind, PlanKind
 from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import KernelEstimate
-from cubek.core.routine import Candidate, Routine
+from cubek.core.routine import Candidate, Op, Routine
 from cubek.core.tiling import GlobalPartition, Size, ceil_div
 from cubek.kernels.gpu.planning import cost
 from cubek.kernels.gpu.planning.direct import DirectMatmul
@@ -24,7 +25,6 @@ from cubek.kernels.gpu.planning.strategy import STRATEGIES, Buffering, Product, 
 MAX_SPLITS = 256
 MAX_PLACEMENT = 1024  # for a swizzle's width and a global partition's sides
 
-_SPLITS = (2, 4, 8, 16, 32, 64)
 _SPLITS_OFFERED = 2
 _MIN_STEPS_PER_SHARE = 2
 _FULL_WAVES = 0.9  # a share of the last wave above which stream-K has nothing to win
@@ -53,8 +53,8 @@ class Placement:
 _PLAIN = Placement()
 
 
-class GpuMatmul(Routine[MatmulProblem, GpuKernel]):
-    op = "matmul"
+class GpuRoutine(Routine[Op, GpuKernel]):
+    splits: ClassVar[tuple[int, ...]] = (2, 4, 8, 16, 32, 64)
 
     def __init__(self, strategy: Strategy) -> None:
         self.strategy = strategy
@@ -73,13 +73,10 @@ class GpuMatmul(Routine[MatmulProblem, GpuKernel]):
             strategy.buffering != Buffering.SIMPLE and strategy.transport != Transport.SYNC
         )
 
-    def item(self, problem: MatmulProblem) -> Task:
-        return Task(self.strategy, problem)
-
-    def device_refusal(self, hardware: Hardware, problem: MatmulProblem) -> Refusal | None:
+    def device_refusal(self, hardware: Hardware, problem: Op) -> Refusal | None:
         item, group = self.item(problem), group_instruction(hardware)
         features = self._features + (matrix_feature(item),) * (problem.element_bytes == 1)
-        if refusal := Requirements(features=features).refusal(problem, hardware):
+        if refusal := Requirements(features=features).device_refusal(hardware):
             return refusal
         if self.strategy.product == Product.CMMA and group is None:
             twin = self.name.removesuffix("cmma") + "mma"
@@ -91,11 +88,9 @@ class GpuMatmul(Routine[MatmulProblem, GpuKernel]):
             return Refusal(
                 Cause.FEATURE, f"it is written for wgmma, and {hardware.name} has {group}"
             )
-        return Requirements(align_bytes=item.align_bytes).refusal(problem, hardware)
+        return Requirements(align_bytes=item.align_bytes).refusal(item.problem, hardware)
 
-    def place(
-        self, hardware: Hardware, problem: MatmulProblem, kernel: GpuKernel
-    ) -> Iterator[Candidate]:
+    def place(self, hardware: Hardware, problem: Op, kernel: GpuKernel) -> Iterator[Candidate]:
         counts = self.count(hardware, kernel, _PLAIN)
         if counts.shared_bytes > hardware.shared_bytes or cost.spills(hardware, counts):
             return
@@ -110,7 +105,7 @@ class GpuMatmul(Routine[MatmulProblem, GpuKernel]):
         resident = cost.resident_cubes(hardware, plain)
         useful = [
             splits
-            for splits in _SPLITS
+            for splits in self.splits
             if cubes * splits <= sms * max(2, resident)
             and plain.steps >= splits * _MIN_STEPS_PER_SHARE
         ]
@@ -133,9 +128,7 @@ class GpuMatmul(Routine[MatmulProblem, GpuKernel]):
         if enough and cubes / sms / ceil_div(cubes, sms) < _FULL_WAVES and cubes > sms // 4:
             yield Placement(schedule=Schedule.STREAM_K, cubes_per_sm=each)
 
-    def _adopt(
-        self, hardware: Hardware, problem: MatmulProblem, blueprint: Blueprint
-    ) -> Candidate | Refusal:
+    def _adopt(self, hardware: Hardware, problem: Op, blueprint: Blueprint) -> Candidate | Refusal:
         if blueprint.tiling is None:
             return refuse("needs a tiling")
         kernel = self.microkernel.read(hardware, self.item(problem), blueprint)
@@ -210,10 +203,8 @@ class GpuMatmul(Routine[MatmulProblem, GpuKernel]):
         counts: KernelEstimate | None = None,
     ) -> Candidate:
         counts = counts or self.count(hardware, kernel, placement)
-        item, instruction = kernel.task, kernel.instruction
-        problem, on_tensor_cores = item.problem, instruction != "unit"
-        needs, group = kernel.needs, (instruction,) * (instruction in GROUP_INSTRUCTIONS)
         blueprint = Blueprint(
+            op=self.op,
             strategy=self.name,
             tiling=kernel.tiling(placement.global_partition),
             order=placement.order,
@@ -225,18 +216,30 @@ class GpuMatmul(Routine[MatmulProblem, GpuKernel]):
             cubes_per_sm=placement.cubes_per_sm,
             compiler_picks=kernel.COMPILER_PICKS,
             knobs=kernel.knobs,
-            requires=replace(
-                needs,
-                device_kind="gpu",
-                features=self._features + needs.features + group,
-                dtype=problem.dtype,
-                precision="tf32" if problem.dtype == "fp32" and on_tensor_cores else None,
-                align_bytes=max(item.align_bytes, needs.align_bytes),
-                shared_bytes=counts.shared_bytes,
-                threads=kernel.threads,
-            ),
+            requires=self.requirements(kernel, counts.shared_bytes),
         )
-        return Candidate(blueprint, cost.time_us(hardware, problem, counts))
+        return Candidate(blueprint, cost.time_us(hardware, kernel.task.problem, counts))
+
+    def requirements(self, kernel: GpuKernel, shared_bytes: int) -> Requirements:
+        item, instruction, needs = kernel.task, kernel.instruction, kernel.needs
+        dtype, group = item.problem.dtype, (instruction,) * (instruction in GROUP_INSTRUCTIONS)
+        return replace(
+            needs,
+            device_kind="gpu",
+            features=self._features + needs.features + group,
+            dtype=dtype,
+            precision="tf32" if dtype == "fp32" and instruction != "unit" else None,
+            align_bytes=max(item.align_bytes, needs.align_bytes),
+            shared_bytes=shared_bytes,
+            threads=kernel.threads,
+        )
+
+
+class GpuMatmul(GpuRoutine[MatmulProblem]):
+    op = "matmul"
+
+    def item(self, problem: MatmulProblem) -> Task:
+        return Task(self.strategy, problem)
 
 
 GPU_ROUTINES = {name: GpuMatmul(strategy) for name, strategy in STRATEGIES.items()}

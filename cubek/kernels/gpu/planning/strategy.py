@@ -37,6 +37,7 @@ class Product(StrEnum):
     LANE_SUMS = "lane_sums"  # lanes along K, summed once at the end
     COLUMNS = "columns"  # lanes along N, each walking K
     ELEMENTS = "elements"  # a thread for each output
+    DEPTHWISE = "depthwise"  # each channel meets only its own filters
 
 
 @dataclass(frozen=True)
@@ -120,4 +121,33 @@ STRATEGIES = {
         ),
         Strategy("matmul_naive", Buffering.SIMPLE, Transport.SYNC, Product.ELEMENTS),
     )
+}
+
+# CubeK's convolution algorithms, each with the matmul whose buffering and loading it has.
+CONV_ALGORITHMS = {
+    "specialized_tma": "specialized_tma",
+    "specialized_async_cyclic": "specialized_cyclic",
+    "specialized_async_strided": "specialized_strided",
+    "simple_async_tma": "simple_tma",
+    "simple_async_cyclic": "simple_async_cyclic",
+    "simple_async_strided": "simple_async_strided",
+    "simple_sync_cyclic": "simple_cyclic",
+    "simple_sync_strided": "simple_strided",
+    "simple_sync_tilewise": "simple_tilewise",
+}
+_CONV_TWINS = {
+    "conv_pipelined": "matmul_pipelined",
+    "conv_double_tma_cmma": "matmul_double_tma_cmma",
+    **{
+        f"{algorithm}_{product}": f"matmul_{twin}_{product}"
+        for algorithm, twin in CONV_ALGORITHMS.items()
+        for product in _INSTRUCTIONS
+    },
+    "conv_unit": "matmul_simple_unit",
+}
+CONV_STRATEGIES = {
+    **{name: replace(STRATEGIES[twin], name=name) for name, twin in _CONV_TWINS.items()},
+    "conv_depthwise": Strategy(
+        "conv_depthwise", Buffering.SIMPLE, Transport.SYNC, Product.DEPTHWISE
+    ),
 }

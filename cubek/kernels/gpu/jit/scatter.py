@@ -1,0 +1,76 @@
+"""Where a stage of a convolution's product lies in the tensor that the pass writes."""
+
+import triton
+import triton.language as tl
+
+from cubek.kernels.gpu.jit.window import axis_form, divide, peel_phase, tensor_offsets
+
+
+@triton.jit
+def _peel_position(
+    batch: tl.tensor, index: tl.tensor, within: tl.tensor, sizes: tl.tuple, AXIS: tl.constexpr
+) -> tl.tuple:
+    """`index` counts boxes, and `within` the pixels of one. Without TMA a box is one pixel."""
+    index, position = divide(index, sizes.grid, 1)
+    if AXIS.box > 1:
+        position = position * AXIS.box + within % AXIS.box
+        within = within // AXIS.box
+    if AXIS.is_phased:
+        batch, phase, _, _ = peel_phase(batch, sizes, AXIS)
+        position = position * AXIS.stride + phase
+    return batch, index, within, position
+
+
+@triton.jit
+def _scattered_pixels(
+    batch: tl.tensor, row: tl.tensor, rows: tl.tensor, conv: tl.tuple, WINDOW: tl.constexpr
+) -> tl.tuple:
+    """(Group, image, pixel, mask) of rows that run through boxes, or through one phase."""
+    RANK: tl.constexpr = WINDOW.rank
+    if WINDOW.box_images > 0:
+        index = row // rows.numel
+    else:
+        index = row + rows
+    within = rows
+    mask = rows >= 0
+    pixel = 0
+    stride = 1
+    for axis in tl.static_range(RANK):
+        sizes = conv.axes[axis]
+        batch, index, within, position = _peel_position(
+            batch, index, within, sizes, axis_form(WINDOW, axis)
+        )
+        mask = mask & (position < sizes.target)
+        pixel = pixel + position * stride
+        stride *= sizes.target
+    if WINDOW.box_images > 0:
+        index = index * WINDOW.box_images + within
+    return batch, index, pixel, mask & (index < conv.out.images)
+
+
+@triton.jit
+def scatter_tile(
+    base: tl.tensor,
+    place: tl.tuple,
+    conv: tl.tuple,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    OUT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    batch, row, col, _ = place
+    WINDOW: tl.constexpr = OUT.window
+    VECTOR: tl.constexpr = OUT.vector
+    out = conv.out
+    if OUT.kind == "filters":  # a weight's images are its filters, and its pixels are taps
+        image = batch * conv.filters + row + rows
+        pixel, channel = divide(col + cols, conv.channels, VECTOR)
+        mask = (rows < conv.filters - row) & (pixel < out.pixels.size) & (channel < out.channels)
+    else:
+        if WINDOW.rank > 0:
+            batch, image, pixel, mask = _scattered_pixels(batch, row, rows, conv, WINDOW)
+        else:
+            image, pixel = divide(row + rows, out.pixels, VECTOR if OUT.transposed else 1)
+            mask = image < out.images
+        channel = batch * out.group_channels + col + cols
+        mask = mask & (cols < out.group_channels - col)
+    return base + tensor_offsets(out, image, pixel, channel, OUT), mask
