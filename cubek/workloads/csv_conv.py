@@ -54,7 +54,7 @@ def fold_size_columns(fields: dict[str, Any]) -> None:
 def _all_of(names: list[str], sizes: dict[str, int]) -> list[int]:
     if missing := [name for name in names if name not in sizes]:
         raise InputError(
-            f"no value for {', '.join(missing)}; give each of {', '.join(names)}, separated as "
-            "in the header, or start the line with # to skip it"
+            f"no value for {', '.join(missing)}; give every size, separated as in the header, "
+            "or start the line with # to skip it"
         )
     return [sizes[name] for name in names]

@@ -6,8 +6,9 @@ import reprlib
 from cubek.core.errors import InputError
 
 _MAX_DIGITS = 18  # fits a database's 64-bit integer
+# Groups are tried first, or 4,000 would be 4 with three decimals.
 _GROUPED = re.compile(
-    r"\+?(?P<digits>[0-9]+|[1-9][0-9]{0,2}(?P<mark>[,.'\u2019_\s])[0-9]{3}(?:(?P=mark)[0-9]{3})*)"
+    r"\+?(?P<digits>[1-9][0-9]{0,2}(?P<mark>[,.'\u2019_\s])[0-9]{3}(?:(?P=mark)[0-9]{3})*|[0-9]+)"
     r"(?:(?!(?P=mark))[.,]0*)?"
 )
 _SCIENTIFIC = re.compile(r"([1-9])(?:[.,]([0-9]+))?[eE]\+?([0-9]{1,2})")

@@ -57,6 +57,11 @@ def test_a_file_as_saved_or_typed_reads_as_the_clean_one(read, form):
     assert read(SAME_AS_CLEAN[form]) == WORKS
 
 
+@pytest.mark.parametrize("text", ["4,000", "4 000", "4,000.0", "4000,000", "4.000,0"])
+def test_round_thousands_keep_their_zeros(read, text):
+    assert read(f'm,n,k\n"{text}",2,"{text}"') == [Work(MatmulProblem(4000, 2, 4000))]
+
+
 def test_every_column_is_read(read):
     works = read(
         "Name,B,m,n,k,a_layout,B Layout,align_bytes,precision,out_dtype,epilogue,Count\n"
