@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cubek import MatmulProblem, Table
+from cubek import ConvProblem, MatmulProblem, Table
 from cubek.core.blueprint import Requirements
 from cubek.core.routine import Candidate, gather
 from cubek.kernels.cpu.routine import CPU_ROUTINES
@@ -96,3 +96,41 @@ def test_a_borrowed_blueprint_is_one_that_its_own_routine_accepts(hardware, rout
                     forced = by_name[hit.blueprint.strategy].force(hardware, call, hit.blueprint)
                     assert isinstance(forced, Candidate), f"{hit.blueprint} on {call}: {forced}"
     assert matches["nearest"] > 200
+
+
+def any_conv(rng, each_group, taps, fields):
+    """One of a family: `each_group` input channels in a group, or all of them for None."""
+    channels, outputs = rng.choices([4, 6, 64, 200], k=2)
+    groups = channels // each_group if each_group else 1
+    return ConvProblem(
+        (rng.choice([1, 3, 256]), channels, *rng.choices([3, 7, 56, 1000], k=2)),
+        (groups * rng.choice([1, 2]) if each_group else outputs, channels // groups, taps, taps),
+        groups=groups,
+        padding=rng.choice([0, 0, 1, 4]),
+        **fields,
+    )
+
+
+@pytest.mark.parametrize(
+    ("hardware", "routines", "fields"),
+    [
+        (CPU, CPU_ROUTINES, {}),
+        (CPU, CPU_ROUTINES, {"layout": "channels_last"}),
+    ],
+    ids=["cpu", "cpu-last"],
+)
+def test_a_borrowed_conv_blueprint_is_one_that_its_own_routine_accepts(hardware, routines, fields):
+    by_name = {routine.name: routine for routine in routines if routine.op == "conv"}
+    rng, matches = random.Random(0), Counter()
+    for family in ((None, 1), (None, 3), (1, 3), (2, 3)):
+        tuned = any_conv(rng, *family, fields)
+        for offered in rng.choices(gather(by_name.values(), hardware, tuned).candidates, k=10):
+            entry = result(tuned, finalist(offered.blueprint), device=hardware.id, no_vendor=True)
+            table = Table([hardware], [entry])
+            for call in (any_conv(rng, *family, fields) for _ in range(8)):
+                hit = table.lookup(call)
+                matches[hit.match] += 1
+                if not hit.blueprint.is_vendor:
+                    forced = by_name[hit.blueprint.strategy].force(hardware, call, hit.blueprint)
+                    assert isinstance(forced, Candidate), f"{hit.blueprint} on {call}: {forced}"
+    assert matches["nearest"] > 100
