@@ -153,3 +153,14 @@ def test_a_listed_candidate_is_run_as_it_is_and_only_for_its_operation(tmp_path)
     assert (run["strategy"], run["blueprint"]) == ("cpu_conv_forced", chosen["blueprint"])
     done = call("cubek-run matmul 8x8x8 --device cpu --blueprint", file)
     assert (done.status, "for conv, not for matmul" in done.err) == (2, True)
+
+
+@pytest.mark.torch
+@pytest.mark.triton
+@pytest.mark.usefixtures("single_threaded")
+def test_a_gpu_strategy_runs_a_gradient_in_the_interpreter():
+    spec = "input=1x8x4x5,weight=8x8x2x2,stride=2x1,pass=weight_grad"
+    options = "--device interpreter --dtype fp16 --strategy simple_sync_cyclic_cmma --json"
+    run = call(f"cubek-run conv {spec} {options}").json
+    assert (run["strategy"], run["problem"]["pass"]) == ("simple_sync_cyclic_cmma", "weight_grad")
+    assert 0 < run["error"] < 2**-11

@@ -13,9 +13,11 @@ from cubek.core.blueprint import Requirements
 from cubek.core.routine import Candidate, gather
 from cubek.kernels.cpu.routine import CPU_ROUTINES
 from cubek.kernels.gpu.catalogue import CATALOGUE
+from cubek.kernels.gpu.planning.conv_routine import GPU_CONV_ROUTINES
 from cubek.kernels.gpu.planning.routine import GPU_ROUTINES
 from tests.lookup.made_up import CPU, GPU, PROBLEM, blueprint, finalist, result
 
+GPU_CONVS = GPU_CONV_ROUTINES.values()
 SIZES = st.sampled_from([64, 65, 66, 68, 128, 200])
 PROBLEMS = st.builds(
     MatmulProblem, SIZES, SIZES, SIZES, st.just("fp16"), align_bytes=st.sampled_from([16, 8, 2])
@@ -114,10 +116,13 @@ def any_conv(rng, each_group, taps, fields):
 @pytest.mark.parametrize(
     ("hardware", "routines", "fields"),
     [
+        (CATALOGUE["h100"], GPU_CONVS, {"dtype": "fp16", "layout": "channels_last"}),
+        (CATALOGUE["a100"], GPU_CONVS, {"precision": "tf32", "pass_": "weight_grad"}),
+        (CATALOGUE["mi300x"], GPU_CONVS, {"pass_": "data_grad", "stride": 2}),
         (CPU, CPU_ROUTINES, {}),
         (CPU, CPU_ROUTINES, {"layout": "channels_last"}),
     ],
-    ids=["cpu", "cpu-last"],
+    ids=["h100", "a100", "mi300x", "cpu", "cpu-last"],
 )
 def test_a_borrowed_conv_blueprint_is_one_that_its_own_routine_accepts(hardware, routines, fields):
     by_name = {routine.name: routine for routine in routines if routine.op == "conv"}
