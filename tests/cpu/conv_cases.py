@@ -30,7 +30,7 @@ def small_tiles(isas) -> list[GatheringTile | DepthwiseTile]:
             GatheringTile(isa, 3, 2 * isa.lanes, along_k=False),
             GatheringTile(isa, 2, 3, along_k=True),
             DepthwiseTile(isa, 4, 2 * isa.lanes, across_channels=True),
-            DepthwiseTile(isa, isa.lanes, 3, across_channels=False),
+            DepthwiseTile(isa, 3 * isa.lanes, 1, across_channels=False),
         )
     ]
 

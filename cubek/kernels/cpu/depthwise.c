@@ -1,8 +1,9 @@
 // A convolution with one input channel in each group, computed directly. The build defines:
 //   LANES            floats in a vector
-//   MR, NR           positions along x, and channels, in the register tile
-//   ACROSS_CHANNELS  1: a vector holds neighbouring channels, which must lie side by side
-//                    0: a vector holds neighbouring positions, and MR is LANES
+//   ACROSS_CHANNELS  1: a vector holds neighbouring channels, which must lie side by side, and a
+//                       register tile is MR positions of a row by NR channels
+//                    0: a vector holds neighbouring positions of a row, and a tile is MR such
+//                       vectors of one channel
 //   FUSED            1: the plan's activation is applied
 //
 // Each thread owns some output rows of some channels. The call's `a` is the input and `b` the
@@ -34,6 +35,9 @@ INLINE i64 output_row(const struct plan *plan, struct row row) {
     i64 pixel = (row.z * plan->window.y.outputs + row.y) * plan->window.x.outputs;
     return row.image * plan->out_image + pixel * plan->out_pixel;
 }
+
+// Stops the compiler from keeping a pointer of its own, on the stack, for each vector of a tile.
+#define OPAQUE(pointer) __asm__("" : "+r"(pointer))
 
 // The slow ways in and out of a vector, which would swell every unrolled tile if inlined.
 OUTLINE vec load_spaced(const float *from, i64 step, lanes which) {
@@ -74,21 +78,34 @@ static float *arrange_weight(const struct plan *plan, const float *weight) {
     return arranged;
 }
 
-// One output row of the nth filter of every channel. Pointers are to channel 0.
+// Some taps along one axis, and how far apart they lie in the input and in the arranged weight.
+struct walk {
+    i64 count, input, weight;
+};
+
+// The tiles at one place in a row, of the nth filter of every channel. Pointers are to channel 0,
+// and to the first tap that reads no padding.
 struct strip {
     const float *input, *weight, *bias;
     float *out;
-    struct row row;
+    struct walk z, y, x;
 };
+
+// Keep to the taps along `axis` that are real for `output`. Weights lie `apart` along it.
+INLINE struct walk walk_along(struct strip *strip, const struct axis *axis, i64 output, i64 apart) {
+    struct taps taps = real_taps(axis, output);
+    strip->input += source(axis, output, taps.first) * axis->step;
+    strip->weight += taps.first * apart;
+    return (struct walk){taps.end - taps.first, axis->dilation * axis->step, apart};
+}
 
 // A tile of several positions reads no padding along x. One that is `ragged` is one vector wide,
 // and may have fewer than LANES channels left.
-INLINE void filter_tile(const struct plan *plan, const struct strip *strip, i64 x, i64 channel,
+INLINE void filter_tile(const struct plan *plan, const struct strip *strip, i64 channel,
                         const int positions, const int ragged) {
-    const struct window *window = &plan->window;
     const int vectors = ragged ? 1 : NV;
     const i64 left = plan->channels - channel, multiplier = plan->multiplier;
-    const i64 apart = window->x.stride * window->x.step;
+    const i64 apart = plan->window.x.stride * plan->window.x.step;
     const lanes which = ragged ? lanes_below(left) : ALL_LANES;
 #define LOAD(from) (ragged ? load_lanes((vec){0}, from, which) : load(from))
     vec sums[MR][NV];
@@ -100,24 +117,24 @@ INLINE void filter_tile(const struct plan *plan, const struct strip *strip, i64 
         }
     UNROLL for (int i = 1; i < positions; i++) UNROLL for (int v = 0; v < vectors; v++)
         sums[i][v] = sums[0][v];
-    const float *weight = strip->weight + channel;
-    for (i64 tap_z = 0; tap_z < window->z.taps; tap_z++)
-        for (i64 tap_y = 0; tap_y < window->y.taps; tap_y++) {
-            i64 start = source_row(window, strip->row, tap_z, tap_y);
-            for (i64 tap = 0; tap < window->x.taps; tap++, weight += plan->channels) {
-                i64 at = source(&window->x, x, tap);
-                if (start < 0 || (positions == 1 && !inside(&window->x, at))) continue;
-                const float *from = strip->input + start + at * window->x.step + channel;
+    for (i64 z = 0; z < strip->z.count; z++)
+        for (i64 y = 0; y < strip->y.count; y++) {
+            const float *from = strip->input + channel + z * strip->z.input + y * strip->y.input;
+            const float *weight =
+                strip->weight + channel + z * strip->z.weight + y * strip->y.weight;
+            for (i64 x = strip->x.count; x > 0; x--) {
+                OPAQUE(from);
                 UNROLL for (int v = 0; v < vectors; v++) {
                     vec factor = LOAD(weight + v * LANES);
                     UNROLL for (int i = 0; i < positions; i++)
                         sums[i][v] += factor * LOAD(from + i * apart + v * LANES);
                 }
+                from += strip->x.input, weight += strip->x.weight;
             }
         }
 #undef LOAD
     const i64 step = multiplier * plan->out_filter, pixel = plan->out_pixel;
-    float *to = strip->out + x * pixel + channel * step;
+    float *to = strip->out + channel * step;
     if (finishes_quickly(plan, step)) {
         UNROLL for (int i = 0; i < positions; i++) UNROLL for (int v = 0; v < vectors; v++)
             if (ragged) store_lanes(to + i * pixel, rectified(plan, sums[i][v]), which);
@@ -133,35 +150,43 @@ INLINE void filter_tile(const struct plan *plan, const struct strip *strip, i64 
                           plan->activation);
 }
 
-INLINE void filter_channels(const struct plan *plan, const struct strip *strip, i64 x, i64 channel,
+// `strip` is that of the whole row.
+INLINE void filter_channels(const struct plan *plan, struct strip strip, i64 x, i64 channel,
                             i64 end, const int positions) {
-    for (; channel + NR <= end; channel += NR) filter_tile(plan, strip, x, channel, positions, 0);
-    for (; channel < end; channel += LANES) filter_tile(plan, strip, x, channel, positions, 1);
+    strip.x = walk_along(&strip, &plan->window.x, x, plan->channels);
+    strip.out += x * plan->out_pixel;
+    for (; channel + NR <= end; channel += NR) filter_tile(plan, &strip, channel, positions, 0);
+    for (; channel < end; channel += LANES) filter_tile(plan, &strip, channel, positions, 1);
 }
 
 static void filter_rows(const struct plan *plan, const struct call *call, const float *arranged,
                         i64 top, i64 bottom, i64 first, i64 end) {
-    const struct axis *across = &plan->window.x;
+    const struct window *window = &plan->window;
+    const struct axis *across = &window->x;
+    const i64 line = across->taps * plan->channels;
     // The positions from `inner` to `outer` read no padding.
     i64 inner = ceil_div(across->padding, across->stride);
     i64 room = across->size - source(across, 0, across->taps - 1);
     i64 outer = min(across->outputs, ceil_div(max(room, 0), across->stride));
-    struct row row = row_at(&plan->window, top);
-    for (i64 index = top; index < bottom; index++, next_row(&plan->window, &row))
+    struct row row = row_at(window, top);
+    for (i64 index = top; index < bottom; index++, next_row(window, &row))
         for (i64 nth = 0; nth < plan->multiplier; nth++) {
             struct strip strip = {
-                call->a, arranged + nth * filter_taps(&plan->window) * plan->channels,
-                call->bias ? call->bias + nth : NULL,
-                call->c + output_row(plan, row) + nth * plan->out_filter, row,
+                .input = call->a + row.image * window->image_step,
+                .weight = arranged + nth * filter_taps(window) * plan->channels,
+                .bias = call->bias ? call->bias + nth : NULL,
+                .out = call->c + output_row(plan, row) + nth * plan->out_filter,
             };
+            strip.z = walk_along(&strip, &window->z, row.z, window->y.taps * line);
+            strip.y = walk_along(&strip, &window->y, row.y, line);
             for (i64 x = 0; x < across->outputs;) {
                 // The last tile steps back over finished positions, unless singles are cheaper.
                 if (x >= inner && outer - inner >= MR && (outer - x) * 3 > MR) {
                     x = min(x, outer - MR);
-                    filter_channels(plan, &strip, x, first, end, MR);
+                    filter_channels(plan, strip, x, first, end, MR);
                     x += MR;
                 } else {
-                    filter_channels(plan, &strip, x++, first, end, 1);
+                    filter_channels(plan, strip, x++, first, end, 1);
                 }
             }
         }
@@ -170,55 +195,114 @@ static void filter_rows(const struct plan *plan, const struct call *call, const 
 #else
 // ------------------------------------------------------------------ vectors across positions
 
-#define UNIT NR
+#define UNIT 1
 
 INLINE i64 shared_channels(const struct plan *plan) { return plan->channels * plan->multiplier; }
 
-// The filters of a tile. Past the last they repeat it, and those results are dropped.
-struct filters {
-    const float *input[NR], *weight[NR];
-    float bias[NR];
-    i64 count;
+// Which floats from input coordinate `at` are real. With a `spacing` of 1 or 2, a vector is cut
+// from that many vectors of adjacent floats; with 0, it is loaded lane by lane.
+struct reach {
+    lanes low, high;
 };
 
-// With a `spacing` of 1 or 2, a vector is cut from that many vectors of adjacent floats; with 0,
-// it is loaded lane by lane.
-INLINE void filter_tile(const struct plan *plan, const struct filters *filters, struct row row,
-                        i64 x, float *to, const int spacing) {
-    const struct window *window = &plan->window;
-    const struct axis *across = &window->x;
-    vec sums[NR];
-    UNROLL for (int j = 0; j < NR; j++) sums[j] = splat(filters->bias[j]);
-    for (i64 tap_x = 0; tap_x < across->taps; tap_x++) {
-        i64 at = source(across, x, tap_x), tap = tap_x;
-        lanes low = spacing ? lanes_between(-at, across->size - at) : 0;
-        lanes high = lanes_between(-at - LANES, across->size - at - LANES);
-        for (int lane = 0; !spacing && lane < LANES; lane++)
-            low |= inside(across, at + lane * across->stride) << lane;
-        for (i64 tap_z = 0; tap_z < window->z.taps; tap_z++)
-            for (i64 tap_y = 0; tap_y < window->y.taps; tap_y++, tap += across->taps) {
-                i64 start = source_row(window, row, tap_z, tap_y);
-                if (start < 0) continue;
-                UNROLL for (int j = 0; j < NR; j++) {
-                    const float *from = filters->input[j] + start + at * across->step;
-                    vec value = spacing ? load_lanes((vec){0}, from, low)
-                                        : load_spaced(from, across->stride * across->step, low);
-                    if (spacing == 2)
-                        value = even_lanes(value, load_lanes((vec){0}, from + LANES, high));
-                    sums[j] += filters->weight[j][tap] * value;
-                }
+INLINE struct reach reach_from(const struct axis *across, i64 at, const int spacing) {
+    if (spacing)
+        return (struct reach){lanes_between(-at, across->size - at),
+                              lanes_between(-at - LANES, across->size - at - LANES)};
+    lanes real = 0;
+    for (int lane = 0; lane < LANES; lane++)
+        real |= inside(across, at + lane * across->stride) << lane;
+    return (struct reach){real, 0};
+}
+
+INLINE vec load_input(const struct axis *across, const float *from, struct reach reach,
+                      const int spacing) {
+    if (!spacing) return load_spaced(from, across->stride * across->step, reach.low);
+    vec low = load_lanes((vec){0}, from, reach.low);
+    return spacing == 1 ? low : even_lanes(low, load_lanes((vec){0}, from + LANES, reach.high));
+}
+
+// One tap along z of a tile whose vectors lie in neighbouring rows.
+INLINE void add_down(vec *sums, const struct window *window, const float *plane,
+                     const float *weight, i64 top, i64 x, const int spacing) {
+    const struct axis *across = &window->x, *down = &window->y;
+    const i64 height = down->size, step = down->step, stride = down->stride, taps = down->taps;
+    // A tap reads what the one `period` before it read for the next row, so it takes one new load.
+    const i64 period = stride == down->dilation ? 1 : down->dilation == 1 ? stride : taps;
+    for (i64 tap_x = 0; tap_x < across->taps; tap_x++, weight++) {
+        i64 at = source(across, x, tap_x);
+        struct reach reach = reach_from(across, at, spacing);
+        const float *column = plane + at * across->step;
+#define INPUT(y) \
+    (__builtin_expect((uint64_t)(y) < (uint64_t)height, 1) \
+         ? load_input(across, column + (y) * step, reach, spacing) : (vec){0})
+        for (i64 phase = 0; phase < min(period, taps); phase++) {
+            i64 y = source(down, top, phase);
+            vec rows[MR];
+            UNROLL for (int i = 1; i < MR; i++, y += stride) {
+                OPAQUE(y);
+                rows[i] = INPUT(y);
             }
+            for (i64 tap = phase; tap < taps; tap += period, y += stride) {
+                UNROLL for (int i = 1; i < MR; i++) rows[i - 1] = rows[i];
+                rows[MR - 1] = INPUT(y);
+                UNROLL for (int i = 0; i < MR; i++) sums[i] += weight[tap * across->taps] * rows[i];
+            }
+        }
+#undef INPUT
     }
-    const i64 left = across->outputs - x, apart = plan->out_filter;
-    if (finishes_quickly(plan, plan->out_pixel) && filters->count == NR) {
-        UNROLL for (int j = 0; j < NR; j++)
-            store_lanes(to + j * apart, rectified(plan, sums[j]), lanes_below(left));
-        return;
+}
+
+// One tap along z of a tile whose vectors follow each other in one row.
+INLINE void add_along(vec *sums, const struct window *window, const float *plane,
+                      const float *weight, i64 y, i64 x, const int spacing) {
+    const struct axis *across = &window->x, *down = &window->y;
+    const i64 apart = LANES * across->stride;
+    struct taps taps = real_taps(down, y);
+    for (i64 tap_y = taps.first; tap_y < taps.end; tap_y++)
+        for (i64 tap_x = 0; tap_x < across->taps; tap_x++) {
+            i64 at = source(across, x, tap_x);
+            const float *from = plane + source(down, y, tap_y) * down->step + at * across->step;
+            float factor = weight[tap_y * across->taps + tap_x];
+            if (spacing == 1 && at >= 0 && at + MR * LANES <= across->size)
+                UNROLL for (int i = 0; i < MR; i++) sums[i] += factor * load(from + i * LANES);
+            else
+                UNROLL for (int i = 0; i < MR; i++, at += apart, from += apart * across->step)
+                    sums[i] += factor * load_input(across, from, reach_from(across, at, spacing),
+                                                   spacing);
+        }
+}
+
+// `rows` output rows of one filter, from `row`. With just one, a tile's vectors lie along it.
+INLINE void filter_band(const struct plan *plan, const struct call *call, i64 filter,
+                        const float *input, struct row row, i64 rows, const int spacing) {
+    const struct window *window = &plan->window;
+    const i64 width = window->x.outputs, pixel = plan->out_pixel;
+    const i64 plane_taps = window->y.taps * window->x.taps;
+    const float *weight = call->b + filter * window->z.taps * plane_taps;
+    const struct taps taps = real_taps(&window->z, row.z);
+    const i64 x_apart = rows == 1 ? LANES : 0, apart = (rows == 1 ? LANES : width) * pixel;
+    float *out = call->c + output_row(plan, row) + filter * plan->out_filter;
+    for (i64 x = 0; x < width; x += rows == 1 ? MR * LANES : LANES) {
+        vec sums[MR], bias = splat(FUSED && call->bias ? call->bias[filter] : 0);
+        UNROLL for (int i = 0; i < MR; i++) sums[i] = bias;
+        for (i64 tap = taps.first; tap < taps.end; tap++) {
+            const float *plane = input + source(&window->z, row.z, tap) * window->z.step;
+            if (rows == 1) add_along(sums, window, plane, weight + tap * plane_taps, row.y, x, spacing);
+            else add_down(sums, window, plane, weight + tap * plane_taps, row.y, x, spacing);
+        }
+        float *to = out + x * pixel;
+        i64 left = width - x, count = rows == 1 ? min(MR, ceil_div(left, LANES)) : rows;
+        if (finishes_quickly(plan, pixel) && (rows > 1 || left >= count * LANES)) {
+            UNROLL for (int i = 0; i < MR; i++, to += apart)
+                if (i < count) store_lanes(to, rectified(plan, sums[i]), lanes_below(left));
+            continue;
+        }
+        vec kept[MR];
+        UNROLL for (int i = 0; i < MR; i++) kept[i] = sums[i];
+        for (i64 i = 0; i < count; i++)
+            finish_slowly(to + i * apart, pixel, &kept[i], left - i * x_apart, plan->activation);
     }
-    vec kept[NR];
-    UNROLL for (int j = 0; j < NR; j++) kept[j] = sums[j];
-    for (i64 j = 0; j < filters->count; j++)
-        finish_slowly(to + j * apart, plan->out_pixel, &kept[j], left, plan->activation);
 }
 
 static void filter_rows(const struct plan *plan, const struct call *call, const float *arranged,
@@ -226,22 +310,17 @@ static void filter_rows(const struct plan *plan, const struct call *call, const 
     const struct window *window = &plan->window;
     const i64 spacing = window->x.step == 1 ? window->x.stride : 0;
     const struct row first_row = row_at(window, top);
-    for (i64 filter = first; filter < end; filter += NR) {
-        struct filters filters = {.count = min(NR, end - filter)};
-        for (int j = 0; j < NR; j++) {
-            i64 each = min(filter + j, end - 1);
-            filters.input[j] = call->a + each / plan->multiplier * window->channel_step;
-            filters.weight[j] = call->b + each * filter_taps(window);
-            filters.bias[j] = FUSED && call->bias ? call->bias[each] : 0;
-        }
+    for (i64 filter = first; filter < end; filter++) {
+        const float *channel = call->a + filter / plan->multiplier * window->channel_step;
         struct row row = first_row;
-        for (i64 index = top; index < bottom; index++, next_row(window, &row)) {
-            float *to = call->c + output_row(plan, row) + filter * plan->out_filter;
-            for (i64 x = 0; x < window->x.outputs; x += LANES, to += LANES * plan->out_pixel) {
-                if (spacing == 1) filter_tile(plan, &filters, row, x, to, 1);
-                else if (spacing == 2) filter_tile(plan, &filters, row, x, to, 2);
-                else filter_tile(plan, &filters, row, x, to, 0);
-            }
+        for (i64 index = top; index < bottom; next_row(window, &row)) {
+            i64 rows = min(MR, min(bottom - index, window->y.outputs - row.y));
+            const float *input = channel + row.image * window->image_step;
+            if (spacing == 1) filter_band(plan, call, filter, input, row, rows, 1);
+            else if (spacing == 2) filter_band(plan, call, filter, input, row, rows, 2);
+            else filter_band(plan, call, filter, input, row, rows, 0);
+            index += rows;
+            row.y += rows - 1;
         }
     }
 }

@@ -1,6 +1,6 @@
 """`cpu_depthwise`: a direct kernel for convolutions with one input channel in each group.
 
-The tile is positions along a row by channels, and the stage is the grid of threads: shares of the
+The tile is positions by channels, and the stage is the grid of threads: shares of the
 output rows by shares of the channels. Nothing is read twice from afar, so there is no cache block.
 """
 
@@ -34,7 +34,7 @@ _TILES_ACROSS_CHANNELS = {
     32: ((4, 4), (6, 2), (5, 4), (4, 6), (8, 2), (2, 8), (8, 1)),
     16: ((4, 2), (6, 2), (3, 4), (8, 1)),
 }
-_FILTERS_ACROSS_POSITIONS = (8, 4, 12, 1)
+_VECTORS_ACROSS_POSITIONS = {32: (8, 7, 14, 4), 16: (6, 4)}
 
 
 def _row_width(problem: ConvProblem) -> int:
@@ -68,18 +68,19 @@ class DepthwiseTile(Microkernel[ConvProblem, DepthwiseSettings]):
 
     @property
     def registers(self) -> int:
-        """The sums, a weight and two halves of an input."""
-        return self.sums + 3
+        """The sums, the inputs that slide past them, a weight and two halves of a load."""
+        return self.sums * (1 if self.across_channels else 2) + 3
 
     @property
     def defines(self) -> dict[str, int]:
-        return {"MR": self.positions, "NR": self.channels, "ACROSS_CHANNELS": self.across_channels}
+        down = self.positions if self.across_channels else self.sums
+        return {"MR": down, "NR": self.channels, "ACROSS_CHANNELS": self.across_channels}
 
     def shared_channels(self, problem: ConvProblem) -> tuple[int, int]:
         """The channels that threads share out, and the unit that they do it in."""
         if self.across_channels:
             return problem.groups, self.isa.lanes
-        return problem.weight[0], self.channels
+        return problem.weight[0], 1
 
     def refusal(self) -> Refusal | None:
         lanes = self.isa.lanes
@@ -87,10 +88,13 @@ class DepthwiseTile(Microkernel[ConvProblem, DepthwiseSettings]):
             return Refusal(
                 Cause.BLUEPRINT, f"across channels, tile.n must be a multiple of {lanes}"
             )
-        if not self.across_channels and self.positions != lanes:
-            return Refusal(Cause.BLUEPRINT, f"across positions, tile.m must be {lanes}")
-        pointers = self.positions if self.across_channels else self.channels
-        if pointers > MAX_ROWS or self.registers > self.isa.registers:
+        if not self.across_channels and (self.positions % lanes or self.channels > 1):
+            return Refusal(
+                Cause.BLUEPRINT,
+                f"across positions, tile.m must be a multiple of {lanes} and tile.n must be 1",
+            )
+        too_tall = self.across_channels and self.positions > MAX_ROWS
+        if too_tall or self.registers > self.isa.registers:
             return Refusal(Cause.BLUEPRINT, f"the tile does not fit {self.isa.name}'s registers")
         return None
 
@@ -105,8 +109,8 @@ class DepthwiseTile(Microkernel[ConvProblem, DepthwiseSettings]):
         for isa in (isa for isa in ISAS.values() if isa.name in hardware.features):
             for positions, vectors in _TILES_ACROSS_CHANNELS[isa.registers]:
                 settings.append(DepthwiseSettings(isa, positions, vectors * isa.lanes, True))
-            for filters in _FILTERS_ACROSS_POSITIONS:
-                settings.append(DepthwiseSettings(isa, isa.lanes, filters, False))
+            for vectors in _VECTORS_ACROSS_POSITIONS[isa.registers]:
+                settings.append(DepthwiseSettings(isa, vectors * isa.lanes, 1, False))
         return settings
 
     @classmethod
@@ -123,7 +127,7 @@ class DepthwiseTile(Microkernel[ConvProblem, DepthwiseSettings]):
     ) -> Iterator[Self]:
         tile = cls(settings.isa, settings.positions, settings.channels, settings.across_channels)
         channels, _ = tile.shared_channels(item)
-        wasteful = tile.channels > max(channels, tile.isa.lanes if tile.across_channels else 1)
+        wasteful = tile.channels > max(channels, tile.isa.lanes)
         runs = tile.isa.name in hardware.features and not tile.refusal()
         if runs and not wasteful and not tile.layout_refusal(item):
             yield tile
@@ -143,6 +147,8 @@ class DepthwiseTile(Microkernel[ConvProblem, DepthwiseSettings]):
         """`cube_space` is output rows by `shared_channels`. A step is one tap of one tile."""
         (x, _, out), lanes, width = item.tensors, self.isa.lanes, _row_width(item)
         rows, channels = cube_space.m, cube_space.n
+        tiles: float  # these two are for one row
+        vectors: float
         if self.across_channels:
             rows *= item.group_outputs
             edges = min(width, 2 * ceil_div(item.padding[-1], item.stride[-1]))
@@ -155,13 +161,19 @@ class DepthwiseTile(Microkernel[ConvProblem, DepthwiseSettings]):
             loads = 1 + (wide + singles) / (wide * self.positions + singles)
             scatters = item.group_outputs > 1 or not out.channels_last
         else:
-            tiles = ceil_div(width, lanes) * ceil_div(channels, self.channels)
-            vectors = ceil_div(width, lanes) * round_up(channels, self.channels)
+            height = min(rows, out.pixels // width)
+            if height > 1:
+                tiles = ceil_div(width, lanes) * ceil_div(height, self.sums) * channels / height
+            else:
+                tiles = ceil_div(width, self.positions) * channels
+            vectors = tiles * self.sums
             adjacent = item.stride[-1] <= 2 and (not x.channels_last or item.groups == 1)
-            loads = 0.5 + 1.5 * (item.stride[-1] if adjacent else lanes)  # they straddle lines
+            loads = 2 * (item.stride[-1] if adjacent else lanes)  # they straddle cache lines
+            if height > 1 and (down := item.axes[max(-2, -item.rank)]).dilation == 1:
+                loads *= min(1, down.stride / down.taps + 1 / self.sums)  # the rest slide
             scatters = out.channels_last and not out.has_one_layout
-        estimate.steps = rows * tiles * item.taps
-        estimate.operations = 2 * rows * vectors * lanes * item.taps
+        estimate.steps = int(rows * tiles * item.taps)
+        estimate.operations = int(2 * rows * vectors * lanes * item.taps)
         estimate.fetched_bytes = int(rows * vectors * lanes * item.taps * loads) * FLOAT_BYTES
         estimate.stored_bytes = rows * width * channels * FLOAT_BYTES
         estimate.loaded_bytes = estimate.stored_bytes * x.elements // out.elements

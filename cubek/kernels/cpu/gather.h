@@ -25,6 +25,7 @@ struct run {
 INLINE struct run first_run(const struct gather *gather, i64 front, i64 depth) {
     const struct window *window = &gather->window;
     i64 taps = gather->taps_inside, channels = gather->channels;
+    if (!front && taps == 1) return (struct run){.count = min(channels, depth)};  // no divisions
     i64 tap = taps > 1 ? front % taps : front / channels;
     i64 channel = taps > 1 ? front / taps : front % channels;
     i64 count = taps > 1 ? ceil_div(depth, taps) : min(channels - channel, depth);
@@ -65,6 +66,21 @@ INLINE void copy_run(float *to, const float *from, i64 count, i64 start, i64 end
     }
 }
 
+// A run that holds no padding, for `width` positions. Its last vector spills over floats that the
+// next run fills, so long as that is in the same line.
+INLINE void copy_runs(float *to, i64 line, const float *from, i64 apart, i64 width, struct run run) {
+    i64 whole = run.count / LANES * LANES;
+    for (i64 i = 0; whole && i < width; i++)
+        for (i64 k = 0; k < whole; k += LANES) store(to + i * line + k, load(from + i * apart + k));
+    lanes rest = lanes_below(run.count - whole);
+    int spills = run.at + whole + LANES <= line;
+    for (i64 i = 0; rest && i < width; i++) {
+        vec value = load_lanes((vec){0}, from + i * apart + whole, rest);
+        if (spills) store(to + i * line + whole, value);
+        else store_lanes(to + i * line + whole, value, rest);
+    }
+}
+
 // As `pack_lines`, for `count` positions from `position` and `depth` of K from `front`.
 OUTLINE void gather_lines(float *to, const float *input, const struct gather *gather, i64 position,
                           i64 count, i64 front, i64 depth) {
@@ -78,6 +94,14 @@ OUTLINE void gather_lines(float *to, const float *input, const struct gather *ga
         i64 width = min(count, across.outputs - left);
         for (struct run run = first; run.count; next_run(gather, &run, depth)) {
             i64 start = source_row(window, row, run.z, run.y), x = source(&across, left, run.x);
+            i64 last = x + (width - 1) * across.stride;
+            int fits = pixel ? (across.size - last) * pixel >= run.channel + run.count
+                             : last < across.size;
+            if (from_step == 1 && to_step == 1 && start >= 0 && x >= 0 && fits) {
+                copy_runs(to + run.at, line, input + start + x * across.step + run.channel,
+                          across.stride * across.step, width, run);
+                continue;
+            }
             for (i64 i = 0; i < width; i++, x += across.stride) {
                 const float *from = input + start + x * across.step + run.channel * from_step;
                 float *into = to + i * line + run.at;

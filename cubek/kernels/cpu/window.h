@@ -18,6 +18,18 @@ INLINE i64 source(const struct axis *axis, i64 output, i64 tap) {
 
 INLINE int inside(const struct axis *axis, i64 at) { return (uint64_t)at < (uint64_t)axis->size; }
 
+// The taps of `output` that read no padding.
+struct taps {
+    i64 first, end;
+};
+
+INLINE struct taps real_taps(const struct axis *axis, i64 output) {
+    i64 at = source(axis, output, 0), room = max(0, axis->size - at), before = max(0, -at);
+    if (axis->dilation == 1) return (struct taps){before, min(axis->taps, room)};
+    return (struct taps){ceil_div(before, axis->dilation),
+                         min(axis->taps, ceil_div(room, axis->dilation))};
+}
+
 // The output positions that differ only in x.
 struct row {
     i64 image, z, y;
