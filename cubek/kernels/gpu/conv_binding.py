@@ -176,9 +176,8 @@ def _gathering(
     form: OperandForm, kind: str, window: WindowForm, vector: int, channels: int, tile: int
 ) -> OperandForm:
     """These loaders always mask, so a ragged K is no variant of theirs."""
-    ragged = {"ragged_rows": True, "ragged_cols": True}
-    one_tap = channels % tile == 0
-    return replace(form, kind=kind, window=window, vector=vector, one_tap=one_tap, **ragged)  # type: ignore[arg-type]
+    form = replace(form, ragged_rows=True, ragged_cols=True)
+    return replace(form, kind=kind, window=window, vector=vector, one_tap=channels % tile == 0)
 
 
 def _dense_box(shape: list[int]) -> Box:

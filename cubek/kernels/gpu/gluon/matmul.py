@@ -1,4 +1,4 @@
-"""The Gluon kernel, for matmuls and convolutions: it allocates the buffers, and hands them to a walk."""
+"""The Gluon kernel, for matmuls and convolutions: it hands its buffers to a walk."""
 
 import triton.language as tl
 from triton.experimental import gluon

@@ -94,7 +94,9 @@ def _filter_walk(
     for step in range(first, last):
         for offset in tl.static_range(UNROLLED):
             term = tl.cast(step * UNROLLED + offset, tl.int32)
-            if LHS.window.backward:
+            if WALK.multiplier == 1:  # so that the compiler sees whole vectors
+                read = channels
+            elif LHS.window.backward:
                 read = channels * WALK.multiplier + term // LHS.window.taps
             else:
                 read = channels // WALK.multiplier

@@ -126,7 +126,7 @@ def window_corner(
     else:  # the output's gradient, which has no window
         taps = 0
         channel = start
-    corner = (channel,)
+    corner: tl.tuple = (channel,)
     plane = 0
     for axis in tl.static_range(RANK):
         boxes, box = divide(boxes, conv.axes[axis].grid, 1)

@@ -137,9 +137,12 @@ class Lowering:
         else:
             taps = conv.gemm.k // conv.group_outputs
             sizes = (pixels, b.channels, taps * self.tap_channels(block))
+        m, n, k = sizes
         return replace(
             conv.gemm,
-            **dict(zip("mnk", sizes, strict=True)),  # type: ignore[arg-type]
+            m=m,
+            n=n,
+            k=k,
             a_layout="col" if conv.pass_ == WEIGHT_GRAD else "row",
             b_layout="col" if conv.pass_ == FORWARD else "row",
         )
