@@ -1,6 +1,7 @@
 """Seeded convolutions and blueprints for the CPU kernels, well beyond what a sweep would try."""
 
 from dataclasses import replace
+from itertools import chain, islice, repeat
 from random import Random
 
 import torch
@@ -54,7 +55,7 @@ def _random_axis(rng: Random, longest: int) -> tuple[int, int, int, int, int]:
     return max(size, span - 2 * padding), taps, stride, padding, dilation
 
 
-def random_problem(rng: Random, *, depthwise=False, layout=None, fused=True) -> ConvProblem:
+def random_problem(rng: Random, *, depthwise=False, fused=True) -> ConvProblem:
     rank = rng.choice([1, 2, 2, 3])
     longest = {1: [70], 2: [7, rng.choice([8, 36])], 3: [3, 4, 9]}[rank]
     sizes, taps, stride, padding, dilation = zip(
@@ -72,11 +73,29 @@ def random_problem(rng: Random, *, depthwise=False, layout=None, fused=True) -> 
     return ConvProblem(
         (rng.randint(1, 3), groups * inputs, *sizes), (groups * outputs, inputs, *taps),
         stride=stride, padding=padding, dilation=dilation, extra_padding=extra, groups=groups,
-        layout=layout or rng.choice(FORMATS),
+        layout=rng.choice(FORMATS),
         weight_layout=rng.choice(["same", "same", *FORMATS]),
         out_layout=rng.choice(["auto", "auto", *FORMATS]),
         epilogue=rng.choice(EPILOGUES) if fused else "none",
     )  # fmt: skip
+
+
+def edge_problems(*, depthwise=False) -> list[ConvProblem]:
+    """The cases that a random draw must not be trusted to reach, in each memory format."""
+    return [
+        ConvProblem(
+            (2, channels, *sizes), (2 * channels, 1 if depthwise else channels, *taps),
+            groups=channels if depthwise else 1, layout=layout, **window,
+        )
+        for layout in FORMATS
+        for channels, sizes, taps, window in (
+            (1, (9, 21), (3, 3), {"padding": 1}),
+            (3, (11, 37), (7, 7), {"stride": 2, "padding": 3}),
+            (3, (5, 18), (5, 18), {}),  # the filter is the whole input
+            (3, (4, 5), (2, 3), {"padding": (3, 20)}),  # whole vectors see only padding
+            (70, (7, 7), (1, 1), {}),  # one column past the last whole vector
+        )
+    ]  # fmt: skip
 
 
 def conv_blueprint(tile, **settings) -> Blueprint:
@@ -92,16 +111,10 @@ def depthwise_blueprint(tile, shares=_ONE) -> Blueprint:
     )
 
 
-def random_case(rng: Random, tile, *, fused=True) -> tuple[ConvProblem, Blueprint]:
+def random_blueprint(rng: Random, tile, problem: ConvProblem) -> Blueprint:
     shares = Size(rng.randint(1, 3), rng.randint(1, 3), rng.choice([1, 1, 2, 50]))
     if isinstance(tile, DepthwiseTile):
-        layout = "channels_last" if tile.across_channels else None
-        while tile.layout_refusal(
-            problem := random_problem(rng, depthwise=True, layout=layout, fused=fused)
-        ):
-            pass
-        return problem, depthwise_blueprint(tile, shares)
-    problem = random_problem(rng, fused=fused)
+        return depthwise_blueprint(tile, shares)
     item = ImplicitProduct.of(problem)
     gathered = "ab"[item.filters_down] * (not problem.is_pointwise)
     pack = "".join(
@@ -110,7 +123,16 @@ def random_case(rng: Random, tile, *, fused=True) -> tuple[ConvProblem, Blueprin
         if not ready or name == gathered or rng.random() < 0.3
     )
     partition = Size(*rng.choices([1, 2, 5, 64], k=2), rng.choice([1, 5, 16, 100, 500]))
-    return problem, conv_blueprint(tile, partition=partition, shares=shares, pack=pack or "none")
+    return conv_blueprint(tile, partition=partition, shares=shares, pack=pack or "none")
+
+
+def cases_for(tile, count: int, *, fused=True) -> list[tuple[ConvProblem, Blueprint]]:
+    """The edge cases that `tile` can run, then random ones, up to `count`."""
+    rng, depthwise = Random(form_name(tile)), isinstance(tile, DepthwiseTile)
+    drawn = (random_problem(rng, depthwise=depthwise, fused=fused) for _ in repeat(None))
+    problems = chain(edge_problems(depthwise=depthwise), drawn)
+    runnable = (each for each in problems if not (depthwise and tile.layout_refusal(each)))
+    return [(each, random_blueprint(rng, tile, each)) for each in islice(runnable, count)]
 
 
 def operands_of(problem: ConvProblem):

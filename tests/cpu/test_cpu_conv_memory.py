@@ -1,0 +1,62 @@
+"""What the convolutions read, write and allocate, on every ISA that can be run or emulated."""
+
+from random import Random
+
+import pytest
+import torch
+
+from cubek.core.conv import ConvProblem
+from cubek.core.tiling import round_up
+from cubek.kernels.cpu.conv_microkernel import GatheringTile, ImplicitProduct
+from cubek.kernels.cpu.isa import ISAS
+from cubek.kernels.cpu.placement import read_blueprint
+from cubek.kernels.cpu.scratch import fit
+from cubek.kernels.launch import Geometry
+from tests.cpu.conv_cases import (
+    assert_convolves,
+    cases_for,
+    form_name,
+    operands_of,
+    random_blueprint,
+    small_tiles,
+)
+from tests.cpu.gemm_cases import Case
+from tests.cpu.gemm_driver import Driver
+
+pytestmark = pytest.mark.torch
+
+
+@pytest.fixture(scope="module", params=small_tiles(ISAS), ids=form_name)
+def driver(request, tmp_path_factory):
+    return Driver(request.param, tmp_path_factory.mktemp("driver"), fused=True)
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    torch.set_num_threads(1)
+
+
+def planned_bytes(tile, problem, blueprint, threads):
+    if isinstance(tile, GatheringTile):
+        return fit(ImplicitProduct.of(problem), *read_blueprint(blueprint), threads).extra_bytes
+    weight_in_cache_lines = round_up(4 * problem.tensors[1].elements, 64)
+    return weight_in_cache_lines * tile.across_channels
+
+
+def test_sums_are_exact_within_the_buffers_and_the_planned_scratch(driver):
+    for index, (problem, blueprint) in enumerate(cases_for(driver.tile, 40)):
+        case, threads = Case(problem, blueprint, Geometry.dense(problem)), 1 + index % 3
+        operands, out = operands_of(problem), problem.tensors[2]
+        for answer in driver.run(case, *operands, threads=threads):
+            assert answer.status == 0
+            got = answer.out.as_strided(out.shape, out.strides)
+            assert_convolves(got, problem, operands, blueprint)
+            assert answer.scratch_bytes <= planned_bytes(driver.tile, problem, blueprint, threads)
+
+
+def test_a_failed_allocation_is_reported(driver):
+    problem = ConvProblem((1, 20, 9, 9), (20, 1, 3, 3), groups=20, layout="channels_last")
+    blueprint = random_blueprint(Random(0), driver.tile, problem)
+    case = Case(problem, blueprint, Geometry.dense(problem))
+    answer, _ = driver.run(case, *operands_of(problem), allocations=0)
+    assert answer.status == (planned_bytes(driver.tile, problem, blueprint, 1) > 0)
