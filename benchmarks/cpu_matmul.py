@@ -6,94 +6,40 @@ It tunes into a scratch store, then takes fresh timings: the same threads and op
 side, sides alternating, call overhead and allocation included.
 """
 
-import argparse
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
-from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
-
 import numpy as np
 import torch
+from cpu_race import Side, Tuned, argument_parser, race, summary, tune
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import cubek
 from cubek.autotune.operands import random_operands
 from cubek.cli.display import print_table
 from cubek.core.matmul import MatmulProblem
-from cubek.runtime.sources import read_table
 from cubek.workloads.sources import merge, read_source
 
-PAUSE_S = 0.25  # each side's idle threads spin for a while, and would slow the next
-WARM_S = 0.02
-SAMPLE_S = 0.06
 
-
-def time_us(matmul: Callable[[Any, Any], Any], a: Any, b: Any) -> float:
-    """The median call of one burst, after a pause and a warm-up."""
-    time.sleep(PAUSE_S)
-    start, calls = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < WARM_S:
-        matmul(a, b)
-        calls += 1
-    together = max(1, int(1e-3 * calls / elapsed))
-    samples: list[float] = []
-    while len(samples) < 2 or sum(samples) < SAMPLE_S:
-        start = time.perf_counter()
-        for _ in range(together):
-            matmul(a, b)
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples) / together * 1e6
-
-
-def compare(
-    problem: MatmulProblem, ours: cubek.Table, served: cubek.Table, rounds: int
-) -> dict[str, float]:
+def compare(problem: MatmulProblem, tuned: Tuned, rounds: int) -> dict[str, float]:
     a, b, _ = random_operands(problem, "cpu")[0]
-    if ours.lookup(problem).blueprint.is_vendor:
-        raise SystemExit(f"none of our kernels runs {problem}")
-    cubek.use(ours)
+    tuned.use_ours(problem)
     torch.testing.assert_close(cubek.matmul(a, b), a @ b, rtol=1e-4, atol=1e-4 * problem.k**0.5)
-    sides: list[tuple[str, cubek.Table, Callable[[Any, Any], Any], Any, Any]] = [
-        ("ours", ours, cubek.matmul, a, b),
-        ("torch", ours, torch.matmul, a, b),
-        ("numpy", ours, np.matmul, a.numpy(), b.numpy()),
-        ("served", served, cubek.matmul, a, b),
-    ]
-    samples: dict[str, list[float]] = {side[0]: [] for side in sides}
-    for turn in range(rounds):
-        for name, table, matmul, lhs, rhs in sides[turn % 4 :] + sides[: turn % 4]:
-            cubek.use(table)
-            matmul(lhs, rhs)
-            samples[name].append(time_us(matmul, lhs, rhs))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    sides = {
+        "ours": Side(tuned.ours, cubek.matmul, (a, b)),
+        "torch": Side(tuned.ours, torch.matmul, (a, b)),
+        "numpy": Side(tuned.ours, np.matmul, (a.numpy(), b.numpy())),
+        "served": Side(tuned.served, cubek.matmul, (a, b)),
+    }
+    return race(sides, rounds)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sources", nargs="+", metavar="SUITE_OR_FILE")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--db", help="a store to tune into and keep, in place of a scratch one")
-    arguments = parser.parse_args()
+    arguments = argument_parser(__doc__).parse_args()
     works = merge(work for source in arguments.sources for work in read_source(source))
-
-    with tempfile.TemporaryDirectory() as scratch:
-        store = arguments.db or str(Path(scratch, "tuning.db"))
-        sweep = [sys.executable, "-m", "cubek.cli.tune", "sweep", *arguments.sources]
-        start = time.perf_counter()
-        subprocess.run([*sweep, "--device", "cpu", "--db", store], check=True, stdout=sys.stderr)
-        tuning_s = time.perf_counter() - start
-        served = read_table(store)
-    barred = (replace(entry, no_vendor=True) for entry in served.entries)
-    ours = cubek.Table(served.devices.values(), barred)
-
-    threads = torch.get_num_threads()
-    with threadpool_limits(threads, user_api="blas"):
-        times = {w.problem: compare(w.problem, ours, served, arguments.rounds) for w in works}
+    problems = [work.problem for work in works if isinstance(work.problem, MatmulProblem)]
+    if not problems:
+        raise SystemExit("no matmul to time")
+    tuned = tune([arguments.sources], arguments.db)
+    with threadpool_limits(torch.get_num_threads(), user_api="blas"):
+        times = {problem: compare(problem, tuned, arguments.rounds) for problem in problems}
     ratios = {
         "own kernels, over torch": {p: t["torch"] / t["ours"] for p, t in times.items()},
         "own kernels, over the best library": {
@@ -102,13 +48,8 @@ def main() -> None:
         "as served, over torch": {p: t["torch"] / t["served"] for p, t in times.items()},
     }
     blas = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
-    libraries = ", ".join(
-        f"{p['internal_api']} {p['version']} {p.get('architecture')}" for p in blas
-    )
-    print(
-        f"{next(iter(served.devices))}, {threads} threads; torch {torch.__version__}; {libraries}"
-    )
-    print(f"tuning took {tuning_s:.0f} s\n")
+    libraries = (f"{p['internal_api']} {p['version']} {p.get('architecture')}" for p in blas)
+    print(tuned.heading(*libraries), end="\n\n")
     print_table(
         (
             "problem",
@@ -128,9 +69,7 @@ def main() -> None:
     )
     print()
     for name, by_problem in ratios.items():
-        worst = min(by_problem, key=by_problem.__getitem__)
-        mean = statistics.geometric_mean(by_problem.values())
-        print(f"{name}: geomean {mean:.2f}x; worst {by_problem[worst]:.2f}x at {worst}")
+        print(f"{name}: {summary(by_problem)}")
 
 
 if __name__ == "__main__":
