@@ -6,11 +6,8 @@ import pytest
 import torch
 
 from cubek.core.conv import ConvProblem
-from cubek.core.tiling import round_up
-from cubek.kernels.cpu.conv_microkernel import GatheringTile, ImplicitProduct
 from cubek.kernels.cpu.isa import ISAS
-from cubek.kernels.cpu.placement import read_blueprint
-from cubek.kernels.cpu.scratch import fit
+from cubek.kernels.cpu.plans import conv_scratch_bytes
 from cubek.kernels.launch import Geometry
 from tests.cpu.conv_cases import (
     assert_convolves,
@@ -36,13 +33,6 @@ def one_thread():
     torch.set_num_threads(1)
 
 
-def planned_bytes(tile, problem, blueprint, threads):
-    if isinstance(tile, GatheringTile):
-        return fit(ImplicitProduct.of(problem), *read_blueprint(blueprint), threads).extra_bytes
-    weight_in_cache_lines = round_up(4 * problem.tensors[1].elements, 64)
-    return weight_in_cache_lines * tile.across_channels
-
-
 def test_sums_are_exact_within_the_buffers_and_the_planned_scratch(driver):
     for index, (problem, blueprint) in enumerate(cases_for(driver.tile, 40)):
         case, threads = Case(problem, blueprint, Geometry.dense(problem)), 1 + index % 3
@@ -51,7 +41,7 @@ def test_sums_are_exact_within_the_buffers_and_the_planned_scratch(driver):
             assert answer.status == 0
             got = answer.out.as_strided(out.shape, out.strides)
             assert_convolves(got, problem, operands, blueprint)
-            assert answer.scratch_bytes <= planned_bytes(driver.tile, problem, blueprint, threads)
+            assert answer.scratch_bytes <= conv_scratch_bytes(problem, blueprint, threads)
 
 
 def test_a_failed_allocation_is_reported(driver):
@@ -59,4 +49,4 @@ def test_a_failed_allocation_is_reported(driver):
     blueprint = random_blueprint(Random(0), driver.tile, problem)
     case = Case(problem, blueprint, Geometry.dense(problem))
     answer, _ = driver.run(case, *operands_of(problem), allocations=0)
-    assert answer.status == (planned_bytes(driver.tile, problem, blueprint, 1) > 0)
+    assert answer.status == (conv_scratch_bytes(problem, blueprint, 1) > 0)

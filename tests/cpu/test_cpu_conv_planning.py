@@ -1,6 +1,7 @@
 """The CPU's candidates for a convolution, their scratch memory, and blueprints from outside."""
 
 from dataclasses import replace
+from itertools import product
 from random import Random
 
 import pytest
@@ -12,10 +13,7 @@ from cubek.core.mapping import CubeOrder, OrderKind
 from cubek.core.tiling import Size
 from cubek.kernels import selection
 from cubek.kernels.cpu import plans
-from cubek.kernels.cpu.conv_microkernel import ImplicitProduct
 from cubek.kernels.cpu.device import CpuDevice, probe
-from cubek.kernels.cpu.placement import read_blueprint
-from cubek.kernels.cpu.scratch import fit
 from cubek.kernels.launch import Geometry
 from cubek.workloads.sources import read_source
 from tests.cpu.conv_cases import conv_blueprint, depthwise_blueprint, random_problem, small_tiles
@@ -74,10 +72,10 @@ def test_planned_scratch_stays_under_the_input_plus_the_weight(layout):
     ]
     for problem in problems:
         x, weight, _ = problem.tensors
-        for blueprint in greedy:
-            for threads in (1, 2, 256):
-                fitted = fit(ImplicitProduct.of(problem), *read_blueprint(blueprint), threads)
-                assert 0 < fitted.extra_bytes < 4 * (x.elements + weight.elements), problem
+        direct = [depthwise_blueprint(ACROSS_CHANNELS)] * problem.is_depthwise
+        for blueprint, threads in product(greedy + direct, (1, 2, 256)):
+            planned = plans.conv_scratch_bytes(problem, blueprint, threads)
+            assert 0 < planned < 4 * (x.elements + weight.elements), problem
 
 
 @pytest.mark.parametrize(

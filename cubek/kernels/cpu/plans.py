@@ -15,7 +15,7 @@ from cubek.kernels.cpu.depthwise import CpuDepthwise, read_depthwise
 from cubek.kernels.cpu.isa import Tile
 from cubek.kernels.cpu.microkernel import BlockedGemm, RegisterTile
 from cubek.kernels.cpu.placement import read_blueprint
-from cubek.kernels.cpu.scratch import fit
+from cubek.kernels.cpu.scratch import allocated_bytes, fit
 from cubek.kernels.launch import Geometry
 
 _ACTIVATIONS = ("none", "relu", "gelu", "silu")  # in the order of epilogue.h
@@ -47,6 +47,15 @@ def describe(problem: Problem, blueprint: Blueprint, geometry: Geometry, threads
     else:
         fields = _conv(problem, *_accepted(read_blueprint(blueprint)), threads)
     return struct.pack(f"{len(fields)}q", *fields)
+
+
+def conv_scratch_bytes(problem: ConvProblem, blueprint: Blueprint, threads: int) -> int:
+    """The most that a launch planned for `threads` allocates, however many it then runs on."""
+    if blueprint.strategy == CpuDepthwise.name:
+        across_channels = _accepted(read_depthwise(blueprint))[0].across_channels
+        return allocated_bytes(problem.tensors[1].elements) if across_channels else 0
+    kernel, shares = _accepted(read_blueprint(blueprint))
+    return fit(ImplicitProduct.of(problem), kernel, shares, threads).extra_bytes
 
 
 def _blocking(problem: Problem, kernel: BlockedGemm, shares: Size) -> list[int]:

@@ -7,6 +7,7 @@ from cubek.kernels.cpu.conv_microkernel import ImplicitProduct, thin_cols
 from cubek.kernels.cpu.microkernel import FLOAT_BYTES, BlockedGemm
 
 _LINE = 16  # floats in a cache line
+_ROOM = 7 / 8  # the allocator adds headers, and the system rounds up to pages
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class Fitted:
         return self.most_busy * self.thread_bytes + self.partial_bytes
 
 
+def allocated_bytes(floats: int) -> int:
+    return round_up(floats, _LINE) * FLOAT_BYTES
+
+
 def _longest_share(length: int, unit: int, shares: int) -> int:
     return min(length, ceil_div(ceil_div(length, unit), shares) * unit)
 
@@ -34,7 +39,7 @@ def _thread_bytes(kernel: BlockedGemm, n: int, cols: int, depth: int) -> int:
         floats += cols * (line if tile.along_k else depth)
     elif n % tile.isa.lanes and not tile.along_k:
         floats += tile.cols * depth
-    return round_up(floats, _LINE) * FLOAT_BYTES
+    return allocated_bytes(floats)
 
 
 def fit(item: ImplicitProduct, kernel: BlockedGemm, shares: Size, threads: int) -> Fitted:
@@ -45,8 +50,8 @@ def fit(item: ImplicitProduct, kernel: BlockedGemm, shares: Size, threads: int) 
     """
     product, tile, lanes = item.product, kernel.tile, kernel.tile.isa.lanes
     x, weight, out = item.problem.tensors
-    room = (x.elements + weight.elements) * FLOAT_BYTES - 1
-    copy_bytes = round_up(out.elements, _LINE) * FLOAT_BYTES
+    room = int((x.elements + weight.elements) * FLOAT_BYTES * _ROOM)
+    copy_bytes = allocated_bytes(out.elements)
     # No share of K is empty, and the partial sums leave half the room to the blocks.
     splits = min(shares.k, ceil_div(product.k, lanes), 1 + room // 2 // copy_bytes)
     total = product.batch * shares.m * shares.n * splits
