@@ -16,6 +16,12 @@ from cubek.kernels.launch import Geometry
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
+def image_elements(problem: ConvProblem) -> int:
+    """The most that one image has: as input, as output, or as what one tap reads of it."""
+    (_, channels, *pixels), (_, filters, *out_pixels) = problem.input, problem.output
+    return max(channels * prod(pixels), max(channels, filters) * prod(out_pixels))
+
+
 def needed_bytes(problem: Problem) -> int:
     """Two sets of inputs and references to check with, a set to run on and a set to time on."""
     outputs = prod(Geometry.dense(problem).out_shape)
@@ -24,9 +30,9 @@ def needed_bytes(problem: Problem) -> int:
         needed += 4 * outputs
     if isinstance(problem, ConvProblem):
         # Torch's own result and the copies that kernels repack; then the reference, which holds
-        # a whole image and the weight in float64, each with the temporaries of one tap.
-        image = prod(problem.input[1:]) + prod(problem.output[1:])
-        needed += 2 * problem.operand_bytes + 8 * (3 * image + 2 * prod(problem.weight))
+        # at least a whole image and the weight in float64, each with its temporaries.
+        wide = 4 * image_elements(problem) + 2 * prod(problem.weight)
+        needed += 2 * problem.operand_bytes + 8 * wide
     elif problem.element_bytes == 1:  # where torch has no 8-bit product, it widens all three
         inputs = problem.batch * (problem.m + problem.n) * problem.k
         needed += (8 if problem.dtype == "int8" else 4) * (inputs + 2 * outputs)

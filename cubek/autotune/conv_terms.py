@@ -14,6 +14,12 @@ from cubek.core.window import Axis
 Index = tuple[Tensor | int, ...]
 
 
+class Tap(NamedTuple):
+    place: tuple[int, ...]  # in the filter
+    outputs: tuple[slice, ...]  # the pixels that it adds to
+    inputs: tuple[slice, ...]  # the pixels that it reads for them
+
+
 class _Reach(NamedTuple):
     """Along one axis: the outputs whose `tap` is not on padding, and the inputs that it reads."""
 
@@ -38,13 +44,11 @@ def _slice(places: range) -> slice:
     return slice(places.start, places.stop, places.step)
 
 
-def each_tap(
-    problem: ConvProblem,
-) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...], tuple[slice, ...]]]:
-    """A tap's place in the filter, the output pixels that it adds to, and the input pixels read."""
+def each_tap(problem: ConvProblem) -> Iterator[Tap]:
+    """Those that read more than padding."""
     for reaches in product(*map(_reaches, problem.axes)):
-        tap, outputs, inputs = zip(*reaches, strict=True)
-        yield tap, tuple(map(_slice, outputs)), tuple(map(_slice, inputs))
+        place, outputs, inputs = zip(*reaches, strict=True)
+        yield Tap(place, tuple(map(_slice, outputs)), tuple(map(_slice, inputs)))
 
 
 def _busiest(axis: Axis, pass_: str) -> Tensor:

@@ -113,8 +113,7 @@ class Tuner:
             return ()
         offer = selection.offer(self._device, problem, atomics=self._options.allow_atomics)
         if not offer.candidates:
-            why = offer.refusals[0][1] if offer.refusals else f"no strategy runs a {problem.op}"
-            self._observer.note(f"{why}. Only the vendor is timed for it")
+            self._observer.note(f"{offer.refusals[0][1]}. Only the vendor is timed for it")
         return offer.candidates
 
     def _settled(self, problem: Problem, wanted: int) -> Outcome | None:

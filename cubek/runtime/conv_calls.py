@@ -2,6 +2,7 @@
 
 import reprlib
 from dataclasses import replace
+from math import prod
 from operator import index
 from typing import Any, NamedTuple
 
@@ -92,7 +93,8 @@ def torch_layout(problem: ConvProblem, x: Tensor, w: Tensor, call: ConvCall) -> 
     stride, padding, dilation = problem.stride, problem.padding, gaps * (call.rank // len(gaps))
     padded = padded_shape(problem)
     if call.rank == 1:  # it runs in two dimensions, on a contiguous input
-        x, w = x.new_empty(padded).unsqueeze(2), w.unsqueeze(2)
+        kept = x.is_contiguous() and padded == problem.input
+        x, w = (x if kept else x.new_empty(padded)).unsqueeze(2), w.unsqueeze(2)
         stride, padding, dilation = (1, *stride), (0, *padding), (1, *dilation)
     elif padded != problem.input:
         # Padding keeps the format that the input suggests, which this back end always follows.
@@ -101,6 +103,8 @@ def torch_layout(problem: ConvProblem, x: Tensor, w: Tensor, call: ConvCall) -> 
     backend = _torch_c._select_conv_backend(
         x, w, None, stride, padding, dilation, False, (0,) * len(stride), problem.groups
     )
+    if backend.name.startswith("Slow") and prod(x.shape[2:]) * prod(w.shape[1:]) == 1:
+        return CONTIGUOUS  # these run each group apart, and one of one element shows no format
     return CHANNELS_LAST if _gives_channels_last(x, w, backend) else CONTIGUOUS
 
 

@@ -1,9 +1,11 @@
 """Convolutions of every kind, and their answers by torch's autograd in float64."""
 
 import torch
+from hypothesis import assume
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from cubek.autotune.conv_terms import each_tap
 from cubek.core.conv import FORMATS, PASSES, ConvProblem
 from cubek.core.fields import EPILOGUES
 
@@ -21,7 +23,7 @@ def conv_problems(draw, dtypes, passes=PASSES):
         least = 1 if same else max(1, (taps - 1) * dilation + 1 - 2 * padding)
         axes.append((least + draw(st.sampled_from([4, 0, 1])), taps, stride, padding, dilation))
     sizes, taps, strides, paddings, dilations = zip(*axes, strict=True)
-    return ConvProblem(
+    problem = ConvProblem(
         (draw(st.sampled_from([2, 1])), groups * channels, *sizes),
         (groups * filters, channels, *taps),
         draw(st.sampled_from(dtypes)),
@@ -35,6 +37,8 @@ def conv_problems(draw, dtypes, passes=PASSES):
         pass_=draw(st.sampled_from(passes)),
         epilogue=draw(st.sampled_from(EPILOGUES)),
     )
+    assume(any(each_tap(problem)))  # oneDNN can crash on one that reads nothing but padding
+    return problem
 
 
 def activated(values, activation):

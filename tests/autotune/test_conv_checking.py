@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from torch.nn import functional
 
 from cubek.autotune.checking import Checker
@@ -40,6 +40,7 @@ def fault(problem, launch):
 
 
 @settings(max_examples=120)
+@example(problem=ConvProblem((1, 2, 1), (2, 2, 1), stride=2, padding=1))  # it reads only padding
 @given(problem=conv_problems(DTYPES))
 def test_right_answers_pass(problem):
     assert fault(problem, right(problem)) is None

@@ -9,13 +9,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cubek.autotune.bench import Bench
 from cubek.autotune.capacity import needed_bytes, require_runnable
+from cubek.autotune.sweep import sweep
 from cubek.autotune.timers import timer_for
+from cubek.autotune.tuning import Options
 from cubek.core.conv import PASSES, ConvProblem
 from cubek.core.errors import InputError
 from cubek.core.hardware import GIB
+from cubek.kernels.discovery import find_device
 from cubek.kernels.vendor.conv import conv_precision, cudnn_at_its_best
 from cubek.kernels.vendor.launcher import vendor_for
 from tests.autotune.planted import PlantedDevice
+from tests.autotune.scripted import MemorySink, Notes, ScriptedExecutor
 from tests.autotune.test_graph_timing import AsynchronousCard, CardedDevice
 
 pytestmark = pytest.mark.torch
@@ -85,6 +89,15 @@ def test_the_older_tf32_switch_is_honoured_and_outlasts_a_race(monkeypatch, allo
             assert conv_precision() == raced
             raise KeyError
         assert (conv_precision(), torch.backends.cudnn.allow_tf32) == (precision, allowed)
+
+
+def test_a_gradient_on_the_cpu_is_left_to_the_vendor_with_the_reason():
+    executor, notes = ScriptedExecutor({}), Notes()
+    executor.device = find_device("cpu")
+    problem = replace(LAYER, pass_="data_grad")
+    (outcome,) = sweep([problem], [executor], MemorySink(), Options(), notes).outcomes
+    assert (outcome.result.winner().blueprint.is_vendor, executor.races) == (True, [[]])
+    assert "Only the vendor is timed" in notes.said[-1]
 
 
 @pytest.mark.parametrize("pass_", PASSES)

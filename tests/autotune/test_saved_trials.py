@@ -47,9 +47,10 @@ def test_a_strategy_is_left_out_once_its_best_is_beyond_one_and_a_half_times_the
     assert asked({"x/a": 10, "y/a": 15, "z/a": 15.1, "y/b": 99}, 9) == ["x/a", "y/a", "y/b"]
 
 
-def test_the_best_of_matmul_pipelined_comes_second_whatever_its_estimate():
-    estimates = {"x/a": 10, "x/b": 11, "matmul_pipelined/a": 40, "matmul_pipelined/b": 41}
-    assert asked(estimates, 9) == ["x/a", "matmul_pipelined/a", "x/b"]
+@pytest.mark.parametrize("baseline", ["matmul_pipelined", "conv_pipelined"])
+def test_the_best_of_the_baseline_comes_second_whatever_its_estimate(baseline):
+    estimates = {"x/a": 10, "x/b": 11, f"{baseline}/a": 40, f"{baseline}/b": 41}
+    assert asked(estimates, 9) == ["x/a", f"{baseline}/a", "x/b"]
 
 
 def test_the_first_trials_spread_over_block_strategy_and_split():

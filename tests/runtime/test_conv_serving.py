@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -42,6 +42,12 @@ def passes(runs):
 
 
 @settings(max_examples=150)
+# Torch makes a 1-D input contiguous, which leaves the strides of this one as they are.
+@example(problem=ConvProblem((2, 1, 5), (2, 1, 1), layout="channels_last"), needs=ALL)
+@example(
+    problem=ConvProblem((2, 2, 1), (4, 1, 1), padding=1, groups=2, layout="channels_last"),
+    needs=ALL,
+)
 @given(
     problem=conv_problems(["fp32"], ["forward"]),
     needs=st.sampled_from([ALL, *product([True, False], repeat=3)]),
