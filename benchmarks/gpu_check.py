@@ -25,11 +25,25 @@ from typing import Any
 # A card's machine may have a checkout and nothing installed.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from cubek.core.blueprint import Blueprint, Schedule
+from card_cases import (
+    LIKELIEST,
+    LIKELIEST_CONV,
+    LLAMA,
+    RESNET,
+    SHARINGS,
+    TINY,
+    TINY_CONV,
+    Cases,
+    first_choice,
+    is_real,
+    ragged_convolutions,
+    ragged_problems,
+    swept_problems,
+)
+
 from cubek.core.codec import Json, encode
 from cubek.core.errors import Refusal
 from cubek.core.files import replacing
-from cubek.core.hardware import Origin
 from cubek.core.matmul import MatmulProblem
 from cubek.core.trial import State
 from cubek.kernels import selection
@@ -37,36 +51,6 @@ from cubek.kernels.device import Device
 from cubek.kernels.discovery import find_device
 from cubek.kernels.launch import UNFUSED, Fused, Geometry
 
-LLAMA = [
-    MatmulProblem(m, n, k, "bf16", b_layout="col")
-    for m, n, k in (
-        (16, 6144, 4096),
-        (4096, 4096, 4096),
-        (1, 4096, 14336),
-        (256, 28672, 4096),
-        (64, 4096, 4096),
-        (2048, 4096, 14336),
-    )
-]
-DEEPBENCH = [
-    MatmulProblem(700, 5120, 2048, "fp16"),
-    MatmulProblem(1500, 176, 1408, "fp16"),
-    MatmulProblem(700, 35, 2048),
-]
-TINY = [MatmulProblem(8, 32, 64, "bf16", b_layout="col"), MatmulProblem(20, 12, 24)]
-LIKELIEST = (
-    "matmul_double_tma_cmma",
-    "matmul_pipelined",
-    "matmul_specialized_tma_cmma",
-    "matmul_simple_unit",
-)
-SHARINGS: tuple[Json, ...] = (
-    {"split_k": 3},
-    {"split_k": 3, "atomic": True},
-    {"schedule": Schedule.PERSISTENT},
-    {"schedule": Schedule.STREAM_K},
-)
-Cases = dict[MatmulProblem, list[Blueprint]]
 ROW_KEYS = ("strategy", "time_us", "own_us", "vendor_us", "own_host_us", "vendor_host_us")
 
 
@@ -77,10 +61,6 @@ class StepFailedError(Exception):
 def expect(holds: bool, claim: str) -> None:
     if not holds:
         raise StepFailedError(f"expected {claim}")
-
-
-def is_real(device: Device) -> bool:
-    return device.hardware.origin == Origin.PROBED
 
 
 def probe(device: Device, found: Json, run: argparse.Namespace) -> None:
@@ -141,27 +121,6 @@ def launch(device: Device, found: Json, run: argparse.Namespace) -> None:
         expect(error < 1e-3, f"the {name} result to be right")
 
 
-def first_choice(device: Device, problem: MatmulProblem, strategy: str) -> list[Blueprint]:
-    """The strategy's best blueprint that splits nothing, if it admits the problem."""
-    offered = (each.blueprint for each in selection.offer(device, problem, strategy).candidates)
-    return [each for each in offered if each.split_k == 1 and each.schedule == Schedule.TILED][:1]
-
-
-def ragged_problems(device: Device) -> list[MatmulProblem]:
-    m, n, k = (328, 264, 520) if is_real(device) else (12, 24, 40)
-    problems = [
-        MatmulProblem(m, n, k, "bf16", b_layout="col"),
-        MatmulProblem(m, n, k, "fp16", batch=2, a_layout="col", epilogue="bias_gelu"),
-        MatmulProblem(m, n, 2 * k, "fp8", b_layout="col", scaling="row"),
-        MatmulProblem(m - 1, n - 1, k - 1, "fp32"),
-        MatmulProblem(m, n, 2 * k, "int8", b_layout="col"),
-        MatmulProblem(m - 1, n - 1, k - 1, "fp16", a_layout="col", b_layout="col"),
-        MatmulProblem(m, n, k, "fp32", precision="tf32"),
-        MatmulProblem(4096, 4096, 1000, "bf16"),
-    ]
-    return problems if is_real(device) else problems[:4]
-
-
 def families(device: Device, found: Json, run: argparse.Namespace) -> None:
     """The likeliest winners, in every dtype and layout and with every way to share out K."""
     cases: Cases = {
@@ -177,6 +136,17 @@ def families(device: Device, found: Json, run: argparse.Namespace) -> None:
     check_cases(device, cases, found, run)
 
 
+def convolutions(device: Device, found: Json, run: argparse.Namespace) -> None:
+    """The likeliest winners, on every pass and in both formats; then with K shared out."""
+    cases: Cases = {
+        problem: [each for name in LIKELIEST_CONV for each in first_choice(device, problem, name)]
+        for problem in ragged_convolutions(device)
+    }
+    first = next(iter(cases.values()))
+    first += [replace(first[0], **change) for change in SHARINGS[: 4 if is_real(device) else 0]]
+    check_cases(device, cases, found, run)
+
+
 def other_strategies(device: Device, found: Json, run: argparse.Namespace) -> None:
     """All the rest, likeliest winners first."""
     cases: Cases = {}
@@ -184,9 +154,15 @@ def other_strategies(device: Device, found: Json, run: argparse.Namespace) -> No
         vector = replace(matrices, m=1)
         cases |= {matrices: [], vector: []}
         for routine in device.routines():
-            if routine.name not in LIKELIEST:
+            if routine.op == "matmul" and routine.name not in LIKELIEST:
                 problem = vector if "vecmat" in routine.name else matrices
                 cases[problem] += first_choice(device, problem, routine.name)
+    layer = ragged_convolutions(device)[0]
+    names = [each.name for each in device.routines() if each.op == "conv"]
+    rest = [name for name in names if name not in LIKELIEST_CONV]
+    # A rehearsal takes the first and the last: they are the same kernel to this script.
+    rest = rest if is_real(device) else [rest[0], rest[-1]]
+    cases[layer] = [each for name in rest for each in first_choice(device, layer, name)]
     check_cases(device, cases, found, run)
 
 
@@ -251,7 +227,7 @@ def sweep(device: Device, found: Json, run: argparse.Namespace) -> None:
             save(run.step_file, found)
             export(store.table(), run.report.with_suffix(".table.json"))
 
-    problems = LLAMA + DEEPBENCH if is_real(device) else TINY
+    problems = swept_problems(device)
     options = Options(trials=run.trials if is_real(device) else 2, budget_s=0.7 * run.seconds)
     report = sweep(problems, [LocalExecutor(device, BuildPool())], store, options, Recorder())
     expect(not report.errors, f"every problem to run: {report.errors}")
@@ -288,13 +264,28 @@ def serve(device: Device, found: Json, run: argparse.Namespace) -> None:
         found[match] = errors = [float((got - want).norm() / want.norm()) for got, want in pairs]
         expect(all(error < 4e-3 for error in errors), f"the {match} results to be right")
 
+    layer = RESNET[0] if is_real(device) else TINY_CONV
+    expect(not table.lookup(layer).blueprint.is_vendor, "ours to serve a convolution")
+    x, w, _ = (t.requires_grad_() for t in random_operands(layer, device.torch_device)[0])
+    y = cubek.conv2d(x, w, padding=layer.padding)
+    exact = torch.nn.functional.conv2d(x.double(), w.double(), padding=layer.padding)
+    dy = torch.randn_like(y)
+    got, want = ((each, *torch.autograd.grad(each, (x, w), dy.to(each))) for each in (y, exact))
+    gaps = (
+        (mine - right).double().norm() / right.double().norm()
+        for mine, right in zip(got, want, strict=True)
+    )
+    found["conv"] = errors = [gap.item() for gap in gaps]
+    expect(all(error < 4e-3 for error in errors), "a convolution and its gradients to be right")
+
 
 # With the most seconds that each may take. The last has whatever is left.
 STEPS: dict[str, tuple[Callable[[Device, Json, argparse.Namespace], None], float]] = {
     "probe": (probe, 60),
     "timer": (timer, 40),
     "launch": (launch, 60),
-    "families": (families, 120),
+    "families": (families, 90),
+    "convolutions": (convolutions, 70),
     "wide_offsets": (wide_offsets, 40),
     "sweep": (sweep, 220),
     "serve": (serve, 40),

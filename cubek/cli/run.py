@@ -20,7 +20,7 @@ from cubek.core.errors import CubekError, InputError
 from cubek.core.hardware import Origin
 from cubek.core.problem import Problem
 from cubek.kernels.discovery import current_toolchain, find_device
-from cubek.kernels.selection import FORCED_SUFFIX, check_name
+from cubek.kernels.selection import FORCED_SUFFIX, check_name, forced_name, strategy_names
 from cubek.lookup.table import Table
 
 cli = app.new_app("Run one problem as it would be served, check it, and time it beside torch.")
@@ -43,7 +43,8 @@ def _choice(strategy: str | None, blueprint: Path | None) -> Blueprint | str | N
     if strategy is not None and blueprint:
         raise InputError("give --strategy or --blueprint, not both: a blueprint names its strategy")
     if strategy is not None and strategy.endswith(FORCED_SUFFIX):
-        inferred = strategy.removesuffix(FORCED_SUFFIX)
+        named = (name for name in strategy_names() if forced_name(name) == strategy)
+        inferred = next(named, strategy.removesuffix(FORCED_SUFFIX))
         check_name(inferred)
         raise InputError(
             f"{strategy} runs a blueprint that it is handed: save one from `cubek-tune candidates "
@@ -74,7 +75,7 @@ def _run(
     run = rehearse(target, problem, winners, choice, display.note)
     served = run.plan.blueprint
     forced = isinstance(choice, Blueprint) and not served.is_vendor
-    name = served.strategy + FORCED_SUFFIX * forced
+    name = forced_name(served.strategy) if forced else served.strategy
     if as_json:
         display.print_json(
             {

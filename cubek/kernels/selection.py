@@ -9,6 +9,7 @@ from cubek.core.problem import Problem
 from cubek.core.routine import Offer, Routine, gather
 from cubek.kernels.cpu.routine import CPU_ROUTINES
 from cubek.kernels.device import Device
+from cubek.kernels.gpu.planning.strategy import CONV_ALGORITHMS
 from cubek.kernels.gpu.signature import ALL_GPU_ROUTINES
 from cubek.kernels.launch import Geometry, Launch
 
@@ -26,6 +27,12 @@ def check_name(strategy: str) -> None:
     if strategy not in names:
         close = difflib.get_close_matches(strategy, names, n=6, cutoff=0.3) or names[-6:]
         raise InputError(f"unknown strategy {strategy!r}; the closest are {', '.join(close)}")
+
+
+def forced_name(strategy: str) -> str:
+    """As CubeK shows it: a forced convolution leaves its instruction to the blueprint."""
+    algorithm = strategy.rpartition("_")[0]
+    return (algorithm if algorithm in CONV_ALGORITHMS else strategy) + FORCED_SUFFIX
 
 
 def _routine(device: Device, problem: Problem, strategy: str) -> Routine[Any, Any] | Refusal:

@@ -1,4 +1,4 @@
-"""CubeK's 40 matmul strategies, spelt out apart from the code that generates ours."""
+"""CubeK's 40 matmul and 18 convolution strategies, spelt out apart from our generated names."""
 
 LOADERS = {
     "simple": ["cyclic", "strided", "tilewise", "async_cyclic", "async_strided", "tma"],
@@ -22,3 +22,15 @@ PLAIN = [
     "matmul_naive",
 ]
 ALL = [*ACCELERATED, *PLAIN, "matmul_auto"]
+
+CONV_LOADERS = {
+    "simple_sync": ["cyclic", "strided", "tilewise"],
+    "simple_async": ["cyclic", "strided", "tma"],
+    "specialized": ["async_cyclic", "async_strided", "tma"],
+}
+CONVOLUTIONS = [
+    f"{family}_{loader}_{instruction}"
+    for family, loaders in CONV_LOADERS.items()
+    for loader in loaders
+    for instruction in ("cmma", "mma")
+]

@@ -7,12 +7,13 @@ import sys
 import triton
 from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
 
-from cubek import MatmulProblem
+from cubek import ConvProblem, MatmulProblem
 from cubek.autotune.operands import random_operands
 from cubek.kernels import selection
 from cubek.kernels.gpu.device import CardDevice, GpuDevice, StandInDevice
 from cubek.kernels.gpu.simulation import StandInDriver
 from cubek.kernels.launch import Geometry
+from tests.gpu import conv_cases
 from tests.gpu.blueprints import sized
 
 
@@ -26,9 +27,11 @@ def main():
     driver = StandInDriver(device.hardware)
     driver.utils, driver.launcher_cls = CudaUtils(), CudaLauncher
     triton.runtime.driver.set_active(driver)
-    problem = MatmulProblem(72, 40, 136, "bf16", batch=2, b_layout="col")
+    matmul = MatmulProblem(72, 40, 136, "bf16", batch=2, b_layout="col"), sized
+    conv = ConvProblem((1, 8, 6, 6), (40, 8, 3, 3), "fp16"), conv_cases.sized
     for strategy, split_k in json.loads(sys.argv[2]):
-        blueprint = sized(device, problem, strategy, split_k=split_k)
+        problem, planned = conv if strategy.startswith("conv") else matmul
+        blueprint = planned(device, problem, strategy, split_k=split_k)
         launch = selection.prepare(device, problem, blueprint, Geometry.dense(problem))
         launch(*random_operands(problem, "cpu")[0])
     count, maps = (

@@ -69,6 +69,7 @@ def test_tritons_own_launcher_accepts_our_arguments(tmp_path):
         ["matmul_pipelined", 2],
         ["matmul_double_tma_cmma", 1],
         ["matmul_specialized_tma_cmma", 1],
+        ["conv_double_tma_cmma", 1],
     ]
     done = subprocess.run(
         [sys.executable, "-m", "tests.gpu.real_launcher", stub, json.dumps(cases)],
@@ -79,10 +80,9 @@ def test_tritons_own_launcher_accepts_our_arguments(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     # Each is a grid, then the threads: 2 x 2 tiles x 2 batches, split in two and reduced.
-    assert json.loads(done.stdout) == {
-        "launches": [[16, 1, 1, 128], [12, 1, 1, 128], [8, 1, 1, 128], [8, 1, 1, 256]],
-        "tensor_maps": 4,
-    }
+    matmuls = [[16, 1, 1, 128], [12, 1, 1, 128], [8, 1, 1, 128], [8, 1, 1, 256]]
+    convolution = [[1, 1, 1, 128], [1, 1, 1, 128], [2, 1, 1, 128]]  # after a copy of each operand
+    assert json.loads(done.stdout) == {"launches": matmuls + convolution, "tensor_maps": 6}
 
 
 def gpu_check(report, *arguments):
@@ -95,10 +95,11 @@ def test_the_card_check_passes_on_the_stand_in(tmp_path):
     done, steps = gpu_check(tmp_path / "report.json", "--device", "stand-in")
     assert done.returncode == 0, done.stdout
     assert all(step["ok"] for step in steps.values())
-    trials = steps["families"]["trials"] + steps["other_strategies"]["trials"]
+    trials = [trial for step in steps.values() for trial in step.get("trials", ())]
     checked = {trial["blueprint"].split()[0] for trial in trials}
-    assert checked == {routine.name for routine in STAND_IN.routines()}
-    assert [row["own_us"] > 0 for row in steps["sweep"]["results"]] == [True, True]
+    assert checked >= {routine.name for routine in STAND_IN.routines() if routine.op == "matmul"}
+    assert checked >= {"conv_pipelined", "conv_depthwise", "specialized_tma_cmma"}
+    assert [row["own_us"] > 0 for row in steps["sweep"]["results"]] == [True] * 3
 
 
 def test_the_card_check_goes_on_past_a_failure(tmp_path):

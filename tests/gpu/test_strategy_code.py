@@ -1,7 +1,6 @@
 """Each strategy compiles for an H100 to code of its own, with what its name promises."""
 
 import re
-import subprocess
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
@@ -19,28 +18,12 @@ from cubek.kernels.gpu.catalogue import CATALOGUE
 from cubek.kernels.gpu.signature import plan_launches
 from cubek.kernels.launch import Geometry
 from tests.gpu.blueprints import sized
-from tests.gpu.cubek_names import ACCELERATED, ALL, PLAIN
+from tests.gpu.cubek_names import ACCELERATED, ALL, CONVOLUTIONS, PLAIN
+from tests.gpu.machine_code import H100, WATCHED, compiled, machine_code, opcodes, promised_opcodes
 
 pytestmark = pytest.mark.triton
 
-H100 = find_device("h100")
 PROBLEM = MatmulProblem(1024, 1024, 1024, "fp16")
-WATCHED = {"HGMMA", "HMMA", "LDGSTS", "UTMALDG", "USETMAXREG", "LDG"}
-
-
-def compiled(problem, blueprint):
-    launches = plan_launches(H100.hardware, problem, blueprint, Geometry.dense(problem))
-    return compiler.compile_variant(H100.hardware, launches.multiply.variant)
-
-
-def machine_code(kernel):
-    cubin = next(path for name, path in kernel.metadata_group.items() if name.endswith(".cubin"))
-    listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin], text=True)
-    return tuple(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", listing))
-
-
-def opcodes(code):
-    return {re.sub(r"^@\S+\s+", "", line).split()[0].split(".")[0] for line in code}
 
 
 @cache
@@ -50,22 +33,19 @@ def at_one_tiling(strategy):
     return blueprint, kernel, machine_code(kernel)
 
 
-def test_our_names_are_cubeks_forty_and_one_more():
-    assert len(set(ALL)) == 40
-    assert set(selection.strategy_names()) == {*ALL, "matmul_pipelined", "cpu_gemm", "vendor"}
+def test_our_names_are_cubeks_and_a_few_more():
+    assert (len(set(ALL)), len(set(CONVOLUTIONS))) == (40, 18)
+    more = {"matmul_pipelined", "cpu_gemm", "cpu_conv", "cpu_depthwise", "vendor"}
+    more |= {
+        f"conv_{name}" for name in ("pipelined", "double_tma_cmma", "unit", "depthwise", "auto")
+    }
+    assert set(selection.strategy_names()) == {*ALL, *CONVOLUTIONS, *more}
 
 
 @pytest.mark.parametrize("strategy", ACCELERATED)
 def test_the_machine_code_has_what_the_name_promises_and_nothing_it_rules_out(strategy):
     blueprint, kernel, code = at_one_tiling(strategy)
-    promised = {"HGMMA" if strategy.endswith("cmma") else "HMMA"}
-    if "tma" in strategy:
-        promised.add("UTMALDG")
-    else:
-        promised.add("LDGSTS" if "async" in strategy or "specialized" in strategy else "LDG")
-    if "specialized" in strategy:
-        promised.add("USETMAXREG")
-    assert opcodes(code) & WATCHED == promised
+    assert opcodes(code) & WATCHED == promised_opcodes(strategy)
     assert 32 * kernel.metadata.num_warps == blueprint.requires.threads
     assert blueprint.requires.threads == (256 if "specialized" in strategy else 128)
     tile_bytes = 64 * 64 * 2

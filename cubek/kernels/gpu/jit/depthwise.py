@@ -1,21 +1,20 @@
 """The walk of a depthwise convolution: no tile product, and either memory format read in place.
 
-A tile is pixels by channels, turned so that its last axis is the one that memory runs along. An
-operand's batch stride is that of an image. Its lead is that of a pixel if channels are last, and
-otherwise that of a channel.
+A tile is pixels by channels, turned where that lays lanes along memory. An operand's batch stride
+is that of an image. Its lead is that of a pixel if channels are last, else that of a channel.
 """
 
 import triton
 import triton.language as tl
 
-from cubek.kernels.gpu.jit.window import axis_form, divide, is_within
+from cubek.kernels.gpu.jit.window import LANES_ALONG_LAST_AXIS, axis_form, divide, is_within
 
 
 @triton.jit
 def _indices(
     PIXELS: tl.constexpr, CHANNELS: tl.constexpr, FORM: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    if FORM.channels_last:
+    if FORM.channels_last or not LANES_ALONG_LAST_AXIS:
         indices = tl.arange(0, PIXELS)[:, None], tl.arange(0, CHANNELS)[None, :]
     else:
         indices = tl.arange(0, PIXELS)[None, :], tl.arange(0, CHANNELS)[:, None]
@@ -105,7 +104,7 @@ def _filter_walk(
             values = _load(operands[0], pixels, read, term, mask, LHS)
             weight = tl.load(weights + (channels * operands[1][4] + term), wanted, 0.0)
             sums += values * weight.to(tl.float32)
-    if not LHS.channels_last:
+    if LANES_ALONG_LAST_AXIS and not LHS.channels_last:
         sums = tl.trans(sums)
     return sums
 
@@ -135,7 +134,7 @@ def _pixel_walk(
         sums += gradient * _load(
             operands[1], pixels, filters // WALK.multiplier, place[2], mask, RHS
         )
-    return tl.sum(sums, 0 if RHS.channels_last else 1)[:, None]
+    return tl.sum(sums, 1 if LANES_ALONG_LAST_AXIS and not RHS.channels_last else 0)[:, None]
 
 
 @triton.jit

@@ -9,12 +9,13 @@ import triton.language as tl
 from cubek.kernels.gpu.jit.loaders import tile_pointers
 from cubek.kernels.gpu.jit.placement import count_stages, position, stream_run, stream_slot
 from cubek.kernels.gpu.jit.scatter import scatter_tile
+from cubek.kernels.gpu.jit.window import LANES_ALONG_LAST_AXIS
 
 
 @triton.jit
 def stage_indices(WORK: tl.constexpr, OUT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Rows and columns. With nothing else to go by, the compiler lays lanes along the last axis."""
-    if OUT.transposed:
+    """Rows and columns, turned where that lays lanes along memory."""
+    if OUT.transposed and LANES_ALONG_LAST_AXIS:
         indices = tl.arange(0, WORK.block_m)[None, :], tl.arange(0, WORK.block_n)[:, None]
     else:
         indices = tl.arange(0, WORK.block_m)[:, None], tl.arange(0, WORK.block_n)[None, :]

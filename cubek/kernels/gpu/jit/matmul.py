@@ -11,6 +11,7 @@ from cubek.kernels.gpu.jit.epilogue import stage_indices, write_stage
 from cubek.kernels.gpu.jit.loaders import load_tile
 from cubek.kernels.gpu.jit.placement import work_item, work_items
 from cubek.kernels.gpu.jit.product import multiply, total_sums, zero_sums
+from cubek.kernels.gpu.jit.window import LANES_ALONG_LAST_AXIS
 
 
 @triton.jit
@@ -90,7 +91,7 @@ def matmul_kernel(
             sums = depthwise_walk(operands, place, first, last, WORK, LHS, RHS, WALK)
         else:
             sums = walk(operands, place, first, last, WORK, LHS, RHS, WALK)
-        if OUT.transposed:
+        if OUT.transposed and LANES_ALONG_LAST_AXIS:
             sums = tl.trans(sums)
         rows, cols = stage_indices(WORK, OUT)
         write_stage(sums, outputs, place, sizes, rows, cols, OUT)

@@ -3,7 +3,13 @@
 import triton
 import triton.language as tl
 
-from cubek.kernels.gpu.jit.window import axis_form, divide, is_within, tensor_offsets
+from cubek.kernels.gpu.jit.window import (
+    LANES_ALONG_LAST_AXIS,
+    axis_form,
+    divide,
+    is_within,
+    tensor_offsets,
+)
 
 
 @triton.jit
@@ -51,13 +57,13 @@ def repack_kernel(
     batch = cube // (across * down)
     index = cube // across % down * FORM.pixels + tl.arange(0, FORM.pixels)
     channel = cube % across * FORM.channels + tl.arange(0, FORM.channels)
-    # With nothing else to go by, the compiler lays its lanes along the last axis.
-    if FORM.channels_last:
-        read_index = index[:, None]
-        read_channel = channel[None, :]
-    else:
+    TURNED: tl.constexpr = LANES_ALONG_LAST_AXIS and not FORM.channels_last
+    if TURNED:
         read_index = index[None, :]
         read_channel = channel[:, None]
+    else:
+        read_index = index[:, None]
+        read_channel = channel[None, :]
     if WINDOW.rank > 0:
         image, pixel, mask = _dealt_pixels(read_index, batch % WINDOW.planes, axes, WINDOW)
         mask = mask & (image < tensor.images)
@@ -67,7 +73,7 @@ def repack_kernel(
     first = batch // WINDOW.planes * tensor.group_channels
     offsets = tensor_offsets(tensor, image, pixel, first + read_channel, FORM)
     tile = tl.load(source + offsets, mask & (read_channel < tensor.group_channels), 0.0)
-    if not FORM.channels_last:
+    if TURNED:
         tile = tl.trans(tile)
     lines = batch.to(tl.int64) * pixels + index[:, None]
     written = (index[:, None] < pixels) & (channel[None, :] < channels)

@@ -8,6 +8,9 @@ import triton.language as tl
 
 from cubek.kernels.gpu.forms import AxisForm, WindowForm
 
+# Where it sees no axis of a tile run along memory, Triton 3.6 lays lanes along the first.
+LANES_ALONG_LAST_AXIS = tl.constexpr(not triton.__version__.startswith("3.6."))
+
 
 @triton.constexpr_function
 def axis_form(window: WindowForm, axis: int) -> AxisForm:

@@ -1,0 +1,101 @@
+"""What `gpu_check.py` runs: real sizes on a card, and tiny ones in a rehearsal."""
+
+from dataclasses import replace
+
+from cubek.core.blueprint import Blueprint, Schedule
+from cubek.core.codec import Json
+from cubek.core.conv import PASSES, ConvProblem
+from cubek.core.hardware import Origin
+from cubek.core.matmul import MatmulProblem
+from cubek.core.problem import Problem
+from cubek.kernels import selection
+from cubek.kernels.device import Device
+
+LLAMA = [
+    MatmulProblem(m, n, k, "bf16", b_layout="col")
+    for m, n, k in (
+        (16, 6144, 4096),
+        (4096, 4096, 4096),
+        (1, 4096, 14336),
+        (256, 28672, 4096),
+        (64, 4096, 4096),
+        (2048, 4096, 14336),
+    )
+]
+DEEPBENCH = [
+    MatmulProblem(700, 5120, 2048, "fp16"),
+    MatmulProblem(1500, 176, 1408, "fp16"),
+    MatmulProblem(700, 35, 2048),
+]
+TINY = [MatmulProblem(8, 32, 64, "bf16", b_layout="col"), MatmulProblem(20, 12, 24)]
+RESNET = [
+    ConvProblem(x, w, "fp16", stride=stride, padding=w[2] // 2, layout="channels_last")
+    for x, w, stride in (
+        ((64, 128, 28, 28), (128, 128, 3, 3), 1),
+        ((64, 256, 14, 14), (1024, 256, 1, 1), 1),
+        ((64, 3, 224, 224), (64, 3, 7, 7), 2),
+    )
+]
+TINY_CONV = ConvProblem((1, 8, 4, 4), (8, 8, 2, 2), "fp16", layout="channels_last")
+LIKELIEST_CONV = ("conv_pipelined", "conv_double_tma_cmma", "conv_unit", "conv_depthwise")
+LIKELIEST = (
+    "matmul_double_tma_cmma",
+    "matmul_pipelined",
+    "matmul_specialized_tma_cmma",
+    "matmul_simple_unit",
+)
+SHARINGS: tuple[Json, ...] = (
+    {"split_k": 3},
+    {"split_k": 3, "atomic": True},
+    {"schedule": Schedule.PERSISTENT},
+    {"schedule": Schedule.STREAM_K},
+)
+Cases = dict[Problem, list[Blueprint]]
+
+
+def is_real(device: Device) -> bool:
+    return device.hardware.origin == Origin.PROBED
+
+
+def first_choice(device: Device, problem: Problem, strategy: str) -> list[Blueprint]:
+    """The strategy's best blueprint that splits nothing, if it admits the problem."""
+    offered = (each.blueprint for each in selection.offer(device, problem, strategy).candidates)
+    return [each for each in offered if each.split_k == 1 and each.schedule == Schedule.TILED][:1]
+
+
+def ragged_problems(device: Device) -> list[MatmulProblem]:
+    m, n, k = (328, 264, 520) if is_real(device) else (12, 24, 40)
+    problems = [
+        MatmulProblem(m, n, k, "bf16", b_layout="col"),
+        MatmulProblem(m, n, k, "fp16", batch=2, a_layout="col", epilogue="bias_gelu"),
+        MatmulProblem(m, n, 2 * k, "fp8", b_layout="col", scaling="row"),
+        MatmulProblem(m - 1, n - 1, k - 1, "fp32"),
+        MatmulProblem(m, n, 2 * k, "int8", b_layout="col"),
+        MatmulProblem(m - 1, n - 1, k - 1, "fp16", a_layout="col", b_layout="col"),
+        MatmulProblem(m, n, k, "fp32", precision="tf32"),
+        MatmulProblem(4096, 4096, 1000, "bf16"),
+    ]
+    return problems if is_real(device) else problems[:4]
+
+
+def ragged_convolutions(device: Device) -> list[ConvProblem]:
+    """The first is the one that every strategy is tried on."""
+    if not is_real(device):
+        depthwise = ConvProblem((1, 4, 5), (4, 1, 3), groups=4, pass_="data_grad")
+        return [TINY_CONV, depthwise]
+    layer = ConvProblem((3, 72, 29, 31), (136, 72, 3, 3), "fp16", padding=1, layout="channels_last")
+    strided = replace(layer, dtype="bf16", stride=(2, 2), layout="contiguous")
+    depthwise = ConvProblem((3, 40, 29, 31), (40, 1, 3, 3), "fp16", padding=1, groups=40)
+    return [
+        replace(layer, epilogue="bias_relu"),
+        *(replace(layer, pass_=pass_) for pass_ in PASSES[1:]),
+        *(replace(each, pass_=pass_) for each in (strided, depthwise) for pass_ in PASSES),
+        ConvProblem((2, 3, 61, 59), (40, 3, 7, 7), stride=2, padding=3, precision="tf32"),
+        ConvProblem((2, 24, 5, 9, 11), (36, 12, 3, 3, 3), groups=2, dilation=(1, 2, 1)),
+    ]
+
+
+def swept_problems(device: Device) -> list[Problem]:
+    if not is_real(device):
+        return [*TINY, TINY_CONV]
+    return [*LLAMA, *DEEPBENCH, *RESNET, *(replace(RESNET[0], pass_=each) for each in PASSES[1:])]

@@ -1,0 +1,39 @@
+"""What a blueprint compiles to for an H100."""
+
+import re
+import subprocess
+
+import triton
+
+from cubek.kernels.discovery import find_device
+from cubek.kernels.gpu import compiler
+from cubek.kernels.gpu.signature import plan_launches
+from cubek.kernels.launch import Geometry
+
+H100 = find_device("h100")
+WATCHED = {"HGMMA", "HMMA", "LDGSTS", "UTMALDG", "USETMAXREG", "LDG"}
+
+
+def compiled(problem, blueprint):
+    launches = plan_launches(H100.hardware, problem, blueprint, Geometry.dense(problem))
+    return compiler.compile_variant(H100.hardware, launches.multiply.variant)
+
+
+def machine_code(kernel):
+    cubin = next(path for name, path in kernel.metadata_group.items() if name.endswith(".cubin"))
+    listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin], text=True)
+    return tuple(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", listing))
+
+
+def opcodes(code):
+    return {re.sub(r"^@\S+\s+", "", line).split()[0].split(".")[0] for line in code}
+
+
+def promised_opcodes(strategy):
+    """Those of `WATCHED` that its name calls for."""
+    promised = {"HGMMA" if strategy.endswith("cmma") else "HMMA"}
+    if "tma" in strategy:
+        promised.add("UTMALDG")
+    else:
+        promised.add("LDGSTS" if "async" in strategy or "specialized" in strategy else "LDG")
+    return promised | ({"USETMAXREG"} if "specialized" in strategy else set())
