@@ -43,7 +43,7 @@ def form_name(tile) -> str:
 
 
 def _random_axis(rng: Random, longest: int) -> tuple[int, int, int, int, int]:
-    size, stride = rng.randint(1, longest), rng.choice([1, 1, 1, 2, 2, 3, 5])
+    size, stride = rng.randint(1, longest), rng.choice([1, 1, 1, 2, 2, 3, 4, 5])
     kind = rng.choice(["usual"] * 5 + ["whole input", "wide padding", "same"])
     if kind == "whole input":
         return size, size, stride, 0, 1
@@ -91,6 +91,8 @@ def edge_problems(*, depthwise=False) -> list[ConvProblem]:
         for channels, sizes, taps, window in (
             (1, (9, 21), (3, 3), {"padding": 1}),
             (3, (11, 37), (7, 7), {"stride": 2, "padding": 3}),
+            (3, (9, 83), (5, 5), {"stride": 4, "padding": 2}),
+            (1, (2, 60), (2, 33), {"padding": 1}),  # past gather.h's MAX_ROW_TAPS
             (3, (5, 18), (5, 18), {}),  # the filter is the whole input
             (3, (4, 5), (2, 3), {"padding": (3, 20)}),  # whole vectors see only padding
             (70, (7, 7), (1, 1), {}),  # one column past the last whole vector

@@ -87,7 +87,7 @@ def _input_rate(item: ImplicitProduct, kernel: BlockedGemm) -> float:
     if into_lines:
         in_runs = x.channels_last and (weight.channels_last or weight.has_one_layout)
         return _COPY_RATE if in_runs else _SCALAR_RATE
-    if x.channels_last or problem.stride[-1] > 2:
+    if x.channels_last or problem.stride[-1] not in (1, 2, 4):
         return _SCALAR_RATE / 2
     return _COPY_RATE / problem.stride[-1] * kernel.tile.isa.lanes / 16
 

@@ -196,6 +196,68 @@ INLINE void gather_vector(float *to, const float *input, const struct gather *ga
     }
 }
 
+#define MAX_ROW_TAPS 32
+#define MAX_SPACING 4
+
+// Every run of a vector that lies in one or two rows, cut from `spacing` vectors of adjacent
+// floats. Each mask and row is worked out once: with few channels, that is most of the work.
+INLINE void gather_in_rows(float *to, const float *input, const struct gather *gather,
+                           const struct segment *segments, struct run run, i64 depth,
+                           const int count, const int spacing) {
+    const struct window *window = &gather->window;
+    const struct axis across = window->x;
+    lanes real[MAX_ROW_TAPS][2][MAX_SPACING];
+    for (i64 tap = 0; tap < across.taps; tap++)
+        UNROLL for (int s = 0; s < count; s++) {
+            i64 x = source(&across, segments[s].x, tap);
+            i64 start = max(segments[s].start * spacing, -x);
+            i64 end = min(segments[s].end * spacing, across.size - x);
+            UNROLL for (int v = 0; v < spacing; v++)
+                real[tap][s][v] = lanes_between(start - v * LANES, end - v * LANES);
+        }
+    const i64 from_step = window->channel_step, to_step = gather->taps_inside * NR;
+    i64 corner[2] = {0};
+    lanes in_row[2] = {0};
+    for (; run.count; next_run(gather, &run, depth)) {
+        if (!run.at || !run.x)
+            UNROLL for (int s = 0; s < count; s++) {
+                i64 row = source_row(window, segments[s].row, run.z, run.y);
+                corner[s] = row + source(&across, segments[s].x, 0);
+                in_row[s] = row < 0 ? 0 : ALL_LANES;
+            }
+        lanes which[2][MAX_SPACING];
+        UNROLL for (int s = 0; s < count; s++) UNROLL for (int v = 0; v < spacing; v++)
+            which[s][v] = real[run.x][s][v] & in_row[s];
+        const float *from = input + run.channel * from_step + run.x * across.dilation;
+        float *into = to + run.at * NR;
+        for (i64 c = run.count; c; c--, from += from_step, into += to_step) {
+            vec parts[MAX_SPACING] = {0};
+            UNROLL for (int s = 0; s < count; s++) UNROLL for (int v = 0; v < spacing; v++)
+                parts[v] = load_lanes(parts[v], from + corner[s] + v * LANES, which[s][v]);
+            vec value = spacing == 1 ? parts[0] : even_lanes(parts[0], parts[1]);
+            store(into, spacing == 4 ? even_lanes(value, even_lanes(parts[2], parts[3])) : value);
+        }
+    }
+}
+
+// Over many channels, two rows with a spacing of 1 do better as one load.
+INLINE int suits_rows(const struct gather *gather, int count, struct run first, i64 spacing) {
+    if (gather->window.x.taps > MAX_ROW_TAPS || count > 2) return 0;
+    return spacing == 1 ? count == 1 || first.count <= LINE : spacing == 2 || spacing == 4;
+}
+
+OUTLINE void gather_rows(float *to, const float *input, const struct gather *gather,
+                         const struct segment *segments, const struct run *first, i64 depth,
+                         int count, i64 spacing) {
+#define WITH(spacing) \
+    (count == 1 ? gather_in_rows(to, input, gather, segments, *first, depth, 1, spacing) \
+                : gather_in_rows(to, input, gather, segments, *first, depth, 2, spacing))
+    if (spacing == 1) WITH(1);
+    else if (spacing == 2) WITH(2);
+    else WITH(4);
+#undef WITH
+}
+
 // As `pack_panels`, for `count` positions from `position` and `depth` of K from `front`.
 OUTLINE void gather_panels(float *to, const float *input, const struct gather *gather,
                            i64 position, i64 count, i64 front, i64 depth) {
@@ -214,6 +276,10 @@ OUTLINE void gather_panels(float *to, const float *input, const struct gather *g
             if ((x += length) == width) x = 0, next_row(window, &row);
         }
         float *into = to + col / NR * NR * depth + col % NR;
+        if (suits_rows(gather, used, first, spacing)) {
+            gather_rows(into, input, gather, segments, &first, depth, used, spacing);
+            continue;
+        }
         for (struct run run = first; run.count; next_run(gather, &run, depth)) {
             if (spacing == 1) gather_vector(into, input, gather, segments, used, run, 1);
             else if (spacing == 2) gather_vector(into, input, gather, segments, used, run, 2);
