@@ -1,8 +1,9 @@
 """The `cubek-tune` command."""
 
 from cubek.cli import app
+from cubek.cli.export import export_command
 from cubek.cli.planning import candidates_command, devices_command
-from cubek.cli.stored import export_command, show_command
+from cubek.cli.show import show_command
 from cubek.cli.sweep import problems_command, sweep_command
 
 cli = app.new_app("Find the fastest kernel for each matmul and convolution, and keep the winners.")

@@ -4,9 +4,10 @@ import math
 import reprlib
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from typing import Self
 
-from cubek.core.codec import Json, decode, encode
+from cubek.core.codec import Json, canonical_key, decode, encode
 from cubek.core.conv import ConvProblem
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.hardware import Hardware
@@ -132,7 +133,7 @@ class Blueprint:
     schedule: Schedule = Schedule.TILED
     cubes_per_sm: int = 1  # for a schedule that is not tiled
     compiler_picks: tuple[str, ...] = ()  # what is recorded here, but is not the tuner's to set
-    knobs: dict[str, int | str | bool] = field(default_factory=dict, hash=False)
+    knobs: dict[str, int | str | bool] = field(default_factory=dict)
     requires: Requirements = Requirements()
 
     def __post_init__(self) -> None:
@@ -144,6 +145,19 @@ class Blueprint:
             raise InputError("atomic has no meaning unless split_k is above 1")
         if not 1 <= self.cubes_per_sm <= (1 if self.schedule == Schedule.TILED else 32):
             raise InputError(f"a {self.schedule} schedule cannot have that many cubes_per_sm")
+
+    @cached_property
+    def key(self) -> str:
+        """Text that equal blueprints share, and that orders any two."""
+        return canonical_key(self)
+
+    @cached_property
+    def _numbers_hash(self) -> int:
+        """Kept, as lookups hash a lot. A pickle carries it, so it holds no text's hash."""
+        return hash((self.tiling or 0, self.pipeline_depth, self.split_k, self.cubes_per_sm))
+
+    def __hash__(self) -> int:
+        return hash((self.strategy, self.schedule, self._numbers_hash))
 
     @property
     def is_vendor(self) -> bool:

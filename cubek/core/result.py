@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cubek.core.blueprint import VENDORS, Blueprint
-from cubek.core.codec import canonical_key
 from cubek.core.errors import InputError
 from cubek.core.problem import Problem
 from cubek.core.toolchain import Toolchain
@@ -14,7 +13,7 @@ NOISE_FLOOR = 0.02  # what two runs of one kernel differ by even when each looks
 TIE_BAND = 0.01
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Timing:
     time_us: float  # the median
     spread_us: float  # a robust standard deviation of the samples
@@ -22,9 +21,9 @@ class Timing:
     error: float | None = None  # norm of the difference over norm of the reference
 
     def __post_init__(self) -> None:
-        if self.time_us <= 0 or min(self.spread_us, self.host_us) < 0:
+        if self.time_us <= 0 or self.spread_us < 0 or self.host_us < 0:
             raise InputError("times must be positive")
-        if not all(map(math.isfinite, (self.time_us, self.spread_us, self.host_us))):
+        if not math.isfinite(self.time_us + self.spread_us + self.host_us):
             raise InputError("times must be finite")
 
     def cost_us(self, captured: bool) -> float:
@@ -37,7 +36,7 @@ class Timing:
         return rival - cost > max(NOISE_FLOOR * rival, math.hypot(self.spread_us, other.spread_us))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Finalist:
     blueprint: Blueprint
     timing: Timing
@@ -47,7 +46,9 @@ def fastest(finalists: Sequence[Finalist], captured: bool) -> Finalist | None:
     """The cheapest finalist. Near ties go to the same one whatever the order or the jitter."""
     least = min((finalist.timing.cost_us(captured) for finalist in finalists), default=0.0)
     tied = [f for f in finalists if f.timing.cost_us(captured) <= least * (1 + TIE_BAND)]
-    return min(tied, key=lambda f: (f.blueprint.atomic, canonical_key(f.blueprint)), default=None)
+    if len(tied) == 1:
+        return tied[0]
+    return min(tied, key=lambda f: (f.blueprint.atomic, f.blueprint.key), default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +65,11 @@ class Result:
     no_vendor: bool = False  # the vendor is barred from winning
     allow_atomics: bool = False
     contended: bool = False  # something else used the device during the race
+    unpruned_us: float | None = None  # the cost of a winner that `--max-kernels` left out
+
+    def __post_init__(self) -> None:
+        if self.unpruned_us is not None and self.unpruned_us <= 0:
+            raise InputError("times must be positive")
 
     def own(self, *, captured: bool = False, deterministic: bool = False) -> Finalist | None:
         """Our best kernel, whether or not it beats the vendor."""
@@ -73,8 +79,28 @@ class Result:
     def winner(self, *, captured: bool = False, deterministic: bool = False) -> Finalist:
         """What serves: the vendor, unless ours won an undisturbed race by more than the noise."""
         own = self.own(captured=captured, deterministic=deterministic)
-        if own and (
-            self.no_vendor or (not self.contended and own.timing.beats(self.vendor, captured))
-        ):
+        if own and self.serves_alone(own, captured):
             return own
         return Finalist(VENDORS[self.problem.op], self.vendor)
+
+    def serves_alone(self, finalist: Finalist, captured: bool) -> bool:
+        """Whether it would be the winner if no other finalist had raced."""
+        if finalist.blueprint.atomic and not self.allow_atomics:
+            return False
+        return self.no_vendor or (
+            not self.contended and finalist.timing.beats(self.vendor, captured)
+        )
+
+    def served(self) -> set[Blueprint]:
+        """Those of our blueprints that win for some kind of call."""
+        winners = (
+            self.winner(captured=captured, deterministic=deterministic).blueprint
+            for captured in (False, True)
+            for deterministic in (False, True)
+        )
+        return {blueprint for blueprint in winners if not blueprint.is_vendor}
+
+    @property
+    def best_us(self) -> float:
+        """What an eager call costs with the winner that tuning found."""
+        return self.unpruned_us or self.winner().timing.cost_us(False)

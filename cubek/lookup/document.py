@@ -1,7 +1,7 @@
 """The table's JSON form. Blueprints and toolchains stand once, under names that entries cite."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from cubek.core.blueprint import Blueprint
@@ -11,6 +11,7 @@ from cubek.core.hardware import Hardware
 from cubek.core.problem import Problem
 from cubek.core.result import Finalist, Result, Timing
 from cubek.core.toolchain import Toolchain
+from cubek.lookup.loss import Loss
 
 FORMAT = "cubek-table"
 VERSION = 1
@@ -41,6 +42,7 @@ class _Entry:
     no_vendor: bool
     allow_atomics: bool
     contended: bool
+    unpruned_us: float | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class _Document:
     toolchains: dict[str, Toolchain]
     blueprints: dict[str, Blueprint]
     entries: tuple[_Entry, ...]
+    loss: dict[str, Loss] = field(default_factory=dict)  # derived, as `winner` is
 
 
 _COPIED = (
@@ -62,10 +65,11 @@ _COPIED = (
     "no_vendor",
     "allow_atomics",
     "contended",
+    "unpruned_us",
 )
 
 
-def build(devices: Iterable[Hardware], results: Iterable[Result]) -> Json:
+def build(devices: Iterable[Hardware], results: Iterable[Result], loss: dict[str, Loss]) -> Json:
     blueprints: dict[Blueprint, str] = {}
     toolchains: dict[Toolchain, str] = {}
 
@@ -82,7 +86,7 @@ def build(devices: Iterable[Hardware], results: Iterable[Result]) -> Json:
                 for finalist in result.finalists
             ),
             toolchain=name(result.toolchain, toolchains),
-            **{field: getattr(result, field) for field in _COPIED},
+            **{key: getattr(result, key) for key in _COPIED},
         )
         for result in results
     )
@@ -93,6 +97,7 @@ def build(devices: Iterable[Hardware], results: Iterable[Result]) -> Json:
         {name: toolchain for toolchain, name in toolchains.items()},
         {name: blueprint for blueprint, name in blueprints.items()},
         entries,
+        loss,
     )
     return dict(encode(document))
 
@@ -122,7 +127,7 @@ def parse(data: Any) -> tuple[tuple[Hardware, ...], list[Result]]:
                 for finalist in entry.finalists
             ),
             toolchain=cited(entry.toolchain, document.toolchains),
-            **{field: getattr(entry, field) for field in _COPIED},
+            **{key: getattr(entry, key) for key in _COPIED},
         )
         for entry in document.entries
     ]

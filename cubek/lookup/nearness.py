@@ -4,7 +4,15 @@ import math
 from collections.abc import Hashable
 
 from cubek.core.conv import ConvProblem
+from cubek.core.matmul import MatmulProblem
 from cubek.core.problem import Problem
+
+Point = tuple[float, ...]
+
+# What halving an operand's alignment counts for, in doublings of size. On a GPU it narrows every
+# load of a matmul. A convolution's operands are repacked, and a CPU loads from any address.
+_GPU_MATMUL_ALIGNMENT = 4.0
+_OTHER_ALIGNMENT = 0.05
 
 
 def family(problem: Problem) -> Hashable:
@@ -23,16 +31,17 @@ def _sizes(problem: Problem) -> tuple[int, ...]:
     return problem.m, problem.n, problem.k, problem.batch
 
 
-def size_ratios(one: Problem, other: Problem) -> list[float]:
-    """The larger over the smaller, for each size of two problems of one family."""
-    return [max(pair) / min(pair) for pair in zip(_sizes(one), _sizes(other), strict=True)]
+def size_ratio(one: Problem, other: Problem) -> float:
+    """The largest factor by which two problems of one family differ in any size."""
+    return max(max(pair) / min(pair) for pair in zip(_sizes(one), _sizes(other), strict=True))
 
 
-def _align_bytes(problem: Problem) -> int:
-    return min(problem.gemm.a_align_bytes, problem.gemm.b_align_bytes)
-
-
-def distance(one: Problem, other: Problem) -> float:
-    """Doublings of size, and half as much for each of alignment."""
-    alignment = math.log2(_align_bytes(one) / _align_bytes(other))
-    return math.hypot(*map(math.log2, size_ratios(one, other)), alignment / 2)
+def point(problem: Problem, device_kind: str) -> Point:
+    """Where a problem lies in its family. One unit is a doubling of one size."""
+    narrows = device_kind == "gpu" and isinstance(problem, MatmulProblem)
+    weight, gemm = _GPU_MATMUL_ALIGNMENT if narrows else _OTHER_ALIGNMENT, problem.gemm
+    return (
+        *map(math.log2, _sizes(problem)),
+        weight * math.log2(gemm.a_align_bytes),
+        weight * math.log2(gemm.b_align_bytes),
+    )

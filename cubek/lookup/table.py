@@ -1,8 +1,8 @@
 """Finding the blueprint for a call: exact, nearest or default."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from cubek.core.blueprint import VENDORS, Blueprint
@@ -12,12 +12,11 @@ from cubek.core.hardware import Hardware
 from cubek.core.problem import OPS, Problem
 from cubek.core.result import Result
 from cubek.lookup import document
-from cubek.lookup.nearness import distance, family, size_ratios
+from cubek.lookup.borrowing import Neighbourhoods, borrow
+from cubek.lookup.loss import Loss, measure_loss
 
 Match = Literal["exact", "nearest", "default"]
 
-# A win says little about a problem that differs by more than this factor in any size.
-BORROW_RATIO = 4
 _REMEMBERED_HITS = 8192
 _KINDS = {"cpu": "cpu", "cuda": "gpu", "gpu": "gpu"}
 
@@ -26,7 +25,9 @@ _KINDS = {"cpu": "cpu", "cuda": "gpu", "gpu": "gpu"}
 class Hit:
     blueprint: Blueprint
     match: Match
-    entry: Result | None = None  # the evidence: for `nearest`, the problem borrowed from
+    entry: Result | None = None  # the evidence: for `nearest`, the nearest entry that it won
+    # Every entry that had a say in the choice, nearest first.
+    sources: tuple[Result, ...] = field(default=(), compare=False, repr=False)
 
 
 def table_order(device: str, problem: Problem) -> tuple[str, int, Problem]:
@@ -41,14 +42,18 @@ class Table:
         self.devices = {device.id: device for device in sorted(devices, key=lambda d: d.id)}
         self.entries = tuple(sorted(entries, key=lambda e: table_order(e.device, e.problem)))
         self._exact: dict[tuple[str, Problem], Result] = {}
-        self._families: dict[tuple[str, Hashable], list[Result]] = defaultdict(list)
+        self._by_device: dict[str, list[Result]] = {device: [] for device in self.devices}
         self._hits: dict[tuple[object, ...], Hit] = {}
         for entry in self.entries:
             if entry.device not in self.devices:
                 raise InputError(f"an entry names the unknown device {entry.device!r}")
             if self._exact.setdefault((entry.device, entry.problem), entry) is not entry:
                 raise InputError(f"{entry.problem} has two entries for {entry.device}")
-            self._families[entry.device, family(entry.problem)].append(entry)
+            self._by_device[entry.device].append(entry)
+        self._near = {
+            device: Neighbourhoods(self.devices[device], own)
+            for device, own in self._by_device.items()
+        }
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -61,7 +66,15 @@ class Table:
         return cls(*document.parse(data))
 
     def to_json(self) -> Json:
-        return document.build(self.devices.values(), self.entries)
+        return document.build(self.devices.values(), self.entries, self.loss)
+
+    @cached_property
+    def loss(self) -> dict[str, Loss]:
+        """For each device, what borrowing costs on the table's own problems, each left out."""
+        return {
+            device: measure_loss(self.devices[device], own, self._near[device])
+            for device, own in self._by_device.items()
+        }
 
     def lookup(
         self,
@@ -101,23 +114,14 @@ class Table:
     def _find(
         self, problem: Problem, hardware: Hardware | None, captured: bool, deterministic: bool
     ) -> Hit:
-        default = Hit(VENDORS[problem.op], "default")
-        if hardware is None:
-            return default
-
-        def offered(entry: Result, match: Match) -> Hit | None:
-            blueprint = entry.winner(captured=captured, deterministic=deterministic).blueprint
-            return None if blueprint.refusal(problem, hardware) else Hit(blueprint, match, entry)
-
-        exact = self._exact.get((hardware.id, problem))
-        if exact and (hit := offered(exact, "exact")):
-            return hit
-        near = [
-            entry
-            for entry in self._families.get((hardware.id, family(problem)), ())
-            if entry.no_vendor or max(size_ratios(entry.problem, problem)) <= BORROW_RATIO
-        ]
-        for entry in sorted(near, key=lambda entry: distance(entry.problem, problem)):
-            if hit := offered(entry, "nearest"):
-                return hit
-        return default
+        if hardware is not None:
+            if exact := self._exact.get((hardware.id, problem)):
+                blueprint = exact.winner(captured=captured, deterministic=deterministic).blueprint
+                if not blueprint.refusal(problem, hardware):
+                    return Hit(blueprint, "exact", exact, (exact,))
+            near = self._near[hardware.id].around(problem)
+            if loan := borrow(
+                problem, hardware, near, captured=captured, deterministic=deterministic
+            ):
+                return Hit(loan.blueprint, "nearest", loan.lender, loan.sources)
+        return Hit(VENDORS[problem.op], "default")

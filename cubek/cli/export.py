@@ -1,0 +1,64 @@
+"""`cubek-tune export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cubek.cli import app, display
+from cubek.cli.stored import say_caveats
+from cubek.core.codec import encode
+from cubek.core.errors import InputError
+from cubek.kernels.discovery import current_toolchain
+from cubek.lookup.loss import Loss
+from cubek.lookup.pruning import prune
+from cubek.lookup.writing import check_suffix, export
+
+
+def export_command(
+    file: Annotated[Path, typer.Argument(help="A .json table, a .py module or a .csv report.")],
+    max_kernels: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Keep the N blueprints that lose least, for each device."),
+    ] = None,
+    db: app.Db = None,
+    as_json: app.Json = False,
+) -> None:
+    """Write the store's winners, with their evidence, to one file."""
+    from cubek.db.store import Store
+
+    check_suffix(file)
+    store = Store(db, create=False)
+    if file.exists() and file.samefile(store.path):
+        raise InputError(f"{file} is the store itself; export to another file")
+    table = store.table(current_toolchain)
+    if not table:
+        raise InputError(f"{store.path} has no finished results; run `cubek-tune sweep` first")
+    pruned = None if max_kernels is None else prune(table, max_kernels)
+    table = pruned.table if pruned else table
+    export(table, file)
+    ours = sum(not entry.winner().blueprint.is_vendor for entry in table.entries)
+    if as_json:
+        barred = sum(entry.no_vendor for entry in table.entries)
+        counts = {"entries": len(table), "own_winners": ours, "no_vendor": barred}
+        cut = pruned and {key: getattr(pruned, key) for key in ("geomean", "worst", "dropped")}
+        losses = {"loss": encode(table.loss), "pruning": cut}
+        display.print_json({"file": str(file), "devices": list(table.devices), **counts, **losses})
+    display.say(f"wrote {file}: {len(table)} entries, {ours} won by our kernels")
+    if pruned:
+        borrowing = f"; {pruned.dropped} kept no kernel, and borrow one" if pruned.dropped else ""
+        display.say(
+            f"with --max-kernels {max_kernels}, tuned shapes take {pruned.geomean:.3f}x their best "
+            f"time (worst {pruned.worst:.2f}x){borrowing}"
+        )
+    for device, loss in table.loss.items():
+        if loss.measured:
+            display.say(f"on {device}, {_in_words(loss)}")
+    say_caveats(table)
+
+
+def _in_words(loss: Loss) -> str:
+    return (
+        f"a shape left out takes {loss.geomean:.3f}x its best time (worst {loss.worst:.2f}x), "
+        f"measured on {loss.measured} of {loss.measured + loss.unmeasured + loss.isolated}"
+    )

@@ -1,0 +1,155 @@
+"""Choosing for a problem that was never tuned, from how winners did on its neighbours.
+
+Times are compared only within one entry's race. All scores are natural logs of ratios.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from cubek.core.blueprint import VENDORS, Blueprint
+from cubek.core.hardware import Hardware
+from cubek.core.problem import Problem
+from cubek.core.result import NOISE_FLOOR, Result
+from cubek.lookup.kd_tree import KdTree
+from cubek.lookup.nearness import family, point, size_ratio
+from cubek.lookup.scaling import LogTime, log_time
+
+# A win says little about a problem that differs by more than this factor in any size.
+BORROW_RATIO = 4
+NEIGHBOURS = 12
+_MOST_EXAMINED = 64  # where the nearest are out of reach, or their winners cannot run the call
+_MOST_LEAVES = 48
+_RUNNER_UP = 4  # a blueprint that missed a race was probably slower than this finalist
+_UNRACED = 0.1  # and by about this much
+_DOUBT = 0.02  # how much of a lead over the vendor each unit of distance may cost
+_NO_KERNEL = math.log(2)  # how far behind we count as where nothing of ours ran
+
+
+class Neighbour(NamedTuple):
+    distance: float
+    entry: Result
+
+    @property
+    def weight(self) -> float:
+        return 1 / (0.5 + self.distance) ** 2
+
+
+class Neighbourhoods:
+    """One device's entries, indexed by family and place."""
+
+    def __init__(self, hardware: Hardware, entries: Iterable[Result]) -> None:
+        self._kind = hardware.kind
+        self._families: dict[Hashable, list[Result]] = defaultdict(list)
+        for entry in entries:
+            self._families[family(entry.problem)].append(entry)
+        self._trees = {
+            key: KdTree([point(entry.problem, self._kind) for entry in members])
+            for key, members in self._families.items()
+        }
+
+    def around(self, problem: Problem) -> Iterator[Neighbour]:
+        """The entries of other problems that may lend to this one, nearest first."""
+        if (key := family(problem)) not in self._trees:
+            return
+        nearest = self._trees[key].nearest(point(problem, self._kind), _MOST_LEAVES)
+        for _, (distance, index) in zip(range(_MOST_EXAMINED), nearest, strict=False):
+            entry = self._families[key][index]
+            in_reach = entry.no_vendor or size_ratio(entry.problem, problem) <= BORROW_RATIO
+            if in_reach and entry.problem != problem:
+                yield Neighbour(distance, entry)
+
+
+class Loan(NamedTuple):
+    blueprint: Blueprint
+    lender: Result  # the nearest entry that it won, or else the nearest
+    sources: tuple[Result, ...]
+
+
+class _Race:
+    """A neighbour's evidence, as one kind of call sees it."""
+
+    def __init__(self, neighbour: Neighbour, captured: bool, deterministic: bool) -> None:
+        self.distance, self.entry = neighbour
+        self.weight, entry = neighbour.weight, self.entry
+        self.winner = entry.winner(captured=captured, deterministic=deterministic).blueprint
+        own = entry.own(captured=captured, deterministic=deterministic)
+        self._own = own and own.blueprint
+        vendor_us = entry.vendor.cost_us(captured)
+        self._over_vendor = {
+            finalist.blueprint: math.log(finalist.timing.cost_us(captured) / vendor_us)
+            for finalist in entry.finalists
+        }
+        ranked = sorted(self._over_vendor.values())[:_RUNNER_UP] or [_NO_KERNEL]
+        # A lead that noise or contention may explain is no lead, for any of the finalists.
+        self._discount = max(0.0, -ranked[0]) if self.winner.is_vendor else 0.0
+        self._unraced = ranked[-1] + _UNRACED
+
+    def over_vendor(self, blueprint: Blueprint, model: LogTime, hardware: Hardware) -> float:
+        score = self._over_vendor.get(blueprint)
+        if score is None:
+            score, gemm = self._unraced, self.entry.problem.gemm
+            if self._own:
+                score += max(0.0, model(gemm) - log_time(self._own, hardware)(gemm))
+        return score + self._discount
+
+
+def borrow(
+    problem: Problem,
+    hardware: Hardware,
+    neighbours: Iterable[Neighbour],
+    *,
+    captured: bool = False,
+    deterministic: bool = False,
+) -> Loan | None:
+    """The best bet among the neighbours' winners that can run `problem`, the vendor included."""
+    races: list[_Race] = []
+    lenders: dict[Blueprint, Result] = {}
+    for neighbour in neighbours:
+        races.append(race := _Race(neighbour, captured, deterministic))
+        if race.winner not in lenders and not race.winner.refusal(problem, hardware):
+            lenders[race.winner] = race.entry
+        if lenders and len(races) >= NEIGHBOURS:
+            break
+    if not lenders:
+        return None
+    chosen = VENDORS[problem.op]
+    if ours := [blueprint for blueprint in lenders if not blueprint.is_vendor]:
+        forecasts = _forecasts(problem, hardware, ours, races)
+        weights = [race.weight for race in races]
+        best = min(ours, key=lambda blueprint: _mean(forecasts[blueprint], weights))
+        # Being slower than torch is the worse mistake, so the nearest evidence counts for more.
+        lead = -_mean(forecasts[best], [weight**2 for weight in weights])
+        if races[0].entry.no_vendor or lead > NOISE_FLOOR + _DOUBT * races[0].distance:
+            chosen = best
+    return Loan(chosen, lenders.get(chosen, races[0].entry), tuple(race.entry for race in races))
+
+
+def _forecasts(
+    problem: Problem, hardware: Hardware, blueprints: Sequence[Blueprint], races: Sequence[_Race]
+) -> dict[Blueprint, list[float]]:
+    """Each blueprint's time over the vendor's on `problem`, as each race suggests it.
+
+    The vendor is taken to keep pace with whichever blueprint suits a problem best.
+    """
+    models = [log_time(blueprint, hardware) for blueprint in blueprints]
+
+    def misfits(of: Problem) -> list[float]:
+        gemm = of.gemm
+        times = [model(gemm) for model in models]
+        least = min(times)
+        return [time - least for time in times]
+
+    here, theirs = misfits(problem), [misfits(race.entry.problem) for race in races]
+    return {
+        blueprint: [
+            race.over_vendor(blueprint, models[index], hardware) + here[index] - there[index]
+            for race, there in zip(races, theirs, strict=True)
+        ]
+        for index, blueprint in enumerate(blueprints)
+    }
+
+
+def _mean(values: Sequence[float], weights: Sequence[float]) -> float:
+    return sum(value * weight for value, weight in zip(values, weights, strict=True)) / sum(weights)
