@@ -1,21 +1,16 @@
 """Tuning many problems on many devices. Each device model tunes every problem once."""
 
-import time
-from collections import Counter, deque
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from cubek.autotune.interfaces import (
-    Executor,
-    OutOfMemoryError,
-    ProblemFailedError,
-    Sink,
-    StoppedError,
-)
-from cubek.autotune.tuning import Observer, Options, Outcome, Tuner
+from cubek.autotune.campaign import Campaign
+from cubek.autotune.interfaces import Executor, OutOfMemoryError, Sink, StoppedError
+from cubek.autotune.tuning import Observer, Options, Outcome
 from cubek.core.problem import Problem
+from cubek.workloads.ranges import Gap, ShapeRange
 
 
 @dataclass
@@ -32,59 +27,56 @@ def sweep(
     sink: Sink,
     options: Options,
     observer: Observer | None = None,
+    calls: Mapping[Problem, int] | None = None,
+    ranges: Iterable[ShapeRange] = (),
 ) -> Report:
-    """Run to the end or to Ctrl-C, and close the executors. The sink has all that was measured."""
+    """Run to the end or to Ctrl-C, and close the executors. The sink has all that was measured.
+
+    `calls` steers a budget. `problems` holds the first problems of each of `ranges`.
+    """
     observer, report = observer or Observer(), Report()
-    deadline = time.monotonic() + options.budget_s
-    cards = Counter(executor.device.hardware.id for executor in executors)
-    queues = {model: deque(problems) for model in cards}
-
-    def drain(executor: Executor, tuner: Tuner) -> None:
-        model = executor.device.hardware.id
-        queue = queues[model]
-
-        def fair_share_s() -> float:
-            return (deadline - time.monotonic()) * min(1, cards[model] / (len(queue) + 1))
-
-        with suppress(StoppedError):
-            while problem := _next(queue):
-                observer.advanced(executor.device, problem, 0.0)
-                try:
-                    outcome = tuner.tune(problem, fair_share_s)
-                except ProblemFailedError as error:
-                    report.errors.append(str(error))
-                    report.out_of_memory |= isinstance(error, OutOfMemoryError)
-                else:
-                    report.outcomes.append(outcome)
-                    observer.finished(outcome)
-                observer.advanced(executor.device, problem, 1.0)
-
-    running = []
-    with ThreadPoolExecutor(len(executors), thread_name_prefix="cubek-device") as threads:
+    counts = {problem: (calls or {}).get(problem, 1) for problem in problems}
+    gaps = [gap for each in ranges for gap in each.gaps()]
+    models: dict[str, list[Executor]] = defaultdict(list)
+    campaigns, running = [], []
+    with ThreadPoolExecutor(2 * len(executors), thread_name_prefix="cubek-device") as threads:
         try:
             for executor in executors:
                 sink.add_device(executor.device.hardware)
                 for note in executor.device.notes():
                     observer.note(note)
-                tuner = Tuner(executor, sink, executor.device.toolchain(), options, observer)
-                running.append(threads.submit(drain, executor, tuner))
+                models[executor.device.hardware.id].append(executor)
+            for cards in models.values():
+                campaigns.append(Campaign(cards, sink, options, observer, threads))
+                running.append(threads.submit(campaigns[-1].run, counts, gaps))
             wait(running, return_when=FIRST_EXCEPTION)
         except KeyboardInterrupt:
             report.interrupted = True
         finally:
-            for queue in queues.values():
-                queue.clear()
+            for campaign in campaigns:
+                campaign.stopped.set()
             for executor in executors:
                 executor.close()
+            wait(running)  # the pool must stay open for the rounds that they may yet start
     for future in running:
-        future.result()
-    place = {problem: index for index, problem in enumerate(problems)}
+        with suppress(StoppedError):
+            future.result()
+    for campaign in campaigns:
+        report.outcomes += campaign.outcomes.values()
+        report.errors += map(str, errors := campaign.errors.values())
+        report.out_of_memory |= any(isinstance(error, OutOfMemoryError) for error in errors)
+    place = _places(problems, gaps)
     report.outcomes.sort(key=lambda done: (done.result.device, place[done.result.problem]))
     return report
 
 
-def _next(queue: deque[Problem]) -> Problem | None:
-    try:
-        return queue.popleft()
-    except IndexError:
-        return None
+def _places(problems: Sequence[Problem], gaps: list[Gap]) -> dict[Problem, float]:
+    """The order given, with each point that a range may add between its neighbours."""
+    place: dict[Problem, float] = {problem: index for index, problem in enumerate(problems)}
+    waiting = list(gaps)
+    while waiting:
+        gap = waiting.pop()
+        if halves := gap.halves():
+            place.setdefault(halves[0].ends()[1], sum(place[end] for end in gap.ends()) / 2)
+            waiting += halves
+    return place

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -22,8 +22,6 @@ from cubek.kernels.device import Device
 
 DEFAULT_TRIALS = 32
 
-_CUT_SHORT = "the budget cuts searches short; the same command takes them further"
-
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -40,6 +38,7 @@ class Outcome:
     result: Result
     new_trials: int
     failures: tuple[Trial, ...] = ()  # of this run
+    cut_short: bool = False  # time ran out before the search did
 
 
 class Observer:
@@ -68,8 +67,17 @@ class Tuner:
         self._sink, self._toolchain = sink, toolchain
         self._options, self._observer = options, observer
 
-    def tune(self, problem: Problem, seconds: Callable[[], float]) -> Outcome:
-        """`seconds` gives the time that this problem may take, once its turn has come."""
+    def tune(
+        self,
+        problem: Problem,
+        seconds: Callable[[], float],
+        guests: Callable[[], Sequence[Blueprint]] = tuple,
+    ) -> Outcome:
+        """`seconds` gives the time that this problem may take, once its turn has come.
+
+        `guests` gives other problems' winners. They open the search, and they join the race, so
+        that a lookup knows how they do here.
+        """
         # Listing a GPU's candidates takes far longer than reading the store.
         options = self._options
         only_trials = not (options.all_strategies or options.retry_failed)
@@ -81,8 +89,47 @@ class Tuner:
         with self._executor.turn():
             # The tuner that was waited for may have done this very problem.
             return self._exhausted(problem, candidates) or self._measure(
-                problem, candidates, time.monotonic() + seconds()
+                problem, candidates, time.monotonic() + seconds(), guests()
             )
+
+    def cross_time(self, result: Result, guests: Sequence[Blueprint]) -> Outcome | None:
+        """Race `result`'s finalists again with `guests`. None, if that would add nobody."""
+        problem, device_id = result.problem, result.device
+        if not (absent := [guest for guest in guests if not result.timing_of(guest)]):
+            return None
+        trials = {t.blueprint: t for t in self._sink.trials(device_id, problem, self._toolchain)}
+        # One that was not timed for being a duplicate must be, under its own name.
+        trials = {each: trial for each, trial in trials.items() if trial.state != State.DUPLICATE}
+        absent = [each for each in absent if each not in trials or trials[each].state == State.OK]
+        if not (absent := self._runnable(problem, absent)):
+            return None
+        field = [*(finalist.blueprint for finalist in result.finalists), *absent]
+        new: dict[Blueprint, Trial] = {}
+
+        def record(ended: Iterable[Trial]) -> None:
+            for trial in ended:
+                self._sink.add_trial(device_id, problem, self._toolchain, trial)
+                trials[trial.blueprint] = new[trial.blueprint] = trial
+
+        def entrants() -> list[Trial]:
+            return [trials[each] for each in field if trials[each].state == State.OK]
+
+        with self._executor.turn():
+            untried = [each for each in field if each not in trials]
+            record(self._executor.trials(problem, untried, lambda: None, lambda *_: None))
+            while not isinstance(race := self._executor.race(problem, entrants()), Race):
+                record(race)
+        self._sink.put_result(result := self._result(problem, race, result.trials))
+        return Outcome(result, len(new), _failures(new.values()))
+
+    def _runnable(self, problem: Problem, blueprints: Iterable[Blueprint]) -> list[Blueprint]:
+        """They stay as they are, since that is how a lookup would lend them."""
+        runnable = []
+        for blueprint in blueprints:
+            with suppress(Refusal):
+                selection.force(self._device, problem, blueprint)
+                runnable.append(blueprint)
+        return runnable
 
     def _resumed(
         self, problem: Problem, candidates: Sequence[Candidate], first: Sequence[Blueprint] = ()
@@ -146,19 +193,25 @@ class Tuner:
         return [], 0
 
     def _measure(
-        self, problem: Problem, candidates: Sequence[Candidate], deadline: float
+        self,
+        problem: Problem,
+        candidates: Sequence[Candidate],
+        deadline: float,
+        guests: Sequence[Blueprint],
     ) -> Outcome:
         device_id = self._device.hardware.id
         inherited, inherited_trials = self._inheritance(problem) if candidates else ([], 0)
-        search = self._resumed(problem, candidates, inherited)
+        guests = self._runnable(problem, guests)[: self._options.trials // 2] if candidates else []
+        search = self._resumed(problem, candidates, [*inherited, *guests])
         wanted, all_strategies = self._wanted(search), self._options.all_strategies
         screen = Screen(search.trials, partial(self._executor.identities, problem))
-        screen.may_spill.update(inherited)  # each has earned its place by measurement
+        screen.may_spill.update(inherited, guests)  # each has earned its place by measurement
         if all_strategies:
             screen.may_spill.update(search.strategy_bests)
         # The race that follows costs about as much as five trials.
         expected = wanted + len(search.owed()) * all_strategies + 5
         new: dict[Blueprint, Trial] = {}
+        cut_short = False
 
         def record(trial: Trial) -> None:
             self._sink.add_trial(device_id, problem, self._toolchain, trial)
@@ -179,10 +232,16 @@ class Tuner:
             screen.may_spill.update(batch)
             return batch
 
+        def entrants() -> list[Trial]:
+            timed = [search.trials[guest] for guest in guests if guest in search.trials]
+            passed = [trial for trial in timed if trial.state == State.OK]
+            return list(dict.fromkeys([*search.finalists(), *passed]))
+
         def run(ask: Callable[[], list[Blueprint]], *, on_budget: bool = True) -> None:
             def must_stop() -> bool:
-                if late := on_budget and bool(new) and time.monotonic() > deadline and bool(ask()):
-                    self._observer.note(_CUT_SHORT)
+                nonlocal cut_short
+                late = on_budget and bool(new) and time.monotonic() > deadline and bool(ask())
+                cut_short |= late
                 return late
 
             while not must_stop() and (batch := ask()):
@@ -209,22 +268,28 @@ class Tuner:
             run(search.owed)
         run(last_resort, on_budget=False)
         new_trials = len(new)
-        while not isinstance(race := self._executor.race(problem, search.finalists()), Race):
+        while not isinstance(race := self._executor.race(problem, entrants()), Race):
             for trial in race:
                 record(trial)
         complete = renewing and all(blueprint in search.trials for blueprint in inherited)
-        result = Result(
-            device=device_id,
+        result = self._result(problem, race, max(search.spent, inherited_trials * complete))
+        self._sink.put_result(result)
+        return Outcome(result, new_trials, _failures(new.values()), cut_short)
+
+    def _result(self, problem: Problem, race: Race, trials: int) -> Result:
+        return Result(
+            device=self._device.hardware.id,
             problem=problem,
             toolchain=self._toolchain,
             finalists=tuple(sorted(race.finalists, key=lambda finalist: finalist.timing.time_us)),
             vendor=race.vendor,
-            trials=max(search.spent, inherited_trials * complete),
+            trials=trials,
             driver=self._device.driver,
             no_vendor=self._options.no_vendor,
             allow_atomics=self._options.allow_atomics,
             contended=race.contended,
         )
-        self._sink.put_result(result)
-        failures = tuple(trial for trial in new.values() if trial.state != State.OK)
-        return Outcome(result, new_trials, failures)
+
+
+def _failures(trials: Iterable[Trial]) -> tuple[Trial, ...]:
+    return tuple(trial for trial in trials if trial.state != State.OK)

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import typer
 
 from cubek.core.errors import InputError
-from cubek.core.matmul import MatmulProblem, parse_shape
 from cubek.core.problem import OPS, Problem
 from cubek.workloads.conv_spec import read_conv_spec
 from cubek.workloads.defaults import (
@@ -18,7 +17,8 @@ from cubek.workloads.defaults import (
     defaults_for,
 )
 from cubek.workloads.location import located
-from cubek.workloads.work import Work
+from cubek.workloads.ranges import AXES, parse_ranged_shape
+from cubek.workloads.work import Work, matmul_works
 
 Fields = dict[str, Any]  # the problem's fields that the user set
 Command = Callable[..., None]
@@ -62,7 +62,8 @@ def _option(name: str, ops: Sequence[str]) -> inspect.Parameter:
 
 def typed_works(op: str, text: str, fields: Fields) -> list[Work]:
     if op == "matmul":
-        return [Work(MatmulProblem(*parse_shape(text), **defaults_for(op, fields)))]
+        sizes = dict(zip(AXES, parse_ranged_shape(text), strict=True))
+        return matmul_works(defaults_for(op, fields) | sizes)
     with located(repr(text)):
         return read_conv_spec(text, fields)
 
@@ -75,6 +76,8 @@ def problem_of(op: str, text: str, fields: Fields) -> Problem:
     """For a command that takes exactly one."""
     works = typed_works(op, text, fields)
     check_options_apply(fields, works)
+    if works[0].ranges:
+        raise InputError("this command takes one shape; a range is for `cubek-tune sweep`")
     if len(works) > 1:
         raise InputError("this command takes one pass; use forward, data_grad or weight_grad")
     return works[0].problem

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Self
@@ -9,6 +10,7 @@ from typing import Self
 from rich import progress
 from rich.table import Column
 
+from cubek.autotune.budget import peak_tflops
 from cubek.autotune.tuning import Observer, Outcome
 from cubek.cli.display import messages, say
 from cubek.core.problem import Problem
@@ -24,16 +26,15 @@ _FIGURES_WIDTH = 36  # the share, both times and a short bar, which a long name 
 def _weight(device: Device, problem: Problem) -> float:
     """A trial's rough length, so that the time left allows for the large problems to come."""
     hardware = device.hardware
-    tflops = hardware.vector_tflops if problem.dtype == "fp32" else hardware.matrix_tflops
-    if problem.element_bytes == 1:  # tensor cores take twice as many of these
-        tflops *= 2
     fixed = _TRIAL_S * (1 if hardware.kind == "cpu" else 5)
-    seconds = problem.operations / 1e12 / (tflops or hardware.vector_tflops)
+    seconds = problem.operations / 1e12 / peak_tflops(hardware, problem)
     return fixed + _LAUNCHES_PER_TRIAL * seconds
 
 
 class SweepProgress(Observer):
-    def __init__(self, devices: Sequence[Device], problems: Sequence[Problem]) -> None:
+    def __init__(
+        self, devices: Sequence[Device], problems: Sequence[Problem], budget_s: float = math.inf
+    ) -> None:
         models = {device.hardware.id: device for device in devices}.values()
         # As wide as the longest name, or the bar would jump about from one problem to the next.
         longest = max(len(str(text)) for text in (_STARTING, *problems))
@@ -51,11 +52,12 @@ class SweepProgress(Observer):
             speed_estimate_period=math.inf,
             redirect_stdout=False,
         )
-        total = sum(_weight(device, problem) for device in models for problem in problems)
-        self._task = self._bar.add_task(_STARTING, total=total)
-        self._shares: dict[tuple[str, Problem], float] = {}
+        self._total = sum(_weight(device, problem) for device in models for problem in problems)
+        self._task = self._bar.add_task(_STARTING, total=self._total)
+        self._shares = {(d.hardware.id, problem): 0.0 for d in models for problem in problems}
+        self._done = 0.0
+        self._start, self._budget_s = time.monotonic(), budget_s
         self._said: set[str] = set()
-        self._left = len(models) * len(problems)
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -80,14 +82,24 @@ class SweepProgress(Observer):
             say(f"note: {message}")
 
     def advanced(self, device: Device, problem: Problem, share: float) -> None:
-        key = (device.hardware.id, problem)
+        key, weight = (device.hardware.id, problem), _weight(device, problem)
         with self._lock:
-            gain, self._shares[key] = share - self._shares.get(key, 0.0), share
-            self._left -= share == 1
-            description = str(problem) if self._left else "done"
-        self._bar.update(
-            self._task, advance=gain * _weight(device, problem), description=description
-        )
+            if key not in self._shares:  # a range has added it
+                self._total += weight
+            before = self._shares.get(key, 0.0)
+            self._shares[key] = max(before, share)
+            self._done += (self._shares[key] - before) * weight
+            done = self._done / self._total
+            if math.isfinite(self._budget_s):  # problems are visited again until the time is up
+                done = min(done, (time.monotonic() - self._start) / self._budget_s)
+            # Only `complete` fills the bar: once full, its clock stops.
+            completed = min(done, 0.99) * self._total
+            self._bar.update(
+                self._task, total=self._total, completed=completed, description=str(problem)
+            )
+
+    def complete(self) -> None:
+        self._bar.update(self._task, total=1, completed=1, description="done")
 
     def finished(self, outcome: Outcome) -> None:
         result = outcome.result

@@ -21,8 +21,9 @@ from cubek.cli.problem_options import (
 from cubek.cli.progress import SweepProgress
 from cubek.core.errors import InputError
 from cubek.core.hardware import Hardware, Origin
-from cubek.core.problem import Problem
 from cubek.kernels.discovery import find_devices
+from cubek.workloads.ranges import ShapeRange
+from cubek.workloads.shards import parse_shard, shard
 from cubek.workloads.sources import Work, merge, read_source, suite_names
 from cubek.workloads.work import with_tf32
 
@@ -31,7 +32,10 @@ Sources = Annotated[
     typer.Argument(metavar="[SUITE_OR_FILE]...", help="Suites, and .toml or .csv sweep files."),
 ]
 Shapes = Annotated[
-    list[str] | None, typer.Option(metavar="MxNxK", help=f"{SYNTAX['matmul']} Repeatable.")
+    list[str] | None,
+    typer.Option(
+        metavar="MxNxK", help=f"{SYNTAX['matmul']} A size may be a range: 1..8192. Repeatable."
+    ),
 ]
 Specs = Annotated[
     list[str] | None, typer.Option(metavar="SPEC", help=f"{SYNTAX['conv']} Repeatable.")
@@ -51,7 +55,7 @@ def _read(sources: Sources, shapes: Shapes, specs: Specs, fields: Fields) -> lis
     return merge(works)
 
 
-def _problems_for(hardware: Hardware, works: list[Work]) -> list[Problem]:
+def _works_for(hardware: Hardware, works: list[Work]) -> list[Work]:
     """On a card, torch's default for a convolution is TF32, which an ieee result cannot serve."""
     left_open = sum(work.open_precision for work in works)
     if left_open and hardware.kind == "gpu" and hardware.origin == Origin.PROBED:
@@ -59,8 +63,12 @@ def _problems_for(hardware: Hardware, works: list[Work]) -> list[Problem]:
             f"torch allows TF32 in convolutions by default, so the {left_open} in fp32 with no "
             "precision stated will be swept at both ieee and tf32; --precision picks one"
         )
-        works = with_tf32(works)
-    return [work.problem for work in works]
+        return with_tf32(works)
+    return works
+
+
+def _ranges(works: list[Work]) -> list[ShapeRange]:
+    return list(dict.fromkeys(each for work in works for each in work.ranges))
 
 
 @takes_problem_options()
@@ -80,6 +88,7 @@ def problems_command(
                 "problems": [work.problem.to_json() for work in works],
                 "calls": [work.calls for work in works],
                 "labels": [work.labels for work in works],
+                "ranges": [str(each) for each in _ranges(works)],
             }
         )
     else:
@@ -93,6 +102,10 @@ def problems_command(
             for work in works
         )
         display.print_table(("problem", ">calls", ">GFLOP", "labels"), rows)
+    for each in _ranges(works):
+        display.note(
+            f"a sweep starts {each} at these points, and adds more where the winner changes"
+        )
 
 
 @takes_problem_options()
@@ -108,7 +121,13 @@ def sweep_command(
     ] = DEFAULT_TRIALS,
     budget: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help="Cut searches short to end in about this: 10m."),
+        typer.Option(
+            metavar="TIME", help="End in about this, as in 10m, and spend it where most is to gain."
+        ),
+    ] = None,
+    part: Annotated[
+        str | None,
+        typer.Option("--shard", metavar="I/N", help="Tune only share I of N, to merge later."),
     ] = None,
     no_vendor: Annotated[
         bool, typer.Option("--no-vendor", help="Time torch, but bar it from winning.")
@@ -146,19 +165,24 @@ def sweep_command(
     )
     compile_s = app.parse_duration("--compile-timeout", compile_timeout)
     run_s = app.parse_duration("--run-timeout", run_timeout)
+    if part is not None and not (works := shard(works, *parse_shard(part))):
+        display.note(f"shard {part} is empty, as there are more shards than problems and ranges")
     devices = find_devices(device, display.note)
     if len(devices) > 1 and any(each.torch_device == "cpu" for each in devices):
         raise InputError("only GPUs can be swept together; sweep the other devices one at a time")
-    problems = _problems_for(devices[0].hardware, works)
+    calls = {work.problem: work.calls for work in _works_for(devices[0].hardware, works)}
+    problems = list(calls)
     for each in devices:
         require_runnable(each, problems)
     store, builds = Store(db), BuildPool(compile_s)
 
-    with SweepProgress(devices, problems) as progress:
+    with SweepProgress(devices, problems, options.budget_s) as progress:
         if devices[0].hardware.origin == Origin.SIMULATED:
             progress.note(f"{devices[0].name} proves results; its times say nothing about a card")
         executors = [LocalExecutor(each, builds, run_s, progress.note) for each in devices]
-        report = sweep(problems, executors, store, options, progress)
+        report = sweep(problems, executors, store, options, progress, calls, _ranges(works))
+        if not report.interrupted:
+            progress.complete()
     _show(report, as_json)
     if report.interrupted:
         display.say("interrupted: what was measured is stored, and the same command resumes")

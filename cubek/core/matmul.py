@@ -22,11 +22,12 @@ from cubek.core.fields import (
 
 LAYOUTS = ("row", "col")
 SCALINGS = ("none", "tensor", "row")
+TIMES_SIGN = re.compile("[xX\N{MULTIPLICATION SIGN}]")
 
 
 def parse_shape(text: str) -> tuple[int, int, int]:
     """M, N and K from `MxNxK`."""
-    sizes = [size.strip() for size in re.split("[x\N{MULTIPLICATION SIGN}]", text.lower())]
+    sizes = [size.strip() for size in TIMES_SIGN.split(text)]
     if len(sizes) != 3 or not all(re.fullmatch("[0-9]{1,30}", size) for size in sizes):
         raise InputError(
             f"{reprlib.repr(text)} is not a shape; write MxNxK in whole numbers, as in 64x4096x1024"

@@ -91,6 +91,12 @@ class Result:
             not self.contended and finalist.timing.beats(self.vendor, captured)
         )
 
+    def timing_of(self, blueprint: Blueprint) -> Timing | None:
+        """None, if it did not run in this race."""
+        if blueprint.is_vendor:
+            return self.vendor
+        return next((f.timing for f in self.finalists if f.blueprint == blueprint), None)
+
     def served(self) -> set[Blueprint]:
         """Those of our blueprints that win for some kind of call."""
         winners = (

@@ -4,7 +4,6 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cubek.core.blueprint import VENDORS
 from cubek.core.hardware import Hardware
 from cubek.core.result import Result
 from cubek.core.tiling import ceil_div
@@ -28,11 +27,9 @@ def measure_loss(hardware: Hardware, entries: Sequence[Result], near: Neighbourh
     ratios, unmeasured, isolated = [], 0, 0
     for entry in entries[:: ceil_div(len(entries), _MOST_LEFT_OUT) or 1]:
         loan = borrow(entry.problem, hardware, near.around(entry.problem))
-        timings = {finalist.blueprint: finalist.timing for finalist in entry.finalists}
-        timings[VENDORS[entry.problem.op]] = entry.vendor
         if loan is None:
             isolated += 1
-        elif timing := timings.get(loan.blueprint):
+        elif timing := entry.timing_of(loan.blueprint):
             ratios.append(max(1.0, timing.cost_us(False) / entry.best_us))
         else:
             unmeasured += 1

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from cubek.core.errors import InputError
-from cubek.core.matmul import MatmulProblem
 from cubek.workloads.conv_fields import conv_works
 from cubek.workloads.csv_columns import MATMUL_SIZES, OP_FIELDS, SIZES, ops_of
 from cubek.workloads.csv_conv import SIZE_COLUMNS, fold_size_columns
@@ -15,8 +14,9 @@ from cubek.workloads.csv_table import Header, data_rows, fields_of_row, find_hea
 from cubek.workloads.defaults import defaults_for
 from cubek.workloads.limits import MAX_PROBLEMS, check_problem_count
 from cubek.workloads.location import located
+from cubek.workloads.ranges import parse_size
 from cubek.workloads.whole_numbers import parse_whole_number
-from cubek.workloads.work import Work, as_labels
+from cubek.workloads.work import Work, as_labels, matmul_works
 
 _NUMBERS = (*SIZES, "batch", "groups", "align_bytes", "calls")
 _LAYOUT_IF_TRANSPOSED = {
@@ -54,13 +54,14 @@ def _works(fields: dict[str, Any], header: Header, defaults: Mapping[str, Any]) 
     decimal_comma = header.delimiter != ","
     for name in _NUMBERS:
         if name in fields:
-            fields[name] = parse_whole_number(name, fields[name], decimal_comma=decimal_comma)
+            parse = parse_size if op == "matmul" and name in MATMUL_SIZES else parse_whole_number
+            fields[name] = parse(name, fields[name], decimal_comma=decimal_comma)
     calls, labels = fields.pop("calls", 1), as_labels(fields.pop("label", ""))
     if op == "conv":
         if "input" not in header.positions or fields.keys() & set(SIZE_COLUMNS):
             fold_size_columns(fields)
         return list(conv_works(fields, defaults, calls, labels))
-    return [Work(_matmul(fields, defaults), calls, labels)]
+    return matmul_works(_matmul_fields(fields, defaults), calls, labels)
 
 
 def _take_op(fields: dict[str, Any], header: Header) -> str:
@@ -80,7 +81,7 @@ def _take_op(fields: dict[str, Any], header: Header) -> str:
     return op
 
 
-def _matmul(fields: dict[str, Any], defaults: Mapping[str, Any]) -> MatmulProblem:
+def _matmul_fields(fields: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     if missing := [size for size in MATMUL_SIZES if size not in fields]:
         raise InputError(
             f"no value for {', '.join(missing)}; give m, n and k, separated as in the header, "
@@ -88,7 +89,7 @@ def _matmul(fields: dict[str, Any], defaults: Mapping[str, Any]) -> MatmulProble
         )
     for operand in "ab":
         _fold_transposed(fields, operand)
-    return MatmulProblem(**defaults_for("matmul", defaults) | fields)
+    return defaults_for("matmul", defaults) | fields
 
 
 def _fold_transposed(fields: dict[str, Any], operand: str) -> None:

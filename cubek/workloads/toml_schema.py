@@ -10,11 +10,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from cubek.core.errors import InputError
-from cubek.core.matmul import MatmulProblem, parse_shape
 from cubek.workloads.conv_fields import conv_choices, conv_works
 from cubek.workloads.defaults import as_list, defaults_for
+from cubek.workloads.ranges import Span, parse_ranged_shape, parse_size, point_count
 from cubek.workloads.whole_numbers import parse_whole_number
-from cubek.workloads.work import Work, as_labels
+from cubek.workloads.work import Work, as_labels, matmul_works
 
 VERSION = 1  # a stored format: every later release reads every earlier version
 
@@ -39,13 +39,21 @@ def _numbers(value: object, info: ValidationInfo) -> list[int]:
     return [_number(item, info) for item in _one_or_more(value, info)]
 
 
-def _rows(value: object, info: ValidationInfo) -> list[int] | str:
-    return "batch" if str(value).strip().lower() == "batch" else _numbers(value, info)
+def _sides(value: object, info: ValidationInfo) -> list[int | Span]:
+    return [
+        parse_size(str(info.field_name), item) if isinstance(item, str) else _number(item, info)
+        for item in _one_or_more(value, info)
+    ]
+
+
+def _rows(value: object, info: ValidationInfo) -> list[int | Span] | str:
+    return "batch" if str(value).strip().lower() == "batch" else _sides(value, info)
 
 
 _Number = Annotated[int, BeforeValidator(_number)]
 _Sizes = Annotated[list[int] | None, BeforeValidator(_numbers)]
-_Rows = Annotated[list[int] | str | None, BeforeValidator(_rows)]
+_Sides = Annotated[list[int | Span] | None, BeforeValidator(_sides)]
+_Rows = Annotated[list[int | Span] | str | None, BeforeValidator(_rows)]
 _Words = Annotated[list[str] | None, BeforeValidator(_one_or_more)]
 _Entries = Annotated[list[Any], BeforeValidator(as_list)]  # so [matmul] reads as [[matmul]]
 
@@ -106,22 +114,27 @@ class MatmulEntry(Entry, _MatmulDefaults):
     op: Literal["matmul"] = "matmul"
     shape: str | None = None
     m: _Rows = None
-    n: _Sizes = None
-    k: _Sizes = None
+    n: _Sides = None
+    k: _Sides = None
     align_bytes: _Number | None = None
 
     def works(self, defaults: Mapping[str, Any]) -> Iterator[Work]:
-        fields = defaults_for(self.op, defaults) | self._given("op", "shape", "calls", "label")
+        fields = defaults_for(self.op, defaults) | self._given(
+            "op", "shape", "calls", "label", *"mnk"
+        )
         for sizes in itertools.product(*self._choices(defaults)):
             named: dict[str, Any] = dict(zip(("m", "n", "k", "batch"), sizes, strict=True))
-            yield Work(MatmulProblem(**fields | named), self.calls, as_labels(self.label))
+            yield from matmul_works(fields | named, self.calls, as_labels(self.label))
 
-    def _choices(self, defaults: Mapping[str, Any]) -> list[list[int]]:
+    def problem_count(self, defaults: Mapping[str, Any]) -> int:
+        return math.prod(sum(map(point_count, sizes)) for sizes in self._choices(defaults))
+
+    def _choices(self, defaults: Mapping[str, Any]) -> list[list[Any]]:
         batch = self.batch or as_list(defaults.get("batch", 1))
         if self.shape is not None:
             if self.m or self.n or self.k:
                 raise InputError("has both shape and m, n or k; keep one of the two forms")
-            return [*([size] for size in parse_shape(self.shape)), batch]
+            return [*([size] for size in parse_ranged_shape(self.shape)), batch]
         if not (self.m and self.n and self.k):
             missing = ", ".join(name for name in "mnk" if not getattr(self, name))
             raise InputError(f'lacks {missing}; give m, n and k, or shape = "MxNxK"')

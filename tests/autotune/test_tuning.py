@@ -5,8 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cubek.autotune import sweep as sweeping
-from cubek.autotune import tuning
+from cubek.autotune import campaign, tuning
 from cubek.autotune.sweep import sweep
 from cubek.autotune.tuning import Options
 from cubek.core.errors import Cause, Refusal
@@ -28,7 +27,7 @@ def sink():
 def clock(monkeypatch):
     clock = SimpleNamespace(now_s=0.0, monotonic=lambda: clock.now_s)
     monkeypatch.setattr(tuning, "time", clock)
-    monkeypatch.setattr(sweeping, "time", clock)
+    monkeypatch.setattr(campaign, "time", clock)
     return clock
 
 
@@ -167,11 +166,41 @@ def test_a_budget_is_shared_among_problems_and_a_later_sweep_does_the_rest(sink,
     problems, notes = [MatmulProblem(m, 8, 8) for m in (1, 2, 3)], Notes()
     executor = taking_a_second_a_trial(clock, ScriptedExecutor(TIMES))
     report = sweep(problems, [executor], sink, Options(budget_s=8.5), notes)
-    assert [outcome.new_trials for outcome in report.outcomes] == [3, 3, 3]
+    first = [outcome.new_trials for outcome in report.outcomes]
+    assert (sum(first), min(first)) == (9, 2)
     assert [winner(outcome) for outcome in report.outcomes] == ["b"] * 3
     assert "budget" in notes.said[0]
     rest = sweep(problems, [ScriptedExecutor(TIMES)], sink, Options())
-    assert [outcome.new_trials for outcome in rest.outcomes] == [5, 5, 5]
+    assert [outcome.new_trials for outcome in rest.outcomes] == [8 - spent for spent in first]
+
+
+def trials_on_a_budget(clock, executor, calls, budget_s):
+    options = Options(trials=40, budget_s=budget_s)
+    executor = taking_a_second_a_trial(clock, executor)
+    report = sweep(list(calls), [executor], MemorySink(), options, calls=calls)
+    assert clock.now_s <= budget_s + 1
+    return [outcome.result.trials for outcome in report.outcomes]
+
+
+ALIKE = {str(n): 90.0 for n in range(60)}
+
+
+def test_a_budget_goes_to_the_problem_that_is_called_most(clock):
+    calls = {MatmulProblem(m, 8, 8): count for m, count in ((1, 1), (2, 1000), (3, 1))}
+    assert trials_on_a_budget(clock, ScriptedExecutor(ALIKE), calls, 39.5) == [4, 32, 4]
+
+
+def test_a_budget_passes_over_a_problem_that_runs_at_the_roofline(clock):
+    at_peak, far_below = MatmulProblem(450, 100, 1000), MatmulProblem(8, 8, 8)  # 90 us at 1 TFLOPS
+    executor = ScriptedExecutor(ALIKE, memory_gb_per_s=1e3)
+    trials = trials_on_a_budget(clock, executor, {at_peak: 3, far_below: 1}, 39.5)
+    assert trials[1] > 3 * trials[0]
+
+
+def test_an_ample_budget_finishes_every_search_and_says_nothing(sink, clock):
+    notes, executor = Notes(), taking_a_second_a_trial(clock, ScriptedExecutor(TIMES))
+    assert winner(tune(executor, sink, notes, budget_s=1000)) == "h"
+    assert (sorted(executor.measured), notes.said) == (list(TIMES), [])
 
 
 def test_a_cpu_on_a_budget_does_not_spend_it_compiling_what_it_will_never_time(sink, clock):

@@ -1,0 +1,31 @@
+"""Where more trials could save a workload the most time."""
+
+from cubek.core.hardware import Hardware
+from cubek.core.problem import Problem
+from cubek.core.result import Result
+
+FIRST_TRIALS = 4  # every problem gets these before any gets more
+FIRST_SHARE = 0.5  # of the budget, at most, for those
+RANGE_SHARE = 0.3  # of the budget is kept for the points that ranges add
+
+_LEAST_GAIN = 0.05  # the roofline is rough, and a warm cache beats it
+
+
+def peak_tflops(hardware: Hardware, problem: Problem) -> float:
+    if not hardware.matrix_tflops or (problem.dtype == "fp32" and problem.precision == "ieee"):
+        return hardware.vector_tflops
+    return hardware.matrix_tflops * 2 / problem.element_bytes
+
+
+def roofline_us(hardware: Hardware, problem: Problem) -> float:
+    return max(
+        problem.operations / (peak_tflops(hardware, problem) * 1e6),
+        problem.operand_bytes / (hardware.memory_gb_per_s * 1e3),
+    )
+
+
+def possible_gain_us(hardware: Hardware, result: Result) -> float:
+    """What one call might still save. It shrinks as far as our best is behind what serves."""
+    served_us, own = result.best_us, result.own()
+    room_us = max(served_us - roofline_us(hardware, result.problem), _LEAST_GAIN * served_us)
+    return room_us * min(1.0, served_us / own.timing.cost_us(False)) if own else room_us
