@@ -1,7 +1,7 @@
 """The executor for a device of this machine."""
 
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager
 from typing import Any
@@ -72,6 +72,16 @@ class LocalExecutor:
         finally:
             for build in builds:
                 build.cancel()
+
+    def compile_ahead(self, wanted: Iterable[tuple[Problem, Blueprint]]) -> None:
+        """Start on builds that later trials will ask for."""
+        if not self._worker.alive:
+            self._loaded = None
+            self._worker.start()
+        builds = [(*pair, self._builds.build(self.device, *pair)) for pair in wanted]
+        if self.device.hardware.kind == "cpu":  # a compiler would take the cores being timed
+            for problem, blueprint, build in builds:
+                self._built(problem, blueprint, build)
 
     def identities(self, problem: Problem, blueprints: Sequence[Blueprint]) -> list[str]:
         builds = [(each, self._builds.build(self.device, problem, each)) for each in blueprints]

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from cubek.cli import app, display
-from cubek.cli.stored import changes_since, say_caveats
+from cubek.cli.stored import changes_since, say_caveats, stale_mark
 from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.db.location import store_path
@@ -41,10 +41,9 @@ def show_command(
     unfinished = sorted(states.keys() - tuned, key=lambda key: table_order(*key))
 
     def remarks(entry: Result) -> str:
-        flags = {"stale": changes_since(table, entry), "no-vendor": entry.no_vendor}
-        words = [
-            word for word, applies in (flags | {"contended": entry.contended}).items() if applies
-        ]
+        stale = stale_mark(table, entry)
+        flags = {stale: bool(stale), "no-vendor": entry.no_vendor, "contended": entry.contended}
+        words = [word for word, applies in flags.items() if applies]
         ended = states.get((entry.device, entry.problem), Counter())
         return ", ".join(words + [f"{n} {state}" for state, n in ended.items() if state != "ok"])
 

@@ -1,15 +1,62 @@
-"""What the commands that read stored results say about them."""
+"""What the commands that read stored results share: opening them, and what to say of them."""
 
+import os
 from collections import Counter
+from dataclasses import fields
+from pathlib import Path
 
 from cubek.cli import display
+from cubek.core.errors import InputError
 from cubek.core.result import Result
+from cubek.core.toolchain import Toolchain
 from cubek.kernels.discovery import current_toolchain
+from cubek.lookup.reading import is_database, load
 from cubek.lookup.table import Table
+
+TABLE_SUFFIXES = (".json", ".py")
+
+
+def names_a_store(source: str) -> bool:
+    return "://" in source or is_database(Path(source))
+
+
+def read_results(source: str) -> Table:
+    """A table's entries, or those that a store would export."""
+    if not names_a_store(source):
+        return load(source)
+    from cubek.db.store import Store
+
+    return Store(source, create=False).table(current_toolchain)
+
+
+def check_table_output(path: Path) -> None:
+    """Refuse now what could not be written once the work is done."""
+    if is_database(path):
+        raise InputError(f"{path} is a store, not a table; name it with --db")
+    if path.suffix.lower() not in TABLE_SUFFIXES:
+        raise InputError(f"cannot write a table to {path.name!r}; end it in .json or .py")
+    try:
+        folder = path.resolve().parent
+        usable = folder.is_dir() and os.access(folder, os.W_OK) and not path.is_dir()
+    except (OSError, RuntimeError):  # the second is a loop of links
+        usable = False
+    if not usable:
+        raise InputError(f"cannot write {path}; name a file in a folder that you may write to")
+
+
+def changed_parts(then: Toolchain, now: Toolchain) -> list[str]:
+    names = (field.name for field in fields(then))
+    return [name for name in names if getattr(then, name) != getattr(now, name)]
 
 
 def changes_since(table: Table, result: Result) -> list[str]:
     return result.toolchain.changes(current_toolchain(table.devices[result.device]))
+
+
+def stale_mark(table: Table, result: Result) -> str:
+    """As `stale: compiler + torch`; empty for a result that is current."""
+    parts = changed_parts(result.toolchain, current_toolchain(table.devices[result.device]))
+    return f"stale: {' + '.join(parts)}" if parts else ""
 
 
 def say_caveats(table: Table) -> None:
@@ -18,4 +65,6 @@ def say_caveats(table: Table) -> None:
     stale = Counter("; ".join(changes_since(table, entry)) for entry in table.entries)
     for changes, count in stale.items():
         if changes:
-            display.note(f"{count} of {len(table)} stale here ({changes}); a sweep renews them")
+            display.note(
+                f"{count} of {len(table)} stale here ({changes}); `cubek-tune verify` renews them"
+            )

@@ -1,15 +1,21 @@
 """The `cubek-tune` command."""
 
 from cubek.cli import app
+from cubek.cli.diff import diff_command
 from cubek.cli.export import export_command
+from cubek.cli.merge import merge_command
 from cubek.cli.planning import candidates_command, devices_command
 from cubek.cli.show import show_command
 from cubek.cli.sweep import problems_command, sweep_command
+from cubek.cli.verify import verify_command
 
 cli = app.new_app("Find the fastest kernel for each matmul and convolution, and keep the winners.")
 cli.command("sweep")(sweep_command)
 cli.command("export")(export_command)
 cli.command("show")(show_command)
+cli.command("verify")(verify_command)
+cli.command("merge")(merge_command)
+cli.command("diff")(diff_command)
 cli.command("problems")(problems_command)
 cli.command("candidates")(candidates_command)
 cli.command("devices")(devices_command)

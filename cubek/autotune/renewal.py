@@ -1,0 +1,170 @@
+"""Checking and racing one stored result's finalists again, with no search."""
+
+from collections.abc import Collection, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from cubek.autotune.interfaces import Executor, ProblemFailedError, Race
+from cubek.autotune.slowdown import ALLOWANCES, Reading, read
+from cubek.core.blueprint import Blueprint
+from cubek.core.errors import Cause, InputError, Refusal
+from cubek.core.hardware import Origin
+from cubek.core.result import Result
+from cubek.core.toolchain import Toolchain
+from cubek.core.trial import State, Trial
+from cubek.kernels import selection
+
+_CLOSE_FINALISTS = 3
+_CLOSE = 1.25  # times our best; one further behind is raced only if those ahead fail or slow down
+_CONFIRMING_RACES = 3  # that must read as slower, with none that reads as steady
+_MOST_RACES = 6
+
+
+class Verdict(StrEnum):
+    OK = "ok"
+    INCOMPARABLE = "incomparable"  # right, but the old times and the new measure different things
+    NOISY = "noisy"  # right, but too disturbed to tell whether it is slower
+    SLOWER = "slower"
+    BROKEN = "broken"  # a winner no longer compiles, runs or passes the check
+    ERROR = "error"  # it could not be raced here
+
+
+@dataclass(frozen=True)
+class Verified:
+    old: Result
+    kept: Result  # what stands from now on
+    verdict: Verdict
+    raced: Result | None = None
+    failures: tuple[Trial, ...] = ()
+    error: str = ""
+
+
+def winners(entry: Result) -> set[Blueprint]:
+    """Our blueprints that serve, or would but for a disturbed race."""
+    return replace(entry, contended=False).served()
+
+
+def shortlist(entry: Result, serving: Collection[Blueprint]) -> list[Blueprint]:
+    """The finalists worth racing again. `serving` win elsewhere: borrowing needs their times."""
+    ranked = sorted(entry.finalists, key=lambda finalist: finalist.timing.time_us)
+    bests = (
+        entry.own(captured=captured, deterministic=deterministic)
+        for captured in (False, True)
+        for deterministic in (False, True)
+    )
+    chosen = {best.blueprint for best in bests if best}
+    chosen.update(
+        finalist.blueprint
+        for finalist in ranked[:_CLOSE_FINALISTS]
+        if finalist.timing.time_us <= _CLOSE * ranked[0].timing.time_us
+    )
+    return [f.blueprint for f in ranked if f.blueprint in chosen or f.blueprint in serving]
+
+
+class Renewal:
+    """Of one entry. The caller holds the device's turn."""
+
+    def __init__(self, executor: Executor, toolchain: Toolchain, old: Result) -> None:
+        self._executor, self._device = executor, executor.device
+        self._toolchain, self._old = toolchain, old
+        self._untried = [finalist.blueprint for finalist in old.finalists]
+        self._stored_as: dict[Blueprint, Blueprint] = {}
+        self._passed: dict[Blueprint, Trial] = {}
+        self._failed: dict[Blueprint, Trial] = {}
+
+    def run(self, first: Sequence[Blueprint], tolerance: float) -> Verified:
+        old = self._old
+        try:
+            self._check(first)
+            raced, verdict = self._judge(tolerance)
+        except ProblemFailedError as error:
+            failures = tuple(self._failed.values())
+            return Verified(
+                old, self._without_failures(), Verdict.ERROR, None, failures, str(error)
+            )
+        if winners(old) & self._failed.keys():
+            verdict = Verdict.BROKEN
+        # A disturbed race would hand a good entry over to the vendor.
+        still_good = old.toolchain == self._toolchain and not old.contended
+        kept = self._without_failures() if raced.contended and still_good else raced
+        if old.finalists and not kept.finalists:
+            kept = replace(kept, trials=0)  # nothing is left of the search, so a sweep repeats it
+        return Verified(old, kept, verdict, raced, tuple(self._failed.values()))
+
+    def _without_failures(self) -> Result:
+        sound = (f for f in self._old.finalists if f.blueprint not in self._failed)
+        return replace(self._old, finalists=tuple(sound))
+
+    def _judge(self, tolerance: float) -> tuple[Result, Verdict]:
+        old, hardware, raced = self._old, self._device.hardware, self._race()
+        if old.toolchain.timing != self._toolchain.timing or hardware.origin == Origin.SIMULATED:
+            return raced, Verdict.INCOMPARABLE
+        readings: list[Reading] = []
+        allowance = ALLOWANCES[hardware.kind]
+        while (reading := read(old, raced, tolerance, allowance)) != Reading.STEADY:
+            readings.append(reading)
+            if readings.count(Reading.SLOWER) == _CONFIRMING_RACES:
+                return raced, Verdict.SLOWER
+            if len(readings) == _MOST_RACES:
+                return raced, Verdict.NOISY
+            self._check(self._untried)
+            raced = self._race()
+        return raced, Verdict.OK
+
+    def _check(self, blueprints: Sequence[Blueprint]) -> None:
+        problem, runnable = self._old.problem, []
+        self._untried = [each for each in self._untried if each not in blueprints]
+        for stored in blueprints:
+            forced = forced_now(self._executor, self._old, stored)
+            if isinstance(forced, Refusal):
+                self._failed[stored] = Trial(stored, State.REFUSED, str(forced))
+            elif forced not in self._stored_as:
+                self._stored_as[forced] = stored
+                runnable.append(forced)
+        if not runnable:
+            return
+        # Nothing can catch a leader of zero, so each trial ends at its first sample.
+        trials = self._executor.trials(problem, runnable, lambda: 0.0, lambda each, built: None)
+        with closing(trials):
+            for trial in trials:
+                self._record(trial)
+
+    def _record(self, trial: Trial) -> None:
+        stored = self._stored_as[trial.blueprint]
+        self._passed.pop(stored, None)
+        (self._passed if trial.state == State.OK else self._failed)[stored] = trial
+
+    def _race(self) -> Result:
+        old = self._old
+        while True:
+            if self._failed:
+                self._check(self._untried)
+            race = self._executor.race(old.problem, list(self._passed.values()))
+            if isinstance(race, Race):
+                break
+            for trial in race:
+                self._record(trial)
+        raced = replace(
+            old,
+            toolchain=self._toolchain,
+            finalists=tuple(sorted(race.finalists, key=lambda finalist: finalist.timing.time_us)),
+            vendor=race.vendor,
+            driver=self._device.driver,
+            contended=race.contended,
+        )
+        if old.unpruned_us is None:
+            return raced
+        # The winner that was pruned away cannot be timed, so it keeps its lead in proportion.
+        lead = old.unpruned_us / old.winner().timing.cost_us(False)
+        return replace(raced, unpruned_us=lead * raced.winner().timing.cost_us(False))
+
+
+def forced_now(executor: Executor, entry: Result, stored: Blueprint) -> Blueprint | Refusal:
+    """`stored` as this release would run it, or why it would not."""
+    try:
+        return selection.force(executor.device, entry.problem, stored)
+    except Refusal as refusal:
+        return refusal
+    except InputError as unknown_strategy:
+        return Refusal(Cause.BLUEPRINT, str(unknown_strategy))

@@ -1,0 +1,157 @@
+"""Everything that a store holds, as a value; and adding such values to a store."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+from sqlalchemy import Connection, select
+
+from cubek.core.blueprint import Blueprint
+from cubek.core.codec import decode, digest, encode
+from cubek.core.hardware import Hardware
+from cubek.core.problem import Problem, problem_from_json
+from cubek.core.result import Result
+from cubek.core.toolchain import Toolchain
+from cubek.core.trial import State, Trial
+from cubek.db.connection import Database, UnusableDatabaseError
+from cubek.db.schema import DeviceRow, ResultRow, TrialRow
+from cubek.db.store import _key, _trial, _upsert
+from cubek.lookup.merging import merge_devices, strength
+from cubek.lookup.table import Table
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+_UNDATED = 0.0  # a table does not say when it was measured
+
+
+class Subject(NamedTuple):
+    device: str
+    problem: Problem
+    toolchain: Toolchain
+
+
+@dataclass(frozen=True)
+class Dated(Generic[T]):
+    value: T
+    measured_at: float
+
+
+@dataclass(frozen=True)
+class Holdings:
+    devices: dict[str, Hardware] = field(default_factory=dict)
+    results: dict[Subject, Dated[Result]] = field(default_factory=dict)
+    trials: dict[tuple[Subject, Blueprint], Dated[Trial]] = field(default_factory=dict)
+
+    @classmethod
+    def of_table(cls, table: Table) -> "Holdings":
+        results = {_subject(entry): Dated(entry, _UNDATED) for entry in table.entries}
+        return cls(dict(table.devices), results)
+
+
+def _subject(result: Result) -> Subject:
+    return Subject(result.device, result.problem, result.toolchain)
+
+
+def _trial_strength(trial: Trial) -> tuple[object, ...]:
+    """A kernel that was wrong once is not trusted. Other failures may be a machine's bad day."""
+    wrong, ok = trial.state == State.WRONG_RESULT, trial.state == State.OK
+    return wrong, ok, not trial.contended, len(trial.samples_us), digest(trial)
+
+
+def _strongest(
+    rows: Iterable[tuple[K, Dated[T]]], order: Callable[[T], tuple[object, ...]]
+) -> dict[K, Dated[T]]:
+    kept: dict[K, Dated[T]] = {}
+    for key, row in rows:
+        if (rival := kept.setdefault(key, row)) != row:
+            kept[key] = max(rival, row, key=lambda each: (order(each.value), each.measured_at))
+    return kept
+
+
+def combine(parts: Iterable[Holdings]) -> Holdings:
+    """Every trial and every toolchain's result. Where two have one key, the stronger."""
+    parts = list(parts)
+    trials = _strongest((row for part in parts for row in part.trials.items()), _trial_strength)
+    wrong = {key for key, row in trials.items() if row.value.state == State.WRONG_RESULT}
+
+    def sound(subject: Subject, row: Dated[Result]) -> Dated[Result]:
+        finalists = (f for f in row.value.finalists if (subject, f.blueprint) not in wrong)
+        return Dated(replace(row.value, finalists=tuple(finalists)), row.measured_at)
+
+    results = (
+        (subject, sound(subject, row) if wrong else row)
+        for part in parts
+        for subject, row in part.results.items()
+    )
+    devices = merge_devices(hardware for part in parts for hardware in part.devices.values())
+    return Holdings(devices, _strongest(results, strength), trials)
+
+
+@contextmanager
+def _reporting_damage(database: Database) -> Iterator[None]:
+    try:
+        yield
+    except UnusableDatabaseError:
+        raise
+    except (ValueError, TypeError, RecursionError) as error:
+        raise database.damaged(error) from None
+
+
+def _read(connection: Connection) -> Holdings:
+    held = Holdings()
+    for document in connection.scalars(select(DeviceRow.hardware)):
+        hardware = decode(Hardware, document)
+        held.devices[hardware.id] = hardware
+    for document, moment in connection.execute(select(ResultRow.result, ResultRow.measured_at)):
+        result = decode(Result, document)
+        held.results[_subject(result)] = Dated(result, decode(float, moment))
+    for row in connection.execute(select(TrialRow.__table__)):
+        trial = _trial({each.name: getattr(row, each.name) for each in fields(Trial)})
+        about = problem_from_json(row.problem), decode(Toolchain, row.toolchain)
+        key = Subject(row.device_id, *about), trial.blueprint
+        held.trials[key] = Dated(trial, decode(float, row.measured_at))
+    for subject in (*held.results, *(subject for subject, _ in held.trials)):
+        if subject.device not in held.devices:
+            raise ValueError(f"a row names the unknown device {subject.device!r}")
+    return held
+
+
+def read_store(path: Path) -> Holdings:
+    database = Database(path, create=False)
+    with _reporting_damage(database), database.transaction(write=False) as connection:
+        return _read(connection)
+
+
+def merge_into(path: Path, incoming: Holdings) -> tuple[Holdings, Holdings]:
+    """Add to the store in one transaction. Returns what it held before, and what it holds now."""
+    database = Database(path, create=True)
+    with database.transaction(write=True) as connection:
+        with _reporting_damage(database):
+            before = _read(connection)
+        after = combine([before, incoming])
+        _write(connection, before, after)
+    return before, after
+
+
+def _write(connection: Connection, before: Holdings, after: Holdings) -> None:
+    for device, hardware in sorted(after.devices.items()):
+        if hardware != before.devices.get(device):
+            _upsert(connection, DeviceRow, {"id": device}, {"hardware": encode(hardware)})
+    trials = [
+        (_key(*subject) | {"blueprint_key": digest(blueprint)}, subject, row)
+        for (subject, blueprint), row in after.trials.items()
+        if row != before.trials.get((subject, blueprint))
+    ]
+    # A search replays trials in the order of their rows.
+    trials.sort(key=lambda each: (each[2].measured_at, *each[0].values()))
+    for key, subject, trial in trials:
+        about = {"problem": encode(subject.problem), "toolchain": encode(subject.toolchain)}
+        values = encode(trial.value) | about | {"measured_at": trial.measured_at}
+        _upsert(connection, TrialRow, key, values)
+    for subject, result in after.results.items():
+        if result != before.results.get(subject):
+            values = {"result": encode(result.value), "measured_at": result.measured_at}
+            _upsert(connection, ResultRow, _key(*subject), values)

@@ -1,0 +1,70 @@
+"""Choosing among results for one problem by the strength of their evidence, never by time.
+
+Two runs share neither clock nor load, so the lower time would only favour the luckier run. Each
+order here is total, which makes a merge idempotent and independent of the order of its inputs.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from cubek.core.codec import canonical_key, digest
+from cubek.core.hardware import Hardware
+from cubek.core.problem import Problem
+from cubek.core.result import Result
+from cubek.core.toolchain import Toolchain
+from cubek.lookup.table import Table
+
+
+def strength(result: Result) -> tuple[object, ...]:
+    """Orders the results of one toolchain. The greatest is kept."""
+    return (
+        not result.contended,
+        result.trials,
+        result.unpruned_us is None,
+        not result.no_vendor,
+        not result.allow_atomics,
+        len(result.finalists),
+        digest(result),
+    )
+
+
+def _release(version: str) -> list[int]:
+    found = re.search(r"[0-9]{1,9}(\.[0-9]{1,9})*", version)
+    return [int(number) for number in found[0].split(".")] if found else []
+
+
+def _standing(current: Toolchain, result: Result) -> tuple[object, ...]:
+    toolchain = result.toolchain
+    newness = _release(toolchain.torch), _release(toolchain.compiler)
+    return toolchain == current, *newness, *strength(result)
+
+
+def merge_devices(descriptions: Iterable[Hardware]) -> dict[str, Hardware]:
+    """One for each id. Machines of one model differ in memory, and the least holds for all."""
+    ranked = sorted(set(descriptions), key=lambda each: (-each.memory_bytes, canonical_key(each)))
+    return {hardware.id: hardware for hardware in ranked}
+
+
+def merge_results(
+    descriptions: Iterable[Hardware],
+    results: Iterable[Result],
+    current: Callable[[Hardware], Toolchain],
+) -> Table:
+    """One entry for each device and problem. `current` is asked only where toolchains differ."""
+    devices = merge_devices(descriptions)
+    rivals: dict[tuple[str, Problem], list[Result]] = defaultdict(list)
+    for result in results:
+        rivals[result.device, result.problem].append(result)
+
+    def choose(among: list[Result]) -> Result:
+        first = among[0]
+        if all(result == first for result in among[1:]):
+            return first
+        if all(result.toolchain == first.toolchain for result in among):
+            return max(among, key=strength)
+        return max(among, key=partial(_standing, current(devices[first.device])))
+
+    tuned = {device for device, _ in rivals}
+    return Table((devices[device] for device in tuned), map(choose, rivals.values()))
