@@ -74,4 +74,5 @@ def test_a_failed_allocation_is_reported_and_leaks_nothing(driver, threads):
         answer_to(driver, problem, blueprint, threads=threads, allocations=allowed).status
         for allowed in range(4)
     ]
-    assert statuses == [1, 1, 1, 0]  # it needs the partial sums, and blocks for each of two shares
+    # It needs the partial sums, and blocks for each thread.
+    assert statuses == [1, 1, threads - 1, 0]

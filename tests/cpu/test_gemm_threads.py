@@ -30,7 +30,7 @@ pytestmark = [
     ),
 ]
 
-# Every share allocates its blocks, so that is where to see which threads took part.
+# Every busy thread allocates its blocks, so that is where to see which threads took part.
 _THREAD_SPY = """
 #include <omp.h>
 #include <stdlib.h>

@@ -329,7 +329,8 @@ static void filter_rows(const struct plan *plan, const struct call *call, const 
 // ------------------------------------------------------------------ threads
 
 static int filter_share(const struct plan *plan, const struct call *call, float *arranged,
-                        i64 share) {
+                        struct scratch *own, i64 share) {
+    (void)own;
     i64 down = share / plan->shares_channels, across = share % plan->shares_channels;
     filter_rows(plan, call, arranged,
                 share_start(output_rows(plan), 1, plan->shares_rows, down),

@@ -212,7 +212,7 @@ INLINE i64 outputs(const struct plan *plan) { return matrices(plan) * plan->m * 
 
 // The first share of K sums into C, and each later one into its own copy in `partials`.
 static int multiply_share(const struct plan *plan, const struct call *call, float *partials,
-                          i64 share) {
+                          struct scratch *own, i64 share) {
     i64 share_k = share % plan->shares_k;
     share /= plan->shares_k;
     i64 front = share_start(plan->k, LANES, plan->shares_k, share_k);
@@ -233,7 +233,7 @@ static int multiply_share(const struct plan *plan, const struct call *call, floa
     i64 kc = even_block(back - front, plan->kc, LANES);
     i64 a_floats = plan->pack_a ? (CONV ? MR : mc) * packed_row(kc) : 0;
     i64 floats = a_floats + b_scratch_floats(plan, nc, kc);
-    float *scratch = floats ? allocate(floats) : NULL;
+    float *scratch = reserve(own, floats);
     if (floats && !scratch) return 1;
 
     for (i64 i = top; i < bottom; i += mc)
@@ -258,7 +258,6 @@ static int multiply_share(const struct plan *plan, const struct call *call, floa
                 multiply_block(plan, block, scratch, scratch + a_floats);
             }
         }
-    free(scratch);
     return 0;
 }
 

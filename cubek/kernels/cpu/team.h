@@ -27,22 +27,46 @@ static int forked;
 void note_fork(void) { forked = 1; }
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(0, 0, note_fork); }
 
+// A thread keeps one for all its shares. glibc is slow to reuse small aligned blocks, so one
+// allocation for each share would grow the heap with the number of groups.
+struct scratch {
+    float *data;
+    i64 floats;
+};
+
+INLINE float *reserve(struct scratch *own, i64 floats) {
+    if (floats > own->floats) {
+        free(own->data);
+        own->data = allocate(floats);
+        own->floats = own->data ? floats : 0;
+    }
+    return own->data;
+}
+
 struct plan;
-typedef int share_runner(const struct plan *, const struct call *, float *common, i64 share);
+typedef int share_runner(const struct plan *, const struct call *, float *common,
+                         struct scratch *own, i64 share);
+
+INLINE int run_in_turn(share_runner run, const struct plan *plan, const struct call *call,
+                       float *common, i64 first, i64 end) {
+    struct scratch own = {0};
+    int failed = 0;
+    for (i64 share = first; share < end; share++) failed |= run(plan, call, common, &own, share);
+    free(own.data);
+    return failed;
+}
 
 // At most `most_busy` threads take shares. Returns whether any share failed.
 INLINE int run_shares(share_runner run, const struct plan *plan, const struct call *call,
                       float *common, i64 shares, i64 most_busy) {
     i64 busy = forked ? 1 : min(min(call->threads, most_busy), shares);
+    if (busy == 1) return run_in_turn(run, plan, call, common, 0, shares);
     int failed = 0;
-    if (busy == 1) {
-        for (i64 share = 0; share < shares; share++) failed |= run(plan, call, common, share);
-        return failed;
-    }
     // Always the whole team: libgomp ends the threads that a smaller one leaves out.
 #pragma omp parallel for schedule(static) num_threads(call->threads)
     for (i64 thread = 0; thread < busy; thread++)
-        for (i64 share = shares * thread / busy; share < shares * (thread + 1) / busy; share++)
-            if (run(plan, call, common, share)) __atomic_store_n(&failed, 1, __ATOMIC_RELAXED);
+        if (run_in_turn(run, plan, call, common, shares * thread / busy,
+                        shares * (thread + 1) / busy))
+            __atomic_store_n(&failed, 1, __ATOMIC_RELAXED);
     return failed;
 }
