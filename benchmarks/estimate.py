@@ -107,20 +107,26 @@ def as_compiled(m: int, n: int, k: int) -> MatmulProblem:
     return MatmulProblem(m, n | (n % 16 > 0), k | (k % 16 > 0), "fp16")
 
 
+def sound_blocks(rows: list[Row]) -> list[dict[tuple[int, int, int], list[Row]]]:
+    """Shapes with the same configurations, where there are 20 and none has over 7 stages."""
+    shapes, blocks = defaultdict(list), defaultdict(list)
+    for row in rows:
+        shapes[int(row["M"]), int(row["N"]), int(row["K"])].append(row)
+    for shape, tried in shapes.items():
+        blocks[frozenset(tuple(row.values())[3:9] for row in tried)].append(shape)
+    return [
+        {shape: shapes[shape] for shape in members}
+        for configs, members in blocks.items()
+        if len(members) >= 20 and all(int(config[-1]) <= 7 for config in configs)
+    ]
+
+
 def sampled_spaces(folder: Path) -> list[list[Space]]:
-    """The shapes whose block of configurations is sound: shared by 20, with at most 7 stages."""
     files = []
     for path in sorted(folder.glob("by_shape/*.csv.gz")):
         hardware, rows = read(path)
-        shapes, blocks = defaultdict(list), defaultdict(list)
-        for row in rows:
-            shapes[int(row["M"]), int(row["N"]), int(row["K"])].append(row)
-        for shape, tried in shapes.items():
-            blocks[frozenset(tuple(row.values())[3:9] for row in tried)].append(shape)
-        spaces = []
-        for configs, members in blocks.items():
-            if len(members) >= 20 and all(int(config[-1]) <= 7 for config in configs):
-                spaces += [Space.of(hardware, as_compiled(*s), shapes[s]) for s in members]
+        shapes = (each for block in sound_blocks(rows) for each in block.items())
+        spaces = (Space.of(hardware, as_compiled(*shape), tried) for shape, tried in shapes)
         files.append([space for space in spaces if space.counts])
     return files
 

@@ -103,7 +103,9 @@ def _plain_reader(kinds: tuple[type, ...]) -> _Reader:
 
 
 def _read_float(data: Any) -> float:
-    if (type(data) is int and abs(data) < 2**63) or (type(data) is float and math.isfinite(data)):
+    if type(data) is float and math.isfinite(data):
+        return data
+    if type(data) is int and abs(data) < 2**63:
         return float(data)
     raise _mismatch("a finite number", data)
 
@@ -146,18 +148,17 @@ def _dataclass_reader(kind: Any) -> _Reader:
             raise _mismatch("an object", data)
         values = {}
         for name, item in data.items():
-            if name == "op" and op is not None:
-                if item != op:
-                    raise _mismatch(f"op {op!r}", item)
-            elif name not in readers:
-                raise InputError(f"unknown field {reprlib.repr(name)}")
-            else:
-                attribute, read_field = readers[name]
+            if known := readers.get(name):
+                attribute, read_field = known
                 try:
                     values[attribute] = read_field(item)
                 except InputError as error:
                     raise InputError(f"{name}: {error}") from None
-        if missing := required - values.keys():
+            elif name != "op" or op is None:
+                raise InputError(f"unknown field {reprlib.repr(name)}")
+            elif item != op:
+                raise _mismatch(f"op {op!r}", item)
+        if len(values) < len(readers) and (missing := required - values.keys()):
             raise InputError(f"missing field {min(missing)!r}")
         return kind(**values)
 

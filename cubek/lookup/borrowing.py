@@ -14,7 +14,7 @@ from cubek.core.problem import Problem
 from cubek.core.result import NOISE_FLOOR, Result
 from cubek.lookup.kd_tree import KdTree
 from cubek.lookup.nearness import family, point, size_ratio
-from cubek.lookup.scaling import LogTime, log_time
+from cubek.lookup.scaling import log_time
 
 # A win says little about a problem that differs by more than this factor in any size.
 BORROW_RATIO = 4
@@ -70,12 +70,15 @@ class Loan(NamedTuple):
 class _Race:
     """A neighbour's evidence, as one kind of call sees it."""
 
-    def __init__(self, neighbour: Neighbour, captured: bool, deterministic: bool) -> None:
+    def __init__(
+        self, neighbour: Neighbour, hardware: Hardware, captured: bool, deterministic: bool
+    ) -> None:
         self.distance, self.entry = neighbour
         self.weight, entry = neighbour.weight, self.entry
+        self.gemm = entry.problem.gemm
         self.winner = entry.winner(captured=captured, deterministic=deterministic).blueprint
         own = entry.own(captured=captured, deterministic=deterministic)
-        self._own = own and own.blueprint
+        self._own_modelled = log_time(own.blueprint, hardware)(self.gemm) if own else math.inf
         vendor_us = entry.vendor.cost_us(captured)
         self._over_vendor = {
             finalist.blueprint: math.log(finalist.timing.cost_us(captured) / vendor_us)
@@ -86,13 +89,10 @@ class _Race:
         self._discount = max(0.0, -ranked[0]) if self.winner.is_vendor else 0.0
         self._unraced = ranked[-1] + _UNRACED
 
-    def over_vendor(self, blueprint: Blueprint, model: LogTime, hardware: Hardware) -> float:
-        score = self._over_vendor.get(blueprint)
-        if score is None:
-            score, gemm = self._unraced, self.entry.problem.gemm
-            if self._own:
-                score += max(0.0, model(gemm) - log_time(self._own, hardware)(gemm))
-        return score + self._discount
+    def over_vendor(self, blueprint: Blueprint, modelled: float) -> float:
+        """As measured, or else guessed with the help of its `modelled` time on this problem."""
+        guess = self._unraced + max(0.0, modelled - self._own_modelled)
+        return self._over_vendor.get(blueprint, guess) + self._discount
 
 
 def borrow(
@@ -107,7 +107,7 @@ def borrow(
     races: list[_Race] = []
     lenders: dict[Blueprint, Result] = {}
     for neighbour in neighbours:
-        races.append(race := _Race(neighbour, captured, deterministic))
+        races.append(race := _Race(neighbour, hardware, captured, deterministic))
         if race.winner not in lenders and not race.winner.refusal(problem, hardware):
             lenders[race.winner] = race.entry
         if lenders and len(races) >= NEIGHBOURS:
@@ -134,21 +134,15 @@ def _forecasts(
     The vendor is taken to keep pace with whichever blueprint suits a problem best.
     """
     models = [log_time(blueprint, hardware) for blueprint in blueprints]
-
-    def misfits(of: Problem) -> list[float]:
-        gemm = of.gemm
-        times = [model(gemm) for model in models]
-        least = min(times)
-        return [time - least for time in times]
-
-    here, theirs = misfits(problem), [misfits(race.entry.problem) for race in races]
-    return {
-        blueprint: [
-            race.over_vendor(blueprint, models[index], hardware) + here[index] - there[index]
-            for race, there in zip(races, theirs, strict=True)
-        ]
-        for index, blueprint in enumerate(blueprints)
-    }
+    gemm = problem.gemm
+    here = [model(gemm) for model in models]
+    forecasts: dict[Blueprint, list[float]] = {blueprint: [] for blueprint in blueprints}
+    for race in races:
+        there = [model(race.gemm) for model in models]
+        vendors_growth = min(here) - min(there)
+        for (blueprint, scores), now, then in zip(forecasts.items(), here, there, strict=True):
+            scores.append(race.over_vendor(blueprint, then) + now - then - vendors_growth)
+    return forecasts
 
 
 def _mean(values: Sequence[float], weights: Sequence[float]) -> float:

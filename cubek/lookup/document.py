@@ -23,13 +23,14 @@ class NewerTableError(InputError):
     pass
 
 
-@dataclass(frozen=True)
+# These two live only while a table is read or written, and frozen ones take far longer to make.
+@dataclass(slots=True)
 class _Finalist:
     blueprint: str
     timing: Timing
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Entry:
     device: str
     problem: Problem

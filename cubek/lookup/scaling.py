@@ -5,6 +5,7 @@ Only ratios of these times are used. They see padding, idle workers and a long w
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 
 from cubek.core.blueprint import Blueprint, Schedule
 from cubek.core.hardware import Hardware
@@ -19,6 +20,7 @@ _STEP_US = 0.05  # the latency of one step along K that a pipeline does not hide
 _SM_BYTES_PER_US = 50e3  # what one multiprocessor draws from L2
 
 
+@lru_cache(maxsize=1024)
 def log_time(blueprint: Blueprint, hardware: Hardware) -> LogTime:
     # A CPU's convolution may be laid out as the transpose of its `gemm`.
     if blueprint.tiling is None or (hardware.kind == "cpu" and blueprint.op != "matmul"):

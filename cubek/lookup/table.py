@@ -1,6 +1,8 @@
 """Finding the blueprint for a call: exact, nearest or default."""
 
-from collections.abc import Iterable
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -35,6 +37,18 @@ def table_order(device: str, problem: Problem) -> tuple[str, int, Problem]:
     return device, OPS.index(problem.op), problem
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A large table is a million objects with no cycle, which it would search again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Table:
     """Winners with their evidence, for one or more device models."""
 
@@ -63,7 +77,8 @@ class Table:
 
     @classmethod
     def from_json(cls, data: Json) -> "Table":
-        return cls(*document.parse(data))
+        with _collector_paused():
+            return cls(*document.parse(data))
 
     def to_json(self) -> Json:
         return document.build(self.devices.values(), self.entries, self.loss)
