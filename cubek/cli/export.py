@@ -1,5 +1,6 @@
 """`cubek-tune export`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -7,16 +8,28 @@ import typer
 
 from cubek.cli import app, display
 from cubek.cli.stored import say_caveats
-from cubek.core.codec import encode
+from cubek.core.codec import Json, encode
 from cubek.core.errors import InputError
+from cubek.kernels.bundling import package
 from cubek.kernels.discovery import current_toolchain
+from cubek.lookup.bundle_writing import check_place, is_bundle, write_bundle
 from cubek.lookup.loss import Loss
 from cubek.lookup.pruning import prune
+from cubek.lookup.table import Table
 from cubek.lookup.writing import check_suffix, export
 
 
 def export_command(
-    file: Annotated[Path, typer.Argument(help="A .json table, a .py module or a .csv report.")],
+    file: Annotated[
+        Path, typer.Argument(help="A .json table, a .py module, a .csv report or a bundle.")
+    ],
+    compiled: Annotated[
+        bool,
+        typer.Option(
+            "--compiled",
+            help="Write a folder with the binaries too, so that serving compiles none.",
+        ),
+    ] = False,
     max_kernels: Annotated[
         int | None,
         typer.Option(metavar="N", help="Keep the N blueprints that lose least, for each device."),
@@ -24,10 +37,10 @@ def export_command(
     db: app.Db = None,
     as_json: app.Json = False,
 ) -> None:
-    """Write the store's winners, with their evidence, to one file."""
+    """Write the store's winners, with their evidence, to one file or a bundle."""
     from cubek.db.store import Store
 
-    check_suffix(file)
+    (check_place if compiled else _check_file)(file)
     store = Store(db, create=False)
     if file.exists() and file.samefile(store.path):
         raise InputError(f"{file} is the store itself; export to another file")
@@ -36,15 +49,22 @@ def export_command(
         raise InputError(f"{store.path} has no finished results; run `cubek-tune sweep` first")
     pruned = None if max_kernels is None else prune(table, max_kernels)
     table = pruned.table if pruned else table
-    export(table, file)
+    bundle = None
+    if compiled:
+        bundle = _export_bundle(table, file)
+    else:
+        export(table, file)
     ours = sum(not entry.winner().blueprint.is_vendor for entry in table.entries)
     if as_json:
         barred = sum(entry.no_vendor for entry in table.entries)
         counts = {"entries": len(table), "own_winners": ours, "no_vendor": barred}
         cut = pruned and {key: getattr(pruned, key) for key in ("geomean", "worst", "dropped")}
-        losses = {"loss": encode(table.loss), "pruning": cut}
+        losses = {"loss": encode(table.loss), "pruning": cut, "bundle": bundle}
         display.print_json({"file": str(file), "devices": list(table.devices), **counts, **losses})
     display.say(f"wrote {file}: {len(table)} entries, {ours} won by our kernels")
+    if bundle:
+        size = f"{bundle['binaries']} binaries in {bundle['bytes'] / 1e6:.1f} MB"
+        display.say(f"it is a folder, with {size}; copy all of it")
     if pruned:
         borrowing = f"; {pruned.dropped} kept no kernel, and borrow one" if pruned.dropped else ""
         display.say(
@@ -55,6 +75,30 @@ def export_command(
         if loss.measured:
             display.say(f"on {device}, {_in_words(loss)}")
     say_caveats(table)
+
+
+def _check_file(file: Path) -> None:
+    with suppress(OSError):  # writing it has the message for a place that cannot be read
+        if is_bundle(file):
+            raise InputError(f"{file} is a bundle; add --compiled, or choose another name")
+    check_suffix(file)
+
+
+def _export_bundle(table: Table, folder: Path) -> Json:
+    left_out: list[str] = []
+
+    def leave_out(what: str) -> None:
+        left_out.append(what)
+        display.say(f"warning: the bundle goes without {what}")
+
+    display.say("compiling the winners for every shape that may borrow them")
+    packages = package(table, leave_out)
+    write_bundle(table, packages, folder)
+    binaries = {
+        tuple(files.values()) for each in packages.values() for files in each.contents.values()
+    }
+    size = sum(len(content) for files in binaries for content in files)
+    return {"binaries": len(binaries), "bytes": size, "left_out": left_out}
 
 
 def _in_words(loss: Loss) -> str:

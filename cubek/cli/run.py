@@ -67,12 +67,18 @@ def _winners(table: Path | None, db: str | None) -> Table:
 
 
 def _run(
-    problem: Problem, device: str, choice: Blueprint | str | None, winners: Table, as_json: bool
+    problem: Problem,
+    device: str,
+    choice: Blueprint | str | None,
+    winners: Table,
+    stale: str,
+    as_json: bool,
 ) -> None:
     from cubek.runtime.rehearsal import rehearse
+    from cubek.runtime.staleness import parse_stale
 
     target = find_device(device, display.note)
-    run = rehearse(target, problem, winners, choice, display.note)
+    run = rehearse(target, problem, winners, choice, display.note, parse_stale(stale))
     served = run.plan.blueprint
     forced = isinstance(choice, Blueprint) and not served.is_vendor
     name = forced_name(served.strategy) if forced else served.strategy
@@ -85,6 +91,7 @@ def _run(
                 "blueprint": served.to_json(),
                 "match": run.plan.match,
                 "source": run.plan.source and run.plan.source.to_json(),
+                "sources": [source.to_json() for source in run.plan.sources],
                 "time_us": run.timing.time_us,
                 "spread_us": run.timing.spread_us,
                 "host_us": run.timing.host_us,
@@ -98,6 +105,7 @@ def _run(
         lines = {
             "problem": f"{problem} on {target.hardware.id}",
             "match": f"{run.plan.match}{borrowed}",
+            "sources": f"\n{'':9}".join(map(str, run.plan.sources)),
             "strategy": f"{name} {served.summary}".strip(),
             "time": f"{display.microseconds(run.timing.time_us)} us, "
             f"{problem.operations / run.timing.time_us / 1e6:.3g} {rate_unit}",
@@ -105,6 +113,8 @@ def _run(
             f"{run.vendor.time_us / run.timing.time_us:.2f}x our time",
             "error": f"{run.verdict.error} against float64",
         }
+        if not borrowed:
+            del lines["sources"]
         if served.is_vendor:
             del lines["vendor"]
         print("\n".join(f"{label:9}{text}" for label, text in lines.items()))
@@ -128,13 +138,17 @@ def _command(op: str) -> Command:
             Path | None, typer.Option(metavar="FILE", help="Force the blueprint in this JSON file.")
         ] = None,
         table: Annotated[
-            Path | None, typer.Option(metavar="FILE", help="Serve from this table, not the store.")
+            Path | None,
+            typer.Option(metavar="PATH", help="Serve from this table or bundle, not the store."),
         ] = None,
+        stale: Annotated[
+            str, typer.Option(metavar="POLICY", help="For a stale entry: vendor, serve or error.")
+        ] = "vendor",
         db: app.Db = None,
         as_json: app.Json = False,
     ) -> None:
         problem, choice = problem_of(op, text, fields), _choice(strategy, blueprint)
-        _run(problem, device, choice, _winners(table, db), as_json)
+        _run(problem, device, choice, _winners(table, db), stale, as_json)
 
     return command
 

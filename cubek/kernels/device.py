@@ -1,10 +1,11 @@
 """One place where kernels run, behind the interface that every back end offers."""
 
+import copy
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Refusal
@@ -13,10 +14,15 @@ from cubek.core.problem import Problem
 from cubek.core.routine import Routine
 from cubek.core.toolchain import Toolchain
 from cubek.kernels.launch import Built, Compiled, Geometry, Launch
+from cubek.kernels.packaging import Case, Tell
+from cubek.lookup.bundle import Binaries, Build
+from cubek.lookup.bundle_writing import Contents
 
 # Change a name when its method changes what a time means: stored results then read as stale.
 WALL_TIMING = "wall-warm-1"
 GRAPH_TIMING = "graph-cold-1"
+
+NO_COMPILER = "none"
 
 
 class Card(Protocol):
@@ -43,6 +49,8 @@ class Device(ABC):
     lock_name: str | None = None  # shared by all handles to one physical device
     driver: str = ""
     timing: str = WALL_TIMING
+    binaries: Binaries | None = None  # a bundle's, which it loads rather than compile
+    specializes_on_sizes: bool = False  # a blueprint's code may differ within a family of problems
 
     @property
     def card(self) -> Card | None:
@@ -85,16 +93,43 @@ class Device(ABC):
     def prepare(self, problem: Problem, blueprint: Blueprint, geometry: Geometry) -> Launch:
         """Compile if need be, load, and bind to one call's sizes."""
 
-    def toolchain(self) -> Toolchain:
-        import torch
+    def code_key(self, problem: Problem, blueprint: Blueprint, geometry: Geometry) -> Hashable:
+        """Equal for calls that `prepare` serves with the same machine code."""
+        return blueprint
 
+    def packaging_obstacle(self) -> str | None:
+        """Why this machine cannot compile for the device, whatever is installed."""
+        return None
+
+    def package(self, cases: Iterable[Case], left_out: Tell) -> Contents:
+        """The files with which `prepare` compiles nothing for these cases. It touches no device."""
+        return {}
+
+    def can_load(self, build: Build) -> bool:
+        """Code from other sources may read its arguments otherwise, so it is never run."""
+        return build.source == self._source_digest()
+
+    def with_binaries(self, binaries: Binaries | None) -> Self:
+        if binaries is None or not self.can_load(binaries.build):
+            return self
+        stocked = copy.copy(self)
+        stocked.binaries = binaries
+        return stocked
+
+    def _source_digest(self) -> str:
         source = hashlib.sha256()
         for path in sorted(self.source_files()):
             source.update(path.read_bytes())
-        compiler = self.compiler()
+        return source.hexdigest()[:12]
+
+    def toolchain(self, built_with: str | None = None) -> Toolchain:
+        """`built_with` is the compiler of ready binaries. None is then looked for here."""
+        import torch
+
+        compiler = built_with or self.compiler()
         return Toolchain(
-            source=source.hexdigest()[:12],
-            compiler="none" if isinstance(compiler, Refusal) else compiler,
+            source=self._source_digest(),
+            compiler=NO_COMPILER if isinstance(compiler, Refusal) else compiler,
             torch=str(torch.__version__),
             timing=self.timing,
         )

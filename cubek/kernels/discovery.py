@@ -11,6 +11,8 @@ from cubek.kernels.cpu.device import CpuDevice
 from cubek.kernels.device import Device
 from cubek.kernels.gpu.catalogue import CATALOGUE
 from cubek.kernels.gpu.device import CardDevice, GpuDevice, InterpreterDevice, StandInDevice
+from cubek.lookup.bundle import binaries_of
+from cubek.lookup.table import Table
 
 _ON_THE_HOST: dict[str, Callable[[], Device]] = {
     "cpu": CpuDevice,
@@ -39,13 +41,28 @@ def find_device(name: str, tell: Callable[[str], None] = lambda note: None) -> D
     return find_devices(name, tell)[0]
 
 
-@cache
-def current_toolchain(hardware: Hardware) -> Toolchain:
-    """What a sweep would be measured with here, whether or not the device is present."""
+def device_for(hardware: Hardware) -> Device:
+    """A handle that plans and compiles for `hardware`, whether or not it is present."""
     if hardware.kind == "cpu":
-        return CpuDevice(hardware).toolchain()
-    simulated = hardware.id in _ON_THE_HOST
-    return (_named(hardware.id) if simulated else GpuDevice(hardware.id, hardware)).toolchain()
+        return CpuDevice(hardware)
+    return _named(hardware.id) if hardware.id in _ON_THE_HOST else GpuDevice(hardware.id, hardware)
+
+
+@cache
+def current_toolchain(hardware: Hardware, built_with: str | None = None) -> Toolchain:
+    """What a sweep would be measured with here, whether or not the device is present."""
+    return device_for(hardware).toolchain(built_with)
+
+
+def serving_toolchain(table: Table, device: str) -> Toolchain:
+    """What the table's entries for a device id must match to be fresh here.
+
+    A bundle's CPU libraries are already built, so this machine's C compiler has no say in them.
+    """
+    hardware, binaries = table.devices[device], binaries_of(table, device)
+    if binaries and hardware.kind == "cpu":
+        return current_toolchain(hardware, binaries.build.compiler)
+    return current_toolchain(hardware)
 
 
 def _named(name: str) -> Device:

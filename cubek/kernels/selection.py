@@ -96,7 +96,7 @@ def prepare(device: Device, problem: Problem, blueprint: Blueprint, geometry: Ge
 
         return vendor_for(problem)
     checked = force(device, problem, blueprint)
-    if isinstance(missing := device.compiler(), Refusal):
+    if not device.binaries and isinstance(missing := device.compiler(), Refusal):
         raise _named(blueprint.strategy, missing, problem)
     return device.prepare(problem, checked, geometry)
 

@@ -1,13 +1,15 @@
-"""Loading a table from a file, as data."""
+"""Loading a table from a file or a bundle, as data."""
 
 import ast
 import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from cubek.core.errors import InputError
+from cubek.lookup import bundle, document
 from cubek.lookup.document import NewerTableError
 from cubek.lookup.table import Table
 
@@ -33,9 +35,45 @@ def is_database(file: Path) -> bool:
     return False
 
 
+@contextmanager
+def _reading(file: Path, what: str, command: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"cannot read {file}: {error.strerror}; write {what} with `{command}`"
+        ) from None
+    except NewerTableError as error:
+        raise InputError(f"{file}: {error}") from None
+    except _UNPARSABLE as error:
+        raise InputError(
+            f"{file} is damaged, or is not {what} ({error}); write it again with `{command}`"
+        ) from None
+
+
+def _load_bundle(folder: Path) -> bundle.Bundle:
+    command = "cubek-tune export --compiled"
+    with _reading(file := folder / bundle.MANIFEST, "a bundle", command):
+        manifest = bundle.Manifest.from_json(json.loads(file.read_bytes()))
+    # Binaries are read later, when the working directory or a link may have changed.
+    files = folder.resolve() / bundle.BINARIES
+    binaries = {device: bundle.Binaries(files, build) for device, build in manifest.builds.items()}
+    with _reading(file := folder / bundle.TABLE, "a table", command):
+        return bundle.Bundle(*document.parse(json.loads(file.read_bytes())), binaries)
+
+
 def load(path: str | os.PathLike[str]) -> Table:
-    """The table that `cubek-tune export` wrote to a `.json` or `.py` file."""
+    """The table that `cubek-tune export` wrote to a `.json` or `.py` file, or to a bundle."""
     file = Path(path)
+    with _reading(file, "a table", "cubek-tune export"):
+        is_folder, has_manifest = file.is_dir(), (file / bundle.MANIFEST).exists()
+    if has_manifest:
+        return _load_bundle(file)
+    if is_folder:
+        raise InputError(
+            f"cannot read {file}: it is a folder with no {bundle.MANIFEST}; copy all of the "
+            "bundle, or write a table with `cubek-tune export`"
+        )
     suffix = file.suffix.lower()
     if suffix == ".csv":
         raise InputError(f"{file} is a report, not a table; export to .json and load that")
@@ -43,17 +81,11 @@ def load(path: str | os.PathLike[str]) -> Table:
         raise InputError(
             f"{file} is a store, not a table; pass it to `cubek.use` or --db, or export it first"
         )
-    try:
+    with _reading(file, "a table", "cubek-tune export"):
         text = file.read_bytes()
-        return Table.from_json(_module_data(text) if suffix == ".py" else json.loads(text))
-    except OSError as error:
-        raise InputError(
-            f"cannot read {file}: {error.strerror}; write a table with `cubek-tune export`"
-        ) from None
-    except NewerTableError as error:
-        raise InputError(f"{file}: {error}") from None
-    except _UNPARSABLE as error:
-        raise InputError(
-            f"{file} is damaged, or is not a table ({error}); write it again with "
-            "`cubek-tune export`"
-        ) from None
+        data = _module_data(text) if suffix == ".py" else json.loads(text)
+        if not (isinstance(data, dict) and data.get("format") == bundle.FORMAT):
+            return Table.from_json(data)
+    raise InputError(
+        f"{file} is only a part of a bundle; name its folder, {file.absolute().parent}"
+    )

@@ -29,6 +29,7 @@ from cubek.runtime.conv_plans import plan_conv
 from cubek.runtime.guards import DEFAULT_DEVICE, fused_obstacle, identify, identify_conv
 from cubek.runtime.planner import Planner, Strategy, check_strategy, names_vendor
 from cubek.runtime.sources import Source, default_table, read_table
+from cubek.runtime.staleness import Stale, parse_stale, require_fresh
 
 _REMEMBERED_CALLS = 16384
 _WINDOW_NAMES = ("stride", "padding", "dilation", "groups")
@@ -39,17 +40,25 @@ _Launches = dict[object, Callable[..., Tensor]]
 _serving: tuple[Planner, _Launches] = (Planner(default_table), {})
 
 
-def use(source: Source | None = None, *, device: str | None = None) -> None:
-    """Serve from a table, a table's file or a database; with none, from the default store.
+def use(
+    source: Source | None = None, *, device: str | None = None, stale: Stale = "vendor"
+) -> None:
+    """Serve from a table, its file, a bundle or a database; with none, from the default store.
+
+    Entries that another toolchain measured go to torch with one warning. `stale="serve"` runs
+    them, and `stale="error"` raises an InputError. After any error, what served still serves.
 
     `device`, "interpreter" or "stand-in", sends CPU tensors through the GPU kernels instead.
     """
     global _serving
+    stale = parse_stale(stale)
     host = find_device(device) if device else None
     if host and host.hardware.origin != Origin.SIMULATED:
         raise InputError("device may be 'interpreter' or 'stand-in'; tensors name a real device")
     table = default_table() if source is None else read_table(source)
-    _serving = (Planner(lambda: table, host), {})
+    if stale == "error":
+        require_fresh(table, host)
+    _serving = (Planner(table, host, stale), {})
     if source is None and not store_path().exists():
         message = f"there is no store at {store_path()}, so torch serves; run `cubek-tune sweep`"
         warnings.warn(message, CubekWarning, stacklevel=2)

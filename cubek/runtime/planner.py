@@ -3,7 +3,7 @@
 import inspect
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -14,18 +14,23 @@ from cubek.core.blueprint import VENDOR, VENDORS, Blueprint
 from cubek.core.conv import ConvProblem
 from cubek.core.errors import Cause, CubekWarning, InputError, Refusal
 from cubek.core.problem import Problem
+from cubek.core.result import Result
 from cubek.kernels import cuda, selection
 from cubek.kernels.cpu.device import CpuDevice
 from cubek.kernels.device import Device
-from cubek.kernels.discovery import current_toolchain, find_device
+from cubek.kernels.discovery import find_device
 from cubek.kernels.launch import UNFUSED, Fused, Geometry, Launch
 from cubek.kernels.vendor.conv import conv_precision
 from cubek.kernels.vendor.fusion import PLAIN, Fusion
 from cubek.kernels.vendor.launcher import gpu_precision, vendor_for, vendor_for_fusion
+from cubek.lookup.bundle import binaries_of
 from cubek.lookup.table import Hit, Table
-from cubek.runtime import calls
+from cubek.runtime import calls, staleness
 
 Strategy = str | Blueprint | None
+
+# A loaded kernel cannot be let go, since a captured graph may hold it. So their number is capped.
+_MOST_BUILDS = 2048
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Plan:
     blueprint: Blueprint = VENDOR
     match: str = "default"  # or, where the caller chose, "inferred" or "forced"
     source: Problem | None = None  # the table's entry
+    sources: tuple[Problem, ...] = ()  # all the entries that had a say, nearest first
 
 
 def gpu_settings(a: Tensor) -> tuple[bool, bool, str]:
@@ -57,17 +63,26 @@ def conv_gpu_settings(x: Tensor) -> tuple[bool, bool, str]:
 class Planner:
     """`host`, if given, is the interpreter or the stand-in, and takes the calls on CPU tensors."""
 
-    def __init__(self, read_table: Callable[[], Table], host: Device | None = None) -> None:
-        self._read_table = read_table
+    def __init__(
+        self,
+        table: Table | Callable[[], Table],
+        host: Device | None = None,
+        stale: staleness.Stale = "vendor",
+    ) -> None:
+        self._source = table
         self.host = host
+        self._stale = stale
         self._devices: dict[object, Device] = {}
+        self._stocked: dict[tuple[str, str], Device] = {}
         self._warned: set[object] = set()
-        self._broken: set[object] = set()
+        self._works: dict[Hashable, bool] = {}  # for each build that a table's winner has needed
 
     @cached_property
     def _table(self) -> Table:
+        if isinstance(self._source, Table):
+            return self._source
         try:
-            return self._read_table()
+            return self._source()
         except Exception as error:  # only the default store is read this late, and unasked
             self._warn("table", f"{error}. Torch serves every call")
             return Table()
@@ -126,6 +141,7 @@ class Planner:
         if self.is_idle(strategy):
             match = "default" if strategy is None else "forced"
             return Plan(vendor_for(problem), VENDORS[problem.op], match)
+        device = self._with_binaries(device)
         if strategy is None:
             if device.hardware.id not in self._table.devices:
                 self._warn(
@@ -153,7 +169,16 @@ class Planner:
             raise Refusal(Cause.CALL, "atomic split-K is barred while torch is deterministic")
         for note in device.notes():
             self._warn(note, note)
-        return Plan(selection.prepare(device, problem, blueprint, geometry), blueprint, match)
+        launch = selection.prepare(device, problem, blueprint, geometry)
+        self._mention_damage(device)
+        return Plan(launch, blueprint, match)
+
+    def _with_binaries(self, device: Device) -> Device:
+        if not isinstance(self._source, Table):
+            return device  # a store has none, and a named strategy should not make us read it
+        if (key := (device.name, device.hardware.id)) not in self._stocked:
+            self._stocked[key] = device.with_binaries(binaries_of(self._table, device.hardware.id))
+        return self._stocked[key]
 
     def _compare_cudnn_settings(self, device: Device, problem: ConvProblem, hit: Hit) -> None:
         """Warn where this process has set cuDNN otherwise than the race did."""
@@ -187,32 +212,75 @@ class Planner:
         entry, blueprint = hit.entry, hit.blueprint
         if entry is None:
             return Plan(vendor_for(problem), VENDORS[problem.op])
-        fallback = Plan(vendor_for(problem), VENDORS[problem.op], hit.match, entry.problem)
-        if changes := entry.toolchain.changes(current_toolchain(device.hardware)):
-            if isinstance(missing := device.compiler(), Refusal):
+        evidence = (hit.match, entry.problem, tuple(source.problem for source in hit.sources))
+        launch = None
+        if self._may_serve(device, entry) and not blueprint.is_vendor:
+            launch = self._prepare(device, problem, blueprint, geometry)
+        if launch is None:
+            return Plan(vendor_for(problem), VENDORS[problem.op], *evidence)
+        return Plan(launch, blueprint, *evidence)
+
+    def _may_serve(self, device: Device, entry: Result) -> bool:
+        if self._stale != "serve" and (changes := staleness.changes(self._table, entry)):
+            if self._stale == "error":
+                raise staleness.stale_error(self._table, [entry])
+            if missing := staleness.missing_compiler(self._table, device.hardware):
                 self._warn(missing, f"{missing}. Until then torch serves")
-                return fallback
-            self._warn(
-                "stale",
-                f"the tuning for {entry.problem} is stale ({'; '.join(changes)}), so torch serves "
-                "it and any other stale entry; run `cubek-tune sweep` again to renew them",
-            )
-            return fallback
+            else:
+                self._warn(
+                    "stale",
+                    f"the tuning for {entry.problem} is stale ({changes}), so torch serves it and "
+                    "any other stale entry; run `cubek-tune verify` to renew them",
+                )
+            return False
         if entry.driver != device.driver:
             self._warn(
                 "driver",
                 f"tuned with driver {entry.driver or 'unknown'}, now {device.driver or 'unknown'}; "
                 "the winners still serve, but may no longer be the fastest",
             )
-        if blueprint.is_vendor or (device.name, blueprint) in self._broken:
-            return fallback
+        return True
+
+    def _prepare(
+        self, device: Device, problem: Problem, blueprint: Blueprint, geometry: Geometry
+    ) -> Launch | None:
+        """None where torch is to serve. A variant that fails costs only the calls that need it."""
+        build: Hashable
+        try:
+            build = device.name, device.code_key(problem, blueprint, geometry)
+        except Exception:  # preparing it fails too, with the reason
+            build = device.name, blueprint
+        if build not in self._works and len(self._works) >= _MOST_BUILDS:
+            self._warn(
+                "builds",
+                f"{_MOST_BUILDS} kernels have been built, so torch serves {problem} and any other "
+                "call that needs a new one",
+            )
+            return None
+        if not self._works.get(build, True):
+            return None
         try:
             launch = selection.prepare(device, problem, blueprint, geometry)
         except Exception as error:  # compilers and loaders raise anything
-            self._broken.add((device.name, blueprint))
-            self._warn("broken", f"{blueprint} failed to compile or load, so torch serves: {error}")
-            return fallback
-        return Plan(launch, blueprint, hit.match, entry.problem)
+            self._works[build] = False
+            why = ""
+            if device.binaries:
+                why = f"{device.binaries.fault or f'the bundle has no binary for {problem}'}, and "
+            self._warn(
+                "broken", f"{why}{blueprint} failed to compile or load, so torch serves: {error}"
+            )
+            return None
+        self._works[build] = True
+        self._mention_damage(device)
+        return launch
+
+    def _mention_damage(self, device: Device) -> None:
+        if device.binaries and device.binaries.fault and "broken" not in self._warned:
+            self._warn(
+                "damaged",
+                f"{device.binaries.fault}, so it was compiled here; write the bundle again with "
+                "`cubek-tune export --compiled`",
+            )
 
 
 def check_strategy(strategy: object) -> None:

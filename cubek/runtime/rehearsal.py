@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from torch import OutOfMemoryError, Tensor
@@ -22,6 +23,7 @@ from cubek.kernels.vendor.fusion import Fusion
 from cubek.kernels.vendor.launcher import race_settings, vendor_for
 from cubek.lookup.table import Table
 from cubek.runtime.planner import Plan, Planner, Strategy, check_strategy
+from cubek.runtime.staleness import Stale
 
 
 @dataclass(frozen=True)
@@ -47,18 +49,28 @@ class _Stopwatch:
         return result
 
 
-def _measure(device: Device, problem: Problem, plan: Plan) -> Rehearsal:
+def _measure(
+    device: Device, problem: Problem, plan: Plan, tell: Callable[[str], None]
+) -> Rehearsal:
     checker, timer = Checker(problem, device.torch_device), timer_for(device, problem)
+
+    def race(*launches: Launch) -> list[Timing]:
+        contended = timer.watch()
+        timings = timer.race(launches)
+        if contended():
+            tell(f"another process used {device.name} meanwhile, so these times may be too long")
+        return timings
+
     if plan.blueprint.is_vendor:
         verdict = checker.measure_error(plan.launch)
-        (timing,) = timer.race([plan.launch])
+        (timing,) = race(plan.launch)
         return Rehearsal(plan, verdict, timing, timing)
     if device.hardware.origin == Origin.SIMULATED and device.card is None:
         # The interpreter is slow and its times rank nothing, so a check's launch gives the time.
         verdict = checker.check(watched := _Stopwatch(plan.launch))
-        return Rehearsal(plan, verdict, watched.timing, *timer.race([vendor_for(problem)]))
+        return Rehearsal(plan, verdict, watched.timing, *race(vendor_for(problem)))
     verdict = checker.check(plan.launch)
-    return Rehearsal(plan, verdict, *timer.race([plan.launch, vendor_for(problem)]))
+    return Rehearsal(plan, verdict, *race(plan.launch, vendor_for(problem)))
 
 
 def _plan(planner: Planner, device: Device, problem: Problem, strategy: Strategy) -> Plan:
@@ -70,15 +82,24 @@ def _plan(planner: Planner, device: Device, problem: Problem, strategy: Strategy
 
 
 def rehearse(
-    device: Device, problem: Problem, table: Table, strategy: Strategy, tell: Callable[[str], None]
+    device: Device,
+    problem: Problem,
+    table: Table,
+    strategy: Strategy,
+    tell: Callable[[str], None],
+    stale: Stale = "vendor",
 ) -> Rehearsal:
     require_runnable(device, [problem])
     device.activate()
-    planner = Planner(lambda: table, device if device.hardware.origin == Origin.SIMULATED else None)
+    host = device if device.hardware.origin == Origin.SIMULATED else None
+    planner = Planner(table, host, stale)
     try:
-        with race_settings(problem):
+        with race_settings(problem), ExitStack() as held:
             plan = _plan(planner, device, problem, strategy)
-            with turns.turn(device, tell):
-                return _measure(device, problem, plan)
+            try:
+                held.enter_context(turns.turn(device, tell))
+            except OSError as error:  # a server may have nothing writable
+                tell(f"cannot lock {device.name} ({error}), so a sweep could disturb these times")
+            return _measure(device, problem, plan, tell)
     except OutOfMemoryError:
         raise InputError(out_of_memory(device, problem)) from None

@@ -60,7 +60,7 @@ def test_stale_entries_go_to_torch_with_one_warning_and_fresh_ones_serve(runs, p
         result(hardware, replace(PROBLEM, m=100), cpu_blueprint()),
     ]
     cubek.use(cubek.Table([hardware], entries))
-    with one_warning(f"stale \\({part} older is now .*cubek-tune sweep"):
+    with one_warning(f"stale \\({part} older is now .*cubek-tune verify"):
         call(8, 8, 9, 10, 100)
     assert [run.problem.m for run in runs] == [100]
 

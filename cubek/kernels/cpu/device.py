@@ -1,6 +1,7 @@
 """The host's processor as a device."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,12 @@ from cubek.core.problem import Problem
 from cubek.core.routine import Routine
 from cubek.kernels.cpu import plans
 from cubek.kernels.cpu.compiler import HEADERS, TEMPLATE, Compiler, find_compiler
+from cubek.kernels.cpu.isa import Tile
 from cubek.kernels.cpu.routine import CPU_ROUTINES
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Compiled, Geometry, Launch
+from cubek.kernels.packaging import Case, Tell, build_all
+from cubek.lookup.bundle_writing import Contents
 
 # A server core of the 2020s. Estimates need only their proportions.
 _CORE_TFLOPS = 0.1
@@ -56,6 +60,11 @@ def _compiler() -> Compiler:
     if isinstance(found, Refusal):
         raise Refusal(found.cause, found.reason)  # a new one: the cached one keeps no traceback
     return found
+
+
+def _library_key(tile: Tile, fused: bool) -> str:
+    defines = (f"{name}={value:d}" for name, value in sorted(tile.defines.items()))
+    return " ".join([tile.template, tile.isa.name, *defines, f"FUSED={fused:d}"])
 
 
 class CpuDevice(Device):
@@ -105,5 +114,24 @@ class CpuDevice(Device):
         from cubek.kernels.cpu import launcher
 
         plan = plans.describe(problem, blueprint, geometry, self.hardware.workers)
-        library = _compiler().library(plans.tile_of(blueprint), problem.is_fused)
-        return launcher.bind(library, plan, problem, geometry)
+        tile, fused = plans.tile_of(blueprint), problem.is_fused
+        if self.binaries and (bundled := self.binaries.find(key := _library_key(tile, fused))):
+            try:
+                return launcher.bind(bundled[0], plan, problem, geometry)
+            except OSError as error:
+                self.binaries.reject(key, error)
+        return launcher.bind(_compiler().library(tile, fused), plan, problem, geometry)
+
+    def code_key(self, problem: Problem, blueprint: Blueprint, geometry: Geometry) -> str:
+        return _library_key(plans.tile_of(blueprint), problem.is_fused)
+
+    def packaging_obstacle(self) -> str | None:
+        here, there = probe().arch, self.hardware.arch
+        return None if here == there else f"it is {there}, and this machine builds for {here}"
+
+    def package(self, cases: Iterable[Case], left_out: Tell) -> Contents:
+        jobs = {}
+        for problem, blueprint in cases:
+            build = plans.tile_of(blueprint), problem.is_fused
+            jobs[_library_key(*build)] = str(blueprint), partial(_compiler().library, *build)
+        return {key: {".so": path.read_bytes()} for key, path in build_all(jobs, left_out).items()}

@@ -51,8 +51,7 @@ def _type(parameter: Parameter) -> Any:
     return f"tensordesc<{described}>"
 
 
-def compile_variant(hardware: Hardware, variant: Variant) -> Any:
-    """Triton's CompiledKernel, through its cache on disk. Raises a Refusal if it cannot fit."""
+def source_of(variant: Variant) -> Any:
     function = jitted(variant.kernel)
     forms = dict(zip(function.arg_names[len(variant.parameters) :], variant.forms, strict=True))
     signature = {parameter.name: _type(parameter) for parameter in variant.parameters}
@@ -64,9 +63,13 @@ def compile_variant(hardware: Hardware, variant: Variant) -> Any:
     source_type = ASTSource
     if function.is_gluon():
         source_type = import_module("triton.experimental.gluon._runtime").GluonASTSource
-    source = source_type(function, signature | dict.fromkeys(forms, "constexpr"), forms, divisors)
+    return source_type(function, signature | dict.fromkeys(forms, "constexpr"), forms, divisors)
+
+
+def compile_variant(hardware: Hardware, variant: Variant) -> Any:
+    """Triton's CompiledKernel, through its cache on disk. Raises a Refusal if it cannot fit."""
     options = {"num_warps": variant.planes, "num_stages": variant.depth, "enable_fp_fusion": True}
-    kernel = triton.compile(source, target=target(hardware), options=options)
+    kernel = triton.compile(source_of(variant), target=target(hardware), options=options)
     if kernel.metadata.shared > hardware.shared_bytes:
         raise Refusal(
             Cause.SHARED_MEMORY,

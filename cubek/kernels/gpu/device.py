@@ -1,7 +1,8 @@
 """The four kinds of GPU device: a card, a catalogue entry, the interpreter and the stand-in."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,17 +18,22 @@ from cubek.kernels.gpu.planning.routine import GpuRoutine
 from cubek.kernels.gpu.signature import ALL_GPU_ROUTINES, plan_launches
 from cubek.kernels.gpu.steps import Launches, Variant
 from cubek.kernels.launch import UNFUSED, Built, Compiled, Fused, Geometry, Launch
+from cubek.kernels.packaging import Case, Tell
+from cubek.lookup.bundle import Build
+from cubek.lookup.bundle_writing import Contents
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# These rank, describe or simulate kernels. Changing them leaves stored results fresh.
+# These rank, describe, ship or simulate kernels. Changing them leaves stored results fresh.
 _NOT_IN_A_KERNEL = {
     "audit",
+    "bundled",
     "catalogue",
     "conv_routine",
     "cost",
     "device",
+    "host_modules",
     "routine",
     "simulation",
     "stand_in",
@@ -42,10 +48,18 @@ def _compiled(hardware: Hardware, variant: Variant, owner: str) -> Any:
     return compile_variant(hardware, variant)
 
 
+@cache
+def _unpacked(files: tuple[Path, ...], variant: Variant, owner: str) -> Any:
+    from cubek.kernels.gpu.bundled import unpack
+
+    return unpack(variant, files)
+
+
 class GpuDevice(Device):
     """Plans and compiles. On its own it is a catalogue entry, and cannot launch."""
 
     timing = GRAPH_TIMING
+    specializes_on_sizes = True
 
     def __init__(self, name: str, hardware: Hardware) -> None:
         self.name = name
@@ -69,14 +83,52 @@ class GpuDevice(Device):
     def _dense(self, problem: Problem, blueprint: Blueprint) -> Launches:
         return plan_launches(self.hardware, problem, blueprint, Geometry.dense(problem))
 
+    def _bundled(self, variant: Variant) -> tuple[Path, ...]:
+        if not self.binaries:
+            return ()
+        from cubek.kernels.gpu.bundled import variant_key
+
+        return self.binaries.find(variant_key(variant))
+
+    def _kernel(self, variant: Variant) -> Any:
+        if files := self._bundled(variant):
+            return _unpacked(files, variant, self.name)
+        return _compiled(self.hardware, variant, self.name)
+
+    def _runner(self, variant: Variant, grid: Triple) -> Callable[..., Any]:
+        """Asking for one starts Triton's driver, and has it load the kernel."""
+        from cubek.kernels.gpu.host_modules import taken_from
+
+        kernel = self._kernel(variant)
+        backend = kernel.metadata.target.backend
+        with taken_from(self.binaries, backend) if self.binaries else nullcontext():
+            runner: Callable[..., Any] = kernel[grid]
+        return runner
+
     def _compile(self, launches: Launches) -> list[Any]:
         from cubek.kernels.gpu.compiler import refuse_traps
 
-        compiled = [_compiled(self.hardware, step.variant, self.name) for step in launches.steps]
-        if launches.multiply.variant not in self._audited:
-            refuse_traps(launches.kernel, compiled[0])
-            self._audited.add(launches.multiply.variant)
+        compiled, variant = (
+            [self._kernel(s.variant) for s in launches.steps],
+            launches.multiply.variant,
+        )
+        if variant not in self._audited:
+            if not self._bundled(variant):
+                refuse_traps(launches.kernel, compiled[0])
+            self._audited.add(variant)
         return compiled
+
+    def code_key(self, problem: Problem, blueprint: Blueprint, geometry: Geometry) -> Hashable:
+        launches = plan_launches(self.hardware, problem, blueprint, geometry)
+        return tuple(step.variant for step in launches.steps)
+
+    def can_load(self, build: Build) -> bool:
+        return build.compiler == self.compiler() and super().can_load(build)
+
+    def package(self, cases: Iterable[Case], left_out: Tell) -> Contents:
+        from cubek.kernels.gpu.bundled import package
+
+        return package(self.hardware, cases, left_out)
 
     def build_key(self, problem: Problem, blueprint: Blueprint) -> object:
         return tuple(self._dense(problem, blueprint).steps)
@@ -129,8 +181,7 @@ class CardDevice(GpuDevice):
         return CudaCard(self.index)
 
     def load(self, variant: Variant, grid: Triple) -> Callable[..., Any]:
-        runner: Callable[..., Any] = _compiled(self.hardware, variant, self.name)[grid]
-        return runner
+        return self._runner(variant, grid)
 
     def prepare(self, problem: Problem, blueprint: Blueprint, geometry: Geometry) -> Launch:
         from cubek.kernels.cuda import current_index, on_device
@@ -161,6 +212,9 @@ class InterpreterDevice(GpuDevice):
 
     def build(self, problem: Problem, blueprint: Blueprint) -> Built:
         return Built()
+
+    def package(self, cases: Iterable[Case], left_out: Tell) -> Contents:
+        return {}
 
     def audit(self, launches: Launches) -> None:
         pass
@@ -214,7 +268,7 @@ class StandInDevice(GpuDevice):
 
         driver = StandInDriver(self.hardware)
         with driver.active():
-            runner = _compiled(self.hardware, variant, self.name)[grid]
+            runner = self._runner(variant, grid)
 
         def run(*arguments: object) -> None:
             with driver.active():

@@ -115,10 +115,15 @@ class GpuKernel(Microkernel[Task, BlockSettings]):
         runs = (problem.a_align_bytes // size, problem.b_align_bytes // size, problem.n)
         if self.task.lowering:
             runs = self.task.lowering.vectors
+        self.vectorize(self.block, vectorization)
+        along_m = problem.a_layout == "col" and not self.task.lowering
+        if along_m and runs[0] < vectorization.width("a"):
+            # M changes from call to call, so it gets two compiled widths: the widest and the least.
+            least_bytes = max(self.task.align_bytes, self.needs.align_bytes, size)
+            vectorization.divides("a", least_bytes // size)
         for operand, run in zip(("a", "b", "out"), runs, strict=True):
             vectorization.divides(operand, run)
         vectorization.divides("out", FULL_ALIGN_BYTES // DTYPE_BYTES[problem.out_dtype])
-        self.vectorize(self.block, vectorization)
         return vectorization
 
     def vectorize(self, cube_space: Size, vectorization: Vectorization) -> None:
