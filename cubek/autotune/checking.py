@@ -115,7 +115,9 @@ class Checker:
             wide = wanted if wanted.is_floating_point() else wanted.double()
             squared_error += float((got.to(wide.dtype) - wide).square_().sum())
             squared_norm += float(wide.square().sum())
-        error = math.sqrt(squared_error / squared_norm) if squared_norm else math.nan
+        # A ReLU, or a filter that meets only padding, can leave a reference of zeros.
+        unbounded = math.inf if squared_error else 0.0
+        error = math.sqrt(squared_error / squared_norm) if squared_norm else unbounded
         return Verdict(fault, float(f"{error:.3g}") if math.isfinite(error) else None)
 
     def check(self, launch: Launch) -> Verdict:

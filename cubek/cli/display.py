@@ -106,7 +106,7 @@ def caveats(results: Sequence[Result]) -> list[str]:
             result.winner().blueprint.is_vendor for result in results
         ),
         "tuned with --no-vendor: ours serves even where torch is faster, until a sweep without "
-        "the flag": sum(result.no_vendor for result in results),
+        "the flag": sum(result.no_vendor and bool(result.finalists) for result in results),
         "contended: another process used the device, so the race does not count; sweep again "
         "when it is quiet": sum(result.contended for result in results),
         "won by ours only inside a CUDA graph: outside one, launching it costs more than it "

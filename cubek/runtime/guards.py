@@ -31,6 +31,7 @@ DEFAULT_DEVICE = "a default device"
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _SUBCLASSES = "tensor subclasses"
+_NOT_TENSORS = "arguments that are not tensors"
 _GRADIENTS = "inputs that need a gradient"
 _MODES = "tracing, torch.func transforms and torch modes"
 _NEGATED = "lazily negated views"
@@ -46,13 +47,14 @@ def identify(
     It is one function because every call pays for it. Only convolutions have gradients of ours.
     """
     if type(a) not in _PLAIN or type(b) not in _PLAIN:
-        return _SUBCLASSES
+        tensors = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
+        return _SUBCLASSES if tensors else _NOT_TENSORS
     if _is_torch_function_mode_enabled():
         return DEFAULT_DEVICE if _only_mode_is_a_device() else _MODES
-    if ((a.requires_grad or b.requires_grad) and torch.is_grad_enabled() and not convolves) or (
-        forward_ad._current_level >= 0
-    ):
+    if (a.requires_grad or b.requires_grad) and torch.is_grad_enabled() and not convolves:
         return _GRADIENTS
+    if forward_ad._current_level >= 0:
+        return "forward-mode gradients"
     if _is_any_autocast_enabled():
         return "autocast"
     if _is_tracing() or _len_torch_dispatch_stack() or _are_functorch_transforms_active():
@@ -104,7 +106,7 @@ def fused_obstacle(fused: Fused, convolves: bool = False) -> str | None:
     given = [tensor for tensor in fused if tensor is not None]
     for tensor in given:
         if type(tensor) not in _PLAIN:
-            return _SUBCLASSES
+            return _SUBCLASSES if isinstance(tensor, torch.Tensor) else _NOT_TENSORS
     if _is_torch_function_mode_enabled() or _are_functorch_transforms_active():
         return None  # `identify` answers for these, under which an address may not be had
     for tensor in given:

@@ -76,7 +76,8 @@ _LOOKALIKES = {
     "conv": {
         f"{_BATCH}|n|mb|minibatch|images": "batch",
         f".*strides?{_AXIS}?|s[dhw]|[uv]|steps?": "stride, or stride_h and stride_w",
-        f"(?!out).*pad(s|dings?)?({_AXIS}|top|bottom|left|right|mode)?|p[dhw]": (
+        "pad(ding)?mode": "note_padding_mode if it is zeros, the only kind that is served",
+        f"(?!out).*pad(s|dings?)?({_AXIS}|top|bottom|left|right)?|p[dhw]": (
             "padding, or pad_h and pad_w"
         ),
         f".*dil(at(e|ed|ions?))?{_AXIS}?|d[dhw]": "dilation, or dilation_h and dilation_w",

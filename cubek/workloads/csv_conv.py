@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cubek.core.conv import MAX_SIZE
+from cubek.core.conv import MAX_SIZE, MAX_STRIDE
 from cubek.core.errors import InputError
 from cubek.core.fields import parse_extent
 from cubek.workloads.conv_fields import OPEN_BATCH, SHAPES
@@ -26,11 +26,7 @@ NEEDED_SIZES = ("in_w", "in_channels", "out_channels", "filter_w")
 
 def fold_size_columns(fields: dict[str, Any]) -> None:
     """Replace the `SIZE_COLUMNS` in `fields`, which are numbers, with a convolution's fields."""
-    sizes = {
-        name: parse_extent(name, fields.pop(name), 0 if name.startswith("pad") else 1, MAX_SIZE)
-        for name in SIZE_COLUMNS
-        if name in fields
-    }
+    sizes = {name: _size(name, fields.pop(name)) for name in SIZE_COLUMNS if name in fields}
     first = min((AXES.index(name[-1]) for name in sizes if name[-2] == "_"), default=len(AXES) - 1)
     for prefix, field in PER_AXIS.items():
         names = [f"{prefix}_{axis}" for axis in AXES[first:]]
@@ -49,6 +45,11 @@ def fold_size_columns(fields: dict[str, Any]) -> None:
         parse_extent("batch", fields["batch"], most=MAX_SIZE)
     fields["input"][:0] = OPEN_BATCH, inputs
     fields["weight"][:0] = outputs, inputs // groups
+
+
+def _size(name: str, value: int) -> int:
+    most = MAX_STRIDE if name.startswith("stride") else MAX_SIZE
+    return parse_extent(name, value, 0 if name.startswith("pad") else 1, most)
 
 
 def _all_of(names: list[str], sizes: dict[str, int]) -> list[int]:

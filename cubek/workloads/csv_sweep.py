@@ -9,7 +9,7 @@ from typing import Any
 from cubek.core.errors import InputError
 from cubek.workloads.conv_fields import conv_works
 from cubek.workloads.csv_columns import MATMUL_SIZES, OP_FIELDS, SIZES, ops_of
-from cubek.workloads.csv_conv import SIZE_COLUMNS, fold_size_columns
+from cubek.workloads.csv_conv import NEEDED_SIZES, SIZE_COLUMNS, fold_size_columns
 from cubek.workloads.csv_table import Header, data_rows, fields_of_row, find_header, split_lines
 from cubek.workloads.defaults import defaults_for
 from cubek.workloads.limits import MAX_PROBLEMS, check_problem_count
@@ -36,7 +36,9 @@ def read_csv_sweep(text: str, defaults: Mapping[str, Any]) -> list[Work]:
     for number, cells in rows:
         with located(f"line {number}"):
             _check_not_totals(cells)
-            works += _works(fields_of_row(cells, header), header, defaults)
+            fields = fields_of_row(cells, header)
+            _check_not_cut_off(cells, fields, header)
+            works += _works(fields, header, defaults)
             check_problem_count(len(works))
     return works
 
@@ -46,6 +48,16 @@ def _check_not_totals(cells: list[str]) -> None:
     if first.lower().rstrip(":") in ("total", "totals", "subtotal", "grand total"):
         raise InputError(
             f"{first!r} marks a row of sums; remove it, or relabel it if it is a problem"
+        )
+
+
+def _check_not_cut_off(cells: list[str], fields: dict[str, str], header: Header) -> None:
+    """A convolution's row that lost its end would read as one with no padding or stride."""
+    places = header.positions
+    lost = [name for name in places if name in SIZE_COLUMNS and places[name] >= len(cells)]
+    if lost and fields.keys() >= set(NEEDED_SIZES):
+        raise InputError(
+            f"the row ends before {', '.join(lost)}; give a cell for every size column"
         )
 
 

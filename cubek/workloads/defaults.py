@@ -40,8 +40,11 @@ def check_defaults(defaults: Mapping[str, Any]) -> None:
     for layout in set(as_list(defaults.get("layout", []))):
         ConvProblem((1, 1, 1), (1, 1, 1), layout=layout)
     for name in set(as_list(defaults.get("pass", []))):
-        if not means_all_passes(name):
-            ConvProblem((1, 1, 1), (1, 1, 1), pass_=name)
+        try:
+            if not means_all_passes(name):
+                ConvProblem((1, 1, 1), (1, 1, 1), pass_=name)
+        except InputError as error:
+            raise InputError(f"{error}, or {ALL_PASSES}") from None
 
 
 def check_defaults_apply(

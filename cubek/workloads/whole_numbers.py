@@ -43,4 +43,4 @@ def _digits(name: str, text: str, decimal_comma: bool) -> str:
             return first + rest[:exponent]
     if grouped := _GROUPED.fullmatch(text):
         return re.sub("[^0-9]", "", grouped["digits"])
-    raise InputError(f"{found}; give a positive whole number, as in 4096")
+    raise InputError(f"{found}; give a whole number with no sign, as in 4096")

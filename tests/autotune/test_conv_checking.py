@@ -46,6 +46,11 @@ def test_right_answers_pass(problem):
     assert fault(problem, right(problem)) is None
 
 
+def test_an_answer_of_zeros_has_no_error():
+    problem = ConvProblem((1, 2, 1), (2, 2, 1), stride=2, padding=1)
+    assert Checker(problem, "cpu").check(right(problem)).error == 0
+
+
 @settings(max_examples=120)
 @given(problem=conv_problems(["fp32"]))
 def test_the_vendor_gives_the_right_answer_in_the_problems_layout(problem):
