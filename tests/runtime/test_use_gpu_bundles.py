@@ -1,0 +1,54 @@
+"""A bundle holds the GPU's kernels, and the C modules that Triton would build to launch them."""
+
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from cubek import MatmulProblem, Table
+from cubek.kernels.discovery import find_device
+from tests.gpu.blueprints import sized
+from tests.runtime.exported import export_bundle
+from tests.runtime.locked_server import ROOT, serve_locked
+from tests.runtime.tables import result
+
+pytest.importorskip("triton")
+pytestmark = [pytest.mark.torch, pytest.mark.triton]
+
+ROWS = MatmulProblem(16, 32, 64, "fp16")
+COLUMNS = replace(ROWS, a_layout="col")
+
+
+def test_a_moved_bundle_serves_with_nothing_writable_and_no_compiler(tmp_path):
+    device = find_device("stand-in")
+    winners = {
+        ROWS: sized(device, ROWS, "matmul_specialized_tma_cmma"),
+        COLUMNS: sized(device, COLUMNS, "matmul_pipelined", split_k=2),
+    }
+    table = Table([device.hardware], [result(device.hardware, *each) for each in winners.items()])
+    written = export_bundle(table, tmp_path / "tuned").json["bundle"]
+    assert written["left_out"] == []
+    moved = (tmp_path / "tuned").rename(tmp_path / "another name")
+
+    libcuda = tmp_path / "libcuda.so.1"
+    stub = ROOT / "tests" / "gpu" / "libcuda_stub.c"
+    build = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{libcuda.name}", stub, "-o", libcuda]
+    subprocess.run(build, check=True)
+
+    # An odd M narrows the loads of a column-major A, which takes code that was never tuned.
+    calls = [(16, "row"), (5, "row"), (16, "col"), (18, "col"), (7, "col")]
+    step = {"device": "stand-in", "products": [(m, 32, 64, "fp16", each) for m, each in calls]}
+    steps = [
+        step | {"table": moved},
+        step | {"table": moved / "table.json"},
+        step | {"table": moved, "libcuda": libcuda},
+    ]
+    driver = {"TRITON_LIBCUDA_PATH": str(tmp_path), "LD_PRELOAD": str(libcuda)}
+    interpreted, plain, launched = serve_locked(tmp_path / "home", steps, **driver)
+
+    served = {"ours": [m for m, _ in calls], "warnings": [], "refused": []}
+    assert interpreted == served | {"right": True}
+    assert launched == served | {"launches": 2 + 3 * 2}
+    assert (plain["ours"], plain["right"]) == ([], True)
+    assert "failed to compile or load" in plain["warnings"][0]
+    assert plain["refused"]
