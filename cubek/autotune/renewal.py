@@ -40,6 +40,10 @@ class Verified:
     error: str = ""
 
 
+class _OverdueError(Exception):
+    """Code that passed before missed a deadline, which says more of the machine than of it."""
+
+
 def winners(entry: Result) -> set[Blueprint]:
     """Our blueprints that serve, or would but for a disturbed race."""
     return replace(entry, contended=False).served()
@@ -78,6 +82,8 @@ class Renewal:
         try:
             self._check(first)
             raced, verdict = self._judge(tolerance)
+        except _OverdueError as error:
+            return Verified(old, old, Verdict.ERROR, error=str(error))
         except ProblemFailedError as error:
             failures = tuple(self._failed.values())
             return Verified(
@@ -131,7 +137,13 @@ class Renewal:
                 self._record(trial)
 
     def _record(self, trial: Trial) -> None:
-        stored = self._stored_as[trial.blueprint]
+        old, stored = self._old, self._stored_as[trial.blueprint]
+        same_code = (old.toolchain, old.driver) == (self._toolchain, self._device.driver)
+        if trial.state == State.TIMEOUT and same_code:
+            raise _OverdueError(
+                f"{old.problem}: {stored} timed out ({trial.detail}) under the toolchain that it "
+                "passed with; raise --compile-timeout or --run-timeout"
+            )
         self._passed.pop(stored, None)
         (self._passed if trial.state == State.OK else self._failed)[stored] = trial
 

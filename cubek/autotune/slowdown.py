@@ -19,9 +19,9 @@ class Allowance:
     machine: float  # in all times alike
 
 
-# A CPU shares caches and cores with neighbours that it cannot see, and each process places its
-# operands anew. A GPU's graph replays move only with its clock.
-ALLOWANCES = {"cpu": Allowance(1.25, 1.75), "gpu": Allowance(1 + NOISE_FLOOR, 1.3)}
+# A CPU shares caches with neighbours that it cannot see, each process places its operands anew,
+# and a busy sibling thread halves a core. A GPU's graph replays move only with its clock.
+ALLOWANCES = {"cpu": Allowance(1.25, 2.0), "gpu": Allowance(1 + NOISE_FLOOR, 1.3)}
 
 
 class Reading(Enum):

@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 
 K = TypeVar("K")
 
-_STORE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
-
 
 def merge_command(
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Stores and tables.")],
@@ -60,10 +58,9 @@ def merge_command(
 
 
 def _is_table(output: str) -> bool:
-    suffix = Path(output).suffix.lower()
-    if names_a_store(output) or suffix in _STORE_SUFFIXES:
+    if names_a_store(output):
         return False
-    if suffix not in TABLE_SUFFIXES:
+    if Path(output).suffix.lower() not in TABLE_SUFFIXES:
         raise InputError(f"cannot tell what {output!r} should be; end it in .json, .py or .db")
     return True
 
@@ -71,7 +68,7 @@ def _is_table(output: str) -> bool:
 def _read(source: str) -> "Holdings":
     from cubek.db.merging import Holdings, read_store
 
-    if names_a_store(source) or Path(source).suffix.lower() in _STORE_SUFFIXES:
+    if names_a_store(source):
         return read_store(store_path(source))
     return Holdings.of_table(load(source))
 

@@ -2,32 +2,30 @@
 
 from collections import Counter
 from itertools import groupby
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from cubek.cli import app, display
-from cubek.cli.stored import changes_since, say_caveats, stale_mark
+from cubek.cli.stored import changes_since, say_caveats, stale_mark, table_or_store
 from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.db.location import store_path
 from cubek.kernels.discovery import current_toolchain
-from cubek.lookup.reading import is_database, load
+from cubek.lookup.reading import load
 from cubek.lookup.table import Table, table_order
 
 
 def show_command(
     file: Annotated[
-        Path | None, typer.Argument(metavar="[TABLE]", help="An exported table, for the store.")
+        str | None, typer.Argument(metavar="[TABLE]", help="An exported table; else the store.")
     ] = None,
     db: app.Db = None,
     as_json: app.Json = False,
 ) -> None:
     """Show what has been tuned."""
     states: dict[tuple[str, Problem], Counter[str]] = {}
-    if file and is_database(file):
-        file, db = None, str(file)
+    file, db = table_or_store(file, db)
     if file:
         table = load(file)
     elif db is None and not store_path().exists():

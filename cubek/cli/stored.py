@@ -9,15 +9,24 @@ from cubek.cli import display
 from cubek.core.errors import InputError
 from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
-from cubek.kernels.discovery import current_toolchain
+from cubek.kernels.discovery import current_toolchain, serving_toolchain
 from cubek.lookup.reading import is_database, load
 from cubek.lookup.table import Table
 
 TABLE_SUFFIXES = (".json", ".py")
+_STORE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
 
 def names_a_store(source: str) -> bool:
-    return "://" in source or is_database(Path(source))
+    path = Path(source)
+    return "://" in source or path.suffix.lower() in _STORE_SUFFIXES or is_database(path)
+
+
+def table_or_store(file: str | None, db: str | None) -> tuple[str | None, str | None]:
+    """A command's `[TABLE]` and `--db`, with a store in the first one's place moved over."""
+    if file is not None and db is not None:
+        raise InputError("give a table or --db, not both; `cubek-tune merge` puts one in a store")
+    return (None, file) if file is not None and names_a_store(file) else (file, db)
 
 
 def read_results(source: str) -> Table:
@@ -50,12 +59,12 @@ def changed_parts(then: Toolchain, now: Toolchain) -> list[str]:
 
 
 def changes_since(table: Table, result: Result) -> list[str]:
-    return result.toolchain.changes(current_toolchain(table.devices[result.device]))
+    return result.toolchain.changes(serving_toolchain(table, result.device))
 
 
 def stale_mark(table: Table, result: Result) -> str:
     """As `stale: compiler + torch`; empty for a result that is current."""
-    parts = changed_parts(result.toolchain, current_toolchain(table.devices[result.device]))
+    parts = changed_parts(result.toolchain, serving_toolchain(table, result.device))
     return f"stale: {' + '.join(parts)}" if parts else ""
 
 

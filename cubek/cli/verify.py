@@ -17,12 +17,13 @@ from cubek.autotune.renewal import Verdict, Verified
 from cubek.autotune.slowdown import leading
 from cubek.autotune.verifying import DEFAULT_TOLERANCE, Verification, verify
 from cubek.cli import app, display
-from cubek.cli.stored import check_table_output, read_results
+from cubek.cli.stored import check_table_output, table_or_store
 from cubek.core.codec import Json
 from cubek.core.errors import InputError
 from cubek.core.hardware import Origin
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import current_toolchain, find_devices
+from cubek.lookup.reading import load
 from cubek.lookup.table import Table
 from cubek.lookup.writing import export
 
@@ -43,7 +44,7 @@ _NOTES = {
 
 def verify_command(
     file: Annotated[
-        str | None, typer.Argument(metavar="[TABLE]", help="An exported table, for the store.")
+        str | None, typer.Argument(metavar="[TABLE]", help="An exported table; else the store.")
     ] = None,
     output: Annotated[
         Path | None,
@@ -72,6 +73,7 @@ def verify_command(
     run_s = app.parse_duration("--run-timeout", run_timeout)
     if output:
         check_table_output(output)
+    file, db = table_or_store(file, db)
     table, store = _open(file, db)
     devices = _devices(table, device)
 
@@ -123,10 +125,8 @@ def _parse_percent(text: str) -> float:
 
 
 def _open(file: str | None, db: str | None) -> tuple[Table, "Store | None"]:
-    if file is not None and db is not None:
-        raise InputError("give a table or --db, not both; `cubek-tune merge` puts one in a store")
     if file is not None:
-        table, store = read_results(file), None
+        table, store = load(file), None
     else:
         from cubek.db.store import Store
 
@@ -167,13 +167,12 @@ def _devices(table: Table, names: str | None) -> list[Device]:
 
 def _keep(store: "Store", table: Table, verified: Verified) -> None:
     old = verified.old
+    toolchain = current_toolchain(table.devices[old.device])
     # Or a later sweep would race them again on the strength of their old trials.
     for trial in verified.failures:
-        toolchain = current_toolchain(table.devices[old.device])
         store.add_trial(old.device, old.problem, toolchain, trial)
     # Under its own toolchain, an entry that could not be renewed is as good as it ever was.
-    same = old.toolchain == current_toolchain(table.devices[old.device])
-    if verified.kept != old and (verified.raced or same):
+    if verified.kept != old and (verified.raced or old.toolchain == toolchain):
         store.put_result(verified.kept)
 
 

@@ -1,5 +1,6 @@
 """Everything that a store holds, as a value; and adding such values to a store."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
@@ -18,13 +19,14 @@ from cubek.core.trial import State, Trial
 from cubek.db.connection import Database, UnusableDatabaseError
 from cubek.db.schema import DeviceRow, ResultRow, TrialRow
 from cubek.db.store import _key, _trial, _upsert
-from cubek.lookup.merging import merge_devices, strength
+from cubek.lookup.merging import merge_devices, newness, strength
 from cubek.lookup.table import Table
 
 K = TypeVar("K")
 T = TypeVar("T")
 
-_UNDATED = 0.0  # a table does not say when it was measured
+# A table does not say when it was measured. Dates up to this one only put results in order.
+_UNDATED = 0.0
 
 
 class Subject(NamedTuple):
@@ -71,6 +73,19 @@ def _strongest(
     return kept
 
 
+def _undated_in_order(results: dict[Subject, Dated[Result]]) -> dict[Subject, Dated[Result]]:
+    """A store falls back on a problem's newest result. A tie would go by the order of merging."""
+    rivals: dict[tuple[str, Problem], list[Result]] = defaultdict(list)
+    for subject, row in results.items():
+        if row.measured_at <= _UNDATED:
+            rivals[subject.device, subject.problem].append(row.value)
+    return results | {
+        _subject(result): Dated(result, _UNDATED - age)
+        for among in rivals.values()
+        for age, result in enumerate(sorted(among, key=newness, reverse=True))
+    }
+
+
 def combine(parts: Iterable[Holdings]) -> Holdings:
     """Every trial and every toolchain's result. Where two have one key, the stronger."""
     parts = list(parts)
@@ -87,7 +102,7 @@ def combine(parts: Iterable[Holdings]) -> Holdings:
         for subject, row in part.results.items()
     )
     devices = merge_devices(hardware for part in parts for hardware in part.devices.values())
-    return Holdings(devices, _strongest(results, strength), trials)
+    return Holdings(devices, _undated_in_order(_strongest(results, strength)), trials)
 
 
 @contextmanager

@@ -35,10 +35,13 @@ def _release(version: str) -> list[int]:
     return [int(number) for number in found[0].split(".")] if found else []
 
 
+def newness(result: Result) -> tuple[object, ...]:
+    """Orders the results of different toolchains, where no date does. The newest is greatest."""
+    return _release(result.toolchain.torch), _release(result.toolchain.compiler), *strength(result)
+
+
 def _standing(current: Toolchain, result: Result) -> tuple[object, ...]:
-    toolchain = result.toolchain
-    newness = _release(toolchain.torch), _release(toolchain.compiler)
-    return toolchain == current, *newness, *strength(result)
+    return result.toolchain == current, *newness(result)
 
 
 def merge_devices(descriptions: Iterable[Hardware]) -> dict[str, Hardware]:
