@@ -46,7 +46,10 @@ def check_place(path: Path) -> None:
     try:
         if path.is_dir():
             taken = [path / name for name in (MANIFEST, TABLE) if (path / name).exists()]
-            foreign = taken[0] if taken and not is_bundle(path) else None
+            # One that lost its manifest on the way is still ours to write again.
+            remains = taken == [path / TABLE] and (path / BINARIES).is_dir()
+            ours = is_bundle(path) or (remains and _begins_as(path / TABLE, document.FORMAT))
+            foreign = taken[0] if taken and not ours else None
             if (path / BINARIES).exists() and not (path / BINARIES).is_dir():
                 foreign = path / BINARIES
         elif path.suffix.lower() in (".py", ".csv"):

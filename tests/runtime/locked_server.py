@@ -52,7 +52,7 @@ def _lock_down(refused):
 
 
 def _launch_as_a_card(libcuda):
-    """From now on the stand-in goes through Triton's own C modules, to a driver that only counts."""
+    """From now on the stand-in launches through Triton's C modules, on a driver that counts."""
     import ctypes
 
     import triton
@@ -64,14 +64,12 @@ def _launch_as_a_card(libcuda):
     class Driver(StandInDriver):
         launcher_cls = CudaLauncher
 
-        def __getattr__(self, name):  # a card's driver, too, starts at the first launch
-            if name != "utils":
-                raise AttributeError(name)
-            self.utils = CudaUtils()
-            return self.utils
+        def get_current_device(self):  # a card's driver, too, starts when it is first asked this
+            self.utils = self.utils or CudaUtils()
+            return 0
 
     driver = Driver(device.StandInDevice().hardware)
-    del driver.utils
+    driver.utils = None
     triton.runtime.driver.set_active(driver)
     device.StandInDevice.load = device.CardDevice.load
     device._unpacked.cache_clear()
