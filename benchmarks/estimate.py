@@ -16,6 +16,7 @@ import random
 import re
 import statistics
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -58,9 +59,7 @@ class Space:
     def of(cls, hardware: Hardware, problem: MatmulProblem, rows: list[Row]) -> "Space":
         times: dict[Config, float] = defaultdict(lambda: math.inf)
         for row in rows:
-            # A file that never varies BLOCK_M leaves it out.
-            knobs = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps", "num_stages")
-            config = tuple(int(row.get(knob, 16)) for knob in knobs)
+            config = config_of(row)
             times[config] = min(times[config], float(row["time_ms"] or "inf") * 1e3)
         counted = {config: count(hardware, problem, config) for config in times}
         return cls(hardware, problem, times, {c: counts for c, counts in counted.items() if counts})
@@ -72,6 +71,12 @@ class Space:
 
     def regret(self, picks: list[Config]) -> float:
         return min(self.times_us[config] for config in picks) / min(self.times_us.values())
+
+
+def config_of(row: Mapping[str, str | int]) -> Config:
+    """A file that never varies BLOCK_M leaves it out."""
+    knobs = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps", "num_stages")
+    return tuple(int(row.get(knob, 16)) for knob in knobs)
 
 
 def count(hardware: Hardware, problem: MatmulProblem, config: Config) -> KernelEstimate | None:
@@ -165,6 +170,15 @@ def fit_constants(files: list[list[Space]]) -> cost.Constants:
     return fit
 
 
+def held_out_fits(folder: Path, spaces: dict[str, Space]) -> dict[str, cost.Constants]:
+    """For each space, the constants fitted on all the other files; under "", on every file."""
+    sampled, thin = sampled_spaces(folder), {name: thinned(each) for name, each in spaces.items()}
+    return {
+        name: fit_constants([*sampled, *([thin[other]] for other in thin if other != name)])
+        for name in [*spaces, ""]
+    }
+
+
 def score(space: Space, fit: cost.Constants) -> float:
     estimates = space.estimates_us(fit)
     return space.regret(sorted(estimates, key=estimates.__getitem__)[:TOP])
@@ -174,20 +188,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("spaces", type=Path)
     folder = parser.parse_args().spaces
-    spaces, sampled = scored_spaces(folder), sampled_spaces(folder)
-    thin = {name: [thinned(space)] for name, space in spaces.items()}
+    spaces = scored_spaces(folder)
+    fits = held_out_fits(folder, spaces)
     rows, scores, draws = [], [], random.Random(0)
     for name, space in spaces.items():
-        held_out = fit_constants([*sampled, *(thin[other] for other in thin if other != name)])
         chance = (space.regret(draws.sample(list(space.times_us), TOP)) for _ in range(200))
         scores.append(
-            (score(space, held_out), score(space, cost.FITTED), statistics.median(chance))
+            (score(space, fits[name]), score(space, cost.FITTED), statistics.median(chance))
         )
         rows.append((name, len(space.times_us), *(f"{each:.3f}" for each in scores[-1])))
     means = (f"{statistics.geometric_mean(column):.3f}" for column in zip(*scores, strict=True))
     headers = ("space", ">configs", ">held out", ">shipped", ">10 at random")
     print_table(headers, [*rows, ("geomean", "", *means)])
-    print(f"\nFitted on every file: {fit_constants([*sampled, *thin.values()])}")
+    print(f"\nFitted on every file: {fits['']}")
 
 
 if __name__ == "__main__":

@@ -10,12 +10,12 @@ from dataclasses import replace
 
 from cubek.autotune import budget
 from cubek.autotune.interfaces import Executor, ProblemFailedError, Sink, StoppedError
-from cubek.autotune.neighbours import Neighbours, winner_changes
+from cubek.autotune.neighbours import Neighbours, lent_by, winner_changes
 from cubek.autotune.tuning import Observer, Options, Outcome, Tuner
 from cubek.core.problem import Problem
 from cubek.workloads.ranges import Gap
 
-_OPENING_NEIGHBOURS = 3  # whose winners open a search
+_OPENING_NEIGHBOURS = 3  # whose winners and trials open a search
 _CROSSED_NEIGHBOURS = 6  # whose winners are timed on each point of a range
 _CUT_SHORT = "the budget cuts searches short; the same command takes them further"
 
@@ -38,7 +38,7 @@ class Campaign:
         self._options, self._observer = options, observer
         self._hardware = executors[0].device.hardware
         self._toolchain = executors[0].device.toolchain()
-        self._neighbours = Neighbours(self._hardware)
+        self._neighbours = Neighbours(self._hardware, self._toolchain, sink)
         self._visit_s: dict[Problem, float] = {}  # what the first visit took
         self.stopped = threading.Event()
         self.outcomes: dict[Problem, Outcome] = {}
@@ -110,7 +110,8 @@ class Campaign:
         def cross_time(executor: Executor, problem: Problem, _: int) -> Outcome | None:
             if time.monotonic() >= deadline:
                 return None
-            guests = self._neighbours.winners_near(problem, _CROSSED_NEIGHBOURS)
+            nearby = self._neighbours.near(problem, _CROSSED_NEIGHBOURS)
+            guests = lent_by(nearby, problem, self._hardware)
             tuner = self._tuner(executor, self._options)
             return tuner.cross_time(self.outcomes[problem].result, guests)
 
@@ -150,7 +151,7 @@ class Campaign:
             return self._tuner(executor, options).tune(
                 problem,
                 lambda: (deadline - time.monotonic()) * share,
-                lambda: self._neighbours.winners_near(problem, _OPENING_NEIGHBOURS),
+                lambda: self._neighbours.near(problem, _OPENING_NEIGHBOURS),
             )
 
         self._round(problems, visit)
@@ -183,7 +184,7 @@ class Campaign:
     def _keep(self, outcome: Outcome) -> None:
         problem = outcome.result.problem
         self._observer.finished(outcome)
-        self._neighbours.add(outcome.result)
+        self._neighbours.add(problem)
         if before := self.outcomes.get(problem):
             outcome = replace(
                 outcome,

@@ -1,14 +1,17 @@
-"""What a sweep's results so far say about each other."""
+"""What the stored results say about each other."""
 
 import heapq
 import math
+import threading
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
+from cubek.autotune.interfaces import Sink
 from cubek.core.blueprint import Blueprint
 from cubek.core.hardware import Hardware
 from cubek.core.problem import Problem
 from cubek.core.result import Result
+from cubek.core.toolchain import Toolchain
 from cubek.lookup.borrowing import BORROW_RATIO
 from cubek.lookup.nearness import Point, family, point, size_ratio
 
@@ -18,28 +21,39 @@ _CHANGE = 1.03  # a winner that loses less than this on another problem is as go
 class Neighbours:
     """Unlike a table, this grows. A scan costs little beside tuning a problem."""
 
-    def __init__(self, hardware: Hardware) -> None:
-        self._hardware = hardware
-        self._families: dict[Hashable, dict[Problem, tuple[Point, Result]]] = defaultdict(dict)
+    def __init__(self, hardware: Hardware, toolchain: Toolchain, sink: Sink) -> None:
+        self._hardware, self._toolchain, self._sink = hardware, toolchain, sink
+        self._families: dict[Hashable, dict[Problem, Point]] = defaultdict(dict)
+        self._unread = True  # a sweep with nothing to measure never reads the whole store
+        self._lock = threading.RLock()
 
-    def add(self, result: Result) -> None:
-        problem = result.problem
-        self._families[family(problem)][problem] = (point(problem, self._hardware.kind), result)
+    def add(self, problem: Problem) -> None:
+        with self._lock:
+            self._families[family(problem)][problem] = point(problem, self._hardware.kind)
 
-    def winners_near(self, problem: Problem, count: int) -> list[Blueprint]:
-        """What the `count` nearest problems could lend to this one, nearest first."""
-        here, members = point(problem, self._hardware.kind), self._families[family(problem)].copy()
-        members.pop(problem, None)
-        nearest = heapq.nsmallest(count, members.values(), key=lambda m: math.dist(here, m[0]))
-        winners = (
-            blueprint
-            for _, result in nearest
-            if size_ratio(result.problem, problem) <= BORROW_RATIO
-            for blueprint in sorted(result.served(), key=lambda blueprint: blueprint.key)
-        )
+    def near(self, problem: Problem, count: int) -> list[Result]:
+        """Of the `count` nearest other problems, those near enough to lend. Nearest first."""
+        here = point(problem, self._hardware.kind)
+        with self._lock:
+            for stored in self._sink.problems(self._hardware.id) if self._unread else ():
+                self.add(stored)
+            self._unread = False
+            places = self._families[family(problem)].items()
+            # Ties go by place, so that the order of tuning does not matter.
+            others = ((math.dist(here, at), at, each) for each, at in places if each != problem)
+            nearest = heapq.nsmallest(count, others, key=lambda other: other[:2])
+        close = (each for *_, each in nearest if size_ratio(each, problem) <= BORROW_RATIO)
         return [
-            each for each in dict.fromkeys(winners) if not each.refusal(problem, self._hardware)
+            min(results, key=lambda result: result.toolchain != self._toolchain)
+            for each in close
+            if (results := self._sink.results(self._hardware.id, each))
         ]
+
+
+def lent_by(results: Iterable[Result], problem: Problem, hardware: Hardware) -> list[Blueprint]:
+    """Their winners that can run `problem`."""
+    winners = (each for result in results for each in sorted(result.served(), key=lambda b: b.key))
+    return [each for each in dict.fromkeys(winners) if not each.refusal(problem, hardware)]
 
 
 def winner_changes(one: Result, other: Result) -> bool:

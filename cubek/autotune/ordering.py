@@ -1,29 +1,49 @@
 """The search that a sweep drives: it asks for blueprints, and is told how each did."""
 
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
-from cubek.autotune.ranking import best_of_each_strategy, spread, within_reach
+from cubek.autotune.prior import Surprise, corrected_estimates, knobs_of
+from cubek.autotune.ranking import best_of_each_strategy, openers, within_reach
 from cubek.autotune.screening import has_spilled
+from cubek.autotune.searching.method import Method
+from cubek.autotune.searching.search import Search
 from cubek.core.blueprint import Blueprint
 from cubek.core.routine import Candidate
 from cubek.core.trial import State, Trial
 
 FINALISTS = 4
+BATCH = 8  # compiled together. On recorded spaces it costs no regret beside one at a time
 
 _CONTENDER = 1.35  # times the leader's: what a clock 15% off each way could hide
 
 
-class EstimateSearch:
-    """Takes `first`, then the candidates that could win. It does no I/O and draws no lots."""
+class BlueprintSearch:
+    """Takes `first`, then what `Search` picks. `evidence` is called only once it must pick."""
 
-    def __init__(self, candidates: Sequence[Candidate], first: Iterable[Blueprint] = ()) -> None:
-        first, reachable = list(first), within_reach(candidates)
-        self._space = {*first, *(candidate.blueprint for candidate in reachable)}
-        self._order = chain(first, spread(reachable))  # of thousands, only the first few are needed
-        self._queue: dict[Blueprint, None] = {}
+    def __init__(
+        self,
+        candidates: Sequence[Candidate],
+        first: Iterable[Blueprint] = (),
+        method: Method = Method.MODEL,
+        seed: int = 0,
+        evidence: Callable[[], Sequence[Surprise]] = tuple,
+    ) -> None:
+        self._method, self._seed, self._evidence = method, seed, evidence
         self.strategy_bests = [best.blueprint for best in best_of_each_strategy(candidates)]
+        self._queue = dict.fromkeys(first)
+        if method == Method.MODEL:
+            self._queue |= dict.fromkeys(opener.blueprint for opener in openers(candidates))
+        self._candidates = within_reach(candidates) if method == Method.MODEL else candidates
+        self._index = {each.blueprint: index for index, each in enumerate(self._candidates)}
         self.trials: dict[Blueprint, Trial] = {}
+
+    @cached_property
+    def _search(self) -> Search:
+        evidence = self._evidence() if self._method == Method.MODEL else ()
+        prior = corrected_estimates(self._candidates, evidence)
+        knobs = [knobs_of(candidate.blueprint) for candidate in self._candidates]
+        return Search(knobs, prior, self._seed, self._method)
 
     @property
     def spent(self) -> int:
@@ -32,15 +52,30 @@ class EstimateSearch:
 
     @property
     def untried(self) -> int:
-        return len(self._space.difference(self.trials))
+        return len({*self._index, *self._queue}.difference(self.trials))
 
     def ask(self, count: int) -> list[Blueprint]:
-        asked = [blueprint for blueprint in self._queue if blueprint not in self.trials]
-        while len(asked) < count and (blueprint := next(self._order, None)):
-            if blueprint not in self._queue and blueprint not in self.trials:
-                asked.append(blueprint)
-            self._queue[blueprint] = None
-        return asked[: max(0, count)]
+        """The next batch, of `count` at most. What was asked for and not told comes again."""
+        waiting = [blueprint for blueprint in self._queue if blueprint not in self.trials]
+        batch = max(BATCH, len(self.trials) // 4) if self._method == Method.MODEL else count
+        if (room := min(count, batch) - len(waiting)) > 0:
+            self._brief(waiting)
+            waiting += (self._candidates[index].blueprint for index in self._search.ask(room))
+        self._queue = dict.fromkeys(waiting)
+        return waiting[: max(0, count)]
+
+    def _brief(self, waiting: Iterable[Blueprint]) -> None:
+        """Bring the search up to date. A guest from outside its space teaches it nothing."""
+        for blueprint in waiting:
+            if blueprint in self._index:
+                self._search.reserve(self._index[blueprint])
+        for blueprint, trial in self.trials.items():
+            if (index := self._index.get(blueprint)) is None:
+                continue
+            if trial.state == State.DUPLICATE:
+                self._search.skip(index)
+            else:
+                self._search.tell(index, trial.relative_time if trial.state == State.OK else None)
 
     def spilled(self) -> list[Blueprint]:
         return [blueprint for blueprint, trial in self.trials.items() if has_spilled(trial)]

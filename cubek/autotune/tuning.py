@@ -8,8 +8,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from cubek.autotune.interfaces import Executor, Race, Sink
-from cubek.autotune.ordering import EstimateSearch
+from cubek.autotune.neighbours import lent_by
+from cubek.autotune.ordering import BlueprintSearch
+from cubek.autotune.prior import Surprise, surprises
 from cubek.autotune.screening import Screen
+from cubek.autotune.searching.method import Method
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Refusal
 from cubek.core.problem import Problem
@@ -31,6 +34,8 @@ class Options:
     allow_atomics: bool = False
     all_strategies: bool = False  # also try each strategy's best, however many trials that takes
     retry_failed: bool = False
+    method: Method = Method.MODEL
+    seed: int = 0
 
 
 @dataclass(frozen=True)
@@ -71,12 +76,12 @@ class Tuner:
         self,
         problem: Problem,
         seconds: Callable[[], float],
-        guests: Callable[[], Sequence[Blueprint]] = tuple,
+        nearby: Callable[[], Sequence[Result]] = tuple,
     ) -> Outcome:
         """`seconds` gives the time that this problem may take, once its turn has come.
 
-        `guests` gives other problems' winners. They open the search, and they join the race, so
-        that a lookup knows how they do here.
+        `nearby` gives other problems' results. Their trials correct the estimates. Their winners
+        open the search, and join the race, so that a lookup knows how they do here.
         """
         # Listing a GPU's candidates takes far longer than reading the store.
         options = self._options
@@ -89,7 +94,7 @@ class Tuner:
         with self._executor.turn():
             # The tuner that was waited for may have done this very problem.
             return self._exhausted(problem, candidates) or self._measure(
-                problem, candidates, time.monotonic() + seconds(), guests()
+                problem, candidates, time.monotonic() + seconds(), nearby()
             )
 
     def cross_time(self, result: Result, guests: Sequence[Blueprint]) -> Outcome | None:
@@ -131,15 +136,35 @@ class Tuner:
                 runnable.append(blueprint)
         return runnable
 
+    def _evidence(self, problem: Problem, nearby: Sequence[Result]) -> list[Surprise]:
+        """From nearby problems, and from this one under its last other toolchain."""
+        device_id = self._device.hardware.id
+        own = [r for r in self._sink.results(device_id, problem) if r.toolchain != self._toolchain]
+        return [
+            surprise
+            for result in (*own[:1], *nearby)
+            for surprise in surprises(
+                self._device,
+                result.problem,
+                self._sink.trials(device_id, result.problem, result.toolchain),
+            )
+        ]
+
     def _resumed(
-        self, problem: Problem, candidates: Sequence[Candidate], first: Sequence[Blueprint] = ()
-    ) -> EstimateSearch:
-        search = EstimateSearch(candidates, first)
+        self,
+        problem: Problem,
+        candidates: Sequence[Candidate],
+        first: Sequence[Blueprint] = (),
+        nearby: Sequence[Result] = (),
+    ) -> BlueprintSearch:
+        method, seed = self._options.method, self._options.seed
+        evidence = partial(self._evidence, problem, nearby)
+        search = BlueprintSearch(candidates, first, method, seed, evidence)
         for trial in self._sink.trials(self._device.hardware.id, problem, self._toolchain):
             search.tell(trial)
         return search
 
-    def _wanted(self, search: EstimateSearch) -> int:
+    def _wanted(self, search: BlueprintSearch) -> int:
         return min(self._options.trials, search.spent + search.untried)
 
     def _exhausted(self, problem: Problem, candidates: Sequence[Candidate]) -> Outcome | None:
@@ -197,12 +222,13 @@ class Tuner:
         problem: Problem,
         candidates: Sequence[Candidate],
         deadline: float,
-        guests: Sequence[Blueprint],
+        nearby: Sequence[Result],
     ) -> Outcome:
         device_id = self._device.hardware.id
         inherited, inherited_trials = self._inheritance(problem) if candidates else ([], 0)
-        guests = self._runnable(problem, guests)[: self._options.trials // 2] if candidates else []
-        search = self._resumed(problem, candidates, [*inherited, *guests])
+        guests = lent_by(nearby, problem, self._device.hardware) if candidates else []
+        guests = self._runnable(problem, guests)[: self._options.trials // 2]
+        search = self._resumed(problem, candidates, [*inherited, *guests], nearby)
         wanted, all_strategies = self._wanted(search), self._options.all_strategies
         screen = Screen(search.trials, partial(self._executor.identities, problem))
         screen.may_spill.update(inherited, guests)  # each has earned its place by measurement

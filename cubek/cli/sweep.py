@@ -1,5 +1,6 @@
 """`cubek-tune sweep` and `cubek-tune problems`."""
 
+import sys
 from itertools import groupby
 from typing import Annotated
 
@@ -8,6 +9,7 @@ import typer
 from cubek.autotune.builds import COMPILE_TIMEOUT_S, BuildPool
 from cubek.autotune.capacity import require_runnable
 from cubek.autotune.local import RUN_TIMEOUT_S, LocalExecutor
+from cubek.autotune.searching.method import Method, parse_method
 from cubek.autotune.sweep import Report, sweep
 from cubek.autotune.tuning import DEFAULT_TRIALS, Options
 from cubek.cli import app, display
@@ -117,8 +119,16 @@ def sweep_command(
     fields: Fields,
     device: app.DeviceName = "auto",
     trials: Annotated[
-        int, typer.Option(help="In all for each problem, stored and failed ones included.")
-    ] = DEFAULT_TRIALS,
+        int | None,
+        typer.Option(
+            help="In all for each problem, stored and failed ones included.",
+            show_default=f"{DEFAULT_TRIALS}, or all if the search is exhaustive",
+        ),
+    ] = None,
+    search: Annotated[
+        str, typer.Option(metavar="METHOD", help="model, random or exhaustive.")
+    ] = Method.MODEL.value,
+    seed: Annotated[int, typer.Option(help="For the search's choices.")] = 0,
     budget: Annotated[
         str | None,
         typer.Option(
@@ -153,6 +163,9 @@ def sweep_command(
     from cubek.db.store import Store
 
     works = _read(sources, matmul, conv, fields)
+    method = parse_method(search)
+    if trials is None:
+        trials = sys.maxsize if method == Method.EXHAUSTIVE else DEFAULT_TRIALS
     if trials < 1:
         raise InputError(f"--trials is {trials}; give 1 or more")
     options = Options(
@@ -162,6 +175,8 @@ def sweep_command(
         allow_atomics=allow_atomics,
         all_strategies=all_strategies,
         retry_failed=retry_failed,
+        method=method,
+        seed=seed,
     )
     compile_s = app.parse_duration("--compile-timeout", compile_timeout)
     run_s = app.parse_duration("--run-timeout", run_timeout)

@@ -96,6 +96,12 @@ class Store:
             rows = fetch(query.order_by(ResultRow.measured_at.desc()))
             return [decode(Result, row.result) for row in rows]
 
+    def problems(self, device: str) -> list[Problem]:
+        """Those with a result, under any toolchain."""
+        query = select(ResultRow.result["problem"]).where(ResultRow.device_id == device)
+        with self._reading() as fetch:
+            return list(dict.fromkeys(problem_from_json(document) for (document,) in fetch(query)))
+
     def trial_states(self) -> dict[tuple[str, Problem], Counter[str]]:
         """How many trials ended in each state, for each problem's most recently tried toolchain."""
         group = (TrialRow.device_id, TrialRow.problem_key, TrialRow.toolchain_key, TrialRow.state)

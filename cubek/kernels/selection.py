@@ -6,7 +6,7 @@ from typing import Any
 from cubek.core.blueprint import VENDOR, VENDORS, Blueprint
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.problem import Problem
-from cubek.core.routine import Offer, Routine, gather
+from cubek.core.routine import Candidate, Offer, Routine, gather
 from cubek.kernels.cpu.routine import CPU_ROUTINES
 from cubek.kernels.device import Device
 from cubek.kernels.gpu.planning.strategy import CONV_ALGORITHMS
@@ -74,6 +74,11 @@ def force(device: Device, problem: Problem, blueprint: Blueprint) -> Blueprint:
     """`blueprint`, checked by its own routine. Raises its refusal."""
     if blueprint.is_vendor:
         return VENDORS[problem.op]
+    return appraise(device, problem, blueprint).blueprint
+
+
+def appraise(device: Device, problem: Problem, blueprint: Blueprint) -> Candidate:
+    """As `force`, for one of ours, with its estimate."""
     if blueprint.strategy in AUTO:
         raise InputError(
             f"{blueprint.strategy} picks its own blueprint; name the strategy that should run"
@@ -86,7 +91,7 @@ def force(device: Device, problem: Problem, blueprint: Blueprint) -> Blueprint:
     )
     if isinstance(outcome, Refusal):
         raise _named(blueprint.strategy, outcome, problem)
-    return outcome.blueprint
+    return outcome
 
 
 def prepare(device: Device, problem: Problem, blueprint: Blueprint, geometry: Geometry) -> Launch:

@@ -38,6 +38,9 @@ class MemorySink:
     def results(self, device, problem):
         return list(reversed(self._results[device, problem].values()))
 
+    def problems(self, device):
+        return [key[1] for key, results in self._results.items() if key[0] == device and results]
+
 
 class ScriptedExecutor:
     """`script` gives each candidate's time, or the state that it fails in."""

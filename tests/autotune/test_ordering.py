@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cubek.autotune.ordering import FINALISTS, EstimateSearch
+from cubek.autotune.ordering import FINALISTS, BlueprintSearch
 from cubek.core.routine import Candidate
 from cubek.core.tiling import Size
 from cubek.core.trial import State, Trial
@@ -15,7 +15,7 @@ def timed(name, time_us, contended=False, **fields):
 
 
 def told(*trials):
-    search = EstimateSearch([])
+    search = BlueprintSearch([])
     for trial in trials:
         search.tell(trial)
     return search
@@ -31,7 +31,7 @@ def crowd(prefix, **fields):
 
 def test_it_asks_for_what_is_given_first_then_by_estimate_and_never_twice():
     candidates = [Candidate(blueprint(name), 1.0 + rank) for rank, name in enumerate("abcd")]
-    search = EstimateSearch(candidates, first=[blueprint("c")])
+    search = BlueprintSearch(candidates, first=[blueprint("c")])
     search.tell(Trial(blueprint("a"), State.CRASH))
     assert [name_of(asked) for asked in search.ask(9)] == ["c", "b", "d"]
     assert search.ask(0) == search.ask(-1) == []
@@ -40,7 +40,7 @@ def test_it_asks_for_what_is_given_first_then_by_estimate_and_never_twice():
 def test_settings_of_one_tile_do_not_keep_another_tile_waiting():
     alike = [Candidate(blueprint(str(n)), 10.0) for n in range(20)]
     other = replace(blueprint("other"), tiling=replace(blueprint("").tiling, tile=Size(2, 2, 2)))
-    assert other in EstimateSearch([*alike, Candidate(other, 10.1)]).ask(2)
+    assert other in BlueprintSearch([*alike, Candidate(other, 10.1)]).ask(2)
 
 
 def test_the_best_of_another_strategy_is_a_finalist_unless_it_is_far_behind():

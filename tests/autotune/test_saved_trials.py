@@ -8,7 +8,7 @@ import pytest
 
 from cubek.autotune import local
 from cubek.autotune.builds import BuildPool
-from cubek.autotune.ordering import FINALISTS, EstimateSearch
+from cubek.autotune.ordering import BATCH, FINALISTS, BlueprintSearch
 from cubek.core.routine import Candidate
 from cubek.core.tiling import Size
 from cubek.core.trial import State
@@ -40,7 +40,7 @@ def swept(script, sink, **options):
 
 def asked(estimates, count):
     candidates = [Candidate(blueprint(name), time_us) for name, time_us in estimates.items()]
-    return [name_of(each) for each in EstimateSearch(candidates).ask(count)]
+    return [name_of(each) for each in BlueprintSearch(candidates).ask(count)]
 
 
 def test_a_strategy_is_left_out_once_its_best_is_beyond_one_and_a_half_times_the_best():
@@ -60,11 +60,12 @@ def test_the_first_trials_spread_over_block_strategy_and_split():
         tiling = replace(plain.tiling, partition=Size(block + 1, 1, 1))
         estimate_us = 100 + 4 * block + 3 * split + strategy / 10 + depth / 100
         candidates.append(Candidate(replace(plain, tiling=tiling, split_k=split + 1), estimate_us))
-    first = EstimateSearch(sorted(candidates, key=lambda c: c.estimate_us)).ask(32)
+    first = BlueprintSearch(sorted(candidates, key=lambda c: c.estimate_us)).ask(32)
+    assert len(first) == BATCH
     assert first[0] == candidates[0].blueprint
-    assert max(Counter(each.tiling for each in first).values()) <= 10
-    assert len({each.strategy for each in first}) >= 16
-    assert len({each.split_k for each in first}) == 3
+    assert max(Counter(each.tiling for each in first).values()) <= 4
+    assert len({each.strategy for each in first}) >= 4
+    assert len({each.split_k for each in first}) >= 2
 
 
 def test_dozens_of_close_strategies_do_not_all_reach_the_race():
