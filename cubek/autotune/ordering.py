@@ -13,7 +13,7 @@ from cubek.core.routine import Candidate
 from cubek.core.trial import State, Trial
 
 FINALISTS = 4
-BATCH = 8  # compiled together. On recorded spaces it costs no regret beside one at a time
+BATCH = 8  # compiled together; each batch waits for the times of the one before
 
 _CONTENDER = 1.35  # times the leader's: what a clock 15% off each way could hide
 

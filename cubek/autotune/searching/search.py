@@ -17,7 +17,7 @@ _OPENING = 8  # trials before the model is asked; with a prior, half as many
 # An estimate misjudges similar candidates alike, so a knob that differs from a pick's is worth this.
 _CROWDING = 0.02
 _LOCAL_EVERY = 3  # steps, one of which changes a single knob of the best
-_PRIOR_TRUST = 1.0
+_PRIOR_TRUST = 0.5  # the share of an estimated gap that is expected before any trial shows it
 _PRIOR_CAP = 1.0  # log: estimates beyond e times the best say only "slow"
 _LEAST_CAP = 0.3  # log: times within 1.35x of the best are always told apart
 
