@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from cubek.autotune.searching.surrogate import Surrogate
 
 _OPENING = 8  # trials before the model is asked; with a prior, half as many
-# An estimate misjudges similar candidates alike, so a knob that differs from a pick's is worth this.
+# An estimate misjudges similar candidates alike, so a knob unlike a pick's is worth this.
 _CROWDING = 0.02
 _LOCAL_EVERY = 3  # steps, one of which changes a single knob of the best
 _PRIOR_TRUST = 0.5  # the share of an estimated gap that is expected before any trial shows it
