@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from cubek.autotune.checking import Checker
-from cubek.autotune.interfaces import Race
+from cubek.autotune.interfaces import CHECK_ONLY, Race
 from cubek.autotune.sampling import is_clear_loser
 from cubek.autotune.timers import TRIAL_ROUNDS, timer_for
 from cubek.core.blueprint import Blueprint
@@ -42,6 +42,8 @@ class ProblemBench:
         verdict = self._checker.check(launch)
         if verdict.fault:
             return Trial(blueprint, State.WRONG_RESULT, verdict.fault, error=verdict.error)
+        if leader == CHECK_ONLY:
+            return Trial(blueprint, State.OK, error=verdict.error)
         samplers = [self._timer.sampler(launch), self._vendor]
         # Asking a GPU about other processes can take a second, so only its race is watched.
         disturbed = None if self._device.card else self._timer.watch()

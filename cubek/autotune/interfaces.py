@@ -15,6 +15,8 @@ from cubek.core.trial import Trial
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Built
 
+CHECK_ONLY = 0.0  # a leader that nothing can catch, so that a trial is checked and not timed
+
 
 class ProblemFailedError(CubekError):
     """Not even the vendor ran this problem. The sweep goes on with the others."""

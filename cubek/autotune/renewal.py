@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from cubek.autotune.interfaces import Executor, ProblemFailedError, Race
+from cubek.autotune.interfaces import CHECK_ONLY, Executor, ProblemFailedError, Race
 from cubek.autotune.slowdown import ALLOWANCES, Reading, read
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, InputError, Refusal
@@ -130,8 +130,7 @@ class Renewal:
                 runnable.append(forced)
         if not runnable:
             return
-        # Nothing can catch a leader of zero, so each trial ends at its first sample.
-        trials = self._executor.trials(problem, runnable, lambda: 0.0, lambda each, built: None)
+        trials = self._executor.trials(problem, runnable, lambda: CHECK_ONLY, lambda *_: None)
         with closing(trials):
             for trial in trials:
                 self._record(trial)

@@ -25,6 +25,8 @@ from cubek.kernels.vendor.conv import VendorConv
 TRIAL_ROUNDS = (3, 7, 0.1)
 RACE_ROUNDS = (7, 31, 0.6)
 
+_LONG_RACE = (3, 1.5)  # rounds that will do after these seconds: such long samples average noise
+
 _SAMPLE_S = 1e-3  # long enough that reading a clock costs nothing
 _MAX_COPIES = 4096  # on an H100, enough to overflow L2 twice with operands of 26 kB
 _MIN_GRAPH_LAUNCHES = 8  # for short kernels, so that starting the graph counts for little
@@ -69,7 +71,11 @@ class Timer(ABC):
         return table
 
     def race(self, launches: Sequence[Launch]) -> list[Timing]:
-        table = self.collect([self.sampler(launch) for launch in launches], RACE_ROUNDS)
+        samplers, (fewest, seconds) = [self.sampler(launch) for launch in launches], _LONG_RACE
+        deadline = time.perf_counter() + seconds
+        table = self.collect(
+            samplers, RACE_ROUNDS, lambda t: len(t) >= fewest and time.perf_counter() > deadline
+        )
         return sampling.summarize(table, [self.host_us(launch) for launch in launches])
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from cubek.core.errors import InputError
 from cubek.lookup import bundle, document
 from cubek.lookup.document import NewerTableError
-from cubek.lookup.table import Table
+from cubek.lookup.table import Table, collector_paused
 
 _SQLITE_HEADER = b"SQLite format 3\0"
 # Python's parser reports deep nesting as a MemoryError.
@@ -38,7 +38,8 @@ def is_database(file: Path) -> bool:
 @contextmanager
 def _reading(file: Path, what: str, command: str) -> Iterator[None]:
     try:
-        yield
+        with collector_paused():
+            yield
     except OSError as error:
         raise InputError(
             f"cannot read {file}: {error.strerror}; write {what} with `{command}`"

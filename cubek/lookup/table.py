@@ -38,7 +38,7 @@ def table_order(device: str, problem: Problem) -> tuple[str, int, Problem]:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """A large table is a million objects with no cycle, which it would search again and again."""
     was_on = gc.isenabled()
     gc.disable()
@@ -77,7 +77,7 @@ class Table:
 
     @classmethod
     def from_json(cls, data: Json) -> "Table":
-        with _collector_paused():
+        with collector_paused():
             return cls(*document.parse(data))
 
     def to_json(self) -> Json:
