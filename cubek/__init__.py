@@ -13,25 +13,34 @@ if TYPE_CHECKING:
     from cubek.core.matmul import MatmulProblem
     from cubek.lookup.reading import load
     from cubek.lookup.table import Hit, Table
-    from cubek.runtime.api import conv1d, conv2d, conv3d, linear, matmul, scaled_matmul, use
+    from cubek.runtime.api import conv1d, conv2d, conv3d, linear, matmul, scaled_matmul
+    from cubek.runtime.insight import Explanation, Stats, explain, stats
+    from cubek.runtime.optimizing import optimize, restore
+    from cubek.runtime.serving import use
 
 __all__ = [
     "Blueprint",
     "ConvProblem",
     "CubekError",
     "CubekWarning",
+    "Explanation",
     "Hit",
     "InputError",
     "MatmulProblem",
     "Refusal",
+    "Stats",
     "Table",
     "conv1d",
     "conv2d",
     "conv3d",
+    "explain",
     "linear",
     "load",
     "matmul",
+    "optimize",
+    "restore",
     "scaled_matmul",
+    "stats",
     "use",
 ]
 
@@ -40,19 +49,25 @@ _HOMES = {
     "ConvProblem": "core.conv",
     "CubekError": "core.errors",
     "CubekWarning": "core.errors",
+    "Explanation": "runtime.insight",
     "Hit": "lookup.table",
     "InputError": "core.errors",
     "MatmulProblem": "core.matmul",
     "Refusal": "core.errors",
+    "Stats": "runtime.insight",
     "Table": "lookup.table",
     "conv1d": "runtime.api",
     "conv2d": "runtime.api",
     "conv3d": "runtime.api",
+    "explain": "runtime.insight",
     "linear": "runtime.api",
     "load": "lookup.reading",
     "matmul": "runtime.api",
+    "optimize": "runtime.optimizing",
+    "restore": "runtime.optimizing",
     "scaled_matmul": "runtime.api",
-    "use": "runtime.api",
+    "stats": "runtime.insight",
+    "use": "runtime.serving",
 }
 
 

@@ -77,6 +77,13 @@ def is_product(a: Tensor, b: Tensor) -> bool:
     return agree and _batch_shape(lhs, rhs) is not None
 
 
+def product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    lhs, rhs = _Matrices.of(a, left=True), _Matrices.of(b, left=False)
+    batch_shape = _batch_shape(lhs, rhs)
+    assert batch_shape is not None
+    return batch_shape + (lhs.rows,) * (a.dim() > 1) + (rhs.cols,) * (b.dim() > 1)
+
+
 def gathered(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Dense copies of the operands, which `describe` never refuses for their layout."""
     if a.dim() > 2 and b.dim() > 2:
@@ -103,7 +110,6 @@ def describe(
         return Refusal(Cause.LAYOUT, f"an operand is a view, and {_SCATTERED}")
     (a_layout, a_lead), (b_layout, b_lead) = a_storage, b_storage
     m, n, k, batch = lhs.rows, rhs.cols, lhs.cols, prod(batch_shape)
-    out_shape = batch_shape + (m,) * (a.dim() > 1) + (n,) * (b.dim() > 1)
 
     # Over one B, a stack of evenly spaced rows is one tall matrix, but for scales that
     # count the rows of one.
@@ -130,4 +136,4 @@ def describe(
         a_layout=a_layout, b_layout=b_layout, align_bytes=align_bytes, precision=precision,
         epilogue=fusion.epilogue, scaling=fusion.scaling, out_dtype=fusion.out_dtype,
     )  # fmt: skip
-    return problem, Geometry(a_batch, a_lead, b_batch, b_lead, out_shape)
+    return problem, Geometry(a_batch, a_lead, b_batch, b_lead, product_shape(a, b))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cubek.core.conv import CHANNELS_LAST, CONTIGUOUS, ConvProblem
+from cubek.core.conv import CHANNELS_LAST, CONTIGUOUS, WEIGHT_GRAD, ConvProblem
 from cubek.core.errors import InputError
 from cubek.core.window import Operand
 from cubek.kernels.vendor.activations import IN_PLACE
@@ -34,6 +34,15 @@ class ConvCall(NamedTuple):
         rank, stride, padding, dilation, groups, activation = self
         sums = CONVOLUTIONS[rank](x, w, bias, stride, padding, dilation, groups)
         return IN_PLACE[activation](sums)
+
+    def gradient_by_torch(self, pass_: str, dy: Tensor, x: Tensor, w: Tensor) -> Tensor:
+        """For a call that gives a number for each axis."""
+        of_weight = pass_ == WEIGHT_GRAD
+        gradients: list[Tensor] = torch.ops.aten.convolution_backward.default(
+            dy, x, w, None, self.stride, self.padding, self.dilation,
+            False, (0,) * self.rank, self.groups, (not of_weight, of_weight, False),
+        )  # fmt: skip
+        return gradients[of_weight]
 
 
 def whole_numbers(name: str, value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Deciding what serves a convolution and its gradients, and running them under autograd."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,55 +26,86 @@ from cubek.runtime.planner import (
     Strategy,
     check_strategy,
     conv_gpu_settings,
+    is_disabled,
     names_vendor,
 )
+from cubek.runtime.tally import Outcome
 
 Convolve = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
+_BY_TORCH = Outcome("vendor")
+
+
 def plan_conv(
     planner: Planner, x: Tensor, w: Tensor, bias: Tensor | None, call: ConvCall, strategy: Strategy
-) -> Convolve:
-    """What serves every call with this one's key. Raises a Refusal only for a named `strategy`."""
+) -> tuple[Convolve, list[Outcome]]:
+    """What serves every call with this one's key, and each of its passes' outcomes.
+
+    Raises a Refusal only for a named `strategy`.
+    """
     check_strategy(strategy)
     check_arguments(x, w, bias, call)
     if x.dim() == call.rank + 1:
-        batched = plan_conv(planner, x.unsqueeze(0), w, bias, call, strategy)
-        return lambda x, w, bias: batched(x.unsqueeze(0), w, bias).squeeze(0)
+        batched, outcomes = plan_conv(planner, x.unsqueeze(0), w, bias, call, strategy)
+        return lambda x, w, bias: batched(x.unsqueeze(0), w, bias).squeeze(0), outcomes
     wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, w, bias)]
     if any(wanted) and call.activation in ("gelu", "silu"):  # their gradients need the sums
-        sums = plan_conv(planner, x, w, bias, call._replace(activation="none"), strategy)
-        return lambda x, w, bias: ACTIVATIONS[call.activation](sums(x, w, bias))
+        sums, outcomes = plan_conv(planner, x, w, bias, call._replace(activation="none"), strategy)
+        return lambda x, w, bias: ACTIVATIONS[call.activation](sums(x, w, bias)), outcomes
     try:
-        sizes = outline(x, w, call)
+        passes = _passes(planner, x, w, bias is not None, call, strategy)
     except InputError as error:
         if strategy is None or names_vendor(strategy):
-            return partial(_if_torch_can, call, str(error))
+            return partial(_if_torch_can, call, str(error)), [_BY_TORCH]
         raise
-    if not len(x) or planner.is_idle(strategy):
-        return call.by_torch
-    device = planner.device(x)
-    if DTYPE_NAMES.get(x.dtype) not in CONV_DTYPES:
-        device = Refusal(Cause.DTYPE, f"our convolutions do not take {x.dtype}")
-    if isinstance(device, Refusal):
-        if strategy is None:
-            return call.by_torch
-        raise device
-
-    epilogue = Fusion(bias is not None, call.activation).epilogue
-    problem = replace(sizes, dtype=DTYPE_NAMES[x.dtype], epilogue=epilogue)
-    passes = _Passes(planner, device, strategy, problem, x, w, call)
+    if passes is None:
+        return call.by_torch, [_BY_TORCH]
     in_place = passes.reads_in_place(x, w) and (bias is None or bias.is_contiguous())
     if not in_place and strategy is None:
-        return call.by_torch
+        return call.by_torch, [_BY_TORCH]
     kernel = passes.kernel(FORWARD, x)
     forward = call.by_torch if kernel is None else kernel.run if in_place else kernel.run_on_views
     # Planning the gradients now leaves nothing to compile in the backward pass.
     gradients = zip((DATA_GRAD, WEIGHT_GRAD), wanted, strict=False)
     ours = [kernel, *(passes.kernel(pass_, x) for pass_, needed in gradients if needed)]
     if any(wanted) and any(ours):
-        return partial(_Convolution.apply, forward, passes)
-    return forward
+        forward = partial(_Convolution.apply, forward, passes)
+    return forward, list(passes.outcomes)
+
+
+def plan_gradient(
+    planner: Planner, x: Tensor, w: Tensor, call: ConvCall, pass_: str, strategy: Strategy
+) -> tuple[Callable[[Tensor, Tensor, Tensor], Tensor], Outcome]:
+    """What takes dy, `x` and `w` to one gradient, for every call with this one's key."""
+    passes = None
+    with suppress(InputError, Refusal):
+        passes = _passes(planner, x, w, False, call, strategy)
+    if passes is None:
+        return partial(call.gradient_by_torch, pass_), _BY_TORCH
+    if (kernel := passes.kernel(pass_, x)) is None:
+        return partial(call.gradient_by_torch, pass_), passes.outcomes[0]
+    of_weight = pass_ == WEIGHT_GRAD
+    return lambda dy, x, w: kernel.run_on_views(dy, x if of_weight else w), passes.outcomes[0]
+
+
+def _passes(
+    planner: Planner, x: Tensor, w: Tensor, has_bias: bool, call: ConvCall, strategy: Strategy
+) -> "_Passes | None":
+    """None where only torch can serve. Raises an InputError where no problem describes the call."""
+    sizes = outline(x, w, call)
+    if not len(x) or is_disabled() or names_vendor(strategy):
+        return None
+    device = planner.device(x)
+    if DTYPE_NAMES.get(x.dtype) not in CONV_DTYPES:
+        device = Refusal(Cause.DTYPE, f"our convolutions do not take {x.dtype}")
+    if isinstance(device, Refusal):
+        if strategy is None:
+            return None
+        raise device
+    epilogue = Fusion(has_bias, call.activation).epilogue
+    problem = replace(sizes, dtype=DTYPE_NAMES[x.dtype], epilogue=epilogue)
+    return _Passes(planner, device, strategy, problem, x, w, call)
 
 
 def _if_torch_can(call: ConvCall, fault: str, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
@@ -138,6 +170,7 @@ class _Passes:
         self._layout = torch_layout(problem, x, w, call)
         self.forward = laid_out(problem, x, w, self._layout)
         self._kernels: dict[object, _Kernel | None] = {}
+        self.outcomes: list[Outcome] = []  # in the order planned
 
     def reads_in_place(self, x: Tensor, w: Tensor) -> bool:
         pairs = zip((x, w), self.forward.operands, strict=False)
@@ -164,7 +197,9 @@ class _Passes:
         except Refusal:
             if pass_ == FORWARD:
                 raise
+            self.outcomes.append(_BY_TORCH)
             return None
+        self.outcomes.append(plan.outcome)
         if plan.blueprint.is_vendor:
             return None
         return _Kernel(self._device, problem, plan.launch, self._layout)

@@ -20,23 +20,30 @@ from torch._C import (
     _len_torch_function_stack,
 )
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Fused
 from cubek.runtime.planner import Strategy, conv_gpu_settings, gpu_settings
 
-# A mode, but one that only places new tensors: the call can be served with it switched off.
-DEFAULT_DEVICE = "a default device"
+# Obstacles that a call can step around.
+HARMLESS_MODE = "a default device"
+AUTOCAST = "autocast"
+
+GRADIENTS = "inputs that need a gradient"
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _SUBCLASSES = "tensor subclasses"
 _NOT_TENSORS = "arguments that are not tensors"
-_GRADIENTS = "inputs that need a gradient"
 _MODES = "tracing, torch.func transforms and torch modes"
 _NEGATED = "lazily negated views"
 _OPAQUE = "sparse, nested or opaque tensors"
 _NO_MEMORY = "tensors with no memory"
+
+
+class HarmlessMode(TorchFunctionMode):
+    """As a default device is: a call can be served with it switched off."""
 
 
 def identify(
@@ -44,21 +51,19 @@ def identify(
 ) -> tuple[object, ...] | str:
     """A key that calls with one plan share; or else what about this one only torch can honour.
 
-    It is one function because every call pays for it. Only convolutions have gradients of ours.
+    It is one function because every call pays for it.
     """
     if type(a) not in _PLAIN or type(b) not in _PLAIN:
         tensors = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
         return _SUBCLASSES if tensors else _NOT_TENSORS
     if _is_torch_function_mode_enabled():
-        return DEFAULT_DEVICE if _only_mode_is_a_device() else _MODES
-    if (a.requires_grad or b.requires_grad) and torch.is_grad_enabled() and not convolves:
-        return _GRADIENTS
+        return HARMLESS_MODE if _modes_are_harmless() else _MODES
     if forward_ad._current_level >= 0:
         return "forward-mode gradients"
-    if _is_any_autocast_enabled():
-        return "autocast"
     if _is_tracing() or _len_torch_dispatch_stack() or _are_functorch_transforms_active():
         return _MODES
+    if _is_any_autocast_enabled():
+        return AUTOCAST
     if a.is_neg() or b.is_neg():
         return _NEGATED
     try:
@@ -76,6 +81,8 @@ def identify(
         return _OPAQUE
     if not (a_address and b_address) and a.numel() and b.numel():
         return _NO_MEMORY
+    if (a.requires_grad or b.requires_grad) and torch.is_grad_enabled():
+        return (*key, a.requires_grad, b.requires_grad)
     return key
 
 
@@ -83,25 +90,24 @@ def identify_conv(
     x: Any, w: Any, bias: Any, strategy: Strategy, host: Device | None
 ) -> tuple[object, ...] | str:
     """As `identify`, with the bias, the gradients wanted, and what picks torch's back end."""
-    obstacle = None if bias is None else fused_obstacle(Fused(bias), convolves=True)
+    obstacle = None if bias is None else fused_obstacle(Fused(bias))
     key = obstacle or identify(x, w, strategy, host, convolves=True)
     if isinstance(key, str):
         return key
     return (
         key,
         bias is not None and (bias.shape, bias.stride(), bias.dtype, bias.device),
-        torch.is_grad_enabled()
-        and (x.requires_grad, w.requires_grad, bias is not None and bias.requires_grad),
+        bias is not None and bias.requires_grad and torch.is_grad_enabled(),
         (_get_cudnn_enabled(), _get_cudnn_benchmark(), _get_mkldnn_enabled(), get_num_threads()),
     )
 
 
-def _only_mode_is_a_device() -> bool:
+def _modes_are_harmless() -> bool:
     modes = map(_get_function_stack_at, range(_len_torch_function_stack()))
-    return all(type(mode) is DeviceContext for mode in modes)
+    return all(isinstance(mode, DeviceContext | HarmlessMode) for mode in modes)
 
 
-def fused_obstacle(fused: Fused, convolves: bool = False) -> str | None:
+def fused_obstacle(fused: Fused) -> str | None:
     """What about a bias or a scale only torch can honour."""
     given = [tensor for tensor in fused if tensor is not None]
     for tensor in given:
@@ -110,8 +116,6 @@ def fused_obstacle(fused: Fused, convolves: bool = False) -> str | None:
     if _is_torch_function_mode_enabled() or _are_functorch_transforms_active():
         return None  # `identify` answers for these, under which an address may not be had
     for tensor in given:
-        if tensor.requires_grad and torch.is_grad_enabled() and not convolves:
-            return _GRADIENTS
         if tensor.is_neg():
             return _NEGATED
         if tensor.layout != torch.strided or tensor.is_nested:

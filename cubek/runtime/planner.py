@@ -1,6 +1,7 @@
 """Deciding what serves a call. It never times, writes or waits for the network."""
 
 import inspect
+import os
 import traceback
 import warnings
 from collections.abc import Callable, Hashable
@@ -26,6 +27,7 @@ from cubek.kernels.vendor.launcher import gpu_precision, vendor_for, vendor_for_
 from cubek.lookup.bundle import binaries_of
 from cubek.lookup.table import Hit, Table
 from cubek.runtime import calls, staleness
+from cubek.runtime.tally import Kind, Ledger, Outcome
 
 Strategy = str | Blueprint | None
 
@@ -40,6 +42,26 @@ class Plan:
     match: str = "default"  # or, where the caller chose, "inferred" or "forced"
     source: Problem | None = None  # the table's entry
     sources: tuple[Problem, ...] = ()  # all the entries that had a say, nearest first
+    problem: Problem | None = None  # None for a call that no problem describes
+    stale: bool = False  # torch serves because the entry is
+
+    @property
+    def outcome(self) -> Outcome:
+        missed = self.problem if self.match in ("default", "nearest") else None
+        kind: Kind = "exact" if self.match == "exact" else "nearest" if missed else "named"
+        if self.blueprint.is_vendor:
+            kind = "stale" if self.stale else "vendor"
+        return Outcome(kind, missed)
+
+
+def is_disabled() -> bool:
+    return os.environ.get("CUBEK_DISABLE", "").strip().lower() not in (
+        "",
+        "0",
+        "false",
+        "no",
+        "off",
+    )
 
 
 def gpu_settings(a: Tensor) -> tuple[bool, bool, str]:
@@ -72,13 +94,14 @@ class Planner:
         self._source = table
         self.host = host
         self._stale = stale
+        self.ledger = Ledger()
         self._devices: dict[object, Device] = {}
         self._stocked: dict[tuple[str, str], Device] = {}
         self._warned: set[object] = set()
         self._works: dict[Hashable, bool] = {}  # for each build that a table's winner has needed
 
     @cached_property
-    def _table(self) -> Table:
+    def table(self) -> Table:
         if isinstance(self._source, Table):
             return self._source
         try:
@@ -104,7 +127,12 @@ class Planner:
 
     def is_idle(self, strategy: Strategy) -> bool:
         """Whether torch serves every call that names `strategy`, whatever its operands."""
-        return not self._table if strategy is None else names_vendor(strategy)
+        return is_disabled() or (not self.table if strategy is None else names_vendor(strategy))
+
+    @staticmethod
+    def is_deterministic(problem: Problem) -> bool:
+        by_cudnn = isinstance(problem, ConvProblem) and torch.backends.cudnn.deterministic
+        return torch.are_deterministic_algorithms_enabled() or by_cudnn
 
     def plan(self, a: Tensor, b: Tensor, strategy: Strategy = None, fusion: Fusion = PLAIN) -> Plan:
         """Raises a Refusal only where `strategy` names what must run."""
@@ -112,7 +140,7 @@ class Planner:
         vendor = vendor_for_fusion(fusion)
         if names_vendor(strategy):
             return Plan(vendor, VENDOR, "forced")
-        if not calls.is_product(a, b) or self.is_idle(strategy):
+        if not calls.is_product(a, b) or is_disabled():
             return Plan(vendor)
         device = self.device(a)
         on_gpu = isinstance(device, Device) and device.hardware.kind == "gpu"
@@ -138,20 +166,32 @@ class Planner:
         deterministic: bool = False,
     ) -> Plan:
         """The plan for a call that has been read as a problem, of any operation."""
+        plan = self._choose(device, problem, geometry, strategy, captured, deterministic)
+        return replace(plan, problem=problem)
+
+    def _choose(
+        self,
+        device: Device,
+        problem: Problem,
+        geometry: Geometry,
+        strategy: Strategy,
+        captured: bool,
+        deterministic: bool,
+    ) -> Plan:
         if self.is_idle(strategy):
             match = "default" if strategy is None else "forced"
             return Plan(vendor_for(problem), VENDORS[problem.op], match)
         device = self._with_binaries(device)
         if strategy is None:
-            if device.hardware.id not in self._table.devices:
+            if device.hardware.id not in self.table.devices:
                 self._warn(
                     device.hardware.id,
                     f"nothing is tuned for {device.hardware.id} (only for "
-                    f"{', '.join(self._table.devices)}), so torch serves; "
+                    f"{', '.join(self.table.devices)}), so torch serves; "
                     "run `cubek-tune sweep` here",
                 )
             find = partial(
-                self._table.lookup, problem, device.hardware.id, deterministic=deterministic
+                self.table.lookup, problem, device.hardware.id, deterministic=deterministic
             )
             hit, in_a_graph = find(captured=captured), find(captured=True)
             if in_a_graph.blueprint != hit.blueprint:
@@ -177,14 +217,14 @@ class Planner:
         if not isinstance(self._source, Table):
             return device  # a store has none, and a named strategy should not make us read it
         if (key := (device.name, device.hardware.id)) not in self._stocked:
-            self._stocked[key] = device.with_binaries(binaries_of(self._table, device.hardware.id))
+            self._stocked[key] = device.with_binaries(binaries_of(self.table, device.hardware.id))
         return self._stocked[key]
 
     def _compare_cudnn_settings(self, device: Device, problem: ConvProblem, hit: Hit) -> None:
         """Warn where this process has set cuDNN otherwise than the race did."""
         if hit.entry is None and problem.dtype == "fp32":
             other = "tf32" if problem.precision == "ieee" else "ieee"
-            if self._table.lookup(replace(problem, precision=other), device.hardware.id).entry:
+            if self.table.lookup(replace(problem, precision=other), device.hardware.id).entry:
                 self._warn(
                     "precision",
                     f"{problem} is asked for at precision {problem.precision} but was tuned only "
@@ -206,25 +246,27 @@ class Planner:
         ) -> Tensor:
             return dense.launch(*calls.gathered(a, b), out, fused)
 
-        return Plan(launch, dense.blueprint, dense.match)
+        return replace(dense, launch=launch)
 
     def _serve(self, device: Device, problem: Problem, geometry: Geometry, hit: Hit) -> Plan:
         entry, blueprint = hit.entry, hit.blueprint
         if entry is None:
             return Plan(vendor_for(problem), VENDORS[problem.op])
         evidence = (hit.match, entry.problem, tuple(source.problem for source in hit.sources))
-        launch = None
-        if self._may_serve(device, entry) and not blueprint.is_vendor:
-            launch = self._prepare(device, problem, blueprint, geometry)
+        if not self._may_serve(device, entry):
+            return Plan(vendor_for(problem), VENDORS[problem.op], *evidence, stale=True)
+        launch = (
+            None if blueprint.is_vendor else self._prepare(device, problem, blueprint, geometry)
+        )
         if launch is None:
             return Plan(vendor_for(problem), VENDORS[problem.op], *evidence)
         return Plan(launch, blueprint, *evidence)
 
     def _may_serve(self, device: Device, entry: Result) -> bool:
-        if self._stale != "serve" and (changes := staleness.changes(self._table, entry)):
+        if self._stale != "serve" and (changes := staleness.changes(self.table, entry)):
             if self._stale == "error":
-                raise staleness.stale_error(self._table, [entry])
-            if missing := staleness.missing_compiler(self._table, device.hardware):
+                raise staleness.stale_error(self.table, [entry])
+            if missing := staleness.missing_compiler(self.table, device.hardware):
                 self._warn(missing, f"{missing}. Until then torch serves")
             else:
                 self._warn(

@@ -14,7 +14,7 @@ import cubek
 from cubek import ConvProblem, CubekWarning
 from cubek.core.conv import FORMATS, PASSES
 from cubek.kernels.vendor.conv import cudnn_at_its_best
-from cubek.runtime import api, conv_plans
+from cubek.runtime import conv_plans, eager, serving
 from tests.autotune.conv_cases import conv_problems
 from tests.runtime.conv_operands import (
     LAYER,
@@ -198,15 +198,17 @@ def test_views_go_to_torch_unless_a_strategy_is_named(runs, device, view, at, in
 
 def test_a_repeated_call_is_not_planned_again_and_keys_are_bounded(runs, monkeypatch):
     planned = []
-    monkeypatch.setattr(api, "plan_conv", lambda *a: planned.append(a) or conv_plans.plan_conv(*a))
-    monkeypatch.setattr(api, "_REMEMBERED_CALLS", 4)
+    monkeypatch.setattr(
+        eager, "plan_conv", lambda *a: planned.append(a) or conv_plans.plan_conv(*a)
+    )
+    monkeypatch.setattr(serving, "REMEMBERED_CALLS", 4)
     serve([LAYER])
     for padding in ((1, 1), [1, 1], torch.Size([1, 1])):
         cubek.conv2d(*tensors_of(LAYER), padding=padding)
     assert (len(planned), len(runs)) == (1, 3)
     for padding in range(2, 9):
         cubek.conv2d(*tensors_of(LAYER), padding=padding)
-        assert 0 < len(api._serving[1]) <= 4
+        assert 0 < len(serving.current.launches) <= 4
 
 
 def test_a_gpus_precision_is_cudnns_setting_at_the_time_of_each_pass(runs):

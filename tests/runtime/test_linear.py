@@ -10,7 +10,7 @@ from torch.nn import functional
 import cubek
 from cubek.core.fields import EPILOGUES
 from cubek.kernels.discovery import find_device
-from cubek.runtime import api
+from cubek.runtime import serving
 from tests.runtime.fused_operands import ACTIVATIONS, assert_rounds, in_float64, values
 from tests.runtime.operand_views import assert_same, integers, pair
 from tests.runtime.tables import PROBLEM, cpu_blueprint, result, table_of
@@ -179,8 +179,8 @@ def test_another_mode_beside_a_default_device_still_sees_the_call(runs):
 
 
 def test_remembered_calls_are_bounded(monkeypatch):
-    monkeypatch.setattr(api, "_REMEMBERED_CALLS", 4)
+    monkeypatch.setattr(serving, "REMEMBERED_CALLS", 4)
     _, w, bias = layer()
     for m in range(1, 12):
         cubek.linear(integers(m, 16), w, bias)
-        assert 0 < len(api._serving[1]) <= 4
+        assert 0 < len(serving.current.launches) <= 4

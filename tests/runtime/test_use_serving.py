@@ -13,7 +13,7 @@ import cubek
 from cubek.core.result import Timing
 from cubek.kernels.cpu.compiler import CompileError, Compiler, find_compiler
 from cubek.kernels.discovery import current_toolchain, find_device
-from cubek.runtime import api
+from cubek.runtime import serving
 from tests.runtime.operand_views import assert_is_product, pair
 from tests.runtime.tables import PROBLEM, cpu_blueprint, cpu_table_for_any_shape, result, table_of
 
@@ -171,7 +171,7 @@ def test_serving_many_lengths_times_nothing_stores_nothing_and_compiles_once(
     wrapper.write_text(f'echo "$*" >> {shlex.quote(str(log))}\nexec {real} "$@"\n')
     monkeypatch.setenv("CC", shlex.join(["sh", str(wrapper)]))
     monkeypatch.setenv("CUBEK_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(api, "_REMEMBERED_CALLS", 100)
+    monkeypatch.setattr(serving, "REMEMBERED_CALLS", 100)
     current_toolchain.cache_clear()
     cubek.use(cpu_table_for_any_shape())
     a, b = pair(2000)
@@ -185,7 +185,7 @@ def test_serving_many_lengths_times_nothing_stores_nothing_and_compiles_once(
             barred.setattr(owner, name, None)
         for m in range(1, 2001):
             assert torch.equal(cubek.matmul(a[:m], b), expected[:m])
-            remembered.append(len(api._serving[1]))
+            remembered.append(len(serving.current.launches))
     assert [run.problem.m for run in runs] == list(range(1, 2001))
     assert log.read_text().count("gemm.c") == 1
     assert max(remembered) == 100
