@@ -101,7 +101,7 @@ def test_an_impossible_convolution_names_the_argument(changes, words, strategy):
         cubek.conv2d(**possible | changes)
 
 
-_NOT_FOR_CONVOLUTIONS = ("gradient", "parameter", "sparse COO", "sparse CSR", "nested", "bfloat16")
+_NOT_FOR_CONVOLUTIONS = ("autocast", "sparse COO", "sparse CSR", "nested", "bfloat16")
 
 
 @pytest.mark.parametrize("name", sorted(SCENARIOS.keys() - _NOT_FOR_CONVOLUTIONS))
@@ -115,6 +115,13 @@ def test_calls_that_torch_must_see_go_to_torch_or_are_refused(runs, name):
     assert len(runs) == 1
     with pytest.raises(cubek.Refusal):
         run(cubek.conv2d, strategy="conv_auto")
+
+
+def test_under_autocast_ours_runs_in_autocasts_dtype(runs):
+    with torch.autocast("cpu", torch.bfloat16):
+        got, expected = cubek.conv2d(X, W, strategy="conv_auto"), functional.conv2d(X, W)
+    torch.testing.assert_close(got, expected)
+    assert [run.problem.dtype for run in runs] == ["bf16"]
 
 
 def test_a_default_device_does_not_stop_ours(runs):

@@ -83,7 +83,6 @@ OTHER_BIASES = {
     "negated": torch._neg_view,
     "lazy zeros": lambda bias: torch._efficientzerotensor(24),
     "subclass": lambda bias: bias.as_subclass(Subclass),
-    "parameter": torch.nn.Parameter,
 }
 
 
@@ -147,14 +146,14 @@ def test_parameters_are_served_without_gradients_and_differentiated_with_them(ru
         assert torch.equal(cubek.linear(x, *parameters, "relu"), expected)
     got = cubek.linear(x, *parameters, "relu")
     assert_same(*(torch.autograd.grad(out.sum(), parameters) for out in (got, expected)))
-    assert len(runs) == 1
+    assert runs[0] == runs[1]
 
 
 def test_torch_compile_makes_one_graph_of_it(runs):
     compiled = torch.compile(cubek.linear, fullgraph=True, backend="eager")
     assert_same(compiled(*layer(), "gelu"), functional.gelu(functional.linear(*layer())))
     torch.compiler.reset()
-    assert not runs
+    assert [run.problem.epilogue for run in runs] == ["bias_gelu"]
 
 
 def test_a_default_device_does_not_stop_it(runs):

@@ -36,15 +36,6 @@ class DoublingFunctions(TorchFunctionMode):
         return out * 2 if function is torch.matmul else out
 
 
-def gradient_of_a(matmul, a, b):
-    return torch.autograd.grad(matmul(a.requires_grad_(), b).sum(), a)
-
-
-def gradient_of_a_parameter(matmul, a, b):
-    weight = torch.nn.Parameter(b)
-    return torch.autograd.grad(matmul(a, weight).sum(), weight)
-
-
 def tangent(matmul, a, b):
     with torch.no_grad(), forward_ad.dual_level():
         return tuple(forward_ad.unpack_dual(matmul(forward_ad.make_dual(a, a + 1), b)))
@@ -84,8 +75,6 @@ def fake(matmul, a, b):
 
 
 SCENARIOS = {
-    "gradient": gradient_of_a,
-    "parameter": gradient_of_a_parameter,
     "forward AD": tangent,
     "autocast": inside(lambda: torch.autocast("cpu", torch.bfloat16)),
     "dispatch mode": inside(DoublingDispatch),
@@ -158,32 +147,6 @@ def test_our_output_can_join_a_graph(runs):
     cubek.matmul(a, b).mul_(scale).sum().backward()
     assert len(runs) == 1
     assert_same(scale.grad, (a @ b).sum())
-
-
-@pytest.fixture
-def dynamo_reset():
-    yield
-    torch.compiler.reset()
-
-
-@pytest.mark.usefixtures("dynamo_reset")
-def test_torch_compile_makes_one_graph_of_it(runs):
-    compiled = torch.compile(lambda a, b: cubek.matmul(a, b) + 1, fullgraph=True, backend="eager")
-    for a, b in (pair(), pair(m=5)):
-        assert_same(compiled(a, b), a @ b + 1)
-    assert not runs
-
-
-@pytest.mark.usefixtures("dynamo_reset")
-@pytest.mark.parametrize("fullgraph", [True, False])
-def test_torch_compile_never_swaps_a_named_strategy_for_torch(fullgraph, runs):
-    def named(a, b):
-        return cubek.matmul(a, b, "cpu_gemm")
-
-    # Dynamo wraps what is raised while it traces a whole graph.
-    with pytest.raises(Exception, match=r"Refusal|only torch can serve"):
-        torch.compile(named, fullgraph=fullgraph, backend="eager")(*pair())
-    assert not runs
 
 
 _FIRST_USE = """

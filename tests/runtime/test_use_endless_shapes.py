@@ -16,7 +16,7 @@ from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu.device import InterpreterDevice
 from cubek.lookup import table
-from cubek.runtime import planner, serving
+from cubek.runtime import planner, serving, tally
 from tests.gpu import conv_cases
 from tests.gpu.blueprints import sized
 from tests.runtime.tables import PROBLEM, cpu_blueprint, result, table_for_any_shape
@@ -111,6 +111,7 @@ def assert_keeps_no_more(serve, monkeypatch):
         return prepare(device, problem, *rest)
 
     monkeypatch.setattr(serving, "REMEMBERED_CALLS", 8)
+    monkeypatch.setattr(tally, "_MOST_TALLIES", 8)
     monkeypatch.setattr(table, "_REMEMBERED_HITS", 8)
     monkeypatch.setattr(selection, "prepare", counting_prepare)
     for size in range(300, 332):
