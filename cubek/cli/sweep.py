@@ -22,16 +22,25 @@ from cubek.cli.problem_options import (
 )
 from cubek.cli.progress import SweepProgress
 from cubek.core.errors import InputError
+from cubek.core.fields import parse_extent
 from cubek.core.hardware import Hardware, Origin
 from cubek.kernels.discovery import find_devices
+from cubek.workloads.models.deriving import parse_tokens
 from cubek.workloads.ranges import ShapeRange
+from cubek.workloads.reading import Deployment, Reading
 from cubek.workloads.shards import parse_shard, shard
-from cubek.workloads.sources import Work, merge, read_source, suite_names
+from cubek.workloads.sources import Work, merge, read_into, suite_names
 from cubek.workloads.work import with_tf32
+
+_NO_MODEL = "--tokens and --tp apply to a model's config.json, and none is named; remove them"
 
 Sources = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[SUITE_OR_FILE]...", help="Suites, and .toml or .csv sweep files."),
+    typer.Argument(
+        metavar="[SUITE_OR_FILE]...",
+        help="Suites; TOML or CSV sweep files; a model's config.json; files of TunableOp, AITER, "
+        "MIOpenDriver or hipblaslt-bench.",
+    ),
 ]
 Shapes = Annotated[
     list[str] | None,
@@ -42,15 +51,43 @@ Shapes = Annotated[
 Specs = Annotated[
     list[str] | None, typer.Option(metavar="SPEC", help=f"{SYNTAX['conv']} Repeatable.")
 ]
+Tokens = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="COUNTS",
+        help="For a config.json: the tokens in one pass, as 512, 1,16,64 or a range. Repeatable.",
+        show_default="1..8192",
+    ),
+]
+Ranks = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="For a config.json: tensor-parallel ranks.", show_default="1"),
+]
 
 
-def _read(sources: Sources, shapes: Shapes, specs: Specs, fields: Fields) -> list[Work]:
-    if not (sources or shapes or specs):
+def _readings(sources: Sources, fields: Fields, tokens: Tokens, tp: Ranks) -> list[Reading]:
+    deployment = Deployment(
+        parse_tokens(tokens) if tokens else None, None if tp is None else parse_extent("--tp", tp)
+    )
+    readings = [Reading(fields, deployment, source) for source in sources or ()]
+    if not readings and deployment != Deployment():
+        raise InputError(_NO_MODEL)
+    return readings
+
+
+def _read(readings: list[Reading], shapes: Shapes, specs: Specs, fields: Fields) -> list[Work]:
+    if not (readings or shapes or specs):
         raise InputError(
             f"no problems given; name a suite ({', '.join(suite_names())}), a sweep file, "
             "--matmul MxNxK or --conv SPEC"
         )
-    works = [work for source in sources or () for work in read_source(source, fields)]
+    works: list[Work] = []
+    for reading in readings:
+        works += read_into(reading)
+        for remark in reading.remarks():
+            display.note(f"{reading.name}: {remark}")
+    if readings and all(each.deployment != Deployment() and not each.is_model for each in readings):
+        raise InputError(_NO_MODEL)
     for op, texts in (("matmul", shapes), ("conv", specs)):
         works += (work for text in texts or () for work in typed_works(op, text, fields))
     check_options_apply(fields, works)
@@ -80,10 +117,13 @@ def problems_command(
     conv: Specs = None,
     *,
     fields: Fields,
+    tokens: Tokens = None,
+    tp: Ranks = None,
     as_json: app.Json = False,
 ) -> None:
     """Show what suites and files are read as. Tunes nothing."""
-    works = _read(sources, matmul, conv, fields)
+    readings = _readings(sources, fields, tokens, tp)
+    works = _read(readings, matmul, conv, fields)
     if as_json:
         display.print_json(
             {
@@ -91,6 +131,11 @@ def problems_command(
                 "calls": [work.calls for work in works],
                 "labels": [work.labels for work in works],
                 "ranges": [str(each) for each in _ranges(works)],
+                "skipped": [
+                    {"file": reading.name, "reason": reason, "lines": sorted(set(lines))}
+                    for reading in readings
+                    for reason, lines in reading.skipped.items()
+                ],
             }
         )
     else:
@@ -117,6 +162,8 @@ def sweep_command(
     conv: Specs = None,
     *,
     fields: Fields,
+    tokens: Tokens = None,
+    tp: Ranks = None,
     device: app.DeviceName = "auto",
     trials: Annotated[
         int | None,
@@ -162,7 +209,7 @@ def sweep_command(
     """Tune problems and store the winners. Run it again to resume."""
     from cubek.db.store import Store
 
-    works = _read(sources, matmul, conv, fields)
+    works = _read(_readings(sources, fields, tokens, tp), matmul, conv, fields)
     method = parse_method(search)
     if trials is None:
         trials = sys.maxsize if method == Method.EXHAUSTIVE else DEFAULT_TRIALS

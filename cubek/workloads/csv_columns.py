@@ -10,6 +10,7 @@ from cubek.core.problem import OPS
 from cubek.workloads.conv_fields import CONV_FIELDS, SHAPES
 from cubek.workloads.csv_conv import AXES, NEEDED_SIZES, SIZE_COLUMNS
 from cubek.workloads.defaults import DEFAULT_FIELDS
+from cubek.workloads.foreign import aiter
 
 MATMUL_SIZES = ("m", "n", "k")
 SIZES = (*MATMUL_SIZES, *SIZE_COLUMNS)
@@ -110,8 +111,9 @@ def ops_of(fields: Collection[str | None]) -> list[str]:
 def find_fields(names: Sequence[str], ops: Sequence[str]) -> dict[str, int]:
     """Each field's position. Refuses a header in which a column would be wrongly ignored."""
     positions: dict[str, int] = {}
+    foreign = aiter.COLUMNS if aiter.is_aiter(names) else ()
     for position, name in enumerate(names):
-        field = field_of(name, ops)
+        field = name.lower() if name.lower() in foreign else field_of(name, ops)
         if field is None:
             if meant := next(filter(None, (_lookalike(name, op) for op in ops)), None):
                 raise InputError(

@@ -4,17 +4,24 @@ import itertools
 import re
 import reprlib
 from collections.abc import Mapping
+from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 from cubek.core.errors import InputError
+from cubek.core.matmul import MatmulProblem
 from cubek.workloads.conv_fields import conv_works
 from cubek.workloads.csv_columns import MATMUL_SIZES, OP_FIELDS, SIZES, ops_of
 from cubek.workloads.csv_conv import NEEDED_SIZES, SIZE_COLUMNS, fold_size_columns
 from cubek.workloads.csv_table import Header, data_rows, fields_of_row, find_header, split_lines
 from cubek.workloads.defaults import defaults_for
+from cubek.workloads.foreign import aiter
+from cubek.workloads.foreign.blas import check_servable
+from cubek.workloads.foreign.dtypes import Note
 from cubek.workloads.limits import MAX_PROBLEMS, check_problem_count
 from cubek.workloads.location import located
 from cubek.workloads.ranges import parse_size
+from cubek.workloads.reading import Reading, UnsupportedError
 from cubek.workloads.whole_numbers import parse_whole_number
 from cubek.workloads.work import Work, as_labels, matmul_works
 
@@ -25,21 +32,52 @@ _LAYOUT_IF_TRANSPOSED = {
 }
 
 
-def read_csv_sweep(text: str, defaults: Mapping[str, Any]) -> list[Work]:
+def read_csv_sweep(text: str, reading: Reading) -> list[Work]:
     if not text.strip():
         return []
     lines = split_lines(text)
     header = find_header(lines)
     rows = list(itertools.islice(data_rows(lines, header), MAX_PROBLEMS + 1))
     check_problem_count(len(rows))
+    defaults, is_aiter = reading.defaults, aiter.is_aiter(header.names)
+    if not is_aiter:
+        _note_bare_aiter_file(header, reading)
     works: list[Work] = []
     for number, cells in rows:
         with located(f"line {number}"):
             _check_not_totals(cells)
             fields = fields_of_row(cells, header)
-            _check_not_cut_off(cells, fields, header)
-            works += _works(fields, header, defaults)
+            try:
+                if is_aiter:
+                    note = partial(reading.note, lines=[number])
+                    works += _aiter_works(fields, header, defaults, note)
+                else:
+                    _check_not_cut_off(cells, fields, header)
+                    works += _works(fields, header, defaults)
+            except UnsupportedError as error:
+                reading.skip(str(error), [number])
             check_problem_count(len(works))
+    return works
+
+
+def _note_bare_aiter_file(header: Header, reading: Reading) -> None:
+    """AITER's untuned lists have only sizes, so nothing in them tells them from anyone's."""
+    is_bare = header.positions.keys() <= {*MATMUL_SIZES, "batch"}
+    is_open = not reading.defaults.keys() & {"dtype", "b_layout"}
+    if is_bare and is_open and aiter.is_named_as_aiter(PurePath(reading.name).name):
+        reading.note(
+            "it states only sizes, so it is read as fp32 and row-major; "
+            "for AITER's weights, add --b-layout col and their --dtype"
+        )
+
+
+def _aiter_works(
+    fields: dict[str, Any], header: Header, defaults: Mapping[str, Any], note: Note
+) -> list[Work]:
+    aiter.restate(fields, defaults, note)
+    works = _works(fields, header, defaults)
+    if isinstance(works[0].problem, MatmulProblem):
+        check_servable(works[0].problem)
     return works
 
 
@@ -81,6 +119,9 @@ def _take_op(fields: dict[str, Any], header: Header) -> str:
     named = fields.pop("op", None)
     op: str = (named or (ops_of(fields) or header.ops)[0]).lower()
     op = "conv" if re.fullmatch("conv(olution|[123]d)", op) else op
+    op = "matmul" if op in ("gemm", "mm", "bmm") else op
+    if op not in OP_FIELDS:
+        raise UnsupportedError(f"op is {reprlib.repr(named)}; only matmul and conv are read")
     if op not in header.ops:
         raise InputError(
             f"op is {reprlib.repr(named)}; under this header use {' or '.join(header.ops)}, "

@@ -37,6 +37,12 @@ def split_lines(text: str) -> list[str]:
     return lines
 
 
+def has_header(text: str) -> bool:
+    """Whether a line near the top, and not a comment, has a cell for each size of an operation."""
+    lines = (line for line in text.split("\n")[:_HEADER_LINES] if not _is_comment(line))
+    return any(ops_of(set(map(field_of, re.split("[,;\t|]", line)))) for line in lines)
+
+
 def find_header(lines: list[str]) -> Header:
     """The first line that names an operation's sizes. What stands above it is a title."""
     top = lines[:_HEADER_LINES]
@@ -174,7 +180,7 @@ def _missing_columns(lines: list[str]) -> str:
             missing = [size for size in form if size not in fields]
             if missing and len(form) - len(missing) >= 2:
                 return f"line {number}: no {' or '.join(missing)} column"
-    return "no m, n, k columns, nor a convolution's"
+    return "no m, n, k columns, nor a convolution's, nor a line of another tool that is read"
 
 
 def _without_comment(cells: list[str], last: int, *, is_label: bool) -> list[str]:

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from cubek import ConvProblem, InputError, MatmulProblem
 from cubek.workloads.csv_sweep import read_csv_sweep
+from cubek.workloads.reading import Reading
 from cubek.workloads.sources import Work, read_source
 
 HEADER = "in_w,in_h,in_channels,batch,out_channels,filter_w,filter_h,pad_w,pad_h,stride_w,stride_h"
@@ -128,7 +129,7 @@ def test_any_cells_give_work_or_an_input_error(data):
     names = data.draw(st.permutations(COLUMNS.split()))[2:]
     cells = [data.draw(st.sampled_from(CELLS)) for _ in names]
     try:
-        works = read_csv_sweep(f"{','.join(names)}\n{','.join(cells)}", {})
+        works = read_csv_sweep(f"{','.join(names)}\n{','.join(cells)}", Reading())
     except InputError as error:
         assert "\n" not in str(error)
     else:

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from cubek.core.errors import InputError
 from cubek.core.matmul import MatmulProblem
 from cubek.workloads.csv_sweep import read_csv_sweep
+from cubek.workloads.reading import Reading
 from cubek.workloads.sources import Work, read_source
 
 CLEAN = "m,n,k,dtype\n64,4096,1024,fp16\n8,128,256,bf16\n"
@@ -159,7 +160,7 @@ PIECES = [*',,;\t|"# \n\n.-e', "m", "n", "k", "1", "64", "096", "fp16", "label",
 )
 def test_any_text_gives_work_or_an_input_error(header, body):
     try:
-        works = read_csv_sweep(header + body, {})
+        works = read_csv_sweep(header + body, Reading())
     except InputError as error:
         assert "\n" not in str(error)
     else:

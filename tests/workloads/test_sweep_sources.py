@@ -78,7 +78,7 @@ def test_table_suffixes(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.xlsx", b"PK", "not a kind of sweep file"),
+        ("a.xlsx", b"PK\x03\x04", "not a kind of sweep file"),
         ("a.csv", "m,n,k,label\n1,2,3,caf\xe9".encode("cp1252"), "line 2: not UTF-8"),
         ("a.csv", "m,n,k\n1,2,3".encode("utf-16"), "not UTF-8"),
         ("a.toml", "version = 1".encode("utf-16-le"), "not UTF-8"),

@@ -1,0 +1,74 @@
+"""The columns that AITER's GEMM files have beside M, N and K."""
+
+import re
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cubek.core.errors import InputError
+from cubek.core.fields import DTYPE_BYTES, OUTPUT_DTYPES, parse_dtype
+from cubek.workloads.foreign.dtypes import Note, foreign_dtype
+from cubek.workloads.reading import UnsupportedError
+
+COLUMNS = ("bias", "scaleab", "q_dtype_w", "kernelname")  # those that are read, in lower case
+_SIGNS = (
+    *({name} for name in ("cu_num", "kernelid", "solidx", "libtype")),
+    *({name} for name in ("scaleab", "q_dtype_w", "bpreshuffle")),
+    {"splitk", "us"},
+    {"bias", "outdtype"},
+)
+_SWITCH = {
+    **dict.fromkeys(("true", "1", "1.0", "yes"), True),
+    **dict.fromkeys(("false", "0", "0.0", "no", "none"), False),
+}
+
+
+def is_aiter(names: Sequence[str]) -> bool:
+    lowered = {name.lower() for name in names}
+    return any(sign <= lowered for sign in _SIGNS)
+
+
+def is_named_as_aiter(file_name: str) -> bool:
+    return bool(re.search(r"(?i)aiter|untuned_(batched_)?gemm", file_name))
+
+
+def restate(fields: dict[str, Any], defaults: Mapping[str, Any], note: Note) -> None:
+    """Replace `COLUMNS` in a row's `fields` with ours, and add what AITER takes for granted."""
+    kernel = fields.pop("kernelname", "").lower()
+    weight_dtype = fields.pop("q_dtype_w", None)
+    if stated := weight_dtype or fields.get("dtype"):
+        fields["dtype"] = foreign_dtype(stated, note)
+    else:
+        fields["dtype"] = parse_dtype(defaults.get("dtype") or _dtype_of_kernel(kernel, note))
+    if "out_dtype" in fields:
+        fields["out_dtype"] = foreign_dtype(fields["out_dtype"], note, OUTPUT_DTYPES)
+    if "b_transposed" not in fields:
+        fields.setdefault("b_layout", "col")  # every weight is NxK
+    if (has_bias := _take_switch(fields, "bias")) is not None:
+        fields.setdefault("epilogue", "bias" if has_bias else "none")
+    is_scaled = _take_switch(fields, "scaleab")
+    if DTYPE_BYTES[fields["dtype"]] == 1:
+        usual = {True: "tensor", False: "none", None: "row"}[is_scaled]
+        fields.setdefault("scaling", defaults.get("scaling", usual))
+        if "blockscale" in kernel:
+            note(f"block scales are not tuned, so scaling is read as {fields['scaling']}")
+
+
+def _take_switch(fields: dict[str, Any], name: str) -> bool | None:
+    if (text := fields.pop(name, None)) is None:
+        return None
+    if (switch := _SWITCH.get(text.lower().replace(",", "."))) is None:
+        raise InputError(f"{name} is {reprlib.repr(text)}; use True or False")
+    return switch
+
+
+def _dtype_of_kernel(kernel: str, note: Note) -> str:
+    if re.search("a[46]w|w[46]|fp4|f4gemm", kernel):
+        raise UnsupportedError("4-bit and 6-bit products are not tuned; --dtype takes their shapes")
+    if re.search("fp8|a8w8_blockscale", kernel):
+        return "fp8"
+    if "bf16" in kernel and not re.search("a8w8|i8", kernel):
+        return "bf16"
+    dtype = "int8" if re.search("a8w8|i8", kernel) else "bf16"
+    note(f"no dtype is stated, so {dtype} is assumed; --dtype gives another")
+    return dtype

@@ -1,0 +1,84 @@
+"""A column-major BLAS call, restated as the torch call that makes it."""
+
+import reprlib
+from dataclasses import dataclass, replace
+from math import gcd
+
+from cubek.core.errors import InputError
+from cubek.core.fields import OUTPUT_DTYPES
+from cubek.core.matmul import MatmulProblem
+from cubek.workloads.foreign.dtypes import Note, foreign_dtype
+from cubek.workloads.reading import UnsupportedError
+
+
+@dataclass(frozen=True)
+class BlasOperand:
+    dtype: str  # as the tool spells it
+    transpose: str
+    lead: int = 0  # in elements, as the stride is; 0 where the tool does not say
+    batch_stride: int | None = None
+
+    @property
+    def layout(self) -> str:
+        """That of the torch operand in the same memory."""
+        if self.transpose.upper() not in ("N", "T", "C"):
+            raise InputError(f"a transpose is {reprlib.repr(self.transpose)}; use N or T")
+        return "row" if self.transpose.upper() == "N" else "col"
+
+
+@dataclass(frozen=True)
+class BlasCall:
+    """In BLAS's own terms, where the output is m x n and column-major."""
+
+    m: int
+    n: int
+    k: int
+    a: BlasOperand
+    b: BlasOperand
+    out_dtype: str
+    batch: int = 1
+    precision: str = "ieee"
+    epilogue: str = "none"
+    scaling: str = "none"
+
+    def problem(self, note: Note) -> MatmulProblem:
+        """Torch gets a row-major output by asking for its transpose: it swaps the operands."""
+        left, right = self.b, self.a
+        dtype = foreign_dtype(left.dtype, note)
+        if foreign_dtype(right.dtype, note) != dtype:
+            raise UnsupportedError("operands of two dtypes are not tuned")
+        problem = MatmulProblem(
+            self.n, self.m, self.k, dtype, batch=self.batch,
+            out_dtype=foreign_dtype(self.out_dtype, note, OUTPUT_DTYPES),
+            a_layout=left.layout, b_layout=right.layout,
+            precision=self.precision, epilogue=self.epilogue, scaling=self.scaling,
+        )  # fmt: skip
+        check_servable(problem)
+        shares_right = right.batch_stride == 0 and problem.a_layout == "row"
+        if shares_right and left.batch_stride == problem.m * (left.lead or problem.k):
+            problem = replace(problem, m=problem.m * problem.batch, batch=1)
+        return replace(problem, align_bytes=_align_bytes(problem, left, right))
+
+
+def check_servable(problem: MatmulProblem) -> None:
+    if problem.element_bytes > 1 and problem.out_dtype != problem.dtype:
+        raise UnsupportedError(f"{problem.dtype} into {problem.out_dtype} is not tuned")
+    if problem.element_bytes > 1 and problem.scaling != "none":
+        raise UnsupportedError(f"scales are tuned for fp8 and int8, not for {problem.dtype}")
+    if problem.out_dtype == "int32" and (problem.dtype != "int8" or problem.is_fused):
+        raise UnsupportedError("int32 outputs are tuned only for plain int8 products")
+
+
+def _align_bytes(problem: MatmulProblem, left: BlasOperand, right: BlasOperand) -> int:
+    """Below 16 only for a view whose strides are less aligned than a new tensor's."""
+    align_bytes = 16
+    for operand, run, size in (
+        (left, problem.a_run, problem.m * problem.k),
+        (right, problem.b_run, problem.k * problem.n),
+    ):
+        lead = operand.lead if size > run else 0  # a single row has no next one
+        step = (operand.batch_stride or 0) if problem.batch > 1 else 0
+        actual = problem.run_align_bytes(gcd(run, lead, step))
+        if actual < problem.run_align_bytes(run):
+            align_bytes = min(align_bytes, actual)
+    return align_bytes

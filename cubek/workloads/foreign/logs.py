@@ -1,0 +1,96 @@
+"""Finding the calls of AMD's libraries in a log or a script, among whatever else it holds."""
+
+import itertools
+import re
+from collections.abc import Iterator
+
+from cubek.workloads.foreign import hipblaslt, miopen
+from cubek.workloads.foreign.records import Record, read_records
+from cubek.workloads.reading import Reading
+from cubek.workloads.work import Work
+
+_CALL = re.compile(
+    r"""MIOpenDriver(?:\.exe)?["'}]*[ \t]+(?P<verb>\w+)(?=[ \t]+-|[ \t]*$)"""
+    r"""|(?P<bench>(?:hipblaslt|rocblas)-bench)(?:\.exe)?["']?(?=[ \t]+-)"""
+    r"""|(?P<profile>\{) *["']?(?:rocblas_)?function["']?: *["']?(?:matmul|rocblas_)"""
+)
+_BARE_VERB = re.compile(r"[ \t]*(?:\$\S+[ \t]+)?(?P<verb>conv(?:fp\d+|bfp\d+|int8)?)(?=[ \t]+-\S)")
+_RESULT_HEADER = re.compile(r"[ \t]*(?:\[(\d+)\]:)?((?:function,)?transA,transB,.*\blda,.*)")
+_SIGNS = ("MIOpenDriver", "-bench", "function", "transA,transB,", "conv")
+_COUNT = re.compile(r"[ \t]*([0-9]{1,9})[ \t](?:MIOpen[(:].*|\S*)")  # as `uniq -c` writes it
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def first_call(text: str) -> int | None:
+    """The number of the first line that is a call or a benchmark's result, if there is one."""
+    if not any(sign in text for sign in _SIGNS):
+        return None
+    lines = _lines(text)
+    found = (next(records, None) for records in (_calls(lines), _results(lines)))
+    return min((record.line for record in found if record), default=None)
+
+
+def read_log(text: str, reading: Reading) -> list[Work]:
+    lines = _lines(text)
+    # A benchmark's result repeats the command that was echoed above it.
+    has_commands = any(record.parse is hipblaslt.parse_command for record in _calls(lines))
+    results = () if has_commands else _results(lines)
+    return read_records(itertools.chain(_calls(lines), results), reading)
+
+
+def _lines(text: str) -> list[str]:
+    """A line that ends in a backslash takes in the next, and leaves it blank."""
+    lines = _COLOUR.sub("", text).replace("\N{NO-BREAK SPACE}", " ").split("\n")
+    start, parts = 0, []
+    for index, line in enumerate(lines):
+        line = line.rstrip()
+        if line.endswith("\\") and index + 1 < len(lines) and (parts or not _is_comment(line)):
+            parts.append(line[:-1])
+            lines[index] = ""
+        else:
+            lines[index] = ""
+            lines[start] = " ".join([*parts, line]) if parts else line
+            start, parts = index + 1, []
+    return lines
+
+
+def _is_comment(line: str) -> bool:
+    return line.lstrip().startswith("#")
+
+
+def _calls(lines: list[str]) -> Iterator[Record]:
+    for number, line in enumerate(lines, start=1):
+        if not any(sign in line for sign in _SIGNS) or _is_comment(line):
+            continue
+        found = list(_CALL.finditer(line))
+        if not found and (bare := _BARE_VERB.match(line)):
+            found = [bare]
+        # Processes that share a log can leave several calls on one line.
+        for index, call in enumerate(found):
+            assert call.lastgroup is not None
+            end = found[index + 1].start() if index + 1 < len(found) else len(line)
+            before = line[found[index - 1].end() if index else 0 : call.start()]
+            count = None if index else _COUNT.fullmatch(before)
+            calls = int(count[1]) if count else 1
+            if call.lastgroup == "verb":
+                parse = miopen.parse_logged_command if "[LogCmd" in before else miopen.parse_command
+                calls = 0 if "[LogCmdFind" in before else calls  # a search, before the real call
+            elif call.lastgroup == "bench":
+                parse = hipblaslt.parse_command
+            else:
+                parse = hipblaslt.parse_profile
+            yield Record(number, parse, line[call.start(call.lastgroup) : end], calls)
+
+
+def _results(lines: list[str]) -> Iterator[Record]:
+    """The rows under each header. A run prints one for each solution, then its winner again."""
+    for index, line in enumerate(lines):
+        if "transA,transB," not in line or not (header := _RESULT_HEADER.fullmatch(line)):
+            continue
+        is_first = header[1] in (None, "0") and "Winner" not in lines[max(index - 1, 0)]
+        for below in range(index + 1, len(lines)):
+            if not re.match(r"[ \t]*(\w+,)?[NTC],[NTC],", lines[below]):
+                break
+            yield Record(
+                below + 1, hipblaslt.parse_result, f"{header[2]}\n{lines[below]}", is_first
+            )

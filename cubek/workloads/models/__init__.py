@@ -1,0 +1,1 @@
+"""A language model's matmuls, from its Hugging Face config."""
