@@ -77,6 +77,14 @@ def is_product(a: Tensor, b: Tensor) -> bool:
     return agree and _batch_shape(lhs, rhs) is not None
 
 
+def is_ragged_stack(a: Tensor, b: Tensor) -> bool:
+    """Whether both have batch axes, several in all, and no one stride steps through them."""
+    if min(a.dim(), b.dim()) < 3 or max(a.dim(), b.dim()) < 4 or not is_product(a, b):
+        return False
+    batch_shape = product_shape(a, b)[:-2]
+    return any(_Matrices.of(t, left=True).batch_stride(batch_shape) is None for t in (a, b))
+
+
 def product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
     lhs, rhs = _Matrices.of(a, left=True), _Matrices.of(b, left=False)
     batch_shape = _batch_shape(lhs, rhs)

@@ -19,7 +19,7 @@ from cubek.kernels.vendor.fusion import PLAIN, Fusion
 from cubek.kernels.vendor.launcher import eight_bit_matmul
 from cubek.runtime import autocasting, serving
 from cubek.runtime.arguments import bias_obstacle
-from cubek.runtime.calls import product_shape
+from cubek.runtime.calls import is_ragged_stack, product_shape
 from cubek.runtime.conv_calls import ConvCall, whole_numbers
 from cubek.runtime.conv_plans import plan_conv
 from cubek.runtime.gradients import product_gradients
@@ -204,6 +204,8 @@ def _plan(
 ) -> tuple[Callable[..., Tensor] | None, Tally]:
     """A launch that autograd can follow; None where torch serves every pass."""
     forward = planner.plan(a, b, strategy, fusion)
+    if forward.problem is None and strategy is None and is_ragged_stack(a, b):
+        return _plan_stacked(planner, a, b)
     wanted = _wanted(a, b, bias)
     if not wanted or forward.problem is None:
         launch = None if forward.blueprint.is_vendor else forward.launch
@@ -218,6 +220,22 @@ def _plan(
         return y
 
     return differentiable, planner.ledger.differentiated
+
+
+def _plan_stacked(
+    planner: Planner, a: Tensor, b: Tensor
+) -> tuple[Callable[..., Tensor] | None, Tally]:
+    """For attention's heads and the like. Torch would make the same copies."""
+    shape = product_shape(a, b)
+
+    def stacked(*operands: Tensor) -> list[Tensor]:
+        return [each.expand(*shape[:-2], -1, -1).flatten(0, -3) for each in operands]
+
+    left, right = stacked(a, b)
+    launch, tally = _plan(planner, left, right, None, PLAIN, None)
+    if launch is None:
+        return None, tally
+    return lambda a, b: launch(*stacked(a, b)).view(shape), tally
 
 
 def _gradient_plans(planner: Planner, a: Tensor, b: Tensor, wanted: list[bool]) -> list[Plan]:

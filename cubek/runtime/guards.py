@@ -113,7 +113,7 @@ def fused_obstacle(fused: Fused) -> str | None:
     for tensor in given:
         if type(tensor) not in _PLAIN:
             return _SUBCLASSES if isinstance(tensor, torch.Tensor) else _NOT_TENSORS
-    if _is_torch_function_mode_enabled() or _are_functorch_transforms_active():
+    if _is_torch_function_mode_enabled() or _are_functorch_transforms_active() or _is_tracing():
         return None  # `identify` answers for these, under which an address may not be had
     for tensor in given:
         if tensor.is_neg():

@@ -42,10 +42,6 @@ _library = Library("cubek", "DEF")
 ops: Any = torch.ops.cubek
 
 
-def strategy_text(strategy: Strategy) -> str | None:
-    return json.dumps(strategy.to_json()) if isinstance(strategy, Blueprint) else strategy
-
-
 @lru_cache(maxsize=256)
 def _strategy(text: str | None) -> Strategy:
     return Blueprint.from_json(json.loads(text)) if text and text[0] == "{" else text

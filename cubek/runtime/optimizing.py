@@ -24,6 +24,7 @@ ModelT = TypeVar("ModelT", bound=Module)
 
 _MOST_PROBES = 64  # for one table
 _CONVOLUTIONS = {nn.Conv1d: api.conv1d, nn.Conv2d: api.conv2d, nn.Conv3d: api.conv3d}
+_FUNCTION_ATTRIBUTES = ("__code__", "__defaults__", "__name__", "__qualname__")
 # Torch drops their fused inference kernels under any mode.
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
@@ -72,7 +73,8 @@ class _Probes:
         if self._ledger is not (ledger := serving.current.planner.ledger):
             self._ledger, self._seen = ledger, set()
             _serve_layers(model)
-        if len(self._seen) >= _MOST_PROBES:
+        is_traced = torch._C._is_tracing() or torch.compiler.is_compiling()
+        if is_traced or len(self._seen) >= _MOST_PROBES:
             return False
         kind: list[object] = [torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()]
         for each in arguments:
@@ -100,6 +102,12 @@ class Forward:
     def __wrapped__(self) -> Callable[..., Any]:
         """What it stands in for. Libraries read a model's arguments from its signature."""
         return self.previous or type(self.module).forward.__get__(self.module)
+
+    def __getattr__(self, name: str) -> Any:
+        """`torch.export` reads a function's own attributes."""
+        if name not in _FUNCTION_ATTRIBUTES:
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():

@@ -3,13 +3,15 @@
 Dynamo traces this module's functions, apart from those marked constant.
 """
 
+import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter, functional
 
+from cubek.core.blueprint import Blueprint
 from cubek.core.errors import InputError
 from cubek.kernels.dtypes import DTYPE_NAMES
 from cubek.kernels.launch import Fused
@@ -19,7 +21,7 @@ from cubek.kernels.vendor.launcher import eight_bit_matmul
 from cubek.runtime import coverage, eager, serving
 from cubek.runtime.autocasting import cast_dtype
 from cubek.runtime.coverage import Convolution, Layer, Product
-from cubek.runtime.operators import ops, strategy_text
+from cubek.runtime.operators import ops
 from cubek.runtime.planner import Strategy, check_strategy
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -50,9 +52,15 @@ def _trains(*tensors: Tensor | None) -> bool:
 
 
 @_constant
-def _text(strategy: Strategy) -> str | None:
+def _constant_text(strategy: Any) -> str | None:
+    if isinstance(strategy, dict):
+        return json.dumps(strategy)
     check_strategy(strategy)
-    return strategy_text(strategy)
+    return cast(str | None, strategy)
+
+
+def _text(strategy: Strategy) -> str | None:
+    return _constant_text(strategy.to_json() if isinstance(strategy, Blueprint) else strategy)
 
 
 def _is_ours(strategy: str | None, layers: list[Layer], place: str) -> bool:

@@ -151,9 +151,9 @@ def test_parameters_are_served_without_gradients_and_differentiated_with_them(ru
 
 def test_torch_compile_makes_one_graph_of_it(runs):
     compiled = torch.compile(cubek.linear, fullgraph=True, backend="eager")
-    assert_same(compiled(*layer(), "gelu"), functional.gelu(functional.linear(*layer())))
+    assert_same(compiled(*layer(), "relu"), functional.linear(*layer()).relu())
     torch.compiler.reset()
-    assert [run.problem.epilogue for run in runs] == ["bias_gelu"]
+    assert [run.problem.epilogue for run in runs] == ["bias_relu"]
 
 
 def test_a_default_device_does_not_stop_it(runs):

@@ -221,3 +221,22 @@ def test_disabled_it_is_plain_torch(model, runs, monkeypatch):
 def test_only_a_module_can_be_optimized():
     with pytest.raises(cubek.InputError, match="not a function"):
         cubek.optimize(lambda x: x)
+
+
+class Heads(nn.Module):
+    def forward(self, x):
+        heads = x.unflatten(-1, (2, 4)).transpose(1, 2)
+        return heads @ heads.mT
+
+
+def test_attentions_heads_are_served_through_the_copies_that_torch_would_make(runs):
+    x = torch.randn(3, 5, 8, requires_grad=True)
+    got, expected = tune_for(Heads(), x)(x), Heads()(x)
+    assert_close(*([y, *torch.autograd.grad(y.sin().sum(), x)] for y in (got, expected)))
+    assert [run.problem.batch for run in runs] == [6] * 3
+
+
+def test_an_exported_program_is_plain_torch(model):
+    program = torch.export.export(model, (images(),))
+    assert "cubek" not in str([node.target for node in program.graph.nodes])
+    assert_close(program.module()(images()), seeded()(images()))

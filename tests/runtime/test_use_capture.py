@@ -7,6 +7,7 @@ import cubek
 from cubek.core.result import Finalist, Timing
 from cubek.kernels.gpu.device import InterpreterDevice
 from cubek.runtime import guards, planner
+from cubek.runtime.operators import ops
 from tests.runtime.tables import gpu_blueprint, table_of
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
@@ -14,7 +15,8 @@ pytestmark = [pytest.mark.torch, pytest.mark.triton]
 PROBLEM = cubek.MatmulProblem(8, 16, 32, "fp16")
 
 
-def test_warming_up_loads_the_kernel_that_only_a_capture_will_run(monkeypatch):
+@pytest.mark.parametrize("matmul", [cubek.matmul, lambda a, b: ops.matmul(a, b, None)])
+def test_warming_up_loads_the_kernel_that_only_a_capture_will_run(monkeypatch, matmul):
     capturing, loads, launches = False, [], []
     for module in (guards, planner):
         monkeypatch.setattr(module, "gpu_settings", lambda a: (capturing, False, "ieee"))
@@ -33,6 +35,6 @@ def test_warming_up_loads_the_kernel_that_only_a_capture_will_run(monkeypatch):
     )
     a, b = torch.ones(8, 32).half(), torch.ones(32, 16).half()
     for capturing in (False, True):  # noqa: B007
-        assert torch.equal(cubek.matmul(a, b), torch.full((8, 16), 32).half())
+        assert torch.equal(matmul(a, b), torch.full((8, 16), 32).half())
     assert launches == [True]
     assert {variant for variant, _ in loads} == {variant for variant, during in loads if not during}
