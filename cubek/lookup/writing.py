@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +13,9 @@ from cubek.core.errors import CubekError, InputError
 from cubek.core.files import replacing
 from cubek.core.result import Result
 from cubek.lookup.table import Table
+
+# A spreadsheet would run a cell that starts so. In some locales it also starts one after a ";".
+_FORMULA_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[ \"]*[=+\-@])|^(?=[\t\r])")
 
 _MODULE = '''"""Tuned blueprints, written by `cubek-tune export`."""
 
@@ -58,7 +62,7 @@ def summarize(result: Result) -> Json:
         "own_host_us": own and own.timing.host_us,
         "vendor_host_us": result.vendor.host_us,
         "captured_strategy": result.winner(captured=True).blueprint.strategy,
-        "tflops": float(f"{result.problem.operations / winner.timing.time_us / 1e6:.4g}"),
+        "tflops": float(f"{result.problem.operations / winner.timing.time_us / 1e6:.4g}") or None,
         "trials": result.trials,
         "no_vendor": result.no_vendor,
         "contended": result.contended,
@@ -67,9 +71,8 @@ def summarize(result: Result) -> Json:
 
 def _cell(value: object) -> object:
     if isinstance(value, list):
-        return shown(value)
-    # A spreadsheet would run text that starts like a formula.
-    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+        value = " ".join(value) if value and isinstance(value[0], str) else shown(value)
+    return _FORMULA_START.sub("'", value) if isinstance(value, str) else value
 
 
 def _as_csv(table: Table) -> str:

@@ -113,7 +113,7 @@ def find_fields(names: Sequence[str], ops: Sequence[str]) -> dict[str, int]:
     positions: dict[str, int] = {}
     foreign = aiter.COLUMNS if aiter.is_aiter(names) else ()
     for position, name in enumerate(names):
-        field = name.lower() if name.lower() in foreign else field_of(name, ops)
+        field = _letters(name) if _letters(name) in foreign else field_of(name, ops)
         if field is None:
             if meant := next(filter(None, (_lookalike(name, op) for op in ops)), None):
                 raise InputError(

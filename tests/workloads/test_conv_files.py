@@ -128,12 +128,13 @@ CELLS = ["", "", "1", "1", "2", "0", "N", "conv", "same", "1x1x2", "Nx1x2", "()"
 def test_any_cells_give_work_or_an_input_error(data):
     names = data.draw(st.permutations(COLUMNS.split()))[2:]
     cells = [data.draw(st.sampled_from(CELLS)) for _ in names]
+    reading = Reading()
     try:
-        works = read_csv_sweep(f"{','.join(names)}\n{','.join(cells)}", Reading())
+        works = read_csv_sweep(f"{','.join(names)}\n{','.join(cells)}", reading)
     except InputError as error:
         assert "\n" not in str(error)
     else:
-        assert len(works) == any(cells)
+        assert len(works) + len(reading.skipped) == any(cells)
 
 
 def test_version_1_keeps_its_meaning(read):

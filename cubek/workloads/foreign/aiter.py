@@ -10,13 +10,10 @@ from cubek.core.fields import DTYPE_BYTES, OUTPUT_DTYPES, parse_dtype
 from cubek.workloads.foreign.dtypes import Note, foreign_dtype
 from cubek.workloads.reading import UnsupportedError
 
-COLUMNS = ("bias", "scaleab", "q_dtype_w", "kernelname")  # those that are read, in lower case
-_SIGNS = (
-    *({name} for name in ("cu_num", "kernelid", "solidx", "libtype")),
-    *({name} for name in ("scaleab", "q_dtype_w", "bpreshuffle")),
-    {"splitk", "us"},
-    {"bias", "outdtype"},
-)
+COLUMNS = ("bias", "scaleab", "qdtypew", "kernelname")  # those that are read, by their letters
+_OWN_NAMES = {"cunum", "solidx", "scaleab", "qdtypew", "bpreshuffle"}
+# Anyone may have such columns, but hardly in AITER's spelling.
+_OWN_SPELLINGS = ({"kernelid"}, {"libtype"}, {"splitk", "us"}, {"bias", "outdtype"})
 _SWITCH = {
     **dict.fromkeys(("true", "1", "1.0", "yes"), True),
     **dict.fromkeys(("false", "0", "0.0", "no", "none"), False),
@@ -25,7 +22,8 @@ _SWITCH = {
 
 def is_aiter(names: Sequence[str]) -> bool:
     lowered = {name.lower() for name in names}
-    return any(sign <= lowered for sign in _SIGNS)
+    letters = {re.sub(r"[\W_]", "", name) for name in lowered}
+    return bool(letters & _OWN_NAMES) or any(sign <= lowered for sign in _OWN_SPELLINGS)
 
 
 def is_named_as_aiter(file_name: str) -> bool:
@@ -35,7 +33,7 @@ def is_named_as_aiter(file_name: str) -> bool:
 def restate(fields: dict[str, Any], defaults: Mapping[str, Any], note: Note) -> None:
     """Replace `COLUMNS` in a row's `fields` with ours, and add what AITER takes for granted."""
     kernel = fields.pop("kernelname", "").lower()
-    weight_dtype = fields.pop("q_dtype_w", None)
+    weight_dtype = fields.pop("qdtypew", None)
     if stated := weight_dtype or fields.get("dtype"):
         fields["dtype"] = foreign_dtype(stated, note)
     else:

@@ -9,25 +9,28 @@ from cubek.workloads.foreign.records import Record, read_records
 from cubek.workloads.reading import Reading
 from cubek.workloads.work import Work
 
+_FLAGS = r"[ \t]+[-$]\S"
 _CALL = re.compile(
-    r"""MIOpenDriver(?:\.exe)?["'}]*[ \t]+(?P<verb>\w+)(?=[ \t]+-|[ \t]*$)"""
-    r"""|(?P<bench>(?:hipblaslt|rocblas)-bench)(?:\.exe)?["']?(?=[ \t]+-)"""
+    # With no flags, only a path in front tells a command from a sentence.
+    r"""(?P<path>/)?MIOpenDriver(?:\.exe)?["'}]*[ \t]+(?P<verb>[\w${}]+)"""
+    rf"""(?={_FLAGS}|(?(path)$|(?!)))"""
+    rf"""|(?P<bench>(?:hipblaslt|rocblas)-bench)(?:\.exe)?["']?(?={_FLAGS})"""
     r"""|(?P<profile>\{) *["']?(?:rocblas_)?function["']?: *["']?(?:matmul|rocblas_)"""
 )
 _BARE_VERB = re.compile(r"[ \t]*(?:\$\S+[ \t]+)?(?P<verb>conv(?:fp\d+|bfp\d+|int8)?)(?=[ \t]+-\S)")
-_RESULT_HEADER = re.compile(r"[ \t]*(?:\[(\d+)\]:)?((?:function,)?transA,transB,.*\blda,.*)")
+_RESULT_HEADER = re.compile(r"[ \t]*(?:\[(\d+)\]:)?((?:function,)?transA,transB,.*\ba_type,.*)")
 _SIGNS = ("MIOpenDriver", "-bench", "function", "transA,transB,", "conv")
 _COUNT = re.compile(r"[ \t]*([0-9]{1,9})[ \t](?:MIOpen[(:].*|\S*)")  # as `uniq -c` writes it
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def first_call(text: str) -> int | None:
-    """The number of the first line that is a call or a benchmark's result, if there is one."""
+    """The number of the first line that is a call or a result's header, if there is one."""
     if not any(sign in text for sign in _SIGNS):
         return None
     lines = _lines(text)
-    found = (next(records, None) for records in (_calls(lines), _results(lines)))
-    return min((record.line for record in found if record), default=None)
+    call, result = next(_calls(lines), None), next(_results(lines), None)
+    return min(filter(None, (call and call.line, result and result.line - 1)), default=None)
 
 
 def read_log(text: str, reading: Reading) -> list[Work]:
@@ -41,14 +44,14 @@ def read_log(text: str, reading: Reading) -> list[Work]:
 def _lines(text: str) -> list[str]:
     """A line that ends in a backslash takes in the next, and leaves it blank."""
     lines = _COLOUR.sub("", text).replace("\N{NO-BREAK SPACE}", " ").split("\n")
-    start, parts = 0, []
+    parts: list[str] = []
+    start = 0
     for index, line in enumerate(lines):
         line = line.rstrip()
+        lines[index] = ""
         if line.endswith("\\") and index + 1 < len(lines) and (parts or not _is_comment(line)):
             parts.append(line[:-1])
-            lines[index] = ""
         else:
-            lines[index] = ""
             lines[start] = " ".join([*parts, line]) if parts else line
             start, parts = index + 1, []
     return lines

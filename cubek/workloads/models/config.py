@@ -14,7 +14,7 @@ USE_CAPTURE = "record its shapes with `cubek-tune capture`"
 _NAMES = {
     "hidden_size": ("n_embd", "n_embed", "d_model", "dim"),
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
-    "num_attention_heads": ("n_head", "n_heads", "num_heads"),
+    "num_attention_heads": ("n_head", "n_heads", "num_heads", "attention_heads"),
     "num_key_value_heads": ("num_kv_heads", "n_head_kv", "n_kv_heads", "multi_query_group_num"),
     "head_dim": ("kv_channels",),
     "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size", "hidden_dim"),
@@ -29,6 +29,17 @@ _NAMES = {
 }
 _NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
 _INHERITED = ("dtype", "quantization_config", "vocab_size", "architectures")
+# A nested config is saved without the values that equal its class's defaults.
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_OMITTED = {
+    family: dict(zip((*_SIZES, "num_key_value_heads", "vocab_size"), sizes, strict=True))
+    for family, sizes in {
+        "llama": (4096, 11008, 32, 32, None, 32000),
+        "mistral": (4096, 14336, 32, 32, 8, 32000),
+        "gemma2": (2304, 9216, 26, 8, 4, 256000),
+        "gemma3": (2304, 9216, 26, 8, 4, 262208),
+    }.items()
+}
 _MAX_LAYERS = 10_000
 
 
@@ -49,7 +60,8 @@ class Config:
         for nest in _NESTS:
             if inner := config.section(nest).values:
                 missing = (name for name in _INHERITED if cls(inner).get(name) is None)
-                config = cls({**inner, **{name: config.get(name) for name in missing}}, True)
+                outer = {name: config.get(name) for name in missing if config.get(name)}
+                config = cls({**_OMITTED.get(cls(inner).family, {}), **inner, **outer}, True)
         if config.get("model_type") is None and config.get("hidden_size") is None:
             raise InputError(
                 "JSON with no model_type or hidden_size, so not a model's config.json; "

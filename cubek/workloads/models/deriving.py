@@ -3,14 +3,14 @@
 import math
 import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from cubek.core.errors import InputError
-from cubek.core.fields import DTYPE_BYTES, parse_dtype, parse_extent
+from cubek.core.fields import parse_dtype, parse_extent
 from cubek.workloads.limits import check_problem_count
 from cubek.workloads.models.config import USE_CAPTURE, Config
-from cubek.workloads.models.families import FAMILIES, LLAMA, Family
+from cubek.workloads.models.families import FAMILIES, Family
 from cubek.workloads.models.projections import Projection, Transformer
 from cubek.workloads.models.quantization import quantized_fields
 from cubek.workloads.ranges import Span, parse_size
@@ -66,13 +66,17 @@ def _family(config: Config, reading: Reading) -> Family:
     name = reprlib.repr(config.family)
     if config.get("is_encoder_decoder"):
         raise InputError(f"{name} is an encoder-decoder, which is not derived; {USE_CAPTURE}")
-    if config.family not in FAMILIES:
-        config.size("vocab_size")  # or it is no language model
-        reading.note(
-            f"model_type {name} is not a known one, so its layers are taken to be Llama's; "
-            f"to be sure, {USE_CAPTURE}"
-        )
-    return FAMILIES.get(config.family, LLAMA)
+    if config.family in FAMILIES:
+        return FAMILIES[config.family]
+    config.size("vocab_size")  # or it is no language model
+    if any(key.startswith(("mamba_", "ssm_")) for key in config.values):
+        raise InputError(f"{name} has state-space layers, which are not derived; {USE_CAPTURE}")
+    like = "bert" if "type_vocab_size" in config.values else "llama"
+    reading.note(
+        f"model_type {name} is not a known one, so its layers are taken to be those of {like}; "
+        f"to be sure, {USE_CAPTURE}"
+    )
+    return FAMILIES[like]
 
 
 def _arithmetic(config: Config, reading: Reading) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -94,13 +98,13 @@ def _arithmetic(config: Config, reading: Reading) -> tuple[dict[str, Any], dict[
     if asked is None:
         narrow = quantized_fields(config, dtype, reading.note)
     else:
-        narrow = {"dtype": asked, "scaling": "tensor"} if DTYPE_BYTES[asked] == 1 else {}
+        narrow = {} if asked in _FLOATS else {"dtype": asked, "scaling": "tensor"}
     if narrow:
         narrow |= {"out_dtype": dtype} | _only(options, "scaling", "out_dtype")
     return plain, plain | narrow
 
 
-def _only(options: Any, *names: str) -> dict[str, Any]:
+def _only(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
     return {name: options[name] for name in names if name in options}
 
 

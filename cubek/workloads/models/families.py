@@ -19,15 +19,14 @@ class Family:
     shared_experts: int = 0
 
 
-LLAMA = Family()
 _PLAIN = Family(gated=False, qkv_bias=True, mlp_bias=True)
 _PLAIN_FUSED = replace(_PLAIN, only_fused=True)
 
 _MEMBERS = {
-    LLAMA: "llama mistral ministral ministral3 mixtral phi3 phimoe olmo olmo2 olmo3 olmoe granite "
-    "granitemoe granitemoeshared cohere cohere2 smollm3 exaone4 internlm2 baichuan qwen3_moe "
-    "qwen3_vl_moe deepseek deepseek_v2 deepseek_v3 kimi_k2 minicpm3 ernie4_5 ernie4_5_moe "
-    "minimax_m2",
+    Family(): "llama mistral ministral ministral3 mixtral phi3 phimoe olmo olmo2 olmo3 olmoe "
+    "granite granitemoe granitemoeshared cohere cohere2 smollm3 exaone4 internlm2 baichuan "
+    "qwen3_moe qwen3_vl_moe deepseek deepseek_v2 deepseek_v3 kimi_k2 minicpm3 ernie4_5 "
+    "ernie4_5_moe minimax_m2",
     Family(head_dim=128): "qwen3 qwen3_vl",
     Family(head_dim=256): "gemma gemma2 gemma3",
     Family(o_bias=False): "stablelm glm4_moe",

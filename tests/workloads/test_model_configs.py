@@ -1,0 +1,166 @@
+import json
+
+import pytest
+
+from cubek.core.errors import InputError
+from cubek.workloads.models.deriving import parse_tokens
+from cubek.workloads.ranges import Span
+from cubek.workloads.sources import read_source
+
+SMALL = {
+    "model_type": "llama",
+    "torch_dtype": "bfloat16",
+    "hidden_size": 64,
+    "intermediate_size": 176,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "vocab_size": 1001,
+}
+W8A8 = {
+    "weights": {"num_bits": 8, "type": "int", "strategy": "channel"},
+    "input_activations": {"num_bits": 8},
+}
+
+
+@pytest.fixture
+def derive(read_any):
+    """Gives each label's problem and calls, as text, with the remarks under "notes"."""
+
+    def derive(config, tokens=(5,), **options):
+        works, reading = read_any(json.dumps(config, indent=2), tokens, **options)
+        shown = {label: f"{w.problem} *{w.calls}" for w in works for label in w.labels}
+        return shown | {"notes": "\n".join(reading.remarks())}
+
+    return derive
+
+
+def test_llama_3s_sizes_give_its_suite(read_any):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
+    suite = {work.problem: work.calls for work in read_source("llama3-8b")}
+    tokens = sorted({problem.m for problem in suite})
+    works, reading = read_any(json.dumps(SMALL | sizes | {"head_dim": None}), tokens)
+    assert ({work.problem: work.calls for work in works}, reading.remarks()) == (suite, [])
+
+
+def test_more_ranks_than_kv_heads(derive):
+    assert derive(SMALL | {"attention_bias": True}, tp=4) == {
+        "q_proj": "5x24x64 bf16 b=col bias *3",
+        **dict.fromkeys(("k_proj", "v_proj"), "5x12x64 bf16 b=col bias *6"),
+        "qkv_proj": "5x48x64 bf16 b=col bias *3",
+        "o_proj": "5x64x24 bf16 b=col *3",
+        **dict.fromkeys(("gate_proj", "up_proj"), "5x44x64 bf16 b=col *6"),
+        "gate_up_proj": "5x88x64 bf16 b=col *3",
+        "down_proj": "5x64x44 bf16 b=col *3",
+        "lm_head": "5x256x64 bf16 b=col *1",
+        "notes": "",
+    }
+
+
+def test_gpt2_has_row_major_layers_with_biases(derive):
+    sizes = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_inner": None, "vocab_size": 99}
+    assert derive({"model_type": "gpt2", **sizes}) == {
+        "qkv_proj": "5x96x32 fp32 bias *2",
+        "o_proj": "5x32x32 fp32 bias *2",
+        "up_proj": "5x128x32 fp32 bias *2",
+        "down_proj": "5x32x128 fp32 bias *2",
+        "lm_head": "5x99x32 fp32 b=col *1",
+        "notes": "the config states no dtype, so fp32 is assumed; --dtype gives another",
+    }
+
+
+def test_distilbert_has_names_of_its_own(derive):
+    sizes = {"dim": 32, "hidden_dim": 80, "n_layers": 2, "n_heads": 4, "vocab_size": 99}
+    found = derive({"model_type": "distilbert", **sizes}, dtype="half")
+    assert found["q_proj"] == found["head_transform"] == "5x32x32 fp16 b=col bias *9"
+    assert (found["up_proj"], found["notes"]) == ("5x80x32 fp16 b=col bias *2", "")
+    assert "gate_proj" not in found
+
+
+def test_experts_and_latent_attention(derive):
+    config = SMALL | {"model_type": "deepseek_v3", "first_k_dense_replace": 1}
+    config |= {"n_routed_experts": 16, "num_experts_per_tok": 2, "n_shared_experts": 2}
+    config |= {"moe_intermediate_size": 20, "q_lora_rank": 28, "kv_lora_rank": 14}
+    config |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 9}
+    found = derive(config, tokens=[64], tp=2)
+    assert found["expert.down_proj"] == "8x64x10 bf16 b=col *32"
+    assert found["shared_expert.down_proj"] == "64x64x20 bf16 b=col *2"
+    assert found["down_proj"] == "64x64x88 bf16 b=col *1"
+    assert found["router"] == "64x16x64 bf16 b=col *2"
+    assert found["qkv_a_proj"] == "64x46x64 bf16 b=col *3"
+    assert found["q_b_proj"] == "64x40x28 bf16 b=col *3"
+    assert found["kv_b_proj"] == "64x60x14 bf16 b=col *3"
+    assert found["o_proj"] == "64x64x36 bf16 b=col *3"
+    assert derive(config, tokens=[1])["expert.down_proj"] == "1x64x20 bf16 b=col *4"
+
+
+def test_a_nested_config_takes_the_outer_dtype_and_its_own_defaults(derive):
+    inner = {"model_type": "gemma3_text", "hidden_size": 48, "num_hidden_layers": 2}
+    found = derive({"model_type": "gemma3", "dtype": "float16", "text_config": inner})
+    assert found["qkv_proj"] == "5x4096x48 fp16 b=col *2"
+    assert "only the language model" in found["notes"]
+
+
+@pytest.mark.parametrize(
+    ("more", "o_proj", "noted"),
+    [
+        ({"quant_method": "fp8"}, "fp8 out=bf16 b=col scaling=tensor", ""),
+        (
+            {"quant_method": "fp8", "weight_block_size": [128, 128]},
+            "fp8 out=bf16 b=col scaling=row",
+            "block scales",
+        ),
+        ({"config_groups": {"group_0": W8A8}}, "int8 out=bf16 b=col scaling=row", ""),
+        ({"quant_method": "awq", "bits": 4}, "bf16 b=col", "quantized by 'awq'"),
+    ],
+)
+def test_quantization_leaves_the_head_alone(derive, more, o_proj, noted):
+    found = derive(SMALL | {"quantization_config": more})
+    assert (found["o_proj"], found["lm_head"]) == (
+        f"5x64x96 {o_proj} *3",
+        "5x1001x64 bf16 b=col *1",
+    )
+    assert noted in found["notes"] if noted else not found["notes"]
+
+
+@pytest.mark.parametrize(
+    ("more", "o_proj", "noted"),
+    [
+        ({"model_type": "novel"}, "*3", "'novel' is not a known one"),
+        ({"layer_types": ["linear_attention", "full_attention", "mamba"]}, "*1", "of 2 layers"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "*3", "no head is listed"),
+    ],
+)
+def test_what_is_assumed_or_left_out_is_said(derive, more, o_proj, noted):
+    found = derive(SMALL | more)
+    assert found["o_proj"].endswith(o_proj)
+    assert noted in found["notes"]
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "message"),
+    [
+        (SMALL, 3, "--tp 3 does not divide num_attention_heads = 8"),
+        (SMALL | {"num_attention_heads": 6}, 3, "does not divide num_key_value_heads = 2"),
+        (SMALL | {"intermediate_size": 7}, 2, "does not divide the MLP's intermediate size = 7"),
+        (SMALL | {"intermediate_size": [8, 8, 16]}, 1, "intermediate_size varies by layer"),
+        (SMALL | {"hidden_size": "wide"}, 1, "hidden_size is 'wide'"),
+        (SMALL | {"num_hidden_layers": 10**9}, 1, "too large"),
+        (SMALL | {"torch_dtype": "float64"}, 1, "'float64'.*--dtype"),
+        (SMALL | {"is_encoder_decoder": True}, 1, "encoder-decoder.*capture"),
+        ({"model_type": "resnet"}, 1, "no vocab_size.*'resnet'.*capture"),
+        ({"entries": []}, 1, "not a model's config.json"),
+    ],
+)
+def test_what_cannot_be_derived(derive, config, tp, message):
+    with pytest.raises(InputError, match=message):
+        derive(config, tp=tp)
+
+
+def test_token_counts():
+    assert parse_tokens(["1,16", "64..512", "16"]) == [1, 16, Span(64, 512)]
+    for text in ("8,192", "1..8,192", "0", "many"):
+        with pytest.raises(InputError, match="--tokens"):
+            parse_tokens([text])
