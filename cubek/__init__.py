@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from cubek.lookup.reading import load
     from cubek.lookup.table import Hit, Table
     from cubek.runtime.api import conv1d, conv2d, conv3d, linear, matmul, scaled_matmul
+    from cubek.runtime.capturing.captures import Capture, capture
     from cubek.runtime.insight import Explanation, Stats, explain, stats
     from cubek.runtime.optimizing import optimize, restore
     from cubek.runtime.serving import use
 
 __all__ = [
     "Blueprint",
+    "Capture",
     "ConvProblem",
     "CubekError",
     "CubekWarning",
@@ -30,6 +32,7 @@ __all__ = [
     "Refusal",
     "Stats",
     "Table",
+    "capture",
     "conv1d",
     "conv2d",
     "conv3d",
@@ -46,6 +49,7 @@ __all__ = [
 
 _HOMES = {
     "Blueprint": "core.blueprint",
+    "Capture": "runtime.capturing.captures",
     "ConvProblem": "core.conv",
     "CubekError": "core.errors",
     "CubekWarning": "core.errors",
@@ -56,6 +60,7 @@ _HOMES = {
     "Refusal": "core.errors",
     "Stats": "runtime.insight",
     "Table": "lookup.table",
+    "capture": "runtime.capturing.captures",
     "conv1d": "runtime.api",
     "conv2d": "runtime.api",
     "conv3d": "runtime.api",

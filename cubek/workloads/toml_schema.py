@@ -87,11 +87,12 @@ class _ConvDefaults(_Defaults):
 class SweepFile(_MatmulDefaults, _ConvDefaults):
     version: _Number = VERSION
     description: str = ""
+    captured_us: _Number = 0
     matmul: _Entries = []
     conv: _Entries = []
 
     def given_defaults(self) -> dict[str, Any]:
-        return self._given("version", "description", *ENTRY_KINDS)
+        return self._given("version", "description", "captured_us", *ENTRY_KINDS)
 
 
 class Entry(_Defaults):

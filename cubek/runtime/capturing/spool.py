@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from time import monotonic_ns
-from typing import Any
+from typing import Any, NamedTuple
 
 _PAGE_BYTES = 1 << 16
 _WORD_BYTES = 8
@@ -72,8 +72,12 @@ def _records(data: bytes) -> Iterator[tuple[str, int]]:
         yield data[at - length : at].decode(), calls
 
 
-def read(folder: Path) -> tuple[list[tuple[Any, int]], float]:
-    """Each JSON value with its calls; and the seconds from first call to last, over processes."""
+class Counts(NamedTuple):
+    calls: list[tuple[Any, int]]  # each JSON value that was counted
+    time_us: int  # from the first call to the last, summed over processes
+
+
+def read(folder: Path) -> Counts:
     calls: Counter[str] = Counter()
     span_ns = 0
     for path in folder.glob("*.calls"):
@@ -83,6 +87,5 @@ def read(folder: Path) -> tuple[list[tuple[Any, int]], float]:
             span_ns += max(0, last_ns - first_ns) if first_ns else 0
             for text, count in _records(data):
                 calls[text] += count
-    return [
-        (json.loads(text), count) for text, count in sorted(calls.items()) if count
-    ], span_ns / 1e9
+    counted = [(json.loads(text), count) for text, count in sorted(calls.items()) if count]
+    return Counts(counted, span_ns // 1000)

@@ -1,0 +1,128 @@
+"""`cubek-tune capture`."""
+
+import os
+import resource
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cubek.cli import app, display
+from cubek.cli.execute import Command, cannot_run
+from cubek.core.errors import InputError
+from cubek.runtime.capturing.captures import Capture, capture_children
+from cubek.workloads.writing import check_sweep_path
+
+_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_RELAYED = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def capture_command(
+    command: Command,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The sweep file, as .toml.")
+    ],
+) -> None:
+    """Run a program, and write the products and convolutions that it ran as a sweep file."""
+    _check_output(output)
+    with _relaying() as relay:
+        with capture_children() as (seen, variables):
+            status = relay.run(command, os.environ | variables)
+        written = _write(seen, output)
+    if status < 0:
+        del seen  # its folder goes with it, and there will be no exit hooks
+        _die_of(-status)
+    raise typer.Exit(status or (0 if written else app.FAILED))
+
+
+def _check_output(path: Path) -> None:
+    """Refuse now what could not be written once the program has run."""
+    check_sweep_path(path)
+    try:
+        folder = path.resolve().parent
+        usable = folder.is_dir() and os.access(folder, os.W_OK)
+        usable = usable and (path.is_file() or not path.exists())
+    except (OSError, RuntimeError):  # the second is a loop of links
+        usable = False
+    if not usable:
+        raise InputError(f"cannot write {path}; name a file in a folder that you may write to")
+
+
+class _Relay:
+    """Signals meant for the program reach it, and leave this process to write the file."""
+
+    def __init__(self) -> None:
+        self._child: subprocess.Popen[bytes] | None = None
+        self._early: list[int] = []
+
+    def __call__(self, number: int, frame: object) -> None:
+        if self._child is None:
+            self._early.append(number)
+        elif not (number in _FROM_THE_KEYBOARD and _is_in_the_foreground()):
+            self._child.send_signal(number)
+
+    def run(self, command: list[str], variables: dict[str, str]) -> int:
+        try:
+            self._child = subprocess.Popen(command, env=variables, close_fds=False)
+        except (OSError, ValueError) as error:
+            raise cannot_run(command, error) from None
+        for number in self._early:
+            self._child.send_signal(number)
+        return self._child.wait()
+
+
+@contextmanager
+def _relaying() -> Iterator[_Relay]:
+    relay = _Relay()
+    # One that is ignored, as under nohup, stays so for the program too.
+    heeded = (each for each in _RELAYED if signal.getsignal(each) != signal.SIG_IGN)
+    before = {each: signal.signal(each, relay) for each in heeded}
+    try:
+        yield relay
+    finally:
+        for each, handler in before.items():
+            signal.signal(each, handler)
+
+
+def _is_in_the_foreground() -> bool:
+    """Then the terminal has sent the key's signal to the program as well."""
+    with suppress(OSError), Path(os.ctermid()).open("rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def _write(seen: Capture, path: Path) -> bool:
+    """False if there were calls, and they are not in `path`."""
+    calls, written = seen.calls, True
+    notes = [f"left out {count:,} calls: {why}" for why, count in seen.skipped.items()]
+    if calls:
+        try:
+            seen.write(path)
+        except InputError as error:
+            notes.append(str(error))
+            path, written = Path(tempfile.mkdtemp(prefix="cubek-")) / path.name, False
+            seen.write(path)
+        notes.append(f"wrote {len(calls):,} problems and {sum(calls.values()):,} calls to {path}")
+    else:
+        notes.append(
+            f"saw no product or convolution, so {path} was not written; capture needs a Python "
+            "that has cubek and heeds PYTHONPATH"
+        )
+    with suppress(OSError):  # the terminal may have hung up
+        for note in notes:
+            display.say(f"capture: {note}")
+    return written
+
+
+def _die_of(number: int) -> None:
+    """End as the program did, so that a shell or a scheduler sees the same."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the program's
+    if number != signal.SIGKILL:
+        signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    raise typer.Exit(128 + number)  # a container's first process is immune
