@@ -53,10 +53,10 @@ def read_file(path: Path, reading: Reading) -> list[Work]:
 
 def _is_log(data: bytes) -> bool:
     """A table may quote commands too, but its header comes first."""
-    text = _log_text(data)
-    line = first_call(text)
-    above = text[:_HEAD_BYTES].split("\n")[: (line or 1) - 1]
-    return line is not None and not has_header("\n".join(above))
+    head = _log_text(data[:_HEAD_BYTES])
+    if line := first_call(head):
+        return not has_header("\n".join(head.split("\n")[: line - 1]))
+    return not has_header(head) and first_call(_log_text(data)) is not None
 
 
 def _check_size(data: bytes, max_mib: int, remedy: str) -> None:

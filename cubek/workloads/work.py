@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from cubek.core.conv import ConvProblem
 from cubek.core.errors import InputError
 from cubek.core.problem import Problem
 from cubek.workloads.ranges import ShapeRange
@@ -70,7 +71,7 @@ def with_tf32(works: Iterable[Work]) -> list[Work]:
     both = []
     for work in works:
         both.append(work)
-        if work.open_precision:
+        if work.open_precision and isinstance(work.problem, ConvProblem):
             both.append(Work(replace(work.problem, precision="tf32"), work.calls, work.labels))
     return merge(both)
 

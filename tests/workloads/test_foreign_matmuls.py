@@ -59,6 +59,7 @@ def test_a_column_major_call_is_read_as_torchs(read_any, line, shown):
         "\ufeff" + (TUNABLE.replace(",", ";") + ";Default;0,1\r\n;;;\r\n") * 2,
         f"step 1: m, n\r50%\r100%\n[rank0]: {BENCH}\n# {BENCH}\n{BENCH}\n".encode() + b"\xff\0",
         f"      2 {BENCH}\n",
+        pytest.param("warming up\n" * 7000 + f"{BENCH}\n" * 2, id="far down"),
         f"{BENCH} {BENCH}",
         (BENCH.replace(" -k", " \\\r\n  -k") + "\r\n") * 2,
         f"{BENCH}\n[0]:{RESULT}" * 2,

@@ -1,26 +1,28 @@
 """Finding the calls of AMD's libraries in a log or a script, among whatever else it holds."""
 
-import itertools
+import functools
 import re
 from collections.abc import Iterator
 
 from cubek.workloads.foreign import hipblaslt, miopen
-from cubek.workloads.foreign.records import Record, read_records
+from cubek.workloads.foreign.records import Parser, Record, read_records
 from cubek.workloads.reading import Reading
 from cubek.workloads.work import Work
 
 _FLAGS = r"[ \t]+[-$]\S"
 _CALL = re.compile(
+    r"(?=[/Mhr{])(?:"  # passes quickly over what can start no call
     # With no flags, only a path in front tells a command from a sentence.
     r"""(?P<path>/)?MIOpenDriver(?:\.exe)?["'}]*[ \t]+(?P<verb>[\w${}]+)"""
     rf"""(?={_FLAGS}|(?(path)$|(?!)))"""
     rf"""|(?P<bench>(?:hipblaslt|rocblas)-bench)(?:\.exe)?["']?(?={_FLAGS})"""
-    r"""|(?P<profile>\{) *["']?(?:rocblas_)?function["']?: *["']?(?:matmul|rocblas_)"""
+    r"""|(?P<profile>\{) *["']?(?:rocblas_)?function["']?: *["']?(?:matmul|rocblas_))"""
 )
 _BARE_VERB = re.compile(r"[ \t]*(?:\$\S+[ \t]+)?(?P<verb>conv(?:fp\d+|bfp\d+|int8)?)(?=[ \t]+-\S)")
 _RESULT_HEADER = re.compile(r"[ \t]*(?:\[(\d+)\]:)?((?:function,)?transA,transB,.*\ba_type,.*)")
 _SIGNS = ("MIOpenDriver", "-bench", "function", "transA,transB,", "conv")
 _COUNT = re.compile(r"[ \t]*([0-9]{1,9})[ \t](?:MIOpen[(:].*|\S*)")  # as `uniq -c` writes it
+_REMEMBERED_LINES = 2**14  # a long log is a few lines, repeated
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -34,11 +36,16 @@ def first_call(text: str) -> int | None:
 
 
 def read_log(text: str, reading: Reading) -> list[Work]:
-    lines = _lines(text)
-    # A benchmark's result repeats the command that was echoed above it.
-    has_commands = any(record.parse is hipblaslt.parse_command for record in _calls(lines))
-    results = () if has_commands else _results(lines)
-    return read_records(itertools.chain(_calls(lines), results), reading)
+    return read_records(_records(_lines(text)), reading)
+
+
+def _records(lines: list[str]) -> Iterator[Record]:
+    has_commands = False
+    for record in _calls(lines):
+        has_commands |= record.parse is hipblaslt.parse_command
+        yield record
+    if not has_commands:  # or each result would repeat the command that was echoed above it
+        yield from _results(lines)
 
 
 def _lines(text: str) -> list[str]:
@@ -62,27 +69,35 @@ def _is_comment(line: str) -> bool:
 
 
 def _calls(lines: list[str]) -> Iterator[Record]:
+    calls_in = functools.lru_cache(_REMEMBERED_LINES)(_calls_in)
     for number, line in enumerate(lines, start=1):
-        if not any(sign in line for sign in _SIGNS) or _is_comment(line):
-            continue
-        found = list(_CALL.finditer(line))
-        if not found and (bare := _BARE_VERB.match(line)):
-            found = [bare]
-        # Processes that share a log can leave several calls on one line.
-        for index, call in enumerate(found):
-            assert call.lastgroup is not None
-            end = found[index + 1].start() if index + 1 < len(found) else len(line)
-            before = line[found[index - 1].end() if index else 0 : call.start()]
-            count = None if index else _COUNT.fullmatch(before)
-            calls = int(count[1]) if count else 1
-            if call.lastgroup == "verb":
-                parse = miopen.parse_logged_command if "[LogCmd" in before else miopen.parse_command
-                calls = 0 if "[LogCmdFind" in before else calls  # a search, before the real call
-            elif call.lastgroup == "bench":
-                parse = hipblaslt.parse_command
-            else:
-                parse = hipblaslt.parse_profile
-            yield Record(number, parse, line[call.start(call.lastgroup) : end], calls)
+        for call in calls_in(line):
+            yield Record(number, *call)
+
+
+def _calls_in(line: str) -> list[tuple[Parser, str, int]]:
+    """Processes that share a log can leave several calls on one line."""
+    if not any(sign in line for sign in _SIGNS) or _is_comment(line):
+        return []
+    found = list(_CALL.finditer(line))
+    if not found and (bare := _BARE_VERB.match(line)):
+        found = [bare]
+    calls: list[tuple[Parser, str, int]] = []
+    for index, call in enumerate(found):
+        assert call.lastgroup is not None
+        end = found[index + 1].start() if index + 1 < len(found) else len(line)
+        before = line[found[index - 1].end() if index else 0 : call.start()]
+        counted = None if index else _COUNT.fullmatch(before)
+        count = int(counted[1]) if counted else 1
+        if call.lastgroup == "verb":
+            parse = miopen.parse_logged_command if "[LogCmd" in before else miopen.parse_command
+            count = 0 if "[LogCmdFind" in before else count  # a search, before the real call
+        elif call.lastgroup == "bench":
+            parse = hipblaslt.parse_command
+        else:
+            parse = hipblaslt.parse_profile
+        calls.append((parse, line[call.start(call.lastgroup) : end], count))
+    return calls
 
 
 def _results(lines: list[str]) -> Iterator[Record]:
