@@ -21,6 +21,7 @@ from cubek.cli.problem_options import (
     typed_works,
 )
 from cubek.cli.progress import SweepProgress
+from cubek.cli.savings import Saving, captured_us, savings
 from cubek.core.errors import InputError
 from cubek.core.fields import parse_extent
 from cubek.core.hardware import Hardware, Origin
@@ -245,7 +246,9 @@ def sweep_command(
         report = sweep(problems, executors, store, options, progress, calls, _ranges(works))
         if not report.interrupted:
             progress.complete()
-    _show(report, as_json)
+    program_us = None if matmul or conv else captured_us(sources or ())
+    saved = savings((outcome.result for outcome in report.outcomes), works, program_us)
+    _show(report, saved, as_json)
     if report.interrupted:
         display.say("interrupted: what was measured is stored, and the same command resumes")
         raise typer.Exit(app.INTERRUPTED)
@@ -253,14 +256,19 @@ def sweep_command(
         raise typer.Exit(app.BAD_INPUT if report.out_of_memory else app.FAILED)
 
 
-def _show(report: Report, as_json: bool) -> None:
+def _show(report: Report, saved: list[Saving], as_json: bool) -> None:
     if as_json:
         results = [
             display.result_document(outcome.result) | {"new_trials": outcome.new_trials}
             for outcome in report.outcomes
         ]
         display.print_json(
-            {"results": results, "errors": report.errors, "interrupted": report.interrupted}
+            {
+                "results": results,
+                "savings": [saving.to_json() for saving in saved],
+                "errors": report.errors,
+                "interrupted": report.interrupted,
+            }
         )
     else:
         for device, outcomes in groupby(report.outcomes, lambda outcome: outcome.result.device):
@@ -268,5 +276,8 @@ def _show(report: Report, as_json: bool) -> None:
             display.print_table((*display.RESULT_HEADERS, ">new"), rows, title=device)
     for caveat in display.caveats([outcome.result for outcome in report.outcomes]):
         display.note(caveat)
+    for saving in saved:
+        if saving.is_of_a_program:
+            display.say(str(saving))
     for error in report.errors:
         display.say(f"error: {error}")
