@@ -96,10 +96,14 @@ def _is_in_the_foreground() -> bool:
     return False
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
 def _write(seen: Capture, path: Path) -> bool:
     """False if there were calls, and they are not in `path`."""
     calls, written = seen.calls, True
-    notes = [f"left out {count:,} calls: {why}" for why, count in seen.skipped.items()]
+    notes = [f"left out {_counted(count, 'call')}: {why}" for why, count in seen.skipped.items()]
     if calls:
         try:
             seen.write(path)
@@ -107,7 +111,8 @@ def _write(seen: Capture, path: Path) -> bool:
             notes.append(str(error))
             path, written = Path(tempfile.mkdtemp(prefix="cubek-")) / path.name, False
             seen.write(path)
-        notes.append(f"wrote {len(calls):,} problems and {sum(calls.values()):,} calls to {path}")
+        problems, total = _counted(len(calls), "problem"), _counted(sum(calls.values()), "call")
+        notes.append(f"wrote {problems} and {total} to {path}")
     else:
         notes.append(
             f"saw no product or convolution, so {path} was not written; capture needs a Python "
