@@ -1,7 +1,9 @@
 """The `cubek-tune` command."""
 
 from cubek.cli import app
+from cubek.cli.capture import capture_command
 from cubek.cli.diff import diff_command
+from cubek.cli.execute import TAKES_A_COMMAND, exec_command
 from cubek.cli.export import export_command
 from cubek.cli.merge import merge_command
 from cubek.cli.planning import candidates_command, devices_command
@@ -11,6 +13,8 @@ from cubek.cli.verify import verify_command
 
 cli = app.new_app("Find the fastest kernel for each matmul and convolution, and keep the winners.")
 cli.command("sweep")(sweep_command)
+cli.command("capture", context_settings=TAKES_A_COMMAND)(capture_command)
+cli.command("exec", context_settings=TAKES_A_COMMAND)(exec_command)
 cli.command("export")(export_command)
 cli.command("show")(show_command)
 cli.command("verify")(verify_command)
