@@ -37,6 +37,8 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and cores are large
     faulthandler.enable(all_threads=False)
     connection = Connection(int(sys.argv[1]))
+    for preloaded in sys.argv[2:]:
+        import_module(preloaded)
     module, name, arguments = connection.recv()
     outcome, hosted = _answer(getattr(import_module(module), name), arguments)
     connection.send((outcome, None if outcome == "returned" else hosted))

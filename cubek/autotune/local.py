@@ -20,6 +20,7 @@ from cubek.kernels.device import Device
 from cubek.kernels.launch import Built
 
 RUN_TIMEOUT_S = 30.0
+BENCH = "cubek.autotune.bench"
 
 _VENDOR_ALLOWANCE = 30  # a trial may take this many times what trying the vendor took
 _RACE_ALLOWANCE = 5  # trials' deadlines, for each rival
@@ -40,7 +41,7 @@ class LocalExecutor:
         self._builds = builds
         self._run_timeout_s = run_timeout_s
         self._tell = tell
-        self._worker = Worker("cubek.autotune.bench", "Bench", device)
+        self._worker = Worker(BENCH, "Bench", device)
         self._loaded: Problem | None = None
         self._deadline_s = run_timeout_s
         self._stop = threading.Event()

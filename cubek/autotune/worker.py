@@ -6,7 +6,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from typing import Any
 
@@ -15,6 +16,7 @@ from cubek.core.errors import CubekError
 
 START_TIMEOUT_S = 300  # importing torch from a network disk can take minutes
 
+_HOST = "cubek.autotune.host"
 _LONGEST_TIMEOUT_S = 1e6  # what poll() can be asked to wait for
 
 # It waits on a pipe that only the parent holds, so even `kill -9` of the parent wakes it, and
@@ -35,7 +37,7 @@ class WorkerTimeoutError(WorkerError):
 
 
 class _Process:
-    def __init__(self) -> None:
+    def __init__(self, *preloaded: str) -> None:
         self.connection, theirs = Pipe()
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `reap`)
         # numpy is imported by torch but never used for arithmetic; its pool would only spin.
@@ -43,7 +45,7 @@ class _Process:
         environment["PYTHONPATH"] = os.pathsep.join(path or os.curdir for path in sys.path)
         with theirs:
             self.child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "cubek.autotune.host", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", _HOST, str(theirs.fileno()), *preloaded],
                 stdin=subprocess.DEVNULL,
                 stdout=self.log,
                 stderr=self.log,
@@ -78,6 +80,22 @@ class _Process:
         self.log.close()
 
 
+_started_early: dict[str, _Process] = {}
+
+
+@contextmanager
+def head_start(module: str) -> Iterator[None]:
+    """Have the first worker for `module` import it, and so torch, while this process does."""
+    if "torch" not in sys.modules:
+        with suppress(OSError):  # starting it when it is needed has the message
+            _started_early[module] = _Process(module)
+    try:
+        yield
+    finally:
+        if unused := _started_early.pop(module, None):
+            unused.reap()
+
+
 class Worker:
     """Hosts `module.name(*arguments)` in a child, started on demand and again after a failure.
 
@@ -104,8 +122,9 @@ class Worker:
                 if self._closed:
                     raise StoppedError
                 if self._process is None:
-                    self._process = _Process()
-                    self._process.connection.send(self._hosted)
+                    self._process = _started_early.pop(self._hosted[0], None) or _Process()
+                    with suppress(OSError):  # it has died already, which the first call reports
+                        self._process.connection.send(self._hosted)
                 return self._process
 
     def call(self, method: str, *arguments: object, timeout_s: float) -> Any:
