@@ -7,7 +7,7 @@ from cubek.core.codec import Json
 from cubek.core.conv import PASSES, ConvProblem
 from cubek.core.hardware import Origin
 from cubek.core.matmul import MatmulProblem
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.kernels import selection
 from cubek.kernels.device import Device
 
@@ -50,14 +50,14 @@ SHARINGS: tuple[Json, ...] = (
     {"schedule": Schedule.PERSISTENT},
     {"schedule": Schedule.STREAM_K},
 )
-Cases = dict[Problem, list[Blueprint]]
+Cases = dict[GemmProblem, list[Blueprint]]
 
 
 def is_real(device: Device) -> bool:
     return device.hardware.origin == Origin.PROBED
 
 
-def first_choice(device: Device, problem: Problem, strategy: str) -> list[Blueprint]:
+def first_choice(device: Device, problem: GemmProblem, strategy: str) -> list[Blueprint]:
     """The strategy's best blueprint that splits nothing, if it admits the problem."""
     offered = (each.blueprint for each in selection.offer(device, problem, strategy).candidates)
     return [each for each in offered if each.split_k == 1 and each.schedule == Schedule.TILED][:1]
@@ -95,7 +95,7 @@ def ragged_convolutions(device: Device) -> list[ConvProblem]:
     ]
 
 
-def swept_problems(device: Device) -> list[Problem]:
+def swept_problems(device: Device) -> list[GemmProblem]:
     if not is_real(device):
         return [*TINY, TINY_CONV]
     return [*LLAMA, *DEEPBENCH, *RESNET, *(replace(RESNET[0], pass_=each) for each in PASSES[1:])]

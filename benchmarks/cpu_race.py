@@ -14,14 +14,14 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 import cubek
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.runtime.sources import read_table
 
 PAUSE_S = 0.25  # each side's idle threads spin for a while, and would slow the next
 WARM_S = 0.02
 SAMPLE_S = 0.06
 
-Raced = TypeVar("Raced", bound=Problem)
+Raced = TypeVar("Raced", bound=GemmProblem)
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Tuned:
     ours: cubek.Table  # the same results, with the vendor barred from winning
     tuning_s: float
 
-    def use_ours(self, problem: Problem) -> None:
+    def use_ours(self, problem: GemmProblem) -> None:
         if self.ours.lookup(problem).blueprint.is_vendor:
             raise SystemExit(f"none of our kernels runs {problem}")
         cubek.use(self.ours)

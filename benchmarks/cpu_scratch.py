@@ -26,7 +26,7 @@ from cubek.cli.display import print_table
 from cubek.core.blueprint import Blueprint
 from cubek.core.conv import FORMATS, ConvProblem
 from cubek.core.matmul import MatmulProblem
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.kernels import selection
 from cubek.kernels.cpu.plans import conv_scratch_bytes
 from cubek.kernels.discovery import find_device
@@ -48,7 +48,7 @@ def growth_bytes(call: Callable[[], object]) -> int:
     return peak_bytes() - before
 
 
-def ready_call(problem: Problem, blueprint: Blueprint) -> Callable[[], object]:
+def ready_call(problem: GemmProblem, blueprint: Blueprint) -> Callable[[], object]:
     launch = selection.prepare(find_device("cpu"), problem, blueprint, Geometry.dense(problem))
     a, b, out = random_operands(problem, "cpu")[0]
     return partial(with_fused(launch, random_fused(problem, "cpu")), a, b, out.zero_())

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import cast
 
 import cubek
 from cubek import MatmulProblem, Table
@@ -82,7 +83,9 @@ def scan(table: Table, problem: MatmulProblem) -> Result:
         return math.log(of.m), math.log(of.n), math.log(of.k)
 
     here = place(problem)
-    return min(table.entries, key=lambda entry: math.dist(place(entry.problem.gemm), here))
+    return min(
+        table.entries, key=lambda entry: math.dist(place(cast(MatmulProblem, entry.problem)), here)
+    )
 
 
 def row(count: int, path: Path) -> list[str]:

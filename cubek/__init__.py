@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from cubek.runtime.capturing.captures import Capture, capture
     from cubek.runtime.insight import Explanation, Stats, explain, stats
     from cubek.runtime.optimizing import optimize, restore
+    from cubek.runtime.own_kernels.decorator import tunable
     from cubek.runtime.serving import use
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "restore",
     "scaled_matmul",
     "stats",
+    "tunable",
     "use",
 ]
 
@@ -72,6 +74,7 @@ _HOMES = {
     "restore": "runtime.optimizing",
     "scaled_matmul": "runtime.api",
     "stats": "runtime.insight",
+    "tunable": "runtime.own_kernels.decorator",
     "use": "runtime.serving",
 }
 

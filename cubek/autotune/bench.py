@@ -3,18 +3,20 @@
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 from cubek.autotune.checking import Checker
 from cubek.autotune.interfaces import CHECK_ONLY, Race
 from cubek.autotune.sampling import is_clear_loser
-from cubek.autotune.timers import TRIAL_ROUNDS, timer_for
+from cubek.autotune.timers import TRIAL_ROUNDS, Timer, timer_for
 from cubek.core.blueprint import Blueprint
+from cubek.core.kernel import KernelProblem
 from cubek.core.problem import Problem
 from cubek.core.result import Finalist
 from cubek.core.trial import State, Trial
 from cubek.kernels import selection
 from cubek.kernels.device import Device
-from cubek.kernels.launch import Geometry, Launch
+from cubek.kernels.launch import Geometry
 from cubek.kernels.vendor.launcher import race_settings, vendor_for
 
 _ATTEMPTS = 3  # at timing while another process uses the device
@@ -23,16 +25,33 @@ _ATTEMPTS = 3  # at timing while another process uses the device
 class ProblemBench:
     def __init__(self, device: Device, problem: Problem) -> None:
         self._device, self._problem = device, problem
-        self._checker = Checker(problem, device.torch_device)
-        self._timer = timer_for(device, problem)
-        self._vendor_launch = vendor_for(problem)
-        start = time.perf_counter()
-        self._vendor_error = self._checker.measure_error(self._vendor_launch).error
+        self._checker: Any
+        self._timer: Timer
+        self._vendor_launch: Any
+        if isinstance(problem, KernelProblem):
+            from cubek.autotune.kernel_checking import KernelChecker
+            from cubek.autotune.kernel_timing import KernelTimer, provide_scratch
+            from cubek.kernels.user.replaying import Replay
+
+            start, replay = time.perf_counter(), Replay(device, problem)
+            provide_scratch(device.torch_device)
+            self._checker = KernelChecker(replay)
+            self._timer = KernelTimer(replay, self._checker)
+            self._vendor_launch, self._vendor_error = self._checker.default, None
+        else:
+            self._checker = Checker(problem, device.torch_device)
+            self._timer = timer_for(device, problem)
+            self._vendor_launch = vendor_for(problem)
+            start = time.perf_counter()
+            self._vendor_error = self._checker.measure_error(self._vendor_launch).error
         self._vendor = self._timer.sampler(self._vendor_launch)
         self._vendor()
         self.vendor_seconds = time.perf_counter() - start
 
-    def _launch(self, blueprint: Blueprint) -> Launch:
+    def _launch(self, blueprint: Blueprint) -> Any:
+        """What the checker and the timer take."""
+        if isinstance(self._problem, KernelProblem):
+            return selection.force(self._device, self._problem, blueprint)
         geometry = Geometry.dense(self._problem)
         return selection.prepare(self._device, self._problem, blueprint, geometry)
 
@@ -77,7 +96,8 @@ class Bench:
     def load(self, problem: Problem) -> float:
         """Make `problem` the current one. Returns the seconds that trying the vendor took."""
         self._held.close()  # frees the last problem's tensors before the next are made
-        self._held.enter_context(race_settings(problem))
+        if not isinstance(problem, KernelProblem):
+            self._held.enter_context(race_settings(problem))
         self._current = ProblemBench(self._device, problem)
         self._held.callback(delattr, self, "_current")
         return self._current.vendor_seconds

@@ -1,6 +1,7 @@
 """Where more trials could save a workload the most time."""
 
 from cubek.core.hardware import Hardware
+from cubek.core.kernel import KernelProblem
 from cubek.core.problem import Problem
 from cubek.core.result import Result
 
@@ -12,12 +13,16 @@ _LEAST_GAIN = 0.05  # the roofline is rough, and a warm cache beats it
 
 
 def peak_tflops(hardware: Hardware, problem: Problem) -> float:
+    if isinstance(problem, KernelProblem):
+        return hardware.vector_tflops
     if not hardware.matrix_tflops or (problem.dtype == "fp32" and problem.precision == "ieee"):
         return hardware.vector_tflops
     return hardware.matrix_tflops * 2 / problem.element_bytes
 
 
 def roofline_us(hardware: Hardware, problem: Problem) -> float:
+    if isinstance(problem, KernelProblem):
+        return 0.0
     return max(
         problem.operations / (peak_tflops(hardware, problem) * 1e6),
         problem.operand_bytes / (hardware.memory_gb_per_s * 1e3),

@@ -16,7 +16,8 @@ from cubek.autotune.worker import (
 )
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import CubekError, Refusal
-from cubek.core.problem import Problem
+from cubek.core.kernel import KernelProblem
+from cubek.core.problem import GemmProblem, Problem
 from cubek.core.trial import State
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Built, Compiled
@@ -44,9 +45,14 @@ class Builder:
         device.compiler()
 
     def build(self, device: Device, problem: Problem, blueprint: Blueprint) -> Built:
+        if isinstance(problem, KernelProblem):
+            from cubek.kernels.user import replaying
+
+            replaying.build(device, problem, blueprint)
+            return Built()
         return device.build(problem, blueprint) or Built()
 
-    def inspect(self, device: Device, problem: Problem, blueprint: Blueprint) -> Compiled:
+    def inspect(self, device: Device, problem: GemmProblem, blueprint: Blueprint) -> Compiled:
         return device.inspect(problem, blueprint)
 
 
@@ -75,7 +81,9 @@ class BuildPool:
     def build(
         self, device: Device, problem: Problem, blueprint: Blueprint
     ) -> Future[Failure | Built]:
-        key = (device.hardware.id, device.build_key(problem, blueprint))
+        key: object = (device.hardware.id, problem, blueprint)
+        if not isinstance(problem, KernelProblem):
+            key = (device.hardware.id, device.build_key(problem, blueprint))
         with self._lock:
             if key not in self._built or self._built[key].cancelled():
                 self._built[key] = self._submit("build", device, problem, blueprint)

@@ -13,6 +13,7 @@ from cubek.autotune.interfaces import Executor, ProblemFailedError, Sink, Stoppe
 from cubek.autotune.neighbours import Neighbours, lent_by, winner_changes
 from cubek.autotune.tuning import Observer, Options, Outcome, Tuner
 from cubek.core.problem import Problem
+from cubek.kernels.selection import toolchain_for
 from cubek.workloads.ranges import Gap
 
 _OPENING_NEIGHBOURS = 3  # whose winners and trials open a search
@@ -87,7 +88,7 @@ class Campaign:
                 left = deadline - time.monotonic()
                 return min(left, max(left * share, self._visit_s[problem]))
 
-            outcome = self._tuner(executor, self._options).tune(problem, seconds)
+            outcome = self._tuner(executor, problem, self._options).tune(problem, seconds)
             if not outcome.cut_short:
                 del unfinished[problem]
             return outcome
@@ -112,7 +113,7 @@ class Campaign:
                 return None
             nearby = self._neighbours.near(problem, _CROSSED_NEIGHBOURS)
             guests = lent_by(nearby, problem, self._hardware)
-            tuner = self._tuner(executor, self._options)
+            tuner = self._tuner(executor, problem, self._options)
             return tuner.cross_time(self.outcomes[problem].result, guests)
 
         while gaps := [gap for gap in gaps if all(end in self.outcomes for end in gap.ends())]:
@@ -140,15 +141,16 @@ class Campaign:
         )
         return halves if divides else [gap]
 
-    def _tuner(self, executor: Executor, options: Options) -> Tuner:
-        return Tuner(executor, self._sink, self._toolchain, options, self._observer)
+    def _tuner(self, executor: Executor, problem: Problem, options: Options) -> Tuner:
+        toolchain = toolchain_for(executor.device, problem, self._toolchain)
+        return Tuner(executor, self._sink, toolchain, options, self._observer)
 
     def _tune(self, problems: Iterable[Problem], options: Options, deadline: float) -> None:
         """Visit each, with an even share of the time."""
 
         def visit(executor: Executor, problem: Problem, waiting: int) -> Outcome:
             share = min(1.0, len(self._executors) / waiting)
-            return self._tuner(executor, options).tune(
+            return self._tuner(executor, problem, options).tune(
                 problem,
                 lambda: (deadline - time.monotonic()) * share,
                 lambda: self._neighbours.near(problem, _OPENING_NEIGHBOURS),

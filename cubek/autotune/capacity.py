@@ -8,10 +8,12 @@ import psutil
 from cubek.core.conv import ConvProblem
 from cubek.core.errors import InputError
 from cubek.core.hardware import GIB, Origin
-from cubek.core.problem import Problem
+from cubek.core.kernel import KernelProblem
+from cubek.core.problem import GemmProblem, Problem
 from cubek.core.routine import operation_refusal
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Geometry
+from cubek.kernels.user.recording import Recording
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -22,7 +24,7 @@ def image_elements(problem: ConvProblem) -> int:
     return max(channels * prod(pixels), max(channels, filters) * prod(out_pixels))
 
 
-def needed_bytes(problem: Problem) -> int:
+def needed_bytes(problem: GemmProblem) -> int:
     """Two sets of inputs and references to check with, a set to run on and a set to time on."""
     outputs = prod(Geometry.dense(problem).out_shape)
     needed = 4 * problem.operand_bytes + 4 * outputs
@@ -49,6 +51,8 @@ def available_bytes(device: Device) -> int:
 
 def out_of_memory(device: Device, problem: Problem) -> str:
     """For a problem that fits the device, but not beside what others hold on it."""
+    if isinstance(problem, KernelProblem):
+        return f"{problem}: copies of its tensors do not fit the free memory of {device.name}"
     return (
         f"{problem} is too large for the memory that is free on {device.name}: it takes about "
         f"{needed_bytes(problem) / GIB:,.1f} GiB; free some, or use a smaller shape or batch"
@@ -63,6 +67,13 @@ def require_runnable(device: Device, problems: list[Problem]) -> None:
         )
     available = available_bytes(device)
     for problem in problems:
+        if isinstance(problem, KernelProblem):
+            if device.hardware.kind != "gpu":
+                raise InputError(
+                    f"{problem} is a Triton kernel; sweep it on a GPU, or with --device interpreter"
+                )
+            Recording.find(device.recordings, problem)
+            continue
         if refusal := operation_refusal(problem):
             raise InputError(
                 f"{problem}: {refusal}; change the dtype, or leave that field at its default"

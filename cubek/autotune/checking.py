@@ -11,7 +11,7 @@ from cubek.autotune.inputs import write_integers, write_random
 from cubek.autotune.operands import CHUNK, allocate, allocate_fused, with_fused
 from cubek.autotune.reference import EXACT, Bound, epilogue_bound, error_bound, reference
 from cubek.core.conv import ConvProblem
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.kernels.launch import Launch
 
 _GUARD = -12288  # exact in every dtype; not NaN, which an overrun that adds would leave as it is
@@ -48,7 +48,7 @@ def _misses(got: Tensor, wanted: Tensor, bound: Bound) -> int:
 class Checker:
     """One problem's inputs and references, made once and held against every candidate."""
 
-    def __init__(self, problem: Problem, device: str) -> None:
+    def __init__(self, problem: GemmProblem, device: str) -> None:
         self._problem = problem
         self._a, self._b, self._out = allocate(problem, device)
         extras = allocate_fused(problem, device)

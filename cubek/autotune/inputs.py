@@ -11,7 +11,7 @@ from cubek.autotune.conv_terms import longest_sum
 from cubek.autotune.operands import Slots, fill
 from cubek.core.conv import ConvProblem
 from cubek.core.matmul import MatmulProblem
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.kernels.launch import Fused
 
 _BEYOND_TF32 = 2049  # the first integer that TF32 cannot hold
@@ -30,7 +30,7 @@ def _wander(like: Tensor, values: int, generator: torch.Generator) -> Tensor:
 
 
 def _edit_first_output(
-    problem: Problem, a: Tensor, b: Tensor, edit: Callable[[Tensor, Tensor], None]
+    problem: GemmProblem, a: Tensor, b: Tensor, edit: Callable[[Tensor, Tensor], None]
 ) -> None:
     """`edit` takes matrices. A convolution's longest sum is lent to it as a row and a column."""
     if not isinstance(problem, ConvProblem):
@@ -44,7 +44,7 @@ def _edit_first_output(
 
 
 def write_integers(
-    problem: Problem, a: Slots, b: Slots, fused: Fused, generator: torch.Generator
+    problem: GemmProblem, a: Slots, b: Slots, fused: Fused, generator: torch.Generator
 ) -> None:
     """Inputs on which every step before the activation is exact."""
     for operand in (a, b):
@@ -61,7 +61,7 @@ def write_integers(
         fused.b_scale.copy_(2 << _wander(fused.b_scale, 3, generator))
 
 
-def _sharpen_first_output(problem: Problem, a: Tensor, b: Tensor) -> None:
+def _sharpen_first_output(problem: GemmProblem, a: Tensor, b: Tensor) -> None:
     k = a.shape[-1]
     row = a[..., 0, :].to(torch.float32, copy=True)
     # It sums +1, -1, +1, ...: small enough to show one lost term in any dtype.
@@ -92,7 +92,7 @@ def _sign_first_output(a: Tensor, b: Tensor, sign: int) -> None:
 
 
 def write_random(
-    problem: Problem, a: Slots, b: Slots, fused: Fused, generator: torch.Generator
+    problem: GemmProblem, a: Slots, b: Slots, fused: Fused, generator: torch.Generator
 ) -> float:
     """Random inputs. Returns the most that a scaled product's deviation can be."""
     # Sums near 1 are where the activations differ.

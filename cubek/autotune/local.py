@@ -147,7 +147,8 @@ class LocalExecutor:
             self._worker.discard()
             if str(error).startswith("OutOfMemoryError"):
                 raise OutOfMemoryError(out_of_memory(self.device, problem)) from None
-            raise ProblemFailedError(f"{problem}: torch could not run it: {error}") from None
+            what = "it cannot be tuned" if problem.op == "kernel" else "torch could not run it"
+            raise ProblemFailedError(f"{problem}: {what}: {error}") from None
         self._loaded = problem
         self._deadline_s = self._run_timeout_s + _VENDOR_ALLOWANCE * seconds
         if self.device.hardware.origin == Origin.SIMULATED:

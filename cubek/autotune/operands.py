@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cubek.core.conv import ConvProblem
 from cubek.core.fields import FULL_ALIGN_BYTES
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.kernels.launch import UNFUSED, Fused, Geometry, Launch
 
@@ -72,7 +72,7 @@ def _matrix_strides(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
     return *[rows * cols] * len(batch), *((cols, 1) if layout == "row" else (1, rows))
 
 
-def allocate(problem: Problem, device: str, copies: int = 1) -> tuple[Slots, Slots, Slots]:
+def allocate(problem: GemmProblem, device: str, copies: int = 1) -> tuple[Slots, Slots, Slots]:
     """A, B and the output, not yet filled."""
     if isinstance(problem, ConvProblem):
         a, b, out = (
@@ -94,7 +94,7 @@ def allocate(problem: Problem, device: str, copies: int = 1) -> tuple[Slots, Slo
     return a, b, _slots(out_shape, problem.out_dtype, device, out_strides, copies)
 
 
-def allocate_fused(problem: Problem, device: str) -> FusedSlots:
+def allocate_fused(problem: GemmProblem, device: str) -> FusedSlots:
     """The bias and scales that `problem` has, not yet filled."""
     columns = problem.weight[0] if isinstance(problem, ConvProblem) else problem.n
     bias = _slots((columns,), problem.out_dtype, device) if problem.has_bias else None
@@ -110,7 +110,7 @@ def fill(flat: Tensor, draw: Callable[[Tensor], Tensor]) -> None:
         part.copy_(draw(torch.empty_like(part, dtype=torch.float32)))
 
 
-def random_operands(problem: Problem, device: str, copies: int = 1) -> list[tuple[Tensor, ...]]:
+def random_operands(problem: GemmProblem, device: str, copies: int = 1) -> list[tuple[Tensor, ...]]:
     """`copies` of (A, B, output). Random, since zeros draw less power and so run faster."""
     a, b, out = allocate(problem, device, copies)
     generator = torch.Generator(device).manual_seed(0)
@@ -122,7 +122,7 @@ def random_operands(problem: Problem, device: str, copies: int = 1) -> list[tupl
     return [(a.view(copy), b.view(copy), out.view(copy)) for copy in range(copies)]
 
 
-def random_fused(problem: Problem, device: str) -> Fused:
+def random_fused(problem: GemmProblem, device: str) -> Fused:
     """A bias and scales to go with `random_operands`."""
     bias, *scales = slots = allocate_fused(problem, device)
     generator = torch.Generator(device).manual_seed(0)

@@ -33,7 +33,8 @@ class Surprise:
 def knobs_of(blueprint: Blueprint) -> Knobs:
     """Only what can change alone, so that a blueprint has neighbours one knob away."""
     tiling = blueprint.tiling
-    assert tiling is not None
+    if tiling is None:  # a config of a user's kernel
+        return blueprint.knobs
     knobs: dict[str, object] = {
         "strategy": blueprint.strategy,
         "order": blueprint.order.kind,
@@ -72,7 +73,7 @@ def surprises(device: Device, problem: Problem, trials: Sequence[Trial]) -> list
     return [
         Surprise(blueprint, float(np.clip(ratio - usual, -_MOST_SURPRISE, _MOST_SURPRISE)))
         for blueprint, ratio in ratios.items()
-        if blueprint.tiling
+        if blueprint.tiling or blueprint.op == "kernel"
     ]
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.kernels.launch import UNFUSED, Fused
 
 _ROUNDOFF = {"fp16": 2.0**-11, "bf16": 2.0**-8, "fp32": 2.0**-24}
@@ -30,7 +30,7 @@ class Bound(NamedTuple):
 EXACT = Bound(0.0, 0.0)
 
 
-def epilogue_bound(problem: Problem) -> Bound:
+def epilogue_bound(problem: GemmProblem) -> Bound:
     """For exact sums: rounding the output, and a few fp32 roundings before it.
 
     The absolute part is for where a bias cancels the sum, or erf cancels 1.
@@ -39,7 +39,7 @@ def epilogue_bound(problem: Problem) -> Bound:
     return Bound(_ROUNDOFF[problem.out_dtype] + 8 * ulp, 64 * ulp)
 
 
-def _sum_error(problem: Problem) -> float:
+def _sum_error(problem: GemmProblem) -> float:
     """K roundings of a sum of about sqrt(K), from standard normal inputs.
 
     They cancel where they go to nearest, and add up where tensor cores truncate.
@@ -57,7 +57,7 @@ def _sum_error(problem: Problem) -> float:
     return error
 
 
-def error_bound(problem: Problem, gain: float = 1.0) -> Bound:
+def error_bound(problem: GemmProblem, gain: float = 1.0) -> Bound:
     """For random inputs whose products, once scaled, are `gain` times standard normal ones."""
     if problem.out_dtype == "int32":
         return EXACT

@@ -14,11 +14,11 @@ from cubek.autotune import sampling
 from cubek.autotune.operands import random_fused, random_operands, with_fused
 from cubek.autotune.sampling import Sampler
 from cubek.core.hardware import Origin
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.core.result import Timing
 from cubek.core.tiling import ceil_div
 from cubek.kernels.device import Card, Device
-from cubek.kernels.launch import Launch
+from cubek.kernels.launch import UNFUSED, Launch
 from cubek.kernels.vendor.conv import VendorConv
 
 # Rounds: at least, at most, and the seconds after which the least will do.
@@ -39,8 +39,8 @@ _TOLERATED_CORES = 0.35
 class Timer(ABC):
     """Times launches of one problem, on operands of its own."""
 
-    def __init__(self, device: Device, problem: Problem) -> None:
-        self._fused = random_fused(problem, device.torch_device)
+    def __init__(self, device: Device, problem: GemmProblem | None) -> None:
+        self._fused = random_fused(problem, device.torch_device) if problem else UNFUSED
         self._hardware = device.hardware
         # A simulation is slow, and its times rank nothing: one sample of each thing will do.
         self._simulated = device.hardware.origin == Origin.SIMULATED
@@ -82,7 +82,7 @@ class Timer(ABC):
 class WallTimer(Timer):
     """Whole calls, allocation included, on operands that stay in cache if they fit."""
 
-    def __init__(self, device: Device, problem: Problem) -> None:
+    def __init__(self, device: Device, problem: GemmProblem) -> None:
         super().__init__(device, problem)
         self._a, self._b, _ = random_operands(problem, device.torch_device)[0]
 
@@ -136,7 +136,7 @@ class GraphTimer(Timer):
     Nothing is flushed and the host takes no part, so neither can change a ranking.
     """
 
-    def __init__(self, device: Device, problem: Problem, card: Card) -> None:
+    def __init__(self, device: Device, problem: GemmProblem, card: Card) -> None:
         super().__init__(device, problem)
         self._card = card
         copies = min(ceil_div(2 * device.hardware.l2_bytes, problem.operand_bytes), _MAX_COPIES)
@@ -179,6 +179,6 @@ class GraphTimer(Timer):
         return self._card.others_active
 
 
-def timer_for(device: Device, problem: Problem) -> Timer:
+def timer_for(device: Device, problem: GemmProblem) -> Timer:
     card = device.card
     return GraphTimer(device, problem, card) if card else WallTimer(device, problem)

@@ -15,6 +15,7 @@ from cubek.autotune.screening import Screen
 from cubek.autotune.searching.method import Method
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Refusal
+from cubek.core.kernel import KernelProblem
 from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.core.routine import Candidate
@@ -190,7 +191,7 @@ class Tuner:
 
     def _settled(self, problem: Problem, wanted: int) -> Outcome | None:
         """The stored result, if it answers what is asked. Flags change it without measuring."""
-        for stored in self._sink.results(self._device.hardware.id, problem):
+        for age, stored in enumerate(self._sink.results(self._device.hardware.id, problem)):
             if stored.toolchain == self._toolchain and stored.trials >= wanted:
                 if stored.contended:
                     return None
@@ -199,7 +200,8 @@ class Tuner:
                     no_vendor=self._options.no_vendor,
                     allow_atomics=self._options.allow_atomics,
                 )
-                if result != stored:
+                # A user's kernel is served by its newest result, and an edit may have been undone.
+                if result != stored or (age and isinstance(problem, KernelProblem)):
                     self._sink.put_result(result)
                 return Outcome(result, new_trials=0)
         return None
@@ -214,7 +216,11 @@ class Tuner:
                         survivors.append(selection.force(self._device, problem, finalist.blueprint))
                     except Refusal:
                         continue
-                return survivors, stale.trials
+                edited = stale.toolchain.source != self._toolchain.source
+                # An edit to a user's kernel may change anything, so its search is made anew.
+                return survivors, 0 if edited and isinstance(
+                    problem, KernelProblem
+                ) else stale.trials
         return [], 0
 
     def _measure(

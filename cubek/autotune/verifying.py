@@ -12,6 +12,7 @@ from cubek.autotune.interfaces import Executor, StoppedError
 from cubek.autotune.renewal import Renewal, Verdict, Verified, forced_now, shortlist, winners
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import InputError, Refusal
+from cubek.core.kernel import KernelProblem
 from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.kernels.device import Device
@@ -66,6 +67,8 @@ def verify(
 
 def _jobs(table: Table, model: str) -> deque[_Job]:
     entries = [entry for entry in table.entries if entry.device == model]
+    # A table holds no code of a user's kernel. A sweep of its capture renews it.
+    entries = [entry for entry in entries if not isinstance(entry.problem, KernelProblem)]
     serving = {blueprint for entry in entries for blueprint in winners(entry)}
     return deque((entry, shortlist(entry, serving)) for entry in entries)
 

@@ -42,6 +42,7 @@ class _Process:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `reap`)
         # numpy is imported by torch but never used for arithmetic; its pool would only spin.
         environment = {"OPENBLAS_THREAD_TIMEOUT": "4"} | dict(os.environ)
+        environment.pop("TRITON_INTERPRET", None)  # the device says whether to interpret
         environment["PYTHONPATH"] = os.pathsep.join(path or os.curdir for path in sys.path)
         with theirs:
             self.child = subprocess.Popen(

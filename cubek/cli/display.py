@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from cubek.core.codec import Json
+from cubek.core.kernel import KernelProblem
 from cubek.core.result import Result
 from cubek.lookup.writing import summarize
 
@@ -84,7 +85,7 @@ def result_row(result: Result, remarks: str = "") -> list[object]:
         microseconds(figures["time_us"]),
         microseconds(figures["vendor_us"]),
         f"{figures['vendor_us'] / figures['time_us']:.2f}x",
-        f"{figures['tflops']:.3g}",
+        figures["tflops"] and f"{figures['tflops']:.3g}",
         microseconds(figures["own_us"]),
     ]
 
@@ -101,10 +102,12 @@ def result_document(result: Result) -> Json:
 
 def caveats(results: Sequence[Result]) -> list[str]:
     """What a reader of these results could be misled by."""
+    users = [
+        isinstance(r.problem, KernelProblem) for r in results if r.winner().blueprint.is_vendor
+    ]
     counts = {
-        "won by the vendor: torch's own call serves there": sum(
-            result.winner().blueprint.is_vendor for result in results
-        ),
+        "won by the vendor: torch's own call serves there": users.count(False),
+        "won by the vendor, which for your own kernel is its first config": users.count(True),
         "tuned with --no-vendor: ours serves even where torch is faster, until a sweep without "
         "the flag": sum(result.no_vendor and bool(result.finalists) for result in results),
         "contended: another process used the device, so the race does not count; sweep again "

@@ -14,7 +14,7 @@ from cubek.cli.problem_options import SYNTAX, Fields, problem_of, takes_problem_
 from cubek.core.codec import Json, encode
 from cubek.core.errors import InputError, Refusal
 from cubek.core.hardware import GIB, Origin
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.core.routine import Candidate
 from cubek.kernels import selection
 from cubek.kernels.device import Device
@@ -67,7 +67,7 @@ def devices_command(as_json: app.Json = False) -> None:
 
 
 def _compile(
-    device: Device, problem: Problem, candidates: Sequence[Candidate], dump: Path | None
+    device: Device, problem: GemmProblem, candidates: Sequence[Candidate], dump: Path | None
 ) -> list[Json]:
     """What the compiler made of each candidate, or why it made nothing."""
     if isinstance(missing := device.compiler(), Refusal):

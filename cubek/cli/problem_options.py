@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from cubek.core.errors import InputError
-from cubek.core.problem import OPS, Problem
+from cubek.core.problem import OPS, GemmProblem
 from cubek.workloads.conv_spec import read_conv_spec
 from cubek.workloads.defaults import (
     DEFAULT_FIELDS,
@@ -72,7 +72,7 @@ def check_options_apply(fields: Fields, works: Sequence[Work]) -> None:
     check_defaults_apply(fields, [work.problem for work in works], _flag)
 
 
-def problem_of(op: str, text: str, fields: Fields) -> Problem:
+def problem_of(op: str, text: str, fields: Fields) -> GemmProblem:
     """For a command that takes exactly one."""
     works = typed_works(op, text, fields)
     check_options_apply(fields, works)
@@ -80,7 +80,8 @@ def problem_of(op: str, text: str, fields: Fields) -> Problem:
         raise InputError("this command takes one shape; a range is for `cubek-tune sweep`")
     if len(works) > 1:
         raise InputError("this command takes one pass; use forward, data_grad or weight_grad")
-    return works[0].problem
+    assert isinstance(problem := works[0].problem, GemmProblem)
+    return problem
 
 
 def takes_problem_options(ops: Sequence[str] = OPS) -> Callable[[Command], Command]:

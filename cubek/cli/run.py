@@ -18,7 +18,7 @@ from cubek.cli.problem_options import (
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import CubekError, InputError
 from cubek.core.hardware import Origin
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.kernels.discovery import current_toolchain, find_device
 from cubek.kernels.selection import FORCED_SUFFIX, check_name, forced_name, strategy_names
 from cubek.lookup.table import Table
@@ -67,7 +67,7 @@ def _winners(table: Path | None, db: str | None) -> Table:
 
 
 def _run(
-    problem: Problem,
+    problem: GemmProblem,
     device: str,
     choice: Blueprint | str | None,
     winners: Table,

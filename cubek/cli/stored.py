@@ -7,9 +7,10 @@ from pathlib import Path
 
 from cubek.cli import display
 from cubek.core.errors import InputError
+from cubek.core.kernel import KernelProblem
 from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
-from cubek.kernels.discovery import current_toolchain, serving_toolchain
+from cubek.kernels.discovery import current_toolchain, expected_toolchain
 from cubek.lookup.reading import is_database, load
 from cubek.lookup.table import Table
 
@@ -59,21 +60,23 @@ def changed_parts(then: Toolchain, now: Toolchain) -> list[str]:
 
 
 def changes_since(table: Table, result: Result) -> list[str]:
-    return result.toolchain.changes(serving_toolchain(table, result.device))
+    return result.toolchain.changes(expected_toolchain(table, result))
 
 
 def stale_mark(table: Table, result: Result) -> str:
     """As `stale: compiler + torch`; empty for a result that is current."""
-    parts = changed_parts(result.toolchain, serving_toolchain(table, result.device))
+    parts = changed_parts(result.toolchain, expected_toolchain(table, result))
     return f"stale: {' + '.join(parts)}" if parts else ""
 
 
 def say_caveats(table: Table) -> None:
     for caveat in display.caveats(table.entries):
         display.note(caveat)
-    stale = Counter("; ".join(changes_since(table, entry)) for entry in table.entries)
-    for changes, count in stale.items():
+    stale = Counter(
+        ("; ".join(changes_since(table, entry)), isinstance(entry.problem, KernelProblem))
+        for entry in table.entries
+    )
+    for (changes, is_users), count in stale.items():
+        remedy = "sweeping their capture" if is_users else "`cubek-tune verify`"
         if changes:
-            display.note(
-                f"{count} of {len(table)} stale here ({changes}); `cubek-tune verify` renews them"
-            )
+            display.note(f"{count} of {len(table)} stale here ({changes}); {remedy} renews them")

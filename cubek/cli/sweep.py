@@ -2,6 +2,7 @@
 
 import sys
 from itertools import groupby
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -32,6 +33,7 @@ from cubek.workloads.reading import Deployment, Reading
 from cubek.workloads.shards import parse_shard, shard
 from cubek.workloads.sources import Work, merge, read_into, suite_names
 from cubek.workloads.work import with_tf32
+from cubek.workloads.writing import attachments_of
 
 _NO_MODEL = "--tokens and --tp apply to a model's config.json, and none is named; remove them"
 
@@ -230,7 +232,9 @@ def sweep_command(
     run_s = app.parse_duration("--run-timeout", run_timeout)
     if part is not None and not (works := shard(works, *parse_shard(part))):
         display.note(f"shard {part} is empty, as there are more shards than problems and ranges")
-    devices = find_devices(device, display.note)
+    files = [Path(source) for source in sources or () if source.lower().endswith(".toml")]
+    folders = [attachments_of(file) for file in files]
+    devices = [each.with_recordings(folders) for each in find_devices(device, display.note)]
     if len(devices) > 1 and any(each.torch_device == "cpu" for each in devices):
         raise InputError("only GPUs can be swept together; sweep the other devices one at a time")
     calls = {work.problem: work.calls for work in _works_for(devices[0].hardware, works)}

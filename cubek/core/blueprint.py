@@ -11,9 +11,10 @@ from cubek.core.codec import Json, canonical_key, decode, encode
 from cubek.core.conv import ConvProblem
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.hardware import Hardware
+from cubek.core.kernel import KernelProblem
 from cubek.core.mapping import CountPlan, CubeMapping, CubeOrder, map_cubes
 from cubek.core.matmul import MatmulProblem
-from cubek.core.problem import OPS, Problem
+from cubek.core.problem import ALL_OPS, GemmProblem, Problem
 from cubek.core.tiling import Level, TilingScheme, ceil_div
 
 MAX_CUBES = 2**30  # kernels number their cubes, idle ones included, in 32 bits
@@ -49,7 +50,7 @@ class Requirements:
     depthwise: bool = False
     pointwise: bool = False
 
-    def refusal(self, problem: Problem, hardware: Hardware) -> Refusal | None:
+    def refusal(self, problem: GemmProblem, hardware: Hardware) -> Refusal | None:
         return (
             self.device_refusal(hardware)
             or (self._conv_refusal(problem) if isinstance(problem, ConvProblem) else None)
@@ -137,8 +138,8 @@ class Blueprint:
     requires: Requirements = Requirements()
 
     def __post_init__(self) -> None:
-        if self.op not in OPS:
-            raise InputError(f"unknown op {reprlib.repr(self.op)}; use {' or '.join(OPS)}")
+        if self.op not in ALL_OPS:
+            raise InputError(f"unknown op {reprlib.repr(self.op)}; use {' or '.join(ALL_OPS)}")
         if min(self.pipeline_depth, self.split_k) < 1:
             raise InputError("pipeline_depth and split_k must be at least 1")
         if self.atomic and self.split_k == 1:
@@ -154,7 +155,9 @@ class Blueprint:
     @cached_property
     def _numbers_hash(self) -> int:
         """Kept, as lookups hash a lot. A pickle carries it, so it holds no text's hash."""
-        return hash((self.tiling or 0, self.pipeline_depth, self.split_k, self.cubes_per_sm))
+        knobs = [value for _, value in sorted(self.knobs.items()) if isinstance(value, int)]
+        counts = (self.pipeline_depth, self.split_k, self.cubes_per_sm)
+        return hash((self.tiling or 0, *counts, *knobs))
 
     def __hash__(self) -> int:
         return hash((self.strategy, self.schedule, self._numbers_hash))
@@ -182,6 +185,8 @@ class Blueprint:
             return None
         if self.op != problem.op:
             return Refusal(Cause.CALL, f"it is a blueprint for {self.op}, not for {problem.op}")
+        if isinstance(problem, KernelProblem):
+            return self.requires.device_refusal(hardware)
         if refusal := self.requires.refusal(problem, hardware):
             return refusal
         mapping = self.mapping(problem.gemm, hardware)
@@ -197,8 +202,9 @@ class Blueprint:
     @property
     def summary(self) -> str:
         """The settings in a few words, without the strategy's name."""
+        knobs = [f"{name}={value}" for name, value in sorted(self.knobs.items())]
         if self.tiling is None:
-            return ""
+            return " ".join(knobs)
         tiling = self.tiling
         if self.requires.device_kind == "cpu":
             words = [
@@ -218,11 +224,11 @@ class Blueprint:
             words.append(f"split_k={self.split_k}{' atomic' * self.atomic}")
         if self.schedule != Schedule.TILED:
             words.append(f"{self.schedule}({self.cubes_per_sm})")
-        return " ".join(words + [f"{name}={value}" for name, value in sorted(self.knobs.items())])
+        return " ".join(words + knobs)
 
     def __str__(self) -> str:
         return f"{self.strategy} {self.summary}".strip()
 
 
-VENDORS = {op: Blueprint(op=op, strategy="vendor") for op in OPS}
+VENDORS = {op: Blueprint(op=op, strategy="vendor") for op in ALL_OPS}
 VENDOR = VENDORS["matmul"]

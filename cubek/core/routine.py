@@ -10,9 +10,9 @@ from cubek.core.conv import ConvProblem
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.microkernel import Microkernel
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 
-Op = TypeVar("Op", bound=Problem)
+Op = TypeVar("Op", bound=GemmProblem)
 Kernel = TypeVar("Kernel", bound=Microkernel[Any, Any])
 
 _NEEDS_ATOMICS = Refusal(Cause.CALL, "needs atomics, which are opt-in")
@@ -32,7 +32,7 @@ class Offer:
     refusals: tuple[tuple[str, Refusal], ...]
 
 
-def operation_refusal(problem: Problem) -> Refusal | None:
+def operation_refusal(problem: GemmProblem) -> Refusal | None:
     """What a problem can describe but nothing here runs, the vendor included."""
     if isinstance(problem, ConvProblem):
         return None
@@ -104,7 +104,7 @@ class Routine(ABC, Generic[Op, Kernel]):
 def gather(
     routines: Iterable[Routine[Any, Any]],
     hardware: Hardware,
-    problem: Problem,
+    problem: GemmProblem,
     *,
     atomics: bool = False,
 ) -> Offer:

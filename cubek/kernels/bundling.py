@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from cubek.core.conv import ConvProblem
 from cubek.core.errors import InputError, Refusal
+from cubek.core.kernel import KernelProblem
 from cubek.core.matmul import MatmulProblem
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.core.result import Result
 from cubek.core.tiling import round_up
 from cubek.kernels import selection
@@ -35,6 +36,8 @@ def package(table: Table, left_out: Tell) -> dict[str, Package]:
             left_out(f"all of {hardware.id}: {obstacle}")
             continue
         entries = [entry for entry in table.entries if entry.device == hardware.id]
+        # Triton's JIT compiles a user's kernel, in the program that defines it.
+        entries = [entry for entry in entries if not isinstance(entry.problem, KernelProblem)]
         contents = {}
         if any(entry.served() for entry in entries):
             if isinstance(missing := device.compiler(), Refusal):
@@ -52,7 +55,7 @@ def _cases(device: Device, entries: Sequence[Result], left_out: Tell) -> Iterato
         families[family(entry.problem)].append(entry)
     for key, members in families.items():
         blueprints = {blueprint for entry in members for blueprint in entry.served()}
-        problems = [entry.problem for entry in members]
+        problems = [e.problem for e in members if isinstance(e.problem, GemmProblem)]
         if blueprints and device.specializes_on_sizes:
             problems += [each for each in _resized(problems) if family(each) == key]
         for blueprint in sorted(blueprints, key=lambda blueprint: blueprint.key):
@@ -71,7 +74,7 @@ def _cases(device: Device, entries: Sequence[Result], left_out: Tell) -> Iterato
                 left_out(f"{blueprint}: {reason}")
 
 
-def _resized(problems: Sequence[Problem]) -> Iterator[Problem]:
+def _resized(problems: Sequence[GemmProblem]) -> Iterator[GemmProblem]:
     """One family's problems, at each M or batch that may need other code than the rest."""
     products = [each for each in problems if isinstance(each, MatmulProblem)]
     longest = max([_LONG_M, *(BORROW_RATIO * each.m for each in products)])

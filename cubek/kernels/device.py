@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Refusal
 from cubek.core.hardware import Hardware
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.core.routine import Routine
 from cubek.core.toolchain import Toolchain
 from cubek.kernels.launch import Built, Compiled, Geometry, Launch
@@ -50,6 +50,7 @@ class Device(ABC):
     driver: str = ""
     timing: str = WALL_TIMING
     binaries: Binaries | None = None  # a bundle's, which it loads rather than compile
+    recordings: tuple[Path, ...] = ()  # folders that hold captured calls of users' kernels
     specializes_on_sizes: bool = False  # a blueprint's code may differ within a family of problems
 
     @property
@@ -78,22 +79,22 @@ class Device(ABC):
             self.card.activate()
 
     @abstractmethod
-    def build(self, problem: Problem, blueprint: Blueprint) -> Built | None:
+    def build(self, problem: GemmProblem, blueprint: Blueprint) -> Built | None:
         """Compile into the disk cache, touching no device. Raises a Refusal if it cannot fit."""
 
-    def build_key(self, problem: Problem, blueprint: Blueprint) -> object:
+    def build_key(self, problem: GemmProblem, blueprint: Blueprint) -> object:
         """A hashable value, equal for blueprints that one build serves."""
         return problem, blueprint
 
     @abstractmethod
-    def inspect(self, problem: Problem, blueprint: Blueprint) -> Compiled:
+    def inspect(self, problem: GemmProblem, blueprint: Blueprint) -> Compiled:
         """Compile, and say what came of it."""
 
     @abstractmethod
-    def prepare(self, problem: Problem, blueprint: Blueprint, geometry: Geometry) -> Launch:
+    def prepare(self, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry) -> Launch:
         """Compile if need be, load, and bind to one call's sizes."""
 
-    def code_key(self, problem: Problem, blueprint: Blueprint, geometry: Geometry) -> Hashable:
+    def code_key(self, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry) -> Hashable:
         """Equal for calls that `prepare` serves with the same machine code."""
         return blueprint
 
@@ -114,6 +115,11 @@ class Device(ABC):
             return self
         stocked = copy.copy(self)
         stocked.binaries = binaries
+        return stocked
+
+    def with_recordings(self, folders: Iterable[Path]) -> Self:
+        stocked = copy.copy(self)
+        stocked.recordings = tuple(folder.absolute() for folder in folders)
         return stocked
 
     def _source_digest(self) -> str:

@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 from cubek.core.errors import CubekError, InputError
 from cubek.core.hardware import Hardware
+from cubek.core.kernel import KernelProblem
+from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
 from cubek.kernels.cpu.device import CpuDevice
 from cubek.kernels.device import Device
@@ -63,6 +66,14 @@ def serving_toolchain(table: Table, device: str) -> Toolchain:
     if binaries and hardware.kind == "cpu":
         return current_toolchain(hardware, binaries.build.compiler)
     return current_toolchain(hardware)
+
+
+def expected_toolchain(table: Table, entry: Result) -> Toolchain:
+    """As `serving_toolchain`. Only the program that defines a user's kernel knows its source."""
+    current = serving_toolchain(table, entry.device)
+    if isinstance(entry.problem, KernelProblem):
+        return replace(current, source=entry.toolchain.source)
+    return current
 
 
 def _named(name: str) -> Device:

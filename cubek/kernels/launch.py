@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 from cubek.core.conv import ConvProblem
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,7 +25,7 @@ class Geometry:
     out_shape: tuple[int, ...]
 
     @classmethod
-    def dense(cls, problem: Problem) -> Self:
+    def dense(cls, problem: GemmProblem) -> Self:
         """The geometry of operands with no gaps."""
         if isinstance(problem, ConvProblem):
             return cls(0, 0, 0, 0, problem.operands[2].shape)

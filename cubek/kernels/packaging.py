@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from cubek.core.blueprint import Blueprint
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 
-Case = tuple[Problem, Blueprint]
+Case = tuple[GemmProblem, Blueprint]
 Tell = Callable[[str], None]
 
 Key = TypeVar("Key")

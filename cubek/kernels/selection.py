@@ -1,17 +1,21 @@
 """From a strategy's name or a blueprint to something that launches, on any back end."""
 
 import difflib
+from dataclasses import replace
 from typing import Any
 
 from cubek.core.blueprint import VENDOR, VENDORS, Blueprint
 from cubek.core.errors import Cause, InputError, Refusal
-from cubek.core.problem import Problem
+from cubek.core.kernel import KernelProblem
+from cubek.core.problem import GemmProblem, Problem
 from cubek.core.routine import Candidate, Offer, Routine, gather
+from cubek.core.toolchain import Toolchain
 from cubek.kernels.cpu.routine import CPU_ROUTINES
 from cubek.kernels.device import Device
 from cubek.kernels.gpu.planning.strategy import CONV_ALGORITHMS
 from cubek.kernels.gpu.signature import ALL_GPU_ROUTINES
 from cubek.kernels.launch import Geometry, Launch
+from cubek.kernels.user.recording import Recording
 
 AUTO = ("matmul_auto", "conv_auto")  # our best candidate by estimate
 FORCED_SUFFIX = "_forced"
@@ -49,6 +53,8 @@ def offer(
     device: Device, problem: Problem, strategy: str | None = None, *, atomics: bool = False
 ) -> Offer:
     """Our candidates for `problem`: of every strategy, or of the one named."""
+    if isinstance(problem, KernelProblem):
+        return Recording.find(device.recordings, problem).offer()
     if strategy is None or strategy in AUTO:
         routines = (routine for routine in device.routines() if routine.op == problem.op)
         return gather(routines, device.hardware, problem, atomics=atomics)
@@ -83,18 +89,27 @@ def appraise(device: Device, problem: Problem, blueprint: Blueprint) -> Candidat
         raise InputError(
             f"{blueprint.strategy} picks its own blueprint; name the strategy that should run"
         )
-    routine = _routine(device, problem, blueprint.strategy)
-    outcome = (
-        routine
-        if isinstance(routine, Refusal)
-        else routine.force(device.hardware, problem, blueprint)
-    )
+    if isinstance(problem, KernelProblem):
+        outcome = Recording.find(device.recordings, problem).appraise(blueprint)
+    elif isinstance(routine := _routine(device, problem, blueprint.strategy), Refusal):
+        outcome = routine
+    else:
+        outcome = routine.force(device.hardware, problem, blueprint)
     if isinstance(outcome, Refusal):
         raise _named(blueprint.strategy, outcome, problem)
     return outcome
 
 
-def prepare(device: Device, problem: Problem, blueprint: Blueprint, geometry: Geometry) -> Launch:
+def toolchain_for(device: Device, problem: Problem, ours: Toolchain) -> Toolchain:
+    """`ours` is the device's. A user's kernel has its own source in place of our kernels'."""
+    if isinstance(problem, KernelProblem):
+        return replace(ours, source=Recording.find(device.recordings, problem).manifest.source)
+    return ours
+
+
+def prepare(
+    device: Device, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry
+) -> Launch:
     """A launch of any blueprint, the vendor's included."""
     if blueprint.is_vendor:
         from cubek.kernels.vendor.launcher import vendor_for

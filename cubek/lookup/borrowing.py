@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from cubek.core.blueprint import VENDORS, Blueprint
 from cubek.core.hardware import Hardware
+from cubek.core.kernel import KernelProblem
 from cubek.core.problem import Problem
 from cubek.core.result import NOISE_FLOOR, Result
 from cubek.lookup.kd_tree import KdTree
 from cubek.lookup.nearness import family, point, size_ratio
-from cubek.lookup.scaling import log_time
+from cubek.lookup.scaling import LogTime, log_time
 
 # A win says little about a problem that differs by more than this factor in any size.
 BORROW_RATIO = 4
@@ -67,6 +68,13 @@ class Loan(NamedTuple):
     sources: tuple[Result, ...]
 
 
+def _modelled(models: Sequence[LogTime], problem: Problem) -> list[float]:
+    if isinstance(problem, KernelProblem):  # nothing is known of how a user's kernel scales
+        return [0.0] * len(models)
+    gemm = problem.gemm
+    return [model(gemm) for model in models]
+
+
 class _Race:
     """A neighbour's evidence, as one kind of call sees it."""
 
@@ -75,10 +83,11 @@ class _Race:
     ) -> None:
         self.distance, self.entry = neighbour
         self.weight, entry = neighbour.weight, self.entry
-        self.gemm = entry.problem.gemm
         self.winner = entry.winner(captured=captured, deterministic=deterministic).blueprint
         own = entry.own(captured=captured, deterministic=deterministic)
-        self._own_modelled = log_time(own.blueprint, hardware)(self.gemm) if own else math.inf
+        self._own_modelled = (
+            _modelled([log_time(own.blueprint, hardware)], entry.problem)[0] if own else math.inf
+        )
         vendor_us = entry.vendor.cost_us(captured)
         self._over_vendor = {
             finalist.blueprint: math.log(finalist.timing.cost_us(captured) / vendor_us)
@@ -134,11 +143,10 @@ def _forecasts(
     The vendor is taken to keep pace with whichever blueprint suits a problem best.
     """
     models = [log_time(blueprint, hardware) for blueprint in blueprints]
-    gemm = problem.gemm
-    here = [model(gemm) for model in models]
+    here = _modelled(models, problem)
     forecasts: dict[Blueprint, list[float]] = {blueprint: [] for blueprint in blueprints}
     for race in races:
-        there = [model(race.gemm) for model in models]
+        there = _modelled(models, race.entry.problem)
         vendors_growth = min(here) - min(there)
         for (blueprint, scores), now, then in zip(forecasts.items(), here, there, strict=True):
             scores.append(race.over_vendor(blueprint, then) + now - then - vendors_growth)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable
 
 from cubek.core.conv import ConvProblem
+from cubek.core.kernel import KernelProblem
 from cubek.core.matmul import MatmulProblem
 from cubek.core.problem import Problem
 
@@ -13,10 +14,13 @@ Point = tuple[float, ...]
 # load of a matmul. A convolution's operands are repacked, and a CPU loads from any address.
 _GPU_MATMUL_ALIGNMENT = 4.0
 _OTHER_ALIGNMENT = 0.05
+_ODD_SIZE = 1.0  # Triton compiles a user's kernel apart for sizes that 16 does not divide
 
 
 def family(problem: Problem) -> Hashable:
     """What two problems must share for one's winner to say anything about the other."""
+    if isinstance(problem, KernelProblem):
+        return problem.op, problem.name, problem.keys, problem.traits
     shared = (problem.op, problem.dtype, problem.out_dtype, problem.precision, problem.epilogue)
     if isinstance(problem, ConvProblem):
         window = (problem.weight[2:], problem.stride, problem.dilation)
@@ -26,6 +30,8 @@ def family(problem: Problem) -> Hashable:
 
 
 def _sizes(problem: Problem) -> tuple[int, ...]:
+    if isinstance(problem, KernelProblem):
+        return problem.sizes or (1,)
     if isinstance(problem, ConvProblem):
         return (*problem.input, problem.weight[0])
     return problem.m, problem.n, problem.k, problem.batch
@@ -38,6 +44,9 @@ def size_ratio(one: Problem, other: Problem) -> float:
 
 def point(problem: Problem, device_kind: str) -> Point:
     """Where a problem lies in its family. One unit is a doubling of one size."""
+    if isinstance(problem, KernelProblem):
+        sizes = _sizes(problem)
+        return (*map(math.log2, sizes), *(_ODD_SIZE * bool(size % 16) for size in sizes))
     narrows = device_kind == "gpu" and isinstance(problem, MatmulProblem)
     weight, gemm = _GPU_MATMUL_ALIGNMENT if narrows else _OTHER_ALIGNMENT, problem.gemm
     return (

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import InputError
+from cubek.core.kernel import KernelProblem
 from cubek.core.result import Result
 from cubek.lookup.table import Table
 
@@ -32,9 +33,11 @@ def prune(table: Table, max_kernels: int) -> Pruned:
     """`table` with at most `max_kernels` blueprints for each device."""
     if max_kernels < 1:
         raise InputError(f"--max-kernels is {max_kernels}; give 1 or more")
-    entries = []
+    # Users' kernels are compiled by Triton's JIT, and their configs cannot stand in for ours.
+    entries = [entry for entry in table.entries if isinstance(entry.problem, KernelProblem)]
+    ours = [entry for entry in table.entries if not isinstance(entry.problem, KernelProblem)]
     for device in table.devices:
-        own = [entry for entry in table.entries if entry.device == device]
+        own = [entry for entry in ours if entry.device == device]
         kept = _least_losing(own, max_kernels)
         for entry in own:
             cut = replace(entry, finalists=tuple(f for f in entry.finalists if f.blueprint in kept))

@@ -11,7 +11,7 @@ from cubek.core.blueprint import VENDORS, Blueprint
 from cubek.core.codec import Json
 from cubek.core.errors import InputError
 from cubek.core.hardware import Hardware
-from cubek.core.problem import OPS, Problem
+from cubek.core.problem import ALL_OPS, Problem
 from cubek.core.result import Result
 from cubek.lookup import document
 from cubek.lookup.borrowing import Neighbourhoods, borrow
@@ -34,7 +34,7 @@ class Hit:
 
 def table_order(device: str, problem: Problem) -> tuple[str, int, Problem]:
     """A sort key. Problems compare only within an operation."""
-    return device, OPS.index(problem.op), problem
+    return device, ALL_OPS.index(problem.op), problem
 
 
 @contextmanager

@@ -14,7 +14,8 @@ from torch import Tensor
 from cubek.core.blueprint import VENDOR, VENDORS, Blueprint
 from cubek.core.conv import ConvProblem
 from cubek.core.errors import Cause, CubekWarning, InputError, Refusal
-from cubek.core.problem import Problem
+from cubek.core.kernel import KernelProblem
+from cubek.core.problem import GemmProblem, Problem
 from cubek.core.result import Result
 from cubek.kernels import cuda, selection
 from cubek.kernels.cpu.device import CpuDevice
@@ -42,7 +43,7 @@ class Plan:
     match: str = "default"  # or, where the caller chose, "inferred" or "forced"
     source: Problem | None = None  # the table's entry
     sources: tuple[Problem, ...] = ()  # all the entries that had a say, nearest first
-    problem: Problem | None = None  # None for a call that no problem describes
+    problem: GemmProblem | None = None  # None for a call that no problem describes
     stale: bool = False  # torch serves because the entry is
 
     @property
@@ -115,6 +116,27 @@ class Planner:
             self._warned.add(topic)
             warnings.warn(message, CubekWarning, stacklevel=_callers_stack_level())
 
+    def warn_once(self, topic: object, message: str) -> None:
+        self._warn(topic, message)
+
+    def config_for(
+        self, device: Device, problem: KernelProblem, source: str
+    ) -> tuple[Blueprint, Kind, str]:
+        """What serves a user's kernel whose digest is `source`, how it matched, and any warning."""
+        hit, remedy = self.table.lookup(problem, device.hardware.id), "`cubek-tune capture`"
+        if hit.entry is None:
+            untuned = f"{problem} is not tuned for {device.hardware.id}, so its first config runs"
+            return hit.blueprint, "vendor", f"{untuned}; run {remedy}, then `cubek-tune sweep`"
+        edited = hit.entry.toolchain.source != source
+        changes = "the kernel was edited" if edited else staleness.changes(self.table, hit.entry)
+        if changes and self._stale != "serve":
+            stale = f"the tuning for {problem} is stale ({changes})"
+            remedy = f"run {remedy}, then `cubek-tune sweep`"
+            if self._stale == "error":
+                raise InputError(f"{stale}; {remedy}")
+            return VENDORS[problem.op], "stale", f"{stale}, so its first config runs; {remedy}"
+        return hit.blueprint, "exact" if hit.match == "exact" else "nearest", ""
+
     def device(self, a: Tensor) -> Device | Refusal:
         if not (a.is_cpu or a.is_cuda):
             return Refusal(Cause.FEATURE, f"our kernels do not run on {a.device.type}")
@@ -130,7 +152,7 @@ class Planner:
         return is_disabled() or (not self.table if strategy is None else names_vendor(strategy))
 
     @staticmethod
-    def is_deterministic(problem: Problem) -> bool:
+    def is_deterministic(problem: GemmProblem) -> bool:
         by_cudnn = isinstance(problem, ConvProblem) and torch.backends.cudnn.deterministic
         return torch.are_deterministic_algorithms_enabled() or by_cudnn
 
@@ -158,7 +180,7 @@ class Planner:
     def choose(
         self,
         device: Device,
-        problem: Problem,
+        problem: GemmProblem,
         geometry: Geometry,
         strategy: Strategy,
         *,
@@ -172,7 +194,7 @@ class Planner:
     def _choose(
         self,
         device: Device,
-        problem: Problem,
+        problem: GemmProblem,
         geometry: Geometry,
         strategy: Strategy,
         captured: bool,
@@ -248,7 +270,7 @@ class Planner:
 
         return replace(dense, launch=launch)
 
-    def _serve(self, device: Device, problem: Problem, geometry: Geometry, hit: Hit) -> Plan:
+    def _serve(self, device: Device, problem: GemmProblem, geometry: Geometry, hit: Hit) -> Plan:
         entry, blueprint = hit.entry, hit.blueprint
         if entry is None:
             return Plan(vendor_for(problem), VENDORS[problem.op])
@@ -284,7 +306,7 @@ class Planner:
         return True
 
     def _prepare(
-        self, device: Device, problem: Problem, blueprint: Blueprint, geometry: Geometry
+        self, device: Device, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry
     ) -> Launch | None:
         """None where torch is to serve. A variant that fails costs only the calls that need it."""
         build: Hashable
@@ -332,7 +354,7 @@ def check_strategy(strategy: object) -> None:
         raise InputError(f"strategy must be a name or a Blueprint, not {strategy!r}")
 
 
-def _check_field_types(blueprint: Blueprint, problem: Problem) -> None:
+def _check_field_types(blueprint: Blueprint, problem: GemmProblem) -> None:
     """One built in Python has not been through the checks that one from a file has."""
     try:
         Blueprint.from_json(blueprint.to_json())

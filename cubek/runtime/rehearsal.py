@@ -15,7 +15,7 @@ from cubek.autotune.timers import timer_for
 from cubek.core.conv import ConvProblem
 from cubek.core.errors import InputError
 from cubek.core.hardware import Origin
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.core.result import Timing
 from cubek.kernels.device import Device
 from cubek.kernels.launch import UNFUSED, Fused, Geometry, Launch
@@ -50,7 +50,7 @@ class _Stopwatch:
 
 
 def _measure(
-    device: Device, problem: Problem, plan: Plan, tell: Callable[[str], None]
+    device: Device, problem: GemmProblem, plan: Plan, tell: Callable[[str], None]
 ) -> Rehearsal:
     checker, timer = Checker(problem, device.torch_device), timer_for(device, problem)
 
@@ -73,7 +73,7 @@ def _measure(
     return Rehearsal(plan, verdict, *race(plan.launch, vendor_for(problem)))
 
 
-def _plan(planner: Planner, device: Device, problem: Problem, strategy: Strategy) -> Plan:
+def _plan(planner: Planner, device: Device, problem: GemmProblem, strategy: Strategy) -> Plan:
     if isinstance(problem, ConvProblem):  # it may be any pass, which no single call would give
         check_strategy(strategy)
         return planner.choose(device, problem, Geometry.dense(problem), strategy)
@@ -83,7 +83,7 @@ def _plan(planner: Planner, device: Device, problem: Problem, strategy: Strategy
 
 def rehearse(
     device: Device,
-    problem: Problem,
+    problem: GemmProblem,
     table: Table,
     strategy: Strategy,
     tell: Callable[[str], None],

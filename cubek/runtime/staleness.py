@@ -9,7 +9,7 @@ from cubek.core.hardware import Hardware, Origin
 from cubek.core.result import Result
 from cubek.kernels import cuda
 from cubek.kernels.device import NO_COMPILER, Device
-from cubek.kernels.discovery import device_for, find_device, serving_toolchain
+from cubek.kernels.discovery import device_for, expected_toolchain, find_device, serving_toolchain
 from cubek.lookup.table import Table
 
 Stale = Literal["vendor", "serve", "error"]
@@ -25,7 +25,7 @@ def parse_stale(stale: object) -> Stale:
 
 def changes(table: Table, entry: Result) -> str:
     """In words; empty for a fresh entry."""
-    return "; ".join(entry.toolchain.changes(serving_toolchain(table, entry.device)))
+    return "; ".join(entry.toolchain.changes(expected_toolchain(table, entry)))
 
 
 def missing_compiler(table: Table, hardware: Hardware) -> Refusal | None:

@@ -52,7 +52,7 @@ def check_defaults_apply(
 ) -> None:
     """Refuse a default that none of `problems` could take. `spelt` gives the user's name for it."""
     ops = {problem.op for problem in problems}
-    if len(ops) != 1:
+    if len(ops := ops & DEFAULT_FIELDS.keys()) != 1:
         return
     (op,) = ops
     for name in defaults:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from cubek.core.errors import InputError
+from cubek.core.kernel import KernelProblem
 from cubek.workloads.conv_fields import conv_choices, conv_works
 from cubek.workloads.defaults import as_list, defaults_for
 from cubek.workloads.ranges import Span, parse_ranged_shape, parse_size, point_count
@@ -90,6 +91,7 @@ class SweepFile(_MatmulDefaults, _ConvDefaults):
     captured_us: _Number = 0
     matmul: _Entries = []
     conv: _Entries = []
+    kernel: _Entries = []
 
     def given_defaults(self) -> dict[str, Any]:
         return self._given("version", "description", "captured_us", *ENTRY_KINDS)
@@ -166,5 +168,28 @@ class ConvEntry(Entry, _ConvDefaults):
         return self._given("op", "calls", "label")
 
 
+class KernelEntry(Entry):
+    """A captured call of a user's kernel. Reading it opens none of the call's files."""
+
+    op: Literal["kernel"] = "kernel"
+    name: str = ""
+    keys: list[str] = Field(default_factory=list)
+    sizes: list[int] = Field(default_factory=list)
+    traits: list[str] = Field(default_factory=list)
+
+    def works(self, defaults: Mapping[str, Any]) -> Iterator[Work]:
+        if stray := self.model_fields_set & _Defaults.model_fields.keys():
+            raise InputError(f"{min(stray)} does not apply to a captured kernel; remove it")
+        problem = KernelProblem(self.name, tuple(self.keys), tuple(self.sizes), tuple(self.traits))
+        yield Work(problem, self.calls, as_labels(self.label))
+
+    def _choices(self, defaults: Mapping[str, Any]) -> list[list[Any]]:
+        return []
+
+
 # By the key of `SweepFile` that lists them. Another operation adds a model, a key and a row here.
-ENTRY_KINDS: dict[str, type[Entry]] = {"matmul": MatmulEntry, "conv": ConvEntry}
+ENTRY_KINDS: dict[str, type[Entry]] = {
+    "matmul": MatmulEntry,
+    "conv": ConvEntry,
+    "kernel": KernelEntry,
+}

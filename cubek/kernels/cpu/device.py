@@ -10,7 +10,7 @@ import psutil
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Refusal
 from cubek.core.hardware import Hardware, Origin, cpu_id
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.core.routine import Routine
 from cubek.kernels.cpu import plans
 from cubek.kernels.cpu.compiler import HEADERS, TEMPLATE, Compiler, find_compiler
@@ -99,18 +99,18 @@ class CpuDevice(Device):
 
         torch.set_num_threads(self.hardware.workers)
 
-    def build(self, problem: Problem, blueprint: Blueprint) -> None:
+    def build(self, problem: GemmProblem, blueprint: Blueprint) -> None:
         _compiler().library(plans.tile_of(blueprint), problem.is_fused)
 
-    def build_key(self, problem: Problem, blueprint: Blueprint) -> object:
+    def build_key(self, problem: GemmProblem, blueprint: Blueprint) -> object:
         return plans.tile_of(blueprint), problem.is_fused
 
-    def inspect(self, problem: Problem, blueprint: Blueprint) -> Compiled:
+    def inspect(self, problem: GemmProblem, blueprint: Blueprint) -> Compiled:
         tile = plans.tile_of(blueprint)
         assembly = _compiler().assembly(tile, problem.is_fused)
         return Compiled(assembly, ".s", registers=tile.registers)
 
-    def prepare(self, problem: Problem, blueprint: Blueprint, geometry: Geometry) -> Launch:
+    def prepare(self, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry) -> Launch:
         from cubek.kernels.cpu import launcher
 
         plan = plans.describe(problem, blueprint, geometry, self.hardware.workers)
@@ -122,7 +122,7 @@ class CpuDevice(Device):
                 self.binaries.reject(key, error)
         return launcher.bind(_compiler().library(tile, fused), plan, problem, geometry)
 
-    def code_key(self, problem: Problem, blueprint: Blueprint, geometry: Geometry) -> str:
+    def code_key(self, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry) -> str:
         return _library_key(plans.tile_of(blueprint), problem.is_fused)
 
     def packaging_obstacle(self) -> str | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C._dynamo import guards
 
 from cubek.core.conv import ConvProblem
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.kernels.launch import UNFUSED, Fused, Geometry, Launch
 
 # The struct of team.h. ctypes passes bytes as a pointer faster than it converts integers.
@@ -30,7 +30,7 @@ def _entry_point(library: Path) -> Callable[[bytes, bytes], int]:
     return loaded.launch
 
 
-def bind(library: Path, plan: bytes, problem: Problem, geometry: Geometry) -> Launch:
+def bind(library: Path, plan: bytes, problem: GemmProblem, geometry: Geometry) -> Launch:
     run, call, threads = _entry_point(library), _CALL.pack, torch.get_num_threads
     out_shape, has_bias = geometry.out_shape, problem.has_bias
     if isinstance(problem, ConvProblem):

@@ -9,7 +9,7 @@ from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import CubePlanes, KernelEstimate, Microkernel
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.core.tiling import Size, ceil_div, next_power_of_two, round_up
 from cubek.core.vectorization import Vectorization
 from cubek.kernels.cpu.isa import ISAS, Isa
@@ -33,7 +33,7 @@ _L2_SHARES = (0.5, 0.25)  # for the block of B; A and C pass through the rest
 _PACKED_A_BYTES = 4 * 2**20  # a core's usual share of the last cache
 
 
-def call_refusal(problem: Problem) -> Refusal | None:
+def call_refusal(problem: GemmProblem) -> Refusal | None:
     """What none of the CPU's kernels runs."""
     if problem.dtype != "fp32":
         return Refusal(Cause.DTYPE, f"our CPU kernels are fp32 only, and this is {problem.dtype}")

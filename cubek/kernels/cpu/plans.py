@@ -7,7 +7,7 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.conv import ConvProblem
 from cubek.core.errors import Refusal
 from cubek.core.matmul import MatmulProblem
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.core.tiling import Size, ceil_div
 from cubek.core.window import Axis
 from cubek.kernels.cpu.conv_microkernel import GatheringTile, ImplicitProduct
@@ -38,7 +38,7 @@ def tile_of(blueprint: Blueprint) -> Tile:
     return _accepted(read_blueprint(blueprint, tile_type))[0].tile
 
 
-def describe(problem: Problem, blueprint: Blueprint, geometry: Geometry, threads: int) -> bytes:
+def describe(problem: GemmProblem, blueprint: Blueprint, geometry: Geometry, threads: int) -> bytes:
     """`threads` is how many to make room for. The plan is right with any number."""
     if isinstance(problem, MatmulProblem):
         fields = _matmul(problem, *_accepted(read_blueprint(blueprint)), geometry)
@@ -58,7 +58,7 @@ def conv_scratch_bytes(problem: ConvProblem, blueprint: Blueprint, threads: int)
     return fit(ImplicitProduct.of(problem), kernel, shares, threads).extra_bytes
 
 
-def _blocking(problem: Problem, kernel: BlockedGemm, shares: Size) -> list[int]:
+def _blocking(problem: GemmProblem, kernel: BlockedGemm, shares: Size) -> list[int]:
     return [
         *(kernel.block.m, kernel.block.n, kernel.block.k, shares.m, shares.n, shares.k),
         *(kernel.pack_a, kernel.pack_b, _ACTIVATIONS.index(problem.activation)),

@@ -11,7 +11,7 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.mapping import Triple
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.kernels.device import GRAPH_TIMING, WALL_TIMING, Card, Device
 from cubek.kernels.gpu.catalogue import describe_gpu, simulated_h100
 from cubek.kernels.gpu.planning.routine import GpuRoutine
@@ -80,7 +80,7 @@ class GpuDevice(Device):
             return Refusal(Cause.TOOLCHAIN, "Triton is not installed; pip install triton")
         return f"triton {triton.__version__}"
 
-    def _dense(self, problem: Problem, blueprint: Blueprint) -> Launches:
+    def _dense(self, problem: GemmProblem, blueprint: Blueprint) -> Launches:
         return plan_launches(self.hardware, problem, blueprint, Geometry.dense(problem))
 
     def _bundled(self, variant: Variant) -> tuple[Path, ...]:
@@ -118,7 +118,7 @@ class GpuDevice(Device):
             self._audited.add(variant)
         return compiled
 
-    def code_key(self, problem: Problem, blueprint: Blueprint, geometry: Geometry) -> Hashable:
+    def code_key(self, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry) -> Hashable:
         launches = plan_launches(self.hardware, problem, blueprint, geometry)
         return tuple(step.variant for step in launches.steps)
 
@@ -130,10 +130,10 @@ class GpuDevice(Device):
 
         return package(self.hardware, cases, left_out)
 
-    def build_key(self, problem: Problem, blueprint: Blueprint) -> object:
+    def build_key(self, problem: GemmProblem, blueprint: Blueprint) -> object:
         return tuple(self._dense(problem, blueprint).steps)
 
-    def build(self, problem: Problem, blueprint: Blueprint) -> Built:
+    def build(self, problem: GemmProblem, blueprint: Blueprint) -> Built:
         from cubek.kernels.gpu.compiler import code_digest, describe
 
         launches = self._dense(problem, blueprint)
@@ -142,7 +142,7 @@ class GpuDevice(Device):
         identity = repr([(code_digest(kernel), step.grid, step.integers) for kernel, step in pairs])
         return Built(identity, describe(compiled[0]).spill_bytes or 0)
 
-    def inspect(self, problem: Problem, blueprint: Blueprint) -> Compiled:
+    def inspect(self, problem: GemmProblem, blueprint: Blueprint) -> Compiled:
         from cubek.kernels.gpu.compiler import describe
 
         return describe(self._compile(self._dense(problem, blueprint))[0])
@@ -156,7 +156,7 @@ class GpuDevice(Device):
             Cause.FEATURE, f"{self.name} is a catalogue entry, not a card that is present"
         )
 
-    def prepare(self, problem: Problem, blueprint: Blueprint, geometry: Geometry) -> Launch:
+    def prepare(self, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry) -> Launch:
         from cubek.kernels.gpu.launcher import bind
 
         launches = plan_launches(self.hardware, problem, blueprint, geometry)
@@ -183,7 +183,7 @@ class CardDevice(GpuDevice):
     def load(self, variant: Variant, grid: Triple) -> Callable[..., Any]:
         return self._runner(variant, grid)
 
-    def prepare(self, problem: Problem, blueprint: Blueprint, geometry: Geometry) -> Launch:
+    def prepare(self, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry) -> Launch:
         from cubek.kernels.cuda import current_index, on_device
 
         index = self.index
@@ -210,7 +210,7 @@ class InterpreterDevice(GpuDevice):
     def __init__(self) -> None:
         super().__init__("interpreter", simulated_h100("interpreter"))
 
-    def build(self, problem: Problem, blueprint: Blueprint) -> Built:
+    def build(self, problem: GemmProblem, blueprint: Blueprint) -> Built:
         return Built()
 
     def package(self, cases: Iterable[Case], left_out: Tell) -> Contents:

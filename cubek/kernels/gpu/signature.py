@@ -13,7 +13,7 @@ from cubek.core.errors import Refusal
 from cubek.core.fields import DTYPE_BYTES, FULL_ALIGN_BYTES
 from cubek.core.hardware import Hardware
 from cubek.core.mapping import CubeMapping, PlanKind, Triple
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem
 from cubek.core.tiling import ceil_div
 from cubek.kernels.gpu.binding import Binding, bind_matmul
 from cubek.kernels.gpu.conv_binding import bind_conv
@@ -32,7 +32,7 @@ _REDUCE_BLOCK = 512
 
 
 def plan_launches(
-    hardware: Hardware, problem: Problem, blueprint: Blueprint, geometry: Geometry
+    hardware: Hardware, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry
 ) -> Launches:
     """The launches for a blueprint that its routine has accepted."""
     routine = ALL_GPU_ROUTINES[blueprint.strategy]

@@ -1,0 +1,1 @@
+"""Users' own Triton kernels: recording a call, and running it again in another process."""

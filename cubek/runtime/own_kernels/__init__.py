@@ -1,0 +1,1 @@
+"""`cubek.tunable`: serving, capturing and tuning a user's own Triton kernel."""
