@@ -19,6 +19,7 @@ from cubek.core.errors import CubekError, Refusal
 from cubek.core.kernel import KernelProblem
 from cubek.core.problem import GemmProblem, Problem
 from cubek.core.trial import State
+from cubek.kernels import plugins
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Built, Compiled
 
@@ -50,9 +51,13 @@ class Builder:
 
             replaying.build(device, problem, blueprint)
             return Built()
+        if blueprint.strategy in plugins.installed():  # it compiles as it launches
+            return Built()
         return device.build(problem, blueprint) or Built()
 
     def inspect(self, device: Device, problem: GemmProblem, blueprint: Blueprint) -> Compiled:
+        if blueprint.strategy in plugins.installed():
+            return Compiled("", ".txt")
         return device.inspect(problem, blueprint)
 
 
@@ -82,7 +87,7 @@ class BuildPool:
         self, device: Device, problem: Problem, blueprint: Blueprint
     ) -> Future[Failure | Built]:
         key: object = (device.hardware.id, problem, blueprint)
-        if not isinstance(problem, KernelProblem):
+        if not isinstance(problem, KernelProblem) and blueprint.strategy not in plugins.installed():
             key = (device.hardware.id, device.build_key(problem, blueprint))
         with self._lock:
             if key not in self._built or self._built[key].cancelled():

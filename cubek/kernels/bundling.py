@@ -12,7 +12,7 @@ from cubek.core.matmul import MatmulProblem
 from cubek.core.problem import GemmProblem
 from cubek.core.result import Result
 from cubek.core.tiling import round_up
-from cubek.kernels import selection
+from cubek.kernels import plugins, selection
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import device_for
 from cubek.kernels.packaging import Case, Tell
@@ -55,6 +55,7 @@ def _cases(device: Device, entries: Sequence[Result], left_out: Tell) -> Iterato
         families[family(entry.problem)].append(entry)
     for key, members in families.items():
         blueprints = {blueprint for entry in members for blueprint in entry.served()}
+        blueprints = {each for each in blueprints if not each.strategy.startswith(plugins.PREFIX)}
         problems = [e.problem for e in members if isinstance(e.problem, GemmProblem)]
         if blueprints and device.specializes_on_sizes:
             problems += [each for each in _resized(problems) if family(each) == key]

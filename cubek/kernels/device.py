@@ -13,6 +13,7 @@ from cubek.core.hardware import Hardware
 from cubek.core.problem import GemmProblem
 from cubek.core.routine import Routine
 from cubek.core.toolchain import Toolchain
+from cubek.kernels import plugins
 from cubek.kernels.launch import Built, Compiled, Geometry, Launch
 from cubek.kernels.packaging import Case, Tell
 from cubek.lookup.bundle import Binaries, Build
@@ -124,7 +125,8 @@ class Device(ABC):
 
     def _source_digest(self) -> str:
         source = hashlib.sha256()
-        for path in sorted(self.source_files()):
+        added = (plugin.file for plugin in plugins.for_hardware(self.hardware))
+        for path in (*sorted(self.source_files()), *added):
             source.update(path.read_bytes())
         return source.hexdigest()[:12]
 

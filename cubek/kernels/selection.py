@@ -7,9 +7,11 @@ from typing import Any
 from cubek.core.blueprint import VENDOR, VENDORS, Blueprint
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.kernel import KernelProblem
+from cubek.core.matmul import MatmulProblem
 from cubek.core.problem import GemmProblem, Problem
 from cubek.core.routine import Candidate, Offer, Routine, gather
 from cubek.core.toolchain import Toolchain
+from cubek.kernels import plugins
 from cubek.kernels.cpu.routine import CPU_ROUTINES
 from cubek.kernels.device import Device
 from cubek.kernels.gpu.planning.strategy import CONV_ALGORITHMS
@@ -23,7 +25,7 @@ FORCED_SUFFIX = "_forced"
 
 def strategy_names() -> list[str]:
     routines: tuple[Routine[Any, Any], ...] = (*ALL_GPU_ROUTINES.values(), *CPU_ROUTINES)
-    return [*(routine.name for routine in routines), *AUTO, VENDOR.strategy]
+    return [*(routine.name for routine in routines), *plugins.installed(), *AUTO, VENDOR.strategy]
 
 
 def check_name(strategy: str) -> None:
@@ -40,7 +42,7 @@ def forced_name(strategy: str) -> str:
 
 
 def _routine(device: Device, problem: Problem, strategy: str) -> Routine[Any, Any] | Refusal:
-    for routine in device.routines():
+    for routine in (*device.routines(), *plugins.installed().values()):
         if routine.name == strategy and routine.op != problem.op:
             return Refusal(Cause.CALL, f"it is a strategy for {routine.op}, not for {problem.op}")
         if routine.name == strategy:
@@ -56,8 +58,10 @@ def offer(
     if isinstance(problem, KernelProblem):
         return Recording.find(device.recordings, problem).offer()
     if strategy is None or strategy in AUTO:
-        routines = (routine for routine in device.routines() if routine.op == problem.op)
-        return gather(routines, device.hardware, problem, atomics=atomics)
+        known = (*device.routines(), *plugins.for_hardware(device.hardware))
+        routines = (routine for routine in known if routine.op == problem.op)
+        offered = gather(routines, device.hardware, problem, atomics=atomics)
+        return replace(offered, candidates=plugins.levelled(offered.candidates))
     if strategy == VENDOR.strategy:
         raise InputError("the vendor has no candidates to list; name one of our strategies")
     routine = _routine(device, problem, strategy)
@@ -116,6 +120,8 @@ def prepare(
 
         return vendor_for(problem)
     checked = force(device, problem, blueprint)
+    if (plugin := plugins.installed().get(checked.strategy)) and isinstance(problem, MatmulProblem):
+        return plugin.prepare(problem, checked, geometry)
     if not device.binaries and isinstance(missing := device.compiler(), Refusal):
         raise _named(blueprint.strategy, missing, problem)
     return device.prepare(problem, checked, geometry)
