@@ -145,6 +145,10 @@ class KernelChecker:
         if 0 in self._views[index].strides:
             return False
         probed = self._run(self.default, self._poisoned([index]))
+        for other, view in enumerate(self._views):
+            now, then = self._view(probed, other), self._view(after, other)
+            if view.storage != self._views[index].storage and self._misses(now, then, then).any():
+                return False  # it was read before it was overwritten
         got = self._view(probed, index)
         written = ~_wide(got).isnan() if got.is_floating_point() else got != 0
         wanted = self._view(after, index)

@@ -80,7 +80,8 @@ def problem_of(op: str, text: str, fields: Fields) -> GemmProblem:
         raise InputError("this command takes one shape; a range is for `cubek-tune sweep`")
     if len(works) > 1:
         raise InputError("this command takes one pass; use forward, data_grad or weight_grad")
-    assert isinstance(problem := works[0].problem, GemmProblem)
+    problem = works[0].problem
+    assert isinstance(problem, GemmProblem)
     return problem
 
 
