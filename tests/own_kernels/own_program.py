@@ -47,7 +47,7 @@ def double(x, n, BLOCK: tl.constexpr, HALF: tl.constexpr):
 @triton.jit
 def total(x, out, n, BLOCK: tl.constexpr, HALF: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.atomic_add(out, tl.sum(tl.load(x + at, at < (n // 2 if HALF else n), 0.0)))
+    tl.atomic_add(out, tl.load(x + at, at < (n // 2 if HALF else n), 0.0).sum())
 
 
 def main(n):

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 import cubek
+from cubek.db.store import Store
+from cubek.lookup.writing import export
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
 
@@ -55,7 +57,7 @@ def test_half_writing_configs_are_rejected(swept):
 
 
 def test_winners_serve_tuned_and_unseen_sizes_from_an_exported_table(swept, tmp_path, capsys):
-    assert tune("export", tmp_path / "tuned.json", "--db", swept[1]).returncode == 0
+    export(Store(swept[1]).table(), tmp_path / "tuned.json")
     cubek.use(tmp_path / "tuned.json", device="interpreter")
     program = edited(tmp_path, "import json", "# A comment changes nothing.\nimport json")
     for size in (100, 100, 150):
@@ -81,8 +83,6 @@ def test_listing_a_sweep_file_opens_none_of_its_code(swept, tmp_path):
 
 
 def test_tuning_on_the_first_call_compiles_and_leaves_the_tensors_alone(tmp_path):
-    from cubek.db.store import Store
-
     cubek.use(cubek.Table(), device="stand-in")
     with pytest.warns(cubek.CubekWarning, match="is not tuned for stand-in"):
         edited(tmp_path, "first_call=False", "first_call=True")["main"](100)

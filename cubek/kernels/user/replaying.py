@@ -5,12 +5,15 @@ import pickle
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
+from triton.runtime.jit import JITFunction
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, InputError, Refusal
@@ -25,6 +28,8 @@ from cubek.kernels.user.saving import PYTHON, Code
 # What `triton.autotune` passes over, as a config that does not suit the card or the call.
 UNSUITABLE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
+_COMPILED_CALL = JITFunction.__call__
+
 GUARD_BYTES = 4096
 GUARD = 0xC6  # a large negative number in most dtypes; not NaN, which adding would leave as it is
 
@@ -38,6 +43,17 @@ class _LenientDriver(simulation.StandInDriver):
 
 def simulate(device: Device, kernel: Any, grid: Any, arguments: dict[str, Any]) -> Any:
     """Launch a JITFunction on the interpreter or the stand-in."""
+    # Triton makes `x.sum()` a method only where TRITON_INTERPRET was set as it was imported.
+    with simulation.TRITON_GLOBALS, patch.object(JITFunction, "__get__", _as_method, create=True):
+        return _simulate(device, kernel, grid, arguments)
+
+
+def _as_method(function: Any, tensor: Any, owner: Any = None) -> Any:
+    interpreting = JITFunction.__call__ is not _COMPILED_CALL
+    return partial(function, tensor) if interpreting and tensor is not None else function
+
+
+def _simulate(device: Device, kernel: Any, grid: Any, arguments: dict[str, Any]) -> Any:
     if device.card:
         with _LenientDriver(device.hardware).active():
             return kernel.run(grid=grid, warmup=False, **arguments)
