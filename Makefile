@@ -2,6 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 OLDEST ?= .venv-oldest
 BIN = $(VENV)/bin
+PARALLEL = --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+# What leans on the private APIs of torch and Triton, or on what their compilers make.
+VERSION_BOUND = $(addprefix tests/gpu/test_,compiler_traps.py cuda_module.py gluon_stand_in.py \
+	gpu_compiles.py gpu_results.py conv_gpu_results.py fused_results.py launch_path.py) \
+	tests/autotune/test_graph_timing.py tests/runtime
 
 .PHONY: demo test lint test-oldest
 
@@ -11,7 +16,7 @@ demo: $(VENV)/.installed
 	$(BIN)/cubek-run matmul 512x512x512 --table tuned.json
 
 test: $(VENV)/.installed
-	$(BIN)/pytest $(PYTEST)
+	$(BIN)/pytest $(PARALLEL) $(PYTEST)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -19,9 +24,9 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The tests that touch torch or Triton, on the oldest pair that is supported.
+# On the oldest pair of torch and Triton that is supported.
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest -m "torch or triton" $(PYTEST)
+	$(OLDEST)/bin/pytest $(PARALLEL) $(or $(PYTEST),$(VERSION_BOUND) -k "not card_check")
 
 $(OLDEST)/.installed: PINS = torch==2.11.0 triton==3.6.0
 

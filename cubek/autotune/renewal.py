@@ -100,7 +100,8 @@ class Renewal:
 
     def _without_failures(self) -> Result:
         sound = (f for f in self._old.finalists if f.blueprint not in self._failed)
-        return replace(self._old, finalists=tuple(sound))
+        renewals = self._old.renewals + bool(self._failed)
+        return replace(self._old, finalists=tuple(sound), renewals=renewals)
 
     def _judge(self, tolerance: float) -> tuple[Result, Verdict]:
         old, hardware, raced = self._old, self._device.hardware, self._race()
@@ -163,6 +164,7 @@ class Renewal:
             vendor=race.vendor,
             driver=self._device.driver,
             contended=race.contended,
+            renewals=old.renewals + 1,
         )
         if old.unpruned_us is None:
             return raced

@@ -66,5 +66,5 @@ def read(old: Result, new: Result, tolerance: float, allowance: Allowance) -> Re
         doubt = math.hypot(*(rival.spread_us / rival.time_us for rival in (rival_then, rival_now)))
         if excess_us > math.hypot(spread_us, then.time_us * pace * doubt):
             return Reading.SLOWER
-        suspect |= excess_us > 0
+        suspect |= now.time_us > tolerated_us * pace * allowance.rivals
     return Reading.SUSPECT if suspect else Reading.STEADY

@@ -234,7 +234,9 @@ class Tuner:
         inherited, inherited_trials = self._inheritance(problem) if candidates else ([], 0)
         guests = lent_by(nearby, problem, self._device.hardware) if candidates else []
         guests = self._runnable(problem, guests)[: self._options.trials // 2]
-        search = self._resumed(problem, candidates, [*inherited, *guests], nearby)
+        # On a spent budget only one is tried, and a guest would then pass from shape to shape.
+        likeliest = [best.blueprint for best in candidates[:1] if guests]
+        search = self._resumed(problem, candidates, [*inherited, *likeliest, *guests], nearby)
         wanted, all_strategies = self._wanted(search), self._options.all_strategies
         screen = Screen(search.trials, partial(self._executor.identities, problem))
         screen.may_spill.update(inherited, guests)  # each has earned its place by measurement

@@ -7,14 +7,15 @@ from typing import Annotated
 import typer
 
 from cubek.cli import app, display
-from cubek.cli.stored import say_caveats
+from cubek.cli.stored import say_caveats, table_or_store
 from cubek.core.codec import Json, encode
 from cubek.core.errors import InputError
 from cubek.kernels.bundling import package
 from cubek.kernels.discovery import current_toolchain
-from cubek.lookup.bundle_writing import check_place, is_bundle, write_bundle
+from cubek.lookup.bundle_writing import check_outside_bundles, check_place, is_bundle, write_bundle
 from cubek.lookup.loss import Loss
 from cubek.lookup.pruning import prune
+from cubek.lookup.reading import load
 from cubek.lookup.table import Table
 from cubek.lookup.writing import check_suffix, export
 
@@ -34,19 +35,17 @@ def export_command(
         int | None,
         typer.Option(metavar="N", help="Keep the N blueprints that lose least, for each device."),
     ] = None,
+    source: Annotated[
+        str | None,
+        typer.Option("--from", metavar="TABLE", help="Export this table or bundle, not the store."),
+    ] = None,
     db: app.Db = None,
     as_json: app.Json = False,
 ) -> None:
     """Write the store's winners, with their evidence, to one file or a bundle."""
-    from cubek.db.store import Store
-
     (check_place if compiled else _check_file)(file)
-    store = Store(db, create=False)
-    if file.exists() and file.samefile(store.path):
-        raise InputError(f"{file} is the store itself; export to another file")
-    table = store.table(current_toolchain)
-    if not table:
-        raise InputError(f"{store.path} has no finished results; run `cubek-tune sweep` first")
+    source, db = table_or_store(source, db)
+    table = _stored(db, file) if source is None else load(source)
     pruned = None if max_kernels is None else prune(table, max_kernels)
     table = pruned.table if pruned else table
     bundle = None
@@ -63,13 +62,14 @@ def export_command(
         display.print_json({"file": str(file), "devices": list(table.devices), **counts, **losses})
     display.say(f"wrote {file}: {len(table)} entries, {ours} won by our kernels")
     if bundle:
-        size = f"{bundle['binaries']} binaries in {bundle['bytes'] / 1e6:.1f} MB"
+        size = f"{bundle['bytes'] / 1e3:,.0f} kB of binaries"
         display.say(f"it is a folder, with {size}; copy all of it")
     if pruned:
-        borrowing = f"; {pruned.dropped} kept no kernel, and borrow one" if pruned.dropped else ""
+        borrowing = f"; {pruned.dropped} more kept no kernel, and borrow one at an unmeasured loss"
         display.say(
-            f"with --max-kernels {max_kernels}, tuned shapes take {pruned.geomean:.3f}x their best "
-            f"time (worst {pruned.worst:.2f}x){borrowing}"
+            f"with --max-kernels {max_kernels}, {len(table)} tuned shapes take "
+            f"{pruned.geomean:.3f}x their best time (worst {pruned.worst:.2f}x)"
+            f"{borrowing * bool(pruned.dropped)}"
         )
     for device, loss in table.loss.items():
         if loss.measured:
@@ -77,7 +77,19 @@ def export_command(
     say_caveats(table)
 
 
+def _stored(db: str | None, file: Path) -> Table:
+    from cubek.db.store import Store
+
+    store = Store(db, create=False)
+    if file.exists() and file.samefile(store.path):
+        raise InputError(f"{file} is the store itself; export to another file")
+    if not (table := store.table(current_toolchain)):
+        raise InputError(f"{store.path} has no finished results; run `cubek-tune sweep` first")
+    return table
+
+
 def _check_file(file: Path) -> None:
+    check_outside_bundles(file)
     with suppress(OSError):  # writing it has the message for a place that cannot be read
         if is_bundle(file):
             raise InputError(f"{file} is a bundle; add --compiled, or choose another name")

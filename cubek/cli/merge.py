@@ -14,6 +14,7 @@ from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.db.location import store_path
 from cubek.kernels.discovery import current_toolchain
+from cubek.lookup.bundle_writing import check_outside_bundles
 from cubek.lookup.merging import merge_results
 from cubek.lookup.reading import load
 from cubek.lookup.table import Table
@@ -43,6 +44,7 @@ def merge_command(
         raise InputError("give -o or --db, not both; to read a store, list it as a source")
     if output is not None and _is_table(output):
         path = Path(output)
+        check_outside_bundles(path)
         check_table_output(path)
         counts = _into_table(path, [_read(source) for source in sources])
     else:

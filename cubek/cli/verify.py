@@ -23,6 +23,8 @@ from cubek.core.errors import InputError
 from cubek.core.hardware import Origin
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import current_toolchain, find_devices
+from cubek.lookup.bundle import binaries_of
+from cubek.lookup.bundle_writing import check_outside_bundles
 from cubek.lookup.reading import load
 from cubek.lookup.table import Table
 from cubek.lookup.writing import export
@@ -72,6 +74,7 @@ def verify_command(
     compile_s = app.parse_duration("--compile-timeout", compile_timeout)
     run_s = app.parse_duration("--run-timeout", run_timeout)
     if output:
+        check_outside_bundles(output)
         check_table_output(output)
     file, db = table_or_store(file, db)
     table, store = _open(file, db)
@@ -199,7 +202,9 @@ def _ratio(verified: Verified) -> float | None:
 
 
 def _errors(verification: Verification, fail_slower: str | None) -> list[str]:
-    errors = []
+    table = verification.table
+    bundled = filter(None, (binaries_of(table, device) for device in table.devices))
+    errors = [f"{fault}; export the bundle again" for each in bundled if (fault := each.damage())]
     for each in verification.verified:
         problem = each.old.problem
         if each.verdict == Verdict.ERROR:

@@ -66,6 +66,7 @@ class Result:
     allow_atomics: bool = False
     contended: bool = False  # something else used the device during the race
     unpruned_us: float | None = None  # the cost of a winner that `--max-kernels` left out
+    renewals: int = 0  # by `verify`, since the search
 
     def __post_init__(self) -> None:
         if self.unpruned_us is not None and self.unpruned_us <= 0:

@@ -88,6 +88,10 @@ class Binaries:
             self._found[key] = paths if all(map(self._is_whole, paths)) else ()
         return self._found.get(key, ())
 
+    def damage(self) -> str | None:
+        """What is wrong with the first file that is not as written."""
+        return None if all(map(self.find, self.build.files)) else self.fault
+
     def reject(self, key: str, error: Exception) -> None:
         """For whole files that this machine cannot load, as with an older C library."""
         self._found[key] = ()

@@ -41,6 +41,16 @@ def is_bundle(path: Path) -> bool:
     return _begins_as(path / MANIFEST, bundle.FORMAT)
 
 
+def check_outside_bundles(file: Path) -> None:
+    """A bundle's table must not part from its binaries."""
+    with suppress(OSError):
+        if file.name == TABLE and is_bundle(file.parent):
+            raise InputError(
+                f"{file} is part of a bundle; write the table elsewhere, then run `cubek-tune "
+                f"export --compiled {file.parent} --from` that table"
+            )
+
+
 def check_place(path: Path) -> None:
     """Raises unless a bundle can be written at `path` at no cost to anyone else's files."""
     try:

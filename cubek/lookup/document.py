@@ -44,6 +44,7 @@ class _Entry:
     allow_atomics: bool
     contended: bool
     unpruned_us: float | None = None
+    renewals: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ _COPIED = (
     "allow_atomics",
     "contended",
     "unpruned_us",
+    "renewals",
 )
 
 

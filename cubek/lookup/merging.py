@@ -25,6 +25,7 @@ def strength(result: Result) -> tuple[object, ...]:
         result.unpruned_us is None,
         not result.no_vendor,
         not result.allow_atomics,
+        result.renewals,  # `verify` strikes finalists out
         len(result.finalists),
         digest(result),
     )

@@ -1,6 +1,7 @@
 """One sweep, through real worker processes, of candidates that fail in every way."""
 
 import re
+from itertools import groupby
 from types import SimpleNamespace
 
 import psutil
@@ -105,6 +106,7 @@ def test_a_finalist_that_fails_only_in_the_race_is_dropped(swept):
 
 
 def test_on_a_cpu_nothing_is_timed_while_compiling(swept):
-    events = [event for event, _, _ in swept.journal]
-    assert events == sorted(events)
-    assert set(events) == {"built", "prepared"}
+    runs = [{name for _, name, _ in run} for _, run in groupby(swept.journal, lambda e: e[0])]
+    assert swept.journal[0][0] == "built" and len(runs[0]) > 2
+    # Each batch is built whole, and all of it is timed before the next one is built.
+    assert all(built <= timed for built, timed in zip(runs[::2], runs[1::2], strict=True))

@@ -91,4 +91,4 @@ def test_a_neighbours_winner_opens_the_search_and_counts_as_a_trial():
     problems, executor = [MatmulProblem(8, 8, 8), near, far], ScriptedExecutor(script)
     outcomes = sweep(problems, [executor], sink, Options(trials=2)).outcomes
     assert [outcome.new_trials for outcome in outcomes] == [0, 2, 2]
-    assert executor.measured[0] == "late"
+    assert executor.measured[:2] == ["filler-0", "late"]

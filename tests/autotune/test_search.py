@@ -39,7 +39,7 @@ def test_forty_trials_find_the_best_of_1536(seed):
 
 
 def test_a_seed_repeats_itself_and_nothing_is_measured_twice():
-    first, again, other = (tried(trials=14, seed=seed) for seed in (5, 5, -5))
+    first, again, other = (tried(trials=14, seed=seed) for seed in (5, np.int64(5), -5))
     assert first == again != other
     assert len(set(map(id, first))) == 14
 
@@ -64,6 +64,12 @@ def test_a_rough_prior_saves_trials_as_a_function_or_a_list():
 
 def test_a_prior_that_is_the_wrong_way_round_is_overruled():
     assert cost(search(SPACE, cost, trials=50, prior=lambda knobs: 1 / cost(knobs))) <= 1.1
+
+
+@pytest.mark.parametrize("penalty", [1.2, 3])
+def test_a_prior_cannot_hold_a_knob_at_one_value(penalty):
+    best = search(SPACE, cost, 50, prior=lambda knobs: 1 if knobs["rows"] == 8 else penalty)
+    assert best == BEST
 
 
 def test_a_batch_is_announced_before_it_is_measured():
@@ -95,7 +101,7 @@ def test_nothing_is_best_when_everything_fails(failure):
     [
         [{"n": 1}],
         [{} for _ in range(12)],
-        [{"n": n, "block": [n % 3, 8], "hint": {"a": n % 2}} for n in range(12)],
+        [{"n": n, "block": [n % 3, 8], "hint": slice([n]), "big": 10**400 * n} for n in range(12)],
         [{"n": n - 6.5} | ({"extra": "x"} if n % 2 else {}) for n in range(12)],
         [{"n": n, "cap": (None, 4, math.inf)[n % 3], "on": n > 5} for n in np.arange(12)],
     ],
@@ -129,6 +135,7 @@ def test_sizes_lie_evenly_by_doubling_and_names_equally_far_apart():
         ({"seed": "x"}, "seed is 'x'"),
         ({"method": "grid"}, "unknown search 'grid'"),
         ({"prior": [1.0]}, "1 values for 1,536"),
+        ({"measure": lambda knobs: False}, "measure gave False"),
         ({"prior": 3}, "prior is a function"),
         ({"measure": lambda knobs: "fast"}, "measure gave 'fast'"),
     ],

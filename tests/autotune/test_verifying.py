@@ -188,7 +188,11 @@ def test_two_slow_races_and_a_steady_one_are_noise():
 
 @pytest.mark.parametrize(
     ("times", "disturbance"),
-    [(ours_slower(1.2), {"spread": 0.2}), (scaled(5, *TIMES), {"contended": True})],
+    [
+        (ours_slower(1.2), {"spread": 0.2}),
+        (ours_slower(1.2), {"contended": True}),
+        (scaled(5, *TIMES), {"contended": True}),
+    ],
 )
 def test_what_a_disturbance_could_explain_is_called_noisy(times, disturbance):
     racer = Racer(times, kind="gpu", **disturbance)

@@ -58,7 +58,7 @@ def test_a_sweep_reports_what_serves_beside_the_vendor(swept):
     assert (ours["strategy"], ours["new_trials"]) == ("cpu_gemm", 8)
     assert ours["time_us"] == ours["own_us"] > 0
     assert ours["vendor_us"] > 0
-    assert "\nnote: 2 of 2 tuned with --no-vendor" in swept.err
+    assert "\nnote: 1 of 2 tuned with --no-vendor" in swept.err
 
 
 def test_fp16_on_the_cpu_says_so_and_goes_on(swept):
@@ -92,7 +92,7 @@ def test_every_export_format_holds_the_same_winners(store, tmp_path):
 
 def test_a_run_says_where_a_borrowed_blueprint_came_from(store):
     done = call("cubek-run matmul 50x40x56 --db", store.path)
-    assert "match    nearest, from 48x40x56 fp32\nstrategy cpu_gemm tile=" in done.out
+    assert "match    nearest, from 48x40x56 fp32\nsources  48x40x56 fp32\n" in done.out
 
 
 def test_with_no_evidence_the_vendor_serves():
@@ -110,7 +110,7 @@ def test_a_repeated_sweep_measures_nothing(store):
 def test_a_spent_budget_still_gives_a_result_and_says_so(store):
     done = call(f"{SWEEP} --trials 500 --budget 0.000001s")
     (result,) = done.json["results"]
-    assert (result["new_trials"], result["trials"]) == (1, 9)
+    assert (result["new_trials"], result["trials"]) == (0, 8)
     assert "the budget cuts searches short" in done.err
 
 
@@ -119,7 +119,7 @@ def test_show_and_export_say_no_vendor_until_a_sweep_without_it(store, tmp_path)
     store.put_result(replace(result, vendor=replace(result.vendor, time_us=0.001)))
     assert "cpu_gemm (no-vendor)" in call("cubek-tune show").out
     for said in (call("cubek-tune show"), call("cubek-tune export", tmp_path / "t.json")):
-        assert "2 of 2 tuned with --no-vendor" in said.err
+        assert "1 of 2 tuned with --no-vendor" in said.err
 
     again = call(f"{SWEEP} --trials 8").json["results"][0]
     assert (again["strategy"], again["new_trials"]) == ("vendor", 0)

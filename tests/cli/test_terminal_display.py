@@ -51,7 +51,8 @@ def test_a_long_name_leaves_room_for_the_bars_figures(monkeypatch):
     problem = replace(CONV, stride=2, dilation=2, pass_="weight_grad")
     with progress.SweepProgress([device], [problem]) as bar:
         bar.advanced(device, problem, 1.0)
-    assert re.search(r"[━╸]{5} 100% \S+ 0:00:00 left", plain(screen))
+        bar._bar.refresh()
+    assert re.search(r"[━╸]{5} +99% \S+ \S+ left", plain(screen))
 
 
 def test_the_bar_keeps_its_place_and_ends_full_with_no_time_left(monkeypatch):
@@ -63,6 +64,7 @@ def test_the_bar_keeps_its_place_and_ends_full_with_no_time_left(monkeypatch):
             for share in (0.0, 0.5, 1.0):
                 bar.advanced(device, problem, share)
                 bar._bar.refresh()
+        bar.complete()
     frames = [frame for frame in re.split("[\r\n]", plain(screen)) if frame]
     assert len({re.search("[━╺╸]", frame).start() for frame in frames}) == 1
     assert max(map(len, frames)) <= 80

@@ -199,3 +199,28 @@ def test_bad_input_is_named_and_changes_no_file(folder, command, said):
     assert (done.status, done.out) == (2, "")
     assert said in done.err
     assert snapshot(folder) == before
+
+
+def test_merging_an_unverified_copy_does_not_undo_a_verify(stale, monkeypatch):
+    script(monkeypatch, ours_us=80.0)
+    assert call("cubek-tune verify old.json -o once.json").status == 0
+    once = cubek.load("once.json")
+    more = (replace(e, finalists=(*e.finalists, finalist(blueprint()))) for e in once.entries)
+    export(Table(once.devices.values(), more), Path("more.json"))
+    assert call("cubek-tune verify once.json -o twice.json").status == 0
+    assert call("cubek-tune merge more.json twice.json -o both.json").status == 0
+    assert cubek.load("both.json").entries == cubek.load("twice.json").entries
+
+
+def test_a_bundle_is_checked_for_damage_and_renewed_from_a_table(stale, monkeypatch):
+    script(monkeypatch)
+    assert call("cubek-tune verify old.json -o new.json").status == 0
+    assert call("cubek-tune export --compiled tuned --from new.json").status == 0
+    for binary in Path("tuned/binaries").iterdir():
+        binary.write_text("junk")
+    damaged = call("cubek-tune verify tuned")
+    assert damaged.status == 1 and "is damaged" in damaged.err
+    for command in ("verify tuned -o", "merge new.json -o", "export --from new.json"):
+        assert "part of a bundle" in call(f"cubek-tune {command} tuned/table.json").err
+    assert call("cubek-tune export --compiled tuned --from tuned").status == 0
+    assert call("cubek-tune verify tuned").status == 0

@@ -82,7 +82,8 @@ def test_torchs_openmp_runtime_is_the_only_one():
     mapped = {Path(line.split()[-1]) for line in Path("/proc/self/maps").read_text().splitlines()}
     assert any(path.name.startswith("gemm-") for path in mapped)
     runtimes = [path for path in mapped if path.name.startswith(("libgomp", "libomp", "libiomp"))]
-    assert len(runtimes) == 1, runtimes
+    # Another test may have imported scikit-learn, which keeps a private copy.
+    assert len([path for path in runtimes if "scikit" not in str(path)]) == 1, runtimes
 
 
 _FORKING_PROGRAM = """

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -60,10 +61,12 @@ def search(
 
 
 def _time(source: str, value: Any) -> float | None:
-    try:
-        return None if value is None else float(value)
-    except (TypeError, ValueError):
-        raise InputError(f"{source} gave {reprlib.repr(value)}; give a time, or None") from None
+    if value is None:
+        return None
+    if not isinstance(value, bool):  # False would be the best time of all
+        with suppress(TypeError, ValueError):
+            return float(value)
+    raise InputError(f"{source} gave {reprlib.repr(value)}; give a time, or None")
 
 
 def _estimates(

@@ -47,6 +47,12 @@ class KnobSpace:
         """In how many knobs each candidate differs from this one."""
         return np.asarray((self._codes != self._codes[:, [index]]).sum(axis=0))
 
+    def breaks_habit(self, tried: Indices) -> NDArray[np.bool_]:
+        """Which candidates have another value of a knob that all of `tried` share."""
+        shared = (self._codes[:, tried] == self._codes[:, tried[:1]]).all(axis=1)
+        codes = self._codes[shared]
+        return np.asarray((codes != codes[:, tried[:1]]).any(axis=0))
+
 
 def _encode(column: list[Any]) -> tuple[Indices, list[Any]]:
     """Each candidate's place among the distinct values, and those values."""
@@ -61,13 +67,17 @@ def _encode(column: list[Any]) -> tuple[Indices, list[Any]]:
 def _hashable(value: object) -> Hashable:
     if isinstance(value, list | tuple):
         return tuple(map(_hashable, value))
-    return value if isinstance(value, Hashable) else repr(value)
+    try:
+        hash(value)
+    except TypeError:
+        return repr(value)
+    return value
 
 
 def _ordered_places(values: list[Any]) -> Floats | None:
     """A row for each value of a knob that holds numbers, or tuples of as many numbers."""
     rows = [value if isinstance(value, tuple) else (value,) for value in values]
-    numeric = all(isinstance(each, Real) and math.isfinite(each) for row in rows for each in row)
+    numeric = all(isinstance(each, Real) and abs(each) < 2**63 for row in rows for each in row)
     if not numeric or len(set(map(len, rows))) > 1:
         return None
     columns = []

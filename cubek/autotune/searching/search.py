@@ -37,8 +37,9 @@ class Search:
         method: Method = Method.MODEL,
     ) -> None:
         self._candidates, self._method = candidates, method
-        self._random = np.random.default_rng([abs(seed), seed < 0])
+        self._random = np.random.default_rng([abs(int(seed)), int(seed < 0)])
         self._free = np.ones(len(candidates), dtype=bool)
+        self._unasked, self._cursor = len(candidates), 0
         self._times: dict[int, float] = {}  # infinite for a failure
         self._pending: dict[int, None] = {}
         self._order = self._random.permutation(len(candidates))
@@ -64,10 +65,12 @@ class Search:
 
     def reserve(self, index: int) -> None:
         """Count a candidate as under way."""
-        self._free[index], self._pending[index] = False, None
+        self.skip(index)
+        self._pending[index] = None
 
     def skip(self, index: int) -> None:
         """Never ask for this one, and learn nothing from it."""
+        self._unasked -= bool(self._free[index])
         self._free[index] = False
         self._pending.pop(index, None)
 
@@ -77,7 +80,7 @@ class Search:
 
     def ask(self, count: int) -> list[int]:
         """Up to `count` new candidates, chosen to be measured together."""
-        count = min(count, int(self._free.sum()))
+        count = min(count, self._unasked)
         if count <= 0:
             return []
         target = self._fit() if self._can_model() else None
@@ -101,7 +104,9 @@ class Search:
     def _opening(self) -> int:
         """The next by prior, or else at random."""
         if self._prior is None or self._method != Method.MODEL:
-            return int(self._order[self._free[self._order].argmax()])
+            while not self._free[self._order[self._cursor]]:
+                self._cursor += 1
+            return int(self._order[self._cursor])
         pool = self._order[self._free[self._order]][:_BY_PRIOR]
         score = self._prior[pool]
         for earlier in [*self._times, *self._pending][-_OPENING:]:
@@ -141,7 +146,10 @@ class Search:
 
         pool = np.empty(0, dtype=np.intp)
         if (len(self._times) + len(self._pending)) % _LOCAL_EVERY == 0:
-            pool = sample(changes <= 1, _AT_RANDOM)
+            # A prior can hold a knob at one value, and then no trial could show it to be wrong.
+            habits = self._space.breaks_habit(np.array([*self._times, *self._pending]))
+            pool = sample((changes <= 1) & habits, _AT_RANDOM)
+            pool = pool if len(pool) else sample(changes <= 1, _AT_RANDOM)
             pool = pool if len(pool) else sample(changes <= 2, _AT_RANDOM)
         if not len(pool):
             parts = [sample(changes <= 2, _AT_RANDOM), sample(changes == 3, _NEARBY)]

@@ -1,0 +1,75 @@
+"""Every example in the README and the manual runs, as a user would type it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cubek.workloads.sources import read_source
+
+ROOT = Path(__file__).parents[2]
+README, PAGES = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
+
+pytestmark = [pytest.mark.torch, pytest.mark.triton]
+
+
+def blocks(page):
+    return re.findall(r"(?ms)^```(\w*)\n(.*?)^```$", page.read_text())
+
+
+def run_examples(page, folder):
+    """Its data comes first, as `shapes.toml` or `shapes.csv`, since a command may name it."""
+    environment = os.environ | {
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "CUBEK_DB": str(folder / "store.db"),
+        "CUBEK_LOCKS": str(folder / "locks"),
+        "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
+    }
+    for language, text in blocks(page):
+        if language in ("toml", "csv"):
+            (data := folder / f"shapes.{language}").write_text(text)
+            assert read_source(str(data))
+    for language, text in blocks(page):
+        if language in ("sh", "python"):
+            (script := folder / f"example.{language}").write_text(text)
+            command = ["bash", "-e", script] if language == "sh" else [sys.executable, script]
+            done = subprocess.run(
+                command, cwd=folder, env=environment, capture_output=True, text=True
+            )
+            assert done.returncode == 0, f"{text}\n{done.stderr}"
+
+
+@pytest.fixture(scope="module")
+def after_the_readme(tmp_path_factory):
+    run_examples(README, folder := tmp_path_factory.mktemp("readme"))
+    return folder
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_pages_examples_run_where_the_readmes_left_off(page, after_the_readme, tmp_path):
+    run_examples(page, shutil.copytree(after_the_readme, tmp_path / "folder"))
+
+
+@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.stem)
+def test_only_output_installs_and_benchmarks_are_left_unrun(page):
+    for language, text in blocks(page):
+        assert language in ("sh", "python", "toml", "csv", "console", "text", "json")
+        for line in text.splitlines() if language == "console" else ():
+            program, argument, *_ = line.split()
+            assert program in ("make", "pip") or (ROOT / argument).is_file(), line
+
+
+@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            slugs = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            assert anchor in slugs, f"{file}#{anchor}"
