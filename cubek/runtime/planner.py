@@ -55,6 +55,14 @@ class Plan:
         return Outcome(kind, missed)
 
 
+def unwatched(launch: Callable[..., Tensor], problem: Problem | None) -> Callable[..., Tensor]:
+    return launch
+
+
+# Every launch passes through this as it is planned. A capture puts its own in place.
+watch = unwatched
+
+
 def is_disabled() -> bool:
     return os.environ.get("CUBEK_DISABLE", "").strip().lower() not in (
         "",
@@ -189,7 +197,7 @@ class Planner:
     ) -> Plan:
         """The plan for a call that has been read as a problem, of any operation."""
         plan = self._choose(device, problem, geometry, strategy, captured, deterministic)
-        return replace(plan, problem=problem)
+        return replace(plan, launch=watch(plan.launch, problem), problem=problem)
 
     def _choose(
         self,

@@ -13,6 +13,7 @@ from cubek.db.location import store_path
 from cubek.kernels.discovery import find_device
 from cubek.lookup.table import Table
 from cubek.runtime import coverage
+from cubek.runtime import planner as planning
 from cubek.runtime.planner import Planner, is_disabled
 from cubek.runtime.sources import Source, default_table, read_table
 from cubek.runtime.staleness import Stale, parse_stale, require_fresh
@@ -32,6 +33,8 @@ class Serving(NamedTuple):
     def remember(self, key: object, launch: Callable[..., Tensor], tally: Tally) -> Remembered:
         if len(self.launches) >= REMEMBERED_CALLS:
             self.launches.clear()
+        # Any later outcomes are gradients, which are seen if they run.
+        launch = planning.watch(launch, tally.outcomes[0].missed if tally.outcomes else None)
         self.launches[key] = launch, tally
         return launch, tally
 
