@@ -48,8 +48,8 @@ class Saving:
         verb = "save" if self.saved_us >= 0 else "lose"
         text = (
             f"on {self.device}, expect to {verb} {_duration(abs(self.saved_us))}: "
-            f"{abs(self.share):.0%} of the {_duration(self.vendor_us)} that torch takes for "
-            f"these {self.calls:,} calls"
+            f"{abs(self.share):.0%} of the {_duration(self.vendor_us)} that "
+            f"{self.calls:,} {'call takes' if self.calls == 1 else 'calls take'} untuned"
         )
         if self.captured_us and self.captured_share is not None:
             text += (

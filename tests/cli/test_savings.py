@@ -28,7 +28,7 @@ def results(single_threaded):
 def test_each_gain_is_weighed_by_its_calls(results):
     (saving,) = savings(results, WORKS, 90_000)
     assert str(saving).endswith(
-        "expect to save 9.0 ms: 45% of the 20.0 ms that torch takes for these 2,100 calls, and "
+        "expect to save 9.0 ms: 45% of the 20.0 ms that 2,100 calls take untuned, and "
         "10% of the 90.0 ms that the captured program ran from its first call to its last; "
         "7 more calls were not timed"
     )

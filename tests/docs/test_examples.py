@@ -18,7 +18,10 @@ pytestmark = [pytest.mark.torch, pytest.mark.triton]
 
 
 def blocks(page):
-    return re.findall(r"(?ms)^```(\w*)\n(.*?)^```$", page.read_text())
+    """The name that the page says to save each under, if any; its language; and its text."""
+    return re.findall(
+        r"(?ms)(?:Save this as `([\w.]+)`:\n\n)?^```(\w*)\n(.*?)^```$", page.read_text()
+    )
 
 
 def run_examples(page, folder):
@@ -30,12 +33,14 @@ def run_examples(page, folder):
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
     }
-    for language, text in blocks(page):
-        if language in ("toml", "csv"):
+    for name, language, text in blocks(page):
+        if name:
+            (folder / name).write_text(text)
+        elif language in ("toml", "csv"):
             (data := folder / f"shapes.{language}").write_text(text)
             assert read_source(str(data))
-    for language, text in blocks(page):
-        if language in ("sh", "python"):
+    for name, language, text in blocks(page):
+        if language in ("sh", "python") and not name:
             (script := folder / f"example.{language}").write_text(text)
             command = ["bash", "-e", script] if language == "sh" else [sys.executable, script]
             done = subprocess.run(
@@ -57,7 +62,7 @@ def test_a_pages_examples_run_where_the_readmes_left_off(page, after_the_readme,
 
 @pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.stem)
 def test_only_output_installs_and_benchmarks_are_left_unrun(page):
-    for language, text in blocks(page):
+    for _, language, text in blocks(page):
         assert language in ("sh", "python", "toml", "csv", "console", "text", "json")
         for line in text.splitlines() if language == "console" else ():
             program, argument, *_ = line.split()
@@ -66,7 +71,8 @@ def test_only_output_installs_and_benchmarks_are_left_unrun(page):
 
 @pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"(?ms)^```.*?^```$", "", page.read_text())
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:

@@ -74,10 +74,14 @@ def _hashable(value: object) -> Hashable:
     return value
 
 
+def _is_number(value: Any) -> bool:
+    return issubclass(type(value), Real) and bool(abs(value) < 2**63)
+
+
 def _ordered_places(values: list[Any]) -> Floats | None:
     """A row for each value of a knob that holds numbers, or tuples of as many numbers."""
     rows = [value if isinstance(value, tuple) else (value,) for value in values]
-    numeric = all(isinstance(each, Real) and abs(each) < 2**63 for row in rows for each in row)
+    numeric = all(_is_number(each) for row in rows for each in row)
     if not numeric or len(set(map(len, rows))) > 1:
         return None
     columns = []
