@@ -12,6 +12,10 @@ def _by_columns(matrix: Tensor) -> bool:
     return matrix.stride(0) == 1 and matrix.stride(1) == matrix.size(0)
 
 
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])  # batched gradients have no rule for `flatten`
+
+
 def product_gradients(
     multiply: Multiply, dy: Tensor, a: Tensor, b: Tensor, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
@@ -22,7 +26,7 @@ def product_gradients(
     if a.dim() == 1:
         a, dy = a.unsqueeze(0), dy.unsqueeze(-2)
     if b.dim() == 2:
-        a, dy = a.flatten(0, -2), dy.flatten(0, -2)
+        a, dy = _rows(a), _rows(dy)
     da = db = None
     # A gradient is laid out as its matrix is, which saves the optimizer a copy.
     if wanted[0]:
@@ -31,7 +35,7 @@ def product_gradients(
     if wanted[1]:
         db = multiply(dy.mT, a).mT if b.dim() == 2 and _by_columns(b) else multiply(a.mT, dy)
         db = db.sum_to_size(b.shape).reshape(b_shape)
-    return da, db, dy.flatten(0, -2).sum(0) if wanted[2] else None
+    return da, db, _rows(dy).sum(0) if wanted[2] else None
 
 
 def through_activation(

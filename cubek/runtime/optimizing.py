@@ -4,7 +4,9 @@ A module keeps its class, parameters and hooks. Only one that gains gets a `forw
 """
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import chain
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -23,8 +25,17 @@ from cubek.runtime.rerouting import Probe, Rerouting
 ModelT = TypeVar("ModelT", bound=Module)
 
 _MOST_PROBES = 64  # for one table
-_CONVOLUTIONS = {nn.Conv1d: api.conv1d, nn.Conv2d: api.conv2d, nn.Conv3d: api.conv3d}
-_FUNCTION_ATTRIBUTES = ("__code__", "__defaults__", "__name__", "__qualname__")
+_BY_RANK = {1: api.conv1d, 2: api.conv2d, 3: api.conv3d}
+_LINEAR_FORWARD = nn.Linear.forward
+_CONV_CODE = [(kind.forward, kind._conv_forward) for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d)]
+_FUNCTION_ATTRIBUTES = (
+    "__code__",
+    "__defaults__",
+    "__func__",
+    "__name__",
+    "__qualname__",
+    "__self__",
+)
 # Torch drops their fused inference kernels under any mode.
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
@@ -87,7 +98,7 @@ class _Probes:
 
 
 class Forward:
-    """A module's `forward`. Saved models name this class and its fields, so they must stay.
+    """A module's `forward`. Saved models name its fields and `_blank_forward`, so they must stay.
 
     `role` is "linear" or "conv" for a stock layer; "scope" for a module whose own code is run under
     `Rerouting`; "pause" and "fused" for one that steps out of that; or "plain".
@@ -97,6 +108,9 @@ class Forward:
         self.module, self.role = module, role
         self.previous: Callable[..., Any] | None = vars(module).get("forward")
         self.probes: _Probes | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank_forward, (type(self).__qualname__,), vars(self)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -111,6 +125,10 @@ class Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
+            if self._is_stock(args, kwargs):
+                return self._serve_layer(args[0])
+            if self.role != "scope" and self.probes is None:
+                return self._original(args, kwargs)
             with Rerouting():
                 return self._original(args, kwargs)
         probes = self.probes
@@ -123,14 +141,24 @@ class Forward:
             return self.previous(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 
-    def _run(self, args: Any, kwargs: Any) -> Any:
-        role = self.role
+    def _is_stock(self, args: Any, kwargs: Any) -> bool:
+        """Asked at each call, since a layer may be patched after it was optimized."""
+        if len(args) != 1 or kwargs:
+            return False
+        if self.role == "linear":
+            return type(self.module).forward is _LINEAR_FORWARD
+        return self.role == "conv" and _is_stock_conv(self.module)
+
+    def _serve_layer(self, x: Tensor) -> Tensor:
         layer: Any = self.module
-        if role == "linear" and len(args) == 1 and not kwargs:
-            return api.linear(args[0], layer.weight, layer.bias)
-        if role == "conv" and len(args) == 1 and not kwargs:
-            return _convolve(layer, args[0])
-        mode = _get_current_function_mode()
+        if self.role == "linear":
+            return api.linear(x, layer.weight, layer.bias)
+        return _convolve(layer, x)
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        if self._is_stock(args, kwargs):
+            return self._serve_layer(args[0])
+        role, mode = self.role, _get_current_function_mode()
         if role == "scope" and not isinstance(mode, Rerouting):
             with Rerouting():
                 return self._original(args, kwargs)
@@ -161,6 +189,25 @@ class Forward:
         return replica
 
 
+@cache
+def _forward_class(name: str) -> type[Forward]:
+    """Dynamo limits how often one code object is compiled, so each module class gets its own."""
+    call = FunctionType(Forward.__call__.__code__.replace(), globals())
+    return type(name, (Forward,), {"__call__": call, "__module__": __name__})
+
+
+def _blank_forward(name: str) -> Forward:
+    return object.__new__(_forward_class(name))
+
+
+def _is_stock_conv(layer: Any) -> bool:
+    kind = type(layer)
+    patched = "_conv_forward" in layer.__dict__
+    return not patched and any(
+        kind.forward is forward and kind._conv_forward is inner for forward, inner in _CONV_CODE
+    )
+
+
 def _convolve(layer: Any, x: Tensor) -> Tensor:
     padding = layer.padding
     try:
@@ -177,14 +224,11 @@ def _convolve(layer: Any, x: Tensor) -> Tensor:
         return out
 
 
-_BY_RANK = dict(enumerate(_CONVOLUTIONS.values(), start=1))
-
-
 def _attach(module: Module, role: str) -> Forward:
     """A module that has a role already keeps it, unless that only passes calls on."""
     forward = vars(module).get("forward")
     if not isinstance(forward, Forward):
-        forward = Forward(module, role)
+        forward = _forward_class(f"Forward[{type(module).__qualname__}]")(module, role)
         vars(module).update(forward=forward, _replicate_for_data_parallel=forward.replicate)
     elif forward.role == "plain" or (forward.role == "pause" and role == "scope"):
         forward.role = role
@@ -218,20 +262,15 @@ def _stock_layer(module: Any) -> tuple[str, list[Layer]] | None:
     own = vars(module).get("forward")
     if (own.previous if isinstance(own, Forward) else own) is not None:
         return None
-    kind = type(module)
-    if isinstance(module, nn.Linear) and kind.forward is nn.Linear.forward:
+    if isinstance(module, nn.Linear) and type(module).forward is _LINEAR_FORWARD:
         n, k, epilogue = module.out_features, module.in_features, _epilogue(module)
         gradients = [Product(0, k, n, "", "row", "none"), Product(n, k, 0, "", "row", "none")]
         return "linear", [Product(0, n, k, "", "col", epilogue), *gradients]
-    for stock in _CONVOLUTIONS:
-        if kind.forward is stock.forward and kind._conv_forward is stock._conv_forward:
-            taps = tuple(module.kernel_size)
-            weight = (module.out_channels, module.in_channels // module.groups, *taps)
-            input = (0, module.in_channels, *(0 for _ in taps))
-            stride = tuple(module.stride)
-            return "conv", [
-                Convolution(input, weight, stride, module.groups, "", _epilogue(module))
-            ]
+    if _is_stock_conv(module):
+        taps, stride = tuple(module.kernel_size), tuple(module.stride)
+        weight = (module.out_channels, module.in_channels // module.groups, *taps)
+        input = (0, module.in_channels, *(0 for _ in taps))
+        return "conv", [Convolution(input, weight, stride, module.groups, "", _epilogue(module))]
     return None
 
 

@@ -4,6 +4,7 @@ Dynamo traces this module's functions, apart from those marked constant.
 """
 
 import json
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -37,7 +38,7 @@ def _known(size: int) -> int:
     """0 for a size that the graph leaves open."""
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
-    return int(size) if has_static_value(size) else 0
+    return operator.index(size) if has_static_value(size) else 0
 
 
 def _are_plain(*tensors: Tensor | None) -> bool:
@@ -138,7 +139,7 @@ def scaled_matmul(a: Tensor, b: Tensor, fused: Fused, fusion: Fusion, strategy: 
 
 def _per_axis(value: Any, rank: int) -> list[int]:
     values = list(value) if isinstance(value, tuple | list) else [value]
-    return [int(each) for each in values] * (rank if len(values) == 1 else 1)
+    return [operator.index(each) for each in values] * (rank if len(values) == 1 else 1)
 
 
 def _even_padding(
@@ -147,7 +148,9 @@ def _even_padding(
     """None where one side needs more than the other, or torch has an error."""
     if padding == "valid":
         return [0] * len(stride)
-    spans = [gap * (int(taps) - 1) for gap, taps in zip(dilation, w.shape[2:], strict=False)]
+    spans = [
+        gap * (operator.index(taps) - 1) for gap, taps in zip(dilation, w.shape[2:], strict=False)
+    ]
     even = padding == "same" and max(stride) == 1 and not any(span % 2 for span in spans)
     return [span // 2 for span in spans] if even else None
 
@@ -166,7 +169,7 @@ def convolve(
     trains = _trains(x, w, bias)
     if activation in ("gelu", "silu") and trains:
         return ACTIVATIONS[activation](convolve(x, w, bias, rank, window, "none", strategy))
-    text, given, groups = _text(strategy), window[1], int(window[3])
+    text, given, groups = _text(strategy), window[1], operator.index(window[3])
     stride, dilation = _per_axis(window[0], rank), _per_axis(window[2], rank)
     named = isinstance(given, str)
     padding = _even_padding(str(given), w, stride, dilation) if named else _per_axis(given, rank)

@@ -184,3 +184,30 @@ def test_a_subclass_keeps_torchs_operation(runs):
     graphs, a = [], torch.randn(8, 16).as_subclass(Subclass)
     compiled(lambda a, b: cubek.matmul(a, b), graphs)(a, torch.randn(16, 24))
     assert (graphs, runs) == ([[]], [])
+
+
+class Branches(Net):
+    def forward(self, x, image):
+        twice = self.conv(image) + functional.conv2d(image, self.conv.weight, padding=1)
+        return self.up(x) + self.up(x + x @ x.T @ x), twice
+
+
+def test_sizes_that_a_guard_has_fixed_break_no_graph():
+    inputs = torch.randn(40, 16) / 9, images()
+    model = tune_for(seeded(Branches), *inputs)
+    assert_close(compiled(model, graphs := [], dynamic=True)(*inputs), seeded(Branches)(*inputs))
+    assert graphs[0].count("cubek.linear") == 2
+
+
+def test_models_of_different_classes_do_not_share_a_recompile_limit():
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for name in "ABC":
+            model = cubek.optimize(type(name, (torch.nn.ReLU,), {})())
+            assert compiled(model, [])(torch.ones(1)) == 1
+
+
+def test_a_served_layer_inside_a_branch():
+    model, x = tune_for(seeded(), images()), torch.randn(40, 16)
+    with torch.no_grad():
+        got = torch.cond(x.sum() > 0, lambda x: model.up(x), lambda x: model.up(x) * 1, (x,))
+    assert_close(got, seeded().up(x))

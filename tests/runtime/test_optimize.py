@@ -98,7 +98,7 @@ def test_a_copy_is_optimized_and_has_weights_of_its_own(model, runs, duplicate):
 def test_a_saved_model_names_only_these_classes_of_ours():
     texts = [arg for _, arg, _ in pickletools.genops(pickle.dumps(cubek.optimize(nn.ReLU()), 2))]
     assert {text for text in texts if str(text).startswith("cubek")} == {
-        "cubek.runtime.optimizing Forward",
+        "cubek.runtime.optimizing _blank_forward",
         "cubek.runtime.optimizing _Probes",
     }
     assert {"module", "role", "previous", "probes", "replicate"} <= set(map(str, texts))
@@ -240,3 +240,22 @@ def test_an_exported_program_is_plain_torch(model):
     program = torch.export.export(model, (images(),))
     assert "cubek" not in str([node.target for node in program.graph.nodes])
     assert_close(program.module()(images()), seeded()(images()))
+
+
+def test_a_layer_patched_afterwards_runs_its_patch(model):
+    class Negated(nn.Linear):
+        def forward(self, x):
+            return -super().forward(x)
+
+    plain = seeded()
+    for net in (model, plain):
+        net(images())
+        net.up.__class__ = Negated
+        net.conv._conv_forward = lambda x, w, bias: nn.functional.conv2d(x, w, None, padding=1)
+    assert_close(model(images()), plain(images()))
+
+
+def test_batched_gradients(model):
+    x = torch.randn(40, 16)
+    jacobian = torch.autograd.functional.jacobian
+    assert_close(*(jacobian(net.up, x, vectorize=True) for net in (model, seeded())))
