@@ -102,9 +102,9 @@ def gathered(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def describe(
-    a: Tensor, b: Tensor, precision: str = "ieee", fusion: Fusion = PLAIN
+    a: Tensor, b: Tensor, precision: str = "ieee", fusion: Fusion = PLAIN, realigned: bool = False
 ) -> tuple[MatmulProblem, Geometry] | Refusal:
-    """For operands that pass `is_product`."""
+    """For operands that pass `is_product`. `realigned` reads them as `optimize` leaves weights."""
     if DTYPE_NAMES.get(a.dtype) not in INPUT_DTYPES:
         return Refusal(Cause.DTYPE, f"our kernels do not take {a.dtype}")
     if a.element_size() == 1 and not fusion.out_dtype:
@@ -134,7 +134,8 @@ def describe(
         (b, n if b_layout == "row" else k, (b_batch, b_lead)),
     ):
         natural = gcd(FULL_ALIGN_BYTES, run * size)
-        actual = gcd(natural, tensor.data_ptr(), *(stride * size for stride in strides))
+        address = 0 if realigned and tensor.data_ptr() % size else tensor.data_ptr()
+        actual = gcd(natural, address, *(stride * size for stride in strides))
         if actual < natural:
             align_bytes = min(align_bytes, actual)
     if align_bytes < size:

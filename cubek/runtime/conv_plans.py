@@ -119,8 +119,8 @@ def _if_torch_can(call: ConvCall, fault: str, x: Tensor, w: Tensor, bias: Tensor
 
 
 def _is_ready(tensor: Tensor, operand: Operand, device: Device) -> bool:
-    misaligned = device.hardware.kind == "gpu" and tensor.data_ptr() % FULL_ALIGN_BYTES
-    return not misaligned and lies_as(tensor, operand)
+    unit = FULL_ALIGN_BYTES if device.hardware.kind == "gpu" else tensor.element_size()
+    return not tensor.data_ptr() % unit and lies_as(tensor, operand)
 
 
 class _Kernel:

@@ -48,6 +48,7 @@ def optimize(model: ModelT) -> ModelT:
     root = _unwrapped(model, "optimize")
     if not is_disabled():
         restore(root)
+        _realign(root)
         _serve_layers(root)
         _attach(root, "plain").probes = _Probes()
     return model
@@ -68,6 +69,15 @@ def _unwrapped(model: Module, verb: str) -> Module:
         raise InputError(f"{verb} takes a torch.nn.Module in Python, not a {type(model).__name__}")
     compiled: Module | None = model._modules.get("_orig_mod")
     return model if compiled is None else compiled
+
+
+def _realign(model: Module) -> None:
+    """A weight mapped from a safetensors file may start at any byte, where no kernel reads it."""
+    for weight in model.parameters():
+        is_dense = type(weight) is nn.Parameter and weight.layout == torch.strided
+        if is_dense and weight.is_cpu and weight.data_ptr() % weight.element_size():
+            with torch.inference_mode(weight.is_inference()):
+                weight.data = weight.data.clone()
 
 
 class _Probes:

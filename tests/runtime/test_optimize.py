@@ -259,3 +259,15 @@ def test_batched_gradients(model):
     x = torch.randn(40, 16)
     jacobian = torch.autograd.functional.jacobian
     assert_close(*(jacobian(net.up, x, vectorize=True) for net in (model, seeded())))
+
+
+def test_weights_mapped_at_an_odd_address_are_captured_and_served(runs):
+    model = seeded()
+    for weight in model.parameters():
+        mapped = torch.frombuffer(bytearray(4 * weight.numel() + 1), dtype=torch.float32, offset=1)
+        weight.data = mapped.view_as(weight).copy_(weight.detach())
+    with cubek.capture() as seen:
+        expected = model(images())
+    cubek.use(table_winning(seen.calls))
+    assert_close(cubek.optimize(model)(images()), expected)
+    assert cubek.stats().exact >= len(runs) == Net.PRODUCTS

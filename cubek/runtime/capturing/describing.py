@@ -78,7 +78,7 @@ def _product(product: Product, precision: str) -> Problem:
         _as_if_copied(tensor) if copied else tensor
         for tensor, copied in zip(product[:2], copies_needed(product.a, product.b), strict=True)
     )
-    described = calls.describe(a, b, precision, product.fusion)
+    described = calls.describe(a, b, precision, product.fusion, realigned=True)
     if isinstance(described, Refusal):
         raise described
     return described[0]
