@@ -81,10 +81,10 @@ def _stored(db: str | None, file: Path) -> Table:
     from cubek.db.store import Store
 
     store = Store(db, create=False)
-    if file.exists() and file.samefile(store.path):
+    if store.path and file.exists() and file.samefile(store.path):
         raise InputError(f"{file} is the store itself; export to another file")
     if not (table := store.table(current_toolchain)):
-        raise InputError(f"{store.path} has no finished results; run `cubek-tune sweep` first")
+        raise InputError(f"{store.location} has no finished results; run `cubek-tune sweep` first")
     return table
 
 

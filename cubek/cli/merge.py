@@ -12,7 +12,7 @@ from cubek.core.codec import Json
 from cubek.core.errors import InputError
 from cubek.core.problem import Problem
 from cubek.core.result import Result
-from cubek.db.location import store_path
+from cubek.db.location import Location, locate
 from cubek.kernels.discovery import current_toolchain
 from cubek.lookup.bundle_writing import check_outside_bundles
 from cubek.lookup.merging import merge_results
@@ -42,13 +42,14 @@ def merge_command(
 
     if output is not None and db is not None:
         raise InputError("give -o or --db, not both; to read a store, list it as a source")
+    path: Location
     if output is not None and _is_table(output):
         path = Path(output)
         check_outside_bundles(path)
         check_table_output(path)
         counts = _into_table(path, [_read(source) for source in sources])
     else:
-        path = store_path(output or db)
+        path = locate(output or db)
         counts = _into_store(path, combine(map(_read, sources)))
     if as_json:
         display.print_json({"file": str(path), **counts})
@@ -71,7 +72,7 @@ def _read(source: str) -> "Holdings":
     from cubek.db.merging import Holdings, read_store
 
     if names_a_store(source):
-        return read_store(store_path(source))
+        return read_store(source)
     return Holdings.of_table(load(source))
 
 
@@ -86,10 +87,10 @@ def _counts(before: Mapping[K, Result], after: Mapping[K, Result]) -> Json:
     }
 
 
-def _into_store(path: Path, incoming: "Holdings") -> Json:
+def _into_store(location: Location, incoming: "Holdings") -> Json:
     from cubek.db.merging import merge_into
 
-    held = merge_into(path, incoming)
+    held = merge_into(location, incoming)
     before, after = ({key: row.value for key, row in each.results.items()} for each in held)
     return _counts(before, after) | {"trials": len(held[1].trials)}
 

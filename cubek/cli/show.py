@@ -10,7 +10,7 @@ from cubek.cli import app, display
 from cubek.cli.stored import changes_since, say_caveats, stale_mark, table_or_store
 from cubek.core.problem import Problem
 from cubek.core.result import Result
-from cubek.db.location import store_path
+from cubek.db.location import store_exists
 from cubek.kernels.discovery import current_toolchain
 from cubek.lookup.reading import load
 from cubek.lookup.table import Table, table_order
@@ -28,7 +28,7 @@ def show_command(
     file, db = table_or_store(file, db)
     if file:
         table = load(file)
-    elif db is None and not store_path().exists():
+    elif db is None and not store_exists():
         table = Table()
     else:
         from cubek.db.store import Store

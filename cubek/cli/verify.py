@@ -136,7 +136,7 @@ def _open(file: str | None, db: str | None) -> tuple[Table, "Store | None"]:
         store = Store(db, create=False)
         table = store.table(current_toolchain)
     if not table:
-        where = store.path if store else file
+        where = store.location if store else file
         raise InputError(f"{where} has no finished results; run `cubek-tune sweep` first")
     return table, store
 

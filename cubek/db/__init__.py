@@ -1,1 +1,1 @@
-"""The store: every trial and result, in SQLite."""
+"""The store: every trial and result, in SQLite or PostgreSQL."""

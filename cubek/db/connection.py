@@ -1,97 +1,69 @@
-"""Opening a SQLite file that other processes may be opening too, and keeping its schema current.
-
-It stays in rollback-journal mode. Switching to WAL ignores the busy timeout, and WAL works
-neither across hosts nor from a read-only folder.
-"""
+"""Transactions that mean the same on both back ends, and keeping a store's schema current."""
 
 import re
-import sqlite3
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sqlalchemy import Connection, NullPool, create_engine, inspect, text
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import Connection, exc, inspect, text
 
-from cubek.core.errors import CubekError, InputError
+from cubek.core.errors import InputError
+from cubek.db.errors import ELSEWHERE, StoreUnavailableError, UnusableDatabaseError, absent, damaged
+from cubek.db.location import Location
+from cubek.db.postgres import PostgresServer
 from cubek.db.schema import REVISION
+from cubek.db.sqlite import SqliteFile
 
 MIGRATIONS = Path(__file__).with_name("migrations")
 
 _KNOWN_REVISIONS = {path.name[:4] for path in MIGRATIONS.glob("versions/*.py")}
 _BUSY_TIMEOUT_S = 120
-_ELSEWHERE = "name another with --db"
-_REMEDIES = {
-    sqlite3.SQLITE_FULL: "free some space, and run the same command to resume",
-    sqlite3.SQLITE_IOERR: "check the disk's space and quota, and run the same command to resume",
-    sqlite3.SQLITE_BUSY: "end the process that holds it, and run the same command to resume",
-}
-
-
-class UnusableDatabaseError(InputError):
-    pass
+_MIGRATING = threading.Lock()
 
 
 class Database:
-    def __init__(self, path: Path, *, create: bool) -> None:
-        self.path = path
-        try:
-            if create:
-                path.parent.mkdir(parents=True, exist_ok=True)
-            elif not path.exists():
-                raise self._absent()
-        except OSError as error:
-            raise UnusableDatabaseError(
-                f"cannot {'create' if create else 'open'} {path}: {error.strerror}; {_ELSEWHERE}"
-            ) from None
-        # "rw" opens a write-protected file too, and can undo what a killed writer left behind.
-        uri = f"{path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
-        self._engine = create_engine(
-            "sqlite://",
-            poolclass=NullPool,
-            creator=lambda: sqlite3.connect(uri, _BUSY_TIMEOUT_S, isolation_level=None, uri=True),
+    """`create` makes or migrates the store. Without it an older store is left as it is: it may
+    be write-protected, and devices, trials and results are the same at every revision."""
+
+    def __init__(self, location: Location, *, create: bool) -> None:
+        self.name = str(location)
+        self._back_end = (
+            SqliteFile(location, create=create, lock_wait_s=_BUSY_TIMEOUT_S)
+            if isinstance(location, Path)
+            else PostgresServer(location, lock_wait_s=_BUSY_TIMEOUT_S)
         )
         with self.transaction(write=False) as connection:
             revision = self._revision(connection)
-        if revision is None and not create:
-            raise self._absent()
-        if revision != REVISION:
+        if create and revision != REVISION:
             self._upgrade()
+            revision = REVISION
+        if revision is None:
+            raise absent(self.name)
+        self.revision = revision
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[Connection]:
+        """A writer has the store to itself among writers. A reader sees one moment's rows."""
         try:
-            with self._engine.begin() as connection:
-                # A writer locks at once: one that began by reading could only fail, not wait.
-                connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+            with self._back_end.engine.begin() as connection:
+                self._back_end.begin(connection, write=write)
                 yield connection
-        except DBAPIError as error:
-            code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
-            if code in _REMEDIES:
-                raise CubekError(f"{self.path}: {error.orig}; {_REMEDIES[code]}") from None
-            if code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY):
-                raise UnusableDatabaseError(
-                    f"{self.path}: {error.orig}; check that it is a file that you may write, "
-                    f"or {_ELSEWHERE}"
-                ) from None
-            raise self.damaged(error.orig) from None
+        except exc.DBAPIError as error:
+            raise self._back_end.explain(error.orig or error) from None
+        except exc.TimeoutError:
+            raise StoreUnavailableError(f"{self.name}: every connection is busy") from None
         except UnicodeDecodeError:  # SQLite's own complaint quotes the bytes at fault
             raise self.damaged("it holds bytes that are not text") from None
 
-    def _absent(self) -> InputError:
-        return UnusableDatabaseError(
-            f"there is no database at {self.path}; run `cubek-tune sweep`, or {_ELSEWHERE}"
-        )
-
     def damaged(self, cause: object) -> InputError:
-        return UnusableDatabaseError(
-            f"{self.path} is damaged, or is not a cubek database ({cause}); "
-            f"restore it, move it away, or {_ELSEWHERE}"
-        )
+        return damaged(self.name, cause)
 
     def _revision(self, connection: Connection) -> str | None:
         tables = inspect(connection).get_table_names()
         if not tables:
+            if isinstance(self._back_end, PostgresServer):
+                self._back_end.check_visible(connection)
             return None
         if not {"alembic_version", "trials"} <= set(tables):
             raise self.damaged("it holds other tables")
@@ -100,8 +72,8 @@ class Database:
             raise self.damaged("it has no schema version of ours")
         if revision not in _KNOWN_REVISIONS:
             raise UnusableDatabaseError(
-                f"{self.path} has schema {revision!r}, from a newer release; "
-                f"upgrade cubek-tune, or {_ELSEWHERE}"
+                f"{self.name} has schema {revision!r}, from a newer release; "
+                f"upgrade cubek-tune, or {ELSEWHERE}"
             )
         return revision
 
@@ -111,7 +83,9 @@ class Database:
 
         config = Config()
         config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
-        with self.transaction(write=True) as connection:
+        # Alembic keeps its context in a module's globals, whichever store it is migrating.
+        with _MIGRATING, self.transaction(write=True) as connection:
+            self._back_end.make_room(connection)
             if self._revision(connection) != REVISION:  # another process may have got there first
                 config.attributes["connection"] = connection
                 command.upgrade(config, REVISION)

@@ -4,21 +4,22 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from sqlalchemy import Connection, select
 
 from cubek.core.blueprint import Blueprint
-from cubek.core.codec import decode, digest, encode
+from cubek.core.codec import decode, digest
 from cubek.core.hardware import Hardware
 from cubek.core.problem import Problem, problem_from_json
 from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
-from cubek.db.connection import Database, UnusableDatabaseError
+from cubek.db.connection import Database
+from cubek.db.errors import UnusableDatabaseError
+from cubek.db.location import Given, locate
 from cubek.db.schema import DeviceRow, ResultRow, TrialRow
-from cubek.db.store import _key, _trial, _upsert
+from cubek.db.store import _key, _trial, write_device, write_result, write_trial
 from cubek.lookup.merging import merge_devices, newness, strength
 from cubek.lookup.table import Table
 
@@ -117,13 +118,14 @@ def _reporting_damage(database: Database) -> Iterator[None]:
 
 def _read(connection: Connection) -> Holdings:
     held = Holdings()
-    for document in connection.scalars(select(DeviceRow.hardware)):
+    for document in connection.scalars(select(DeviceRow.hardware).order_by(DeviceRow.id)):
         hardware = decode(Hardware, document)
         held.devices[hardware.id] = hardware
-    for document, moment in connection.execute(select(ResultRow.result, ResultRow.measured_at)):
+    results = select(ResultRow.result, ResultRow.measured_at).order_by(ResultRow.id)
+    for document, moment in connection.execute(results):
         result = decode(Result, document)
         held.results[_subject(result)] = Dated(result, decode(float, moment))
-    for row in connection.execute(select(TrialRow.__table__)):
+    for row in connection.execute(select(TrialRow.__table__).order_by(TrialRow.id)):
         trial = _trial({each.name: getattr(row, each.name) for each in fields(Trial)})
         about = problem_from_json(row.problem), decode(Toolchain, row.toolchain)
         key = Subject(row.device_id, *about), trial.blueprint
@@ -134,15 +136,15 @@ def _read(connection: Connection) -> Holdings:
     return held
 
 
-def read_store(path: Path) -> Holdings:
-    database = Database(path, create=False)
+def read_store(location: Given) -> Holdings:
+    database = Database(locate(location), create=False)
     with _reporting_damage(database), database.transaction(write=False) as connection:
         return _read(connection)
 
 
-def merge_into(path: Path, incoming: Holdings) -> tuple[Holdings, Holdings]:
+def merge_into(location: Given, incoming: Holdings) -> tuple[Holdings, Holdings]:
     """Add to the store in one transaction. Returns what it held before, and what it holds now."""
-    database = Database(path, create=True)
+    database = Database(locate(location), create=True)
     with database.transaction(write=True) as connection:
         with _reporting_damage(database):
             before = _read(connection)
@@ -154,7 +156,7 @@ def merge_into(path: Path, incoming: Holdings) -> tuple[Holdings, Holdings]:
 def _write(connection: Connection, before: Holdings, after: Holdings) -> None:
     for device, hardware in sorted(after.devices.items()):
         if hardware != before.devices.get(device):
-            _upsert(connection, DeviceRow, {"id": device}, {"hardware": encode(hardware)})
+            write_device(connection, hardware)
     trials = [
         (_key(*subject) | {"blueprint_key": digest(blueprint)}, subject, row)
         for (subject, blueprint), row in after.trials.items()
@@ -162,11 +164,8 @@ def _write(connection: Connection, before: Holdings, after: Holdings) -> None:
     ]
     # A search replays trials in the order of their rows.
     trials.sort(key=lambda each: (each[2].measured_at, *each[0].values()))
-    for key, subject, trial in trials:
-        about = {"problem": encode(subject.problem), "toolchain": encode(subject.toolchain)}
-        values = encode(trial.value) | about | {"measured_at": trial.measured_at}
-        _upsert(connection, TrialRow, key, values)
+    for _, subject, trial in trials:
+        write_trial(connection, *subject, trial.value, trial.measured_at)
     for subject, result in after.results.items():
         if result != before.results.get(subject):
-            values = {"result": encode(result.value), "measured_at": result.measured_at}
-            _upsert(connection, ResultRow, _key(*subject), values)
+            write_result(connection, result.value, result.measured_at)

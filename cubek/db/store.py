@@ -1,15 +1,14 @@
 """Trials and results, in and out of the database. Every write is its own transaction."""
 
-import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, func, select
-from sqlalchemy.dialects.sqlite import insert
+from sqlalchemy import Connection, func, insert, select, update
 
 from cubek.core.codec import Json, decode, digest, encode
 from cubek.core.hardware import Hardware
@@ -17,15 +16,22 @@ from cubek.core.problem import Problem, problem_from_json
 from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
-from cubek.db.connection import Database, UnusableDatabaseError
-from cubek.db.location import store_path
+from cubek.db.connection import Database
+from cubek.db.errors import UnusableDatabaseError
+from cubek.db.location import Given, locate
 from cubek.db.schema import Base, DeviceRow, ResultRow, TrialRow
 from cubek.lookup.table import Table
 
 
-def _upsert(connection: Connection, table: type[Base], key: Json, values: Json) -> None:
-    statement = insert(table).values(key | values)
-    connection.execute(statement.on_conflict_do_update(index_elements=list(key), set_=values))
+def upsert(connection: Connection, table: type[Base], key: Json, values: Json) -> None:
+    """Needs a writer's transaction. ON CONFLICT would use up one of PostgreSQL's ids each time."""
+    if connection.dialect.name == "postgresql":  # whose text cannot hold a NUL
+        values = {
+            name: value.replace("\0", "\N{SYMBOL FOR NULL}") if isinstance(value, str) else value
+            for name, value in values.items()
+        }
+    if not connection.execute(update(table).filter_by(**key).values(values or key)).rowcount:
+        connection.execute(insert(table).values(key | values))
 
 
 def _key(device: str, problem: Problem, toolchain: Toolchain) -> Json:
@@ -40,19 +46,48 @@ def _trial(row: Json) -> Trial:
     return trial
 
 
+def write_device(connection: Connection, hardware: Hardware) -> None:
+    upsert(connection, DeviceRow, {"id": hardware.id}, {"hardware": encode(hardware)})
+
+
+def write_trial(
+    connection: Connection,
+    device: str,
+    problem: Problem,
+    toolchain: Toolchain,
+    trial: Trial,
+    measured_at: float | None = None,
+) -> None:
+    """Keep `trial`, in place of any earlier one of its blueprint. Write its device first."""
+    key = _key(device, problem, toolchain) | {"blueprint_key": digest(trial.blueprint)}
+    about = {
+        "problem": encode(problem),
+        "toolchain": encode(toolchain),
+        # A compiler's output may hold bytes that were never text.
+        "detail": trial.detail.encode(errors="backslashreplace").decode(),
+        "measured_at": time.time() if measured_at is None else measured_at,
+    }
+    upsert(connection, TrialRow, key, encode(trial) | about)
+
+
+def write_result(connection: Connection, result: Result, measured_at: float | None = None) -> None:
+    moment = time.time() if measured_at is None else measured_at
+    key = _key(result.device, result.problem, result.toolchain)
+    upsert(connection, ResultRow, key, {"result": encode(result), "measured_at": moment})
+
+
 class Store:
-    def __init__(
-        self, location: str | os.PathLike[str] | None = None, *, create: bool = True
-    ) -> None:
-        self.path = store_path(location)
-        self._database = Database(self.path, create=create)
+    def __init__(self, location: Given = None, *, create: bool = True) -> None:
+        self.location = locate(location)
+        self.path = self.location if isinstance(self.location, Path) else None
+        self.database = Database(self.location, create=create)
 
     @contextmanager
     def _reading(self) -> Iterator[Callable[[Any], list[Any]]]:
         """Yield a way to fetch rows. Decoding them inside the block reports damage as such."""
 
         def fetch(query: Any) -> list[Any]:
-            with self._database.transaction(write=False) as connection:
+            with self.database.transaction(write=False) as connection:
                 return list(connection.execute(query))
 
         try:
@@ -60,22 +95,15 @@ class Store:
         except UnusableDatabaseError:
             raise
         except (ValueError, RecursionError) as error:
-            raise self._database.damaged(error) from None
+            raise self.database.damaged(error) from None
 
     def add_device(self, hardware: Hardware) -> None:
-        with self._database.transaction(write=True) as connection:
-            _upsert(connection, DeviceRow, {"id": hardware.id}, {"hardware": encode(hardware)})
+        with self.database.transaction(write=True) as connection:
+            write_device(connection, hardware)
 
     def add_trial(self, device: str, problem: Problem, toolchain: Toolchain, trial: Trial) -> None:
-        """Keep `trial`, in place of any earlier one of its blueprint."""
-        key = _key(device, problem, toolchain) | {"blueprint_key": digest(trial.blueprint)}
-        about = {
-            "problem": encode(problem),
-            "toolchain": encode(toolchain),
-            "measured_at": time.time(),
-        }
-        with self._database.transaction(write=True) as connection:
-            _upsert(connection, TrialRow, key, encode(trial) | about)
+        with self.database.transaction(write=True) as connection:
+            write_trial(connection, device, problem, toolchain, trial)
 
     def trials(self, device: str, problem: Problem, toolchain: Toolchain) -> list[Trial]:
         columns = [getattr(TrialRow, field.name) for field in fields(Trial)]
@@ -84,32 +112,36 @@ class Store:
             return [_trial(row._asdict()) for row in fetch(query)]
 
     def put_result(self, result: Result) -> None:
-        key = _key(result.device, result.problem, result.toolchain)
-        values = {"result": encode(result), "measured_at": time.time()}
-        with self._database.transaction(write=True) as connection:
-            _upsert(connection, ResultRow, key, values)
+        with self.database.transaction(write=True) as connection:
+            write_result(connection, result)
 
     def results(self, device: str, problem: Problem) -> list[Result]:
         """One for each toolchain that it was tuned with, the newest first."""
         query = select(ResultRow.result).filter_by(device_id=device, problem_key=digest(problem))
         with self._reading() as fetch:
-            rows = fetch(query.order_by(ResultRow.measured_at.desc()))
+            rows = fetch(query.order_by(ResultRow.measured_at.desc(), ResultRow.id.desc()))
             return [decode(Result, row.result) for row in rows]
 
     def problems(self, device: str) -> list[Problem]:
         """Those with a result, under any toolchain."""
-        query = select(ResultRow.result["problem"]).where(ResultRow.device_id == device)
+        # Not `result -> 'problem'`, which PostgreSQL refuses if any string in it holds a NUL.
+        query = select(ResultRow.result).filter_by(device_id=device).order_by(ResultRow.id)
         with self._reading() as fetch:
-            return list(dict.fromkeys(problem_from_json(document) for (document,) in fetch(query)))
+            documents = (
+                each.get("problem") if isinstance(each, dict) else each for (each,) in fetch(query)
+            )
+            return list(dict.fromkeys(map(problem_from_json, documents)))
 
     def trial_states(self) -> dict[tuple[str, Problem], Counter[str]]:
         """How many trials ended in each state, for each problem's most recently tried toolchain."""
         group = (TrialRow.device_id, TrialRow.problem_key, TrialRow.toolchain_key, TrialRow.state)
-        query = select(*group, func.min(TrialRow.problem), func.count()).group_by(*group)
+        totals = func.min(TrialRow.id), func.count(), func.max(TrialRow.measured_at)
+        first, size, latest = select(*totals).group_by(*group).subquery().columns
+        query = select(*group, TrialRow.problem, size).where(TrialRow.id == first)
         states: dict[tuple[str, Problem, str], Counter[str]] = defaultdict(Counter)
         newest: dict[tuple[str, Problem], Counter[str]] = {}
         with self._reading() as fetch:
-            rows = fetch(query.order_by(func.max(TrialRow.measured_at)))
+            rows = fetch(query.order_by(latest, first))
             for device, _, toolchain, state, document, count in rows:
                 problem = problem_from_json(document)
                 newest[device, problem] = states[device, problem, toolchain]
@@ -119,7 +151,7 @@ class Store:
     def table(self, current: Callable[[Hardware], Toolchain] | None = None) -> Table:
         """Each problem's result under the `current` toolchain, or else its newest."""
         with self._reading() as fetch:
-            rows = fetch(select(ResultRow.result).order_by(ResultRow.measured_at))
+            rows = fetch(select(ResultRow.result).order_by(ResultRow.measured_at, ResultRow.id))
             known = [decode(Hardware, row.hardware) for row in fetch(select(DeviceRow.hardware))]
             devices = {hardware.id: hardware for hardware in known}
             chosen: dict[tuple[str, Problem], Result] = {}

@@ -9,7 +9,7 @@ from torch import Tensor
 import cubek.kernels.cpu.launcher  # noqa: F401  (it can tell only of forks after its import)
 from cubek.core.errors import CubekWarning, InputError
 from cubek.core.hardware import Origin
-from cubek.db.location import store_path
+from cubek.db.location import locate, store_exists
 from cubek.kernels.discovery import find_device
 from cubek.lookup.table import Table
 from cubek.runtime import coverage
@@ -65,6 +65,6 @@ def use(
         require_fresh(table, host)
     current = Serving(Planner(table, host, stale), {})
     coverage.review(current.planner)
-    if source is None and not store_path().exists():
-        message = f"there is no store at {store_path()}, so torch serves; run `cubek-tune sweep`"
+    if source is None and not table and not store_exists():
+        message = f"there is no store at {locate()}, so torch serves; run `cubek-tune sweep`"
         warnings.warn(message, CubekWarning, stacklevel=2)

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from cubek.core.errors import InputError
-from cubek.db.location import store_path
+from cubek.db.location import store_exists
 from cubek.kernels.discovery import current_toolchain
 from cubek.lookup.reading import is_database, load
 from cubek.lookup.table import Table
@@ -12,7 +12,7 @@ from cubek.lookup.table import Table
 Source = Table | str | os.PathLike[str]
 
 
-def _stored(location: str | os.PathLike[str]) -> Table:
+def _stored(location: str | os.PathLike[str] | None) -> Table:
     from cubek.db.store import Store
 
     return Store(location, create=False).table(current_toolchain)
@@ -20,8 +20,7 @@ def _stored(location: str | os.PathLike[str]) -> Table:
 
 def default_table() -> Table:
     """What the default store holds; nothing, if no sweep has made it yet."""
-    path = store_path()
-    return _stored(path) if path.exists() else Table()
+    return _stored(None) if store_exists() else Table()
 
 
 def read_table(source: Source) -> Table:

@@ -5,6 +5,7 @@ from contextlib import closing
 
 from cubek.core.trial import State, Trial
 from cubek.db.store import Store
+from tests.db.postgres import run_on_server
 from tests.lookup.made_up import GPU, PROBLEM, TOOLCHAIN, blueprint, result
 
 KEY = (GPU.id, PROBLEM, TOOLCHAIN)
@@ -25,11 +26,16 @@ def assert_stocked(store):
 
 
 def run_sql(path, script):
+    if "://" in str(path):
+        run_on_server(path, script)
+        return
     with closing(sqlite3.connect(path)) as connection:
         connection.executescript(script)
 
 
 def query(path, statement):
+    if "://" in str(path):
+        return run_on_server(path, statement)
     with closing(sqlite3.connect(path)) as connection:
         return connection.execute(statement).fetchall()
 

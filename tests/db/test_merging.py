@@ -97,9 +97,9 @@ def test_merging_in_steps_equals_merging_at_once(seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_stores_filled_in_any_order_hold_and_export_the_same(tmp_path, seed):
+def test_stores_filled_in_any_order_hold_and_export_the_same(tmp_path, db_location, seed):
     parts = three(seed, STEPWISE_STATES)
-    forward, backward = tmp_path / "forward.db", tmp_path / "backward.db"
+    forward, backward = tmp_path / "forward.db", db_location
     for path, order in ((forward, parts), (backward, parts[::-1])):
         for part in order:
             merge_into(path, part)
@@ -111,11 +111,11 @@ def test_stores_filled_in_any_order_hold_and_export_the_same(tmp_path, seed):
 
 
 @pytest.mark.parametrize("order", [(OLD, NEW), (NEW, OLD)])
-def test_a_store_of_stale_tables_falls_back_on_the_newest_release(tmp_path, order):
+def test_a_store_of_stale_tables_falls_back_on_the_newest_release(db_location, order):
     for toolchain in order:
         table = Table([GPU], [result(toolchain=toolchain)])
-        merge_into(tmp_path / "s.db", Holdings.of_table(table))
-    (entry,) = Store(tmp_path / "s.db").table(lambda hardware: TOOLCHAIN).entries
+        merge_into(db_location, Holdings.of_table(table))
+    (entry,) = Store(db_location).table(lambda hardware: TOOLCHAIN).entries
     assert entry.toolchain == NEW
 
 
@@ -154,22 +154,19 @@ def test_a_model_keeps_the_least_memory_that_any_machine_had():
 
 
 @pytest.mark.parametrize(("state", "wins"), [(State.WRONG_RESULT, False), (State.TIMEOUT, True)])
-def test_only_a_wrong_result_elsewhere_unseats_a_winner(tmp_path, state, wins):
-    store, failed = stocked_store(tmp_path / "s.db"), Trial(TRIAL.blueprint, state, "planted")
+def test_only_a_wrong_result_elsewhere_unseats_a_winner(db_location, state, wins):
+    store, failed = stocked_store(db_location), Trial(TRIAL.blueprint, state, "planted")
     trials = {(Subject(*KEY), failed.blueprint): Dated(failed, 1e9)}
-    merge_into(store.path, Holdings({GPU.id: GPU}, {}, trials))
+    merge_into(db_location, Holdings({GPU.id: GPU}, {}, trials))
     assert store.trials(*KEY) == [TRIAL if wins else failed]
     assert (store.table().lookup(PROBLEM).blueprint == TRIAL.blueprint) == wins
 
 
-def test_a_merge_that_fails_halfway_leaves_the_store_as_it_was(tmp_path):
-    store = stocked_store(tmp_path / "s.db")
-    before = read_store(store.path)
-    run_sql(
-        store.path,
-        "CREATE TRIGGER full BEFORE INSERT ON results BEGIN SELECT RAISE(ABORT, 'planted'); END",
-    )
+def test_a_merge_that_fails_halfway_leaves_the_store_as_it_was(db_location):
+    store = stocked_store(db_location)
+    before = read_store(db_location)
+    run_sql(db_location, "CREATE UNIQUE INDEX planted ON results ((length(problem_key)))")
     with pytest.raises(ValueError, match="planted"):
-        merge_into(store.path, combine(three(0)))
-    assert read_store(store.path) == before
+        merge_into(db_location, combine(three(0)))
+    assert read_store(db_location) == before
     assert_stocked(store)

@@ -9,7 +9,7 @@ from cubek.core.result import Timing
 from cubek.core.trial import State, Trial
 from cubek.db import store as store_module
 from cubek.db.store import Store
-from tests.db.stocked import KEY, TRIAL
+from tests.db.stocked import KEY, TRIAL, query
 from tests.lookup.made_up import (
     CONV,
     CPU,
@@ -25,20 +25,20 @@ from tests.lookup.made_up import (
 
 
 @pytest.fixture
-def store(tmp_path, monkeypatch):
+def store(db_location, monkeypatch):
     monkeypatch.setattr(store_module, "time", SimpleNamespace(time=itertools.count(1.0).__next__))
-    store = Store(tmp_path / "tuning.db")
+    store = Store(db_location)
     store.add_device(GPU)
     store.add_device(CPU)
     return store
 
 
 def reopened(store):
-    return Store(store.path, create=False)
+    return Store(store.location, create=False)
 
 
 def test_a_trial_in_any_state_comes_back_equal_and_in_order(store):
-    detail = "line 1: 'x' \"y\" %s :name \0\n\N{GREEK SMALL LETTER MU}"
+    detail = "line 1: 'x' \"y\" %s :name \n\N{GREEK SMALL LETTER MU}"
     failures = [state for state in State if state != State.OK]
     trials = [Trial(blueprint(9 - i), state, detail) for i, state in enumerate(failures)]
     trials += [TRIAL, replace(TRIAL, blueprint=blueprint(2), error=0.0, contended=True)]
@@ -46,6 +46,25 @@ def test_a_trial_in_any_state_comes_back_equal_and_in_order(store):
         store.add_trial(*KEY, trial)
     assert reopened(store).trials(*KEY) == trials
     assert store.trial_states() == {(GPU.id, PROBLEM): dict.fromkeys(failures, 1) | {"ok": 2}}
+
+
+def test_text_that_a_server_cannot_hold_costs_no_trial_or_result(store):
+    store.add_trial(*KEY, Trial(blueprint(), State.CRASH, "before\0after \udcff"))
+    store.put_result(odd := result(toolchain=replace(TOOLCHAIN, compiler="cc\0")))
+    nul = "\0" if store.path else "\N{SYMBOL FOR NULL}"
+    assert [trial.detail for trial in store.trials(*KEY)] == [f"before{nul}after \\udcff"]
+    assert (store.problems(GPU.id), store.table().entries) == ([PROBLEM], (odd,))
+
+
+def test_a_row_written_again_keeps_its_place_and_uses_up_no_id(store, db_location):
+    first, second, third = (replace(TRIAL, blueprint=blueprint(depth)) for depth in (5, 2, 4))
+    for trial in (first, second, first, first, third):
+        store.add_trial(*KEY, trial)
+    for problem in (PROBLEM, other := replace(PROBLEM, m=8), PROBLEM):
+        store.put_result(result(problem))
+    assert store.trials(*KEY) == [first, second, third]
+    assert store.problems(GPU.id) == [PROBLEM, other]
+    assert query(db_location, "SELECT max(id) FROM trials") == [(3,)]
 
 
 def test_convolutions_come_back_equal_beside_matmuls(store):
