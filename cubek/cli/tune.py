@@ -9,6 +9,7 @@ from cubek.cli.execute import TAKES_A_COMMAND, exec_command
 from cubek.cli.export import export_command
 from cubek.cli.merge import merge_command
 from cubek.cli.planning import candidates_command, devices_command
+from cubek.cli.report import report_command
 from cubek.cli.show import show_command
 from cubek.cli.sweep import problems_command, sweep_command
 from cubek.cli.verify import verify_command
@@ -19,6 +20,7 @@ cli.command("capture", context_settings=TAKES_A_COMMAND)(capture_command)
 cli.command("exec", context_settings=TAKES_A_COMMAND)(exec_command)
 cli.command("export")(export_command)
 cli.command("show")(show_command)
+cli.command("report")(report_command)
 cli.command("verify")(head_start(BENCH)(verify_command))
 cli.command("merge")(merge_command)
 cli.command("diff")(diff_command)

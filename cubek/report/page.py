@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
-from cubek.core.problem import Problem
-from cubek.core.toolchain import Toolchain
-from cubek.core.trial import Trial
 from cubek.lookup.table import Table
-from cubek.report.templating import fill
+from cubek.report.searches import MAX_FAILURES, PROGRESS_KEY
+from cubek.report.sections import MAX_DEVICES, TrialSource, by_device, section
+from cubek.report.standings import StaleMark
+from cubek.report.templating import fill, require_extra
+
+__all__ = ["Listing", "TrialSource", "render_listings", "render_report"]
 
 
 @dataclass(frozen=True)
@@ -22,16 +23,31 @@ class Listing:
     note: str = ""
 
 
-class TrialSource(Protocol):
-    def trials(self, device: str, problem: Problem, toolchain: Toolchain) -> list[Trial]: ...
-
-
 def render_report(
-    table: Table, trials: TrialSource | None, *, links: Sequence[tuple[str, str]] = ()
+    table: Table,
+    trials: TrialSource | None,
+    *,
+    links: Sequence[tuple[str, str]] = (),
+    stale: StaleMark | None = None,
 ) -> str:
-    rows = [(device.id, device.name) for device in table.devices.values()]
-    devices = Listing("Devices", ("id", "name"), rows, "Nothing is tuned yet.")
-    return render_listings("Tuning report", [devices], links=links)
+    """`stale` gives the mark of a result that is out of date, and an empty one for any other.
+
+    Without it none is marked: finding the current toolchain imports torch, and a server's is not
+    the one that its workers and clients have.
+    """
+    require_extra()
+    devices = by_device(table, stale)
+    return fill(
+        "report.html",
+        title="Tuning report",
+        links=links,
+        refresh_s=None,
+        devices=devices,
+        sections=[section(device, trials, stale) for device in devices[:MAX_DEVICES]],
+        has_trials=trials is not None,
+        progress_key=PROGRESS_KEY,
+        max_failures=MAX_FAILURES,
+    )
 
 
 def render_listings(

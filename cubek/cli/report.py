@@ -1,0 +1,112 @@
+"""`cubek-tune report`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cubek.cli import app, display
+from cubek.cli.stored import stale_mark, table_or_store
+from cubek.core.errors import InputError
+from cubek.core.files import replacing
+from cubek.core.result import Result
+from cubek.kernels.discovery import current_toolchain
+from cubek.lookup.reading import load
+from cubek.lookup.table import Table
+
+if TYPE_CHECKING:
+    from cubek.db.store import Store
+    from cubek.report.standings import StaleMark
+
+_SUFFIXES = (".html", ".htm")
+_KINDS = {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu"}
+
+
+def report_command(
+    file: Annotated[
+        str | None,
+        typer.Argument(metavar="[TABLE]", help="An exported table or bundle; else the store."),
+    ] = None,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")
+    ] = Path("report.html"),
+    db: app.Db = None,
+    device: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Only the devices whose id has this; or cpu, or gpu."),
+    ] = None,
+    as_json: app.Json = False,
+) -> None:
+    """Write one HTML page, with charts, that opens offline."""
+    from cubek.report.page import render_report
+    from cubek.report.sections import by_device
+    from cubek.report.templating import counted, require_extra
+
+    _check_output(output)
+    require_extra()
+    table, store = _read(*table_or_store(file, db))
+    stale = _stale_marks(table)
+    if device is not None:
+        table = _only(table, device)
+    page = render_report(table, store, stale=stale)
+    try:
+        with replacing(output) as draft:
+            draft.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror}") from None
+    if as_json:
+        devices = [
+            {"device": each.hardware.id, "origin": each.hardware.origin, **asdict(each.summary)}
+            for each in by_device(table, stale)
+        ]
+        display.print_json({"file": str(output), "entries": len(table), "devices": devices})
+    models = len({entry.device for entry in table.entries})
+    display.say(f"wrote {output}: {counted(len(table), 'result')} on {counted(models, 'device')}")
+    if not table:
+        display.say("nothing is tuned yet; try `cubek-tune sweep demo`")
+
+
+def _check_output(output: Path) -> None:
+    """The suffix keeps a slip of the hand from writing over a table or a store."""
+    if output.suffix.lower() not in _SUFFIXES:
+        raise InputError(f"cannot write a report to {output.name!r}; end it in .html")
+
+
+def _read(file: str | None, db: str | None) -> "tuple[Table, Store | None]":
+    if file is not None:
+        return load(file), None
+    from cubek.db.location import store_exists
+    from cubek.db.store import Store
+
+    if db is None and not store_exists():
+        return Table(), None
+    store = Store(db, create=False)
+    return store.table(current_toolchain), store
+
+
+def _stale_marks(table: Table) -> "StaleMark":
+    """A large table has only a few toolchains, so each is judged once."""
+    marks: dict[object, str] = {}
+
+    def mark(result: Result) -> str:
+        key = result.device, result.toolchain, result.problem.op
+        if key not in marks:
+            marks[key] = stale_mark(table, result)
+        return marks[key]
+
+    return mark
+
+
+def _only(table: Table, name: str) -> Table:
+    devices = table.devices.values()
+    kept = (
+        [each for each in devices if each.id == name]
+        or [each for each in devices if each.kind == _KINDS.get(name.lower())]
+        or [each for each in devices if name.lower() in each.id.lower()]
+    )
+    if not kept:
+        held = f"use one of {', '.join(table.devices)}" if table.devices else "nothing is tuned yet"
+        raise InputError(f"there are no results for the device {name!r}; {held}")
+    ids = {each.id for each in kept}
+    return Table(kept, (entry for entry in table.entries if entry.device in ids))
