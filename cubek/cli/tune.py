@@ -7,6 +7,7 @@ from cubek.cli.capture import capture_command
 from cubek.cli.diff import diff_command
 from cubek.cli.execute import TAKES_A_COMMAND, exec_command
 from cubek.cli.export import export_command
+from cubek.cli.fleet import rollback_command, serve_command, worker_command
 from cubek.cli.merge import merge_command
 from cubek.cli.planning import candidates_command, devices_command
 from cubek.cli.report import report_command
@@ -24,6 +25,9 @@ cli.command("report")(report_command)
 cli.command("verify")(head_start(BENCH)(verify_command))
 cli.command("merge")(merge_command)
 cli.command("diff")(diff_command)
+cli.command("serve")(serve_command)
+cli.command("worker")(worker_command)
+cli.command("rollback")(rollback_command)
 cli.command("problems")(problems_command)
 cli.command("candidates")(candidates_command)
 cli.command("devices")(devices_command)

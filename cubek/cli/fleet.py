@@ -1,0 +1,144 @@
+"""`cubek-tune serve`, `worker` and `rollback`."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from typing import Annotated
+
+import typer
+
+from cubek.autotune.tuning import DEFAULT_TRIALS
+from cubek.cli import app, display
+from cubek.core.errors import CubekError, InputError
+from cubek.kernels.discovery import find_devices
+
+DEFAULT_PORT = 8417
+
+Server = Annotated[
+    str, typer.Option(metavar="URL", envvar="CUBEK_SERVER", help="The token is $CUBEK_TOKEN.")
+]
+
+
+@contextmanager
+def _service_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise CubekError(
+            f'{error.name} is not installed; from a checkout, run `pip install ".[service]"`'
+        ) from None
+
+
+@contextmanager
+def _refusals_as_bad_input() -> Iterator[None]:
+    from cubek.service.limits import RefusedError
+
+    try:
+        yield
+    except RefusedError as error:
+        raise InputError(str(error)) from None
+
+
+def serve_command(
+    host: Annotated[str, typer.Option(help="Any but loopback needs $CUBEK_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = DEFAULT_PORT,
+    device: Annotated[
+        str, typer.Option(help="Those with a local worker: auto, cpu, cuda:N or none.")
+    ] = "auto",
+    lease: Annotated[
+        str, typer.Option(metavar="TIME", help="A worker silent for this long loses its task.")
+    ] = "30s",
+    miss_calls: Annotated[
+        int, typer.Option(min=1, max=2**53, help="Queue a miss once it has this many calls.")
+    ] = 1,
+    miss_trials: Annotated[int, typer.Option(help="For each miss.")] = DEFAULT_TRIALS,
+    db: app.Db = None,
+) -> None:
+    """Serve the table over HTTP, and tune what is asked for or missed."""
+    with _service_extra():
+        from cubek.db.store import Store
+        from cubek.service import access, server
+        from cubek.service.keeper import Keeper
+        from cubek.service.leases import Policy
+        from cubek.service.limits import MAX_TRIALS
+
+    if not 1 <= miss_trials <= MAX_TRIALS:
+        raise InputError(f"--miss-trials is {miss_trials}; give 1 to {MAX_TRIALS:,}")
+    if (lease_s := app.parse_duration("--lease", lease)) < 1:
+        raise InputError(f"--lease is {lease}; give 1s or more")
+    policy = Policy(lease_s=lease_s, miss_calls=miss_calls, miss_trials=miss_trials)
+    tokens = access.read_tokens()
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    with server.listen(host, port, tokens) as listener:
+        keeper = Keeper(Store(db), policy)
+        edition, table = keeper.serving.current
+        display.say(
+            f"serving version {edition.version} ({len(table):,} entries) of "
+            f"{keeper.records.store.database.name} at {server.url_of(listener)}"
+        )
+        server.serve(keeper, listener, tokens, None if device.lower() == "none" else device)
+
+
+def _end_with_stdin() -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def worker_command(
+    server: Server,
+    device: app.DeviceName = "auto",
+    attached: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
+    """Tune a service's jobs on this machine's devices, until Ctrl-C."""
+    with _service_extra():
+        from cubek.service.calling import Service
+        from cubek.service.worker import work
+
+    service = Service(server)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), _refusals_as_bad_input():
+        if attached:
+            threading.Thread(target=_end_with_stdin, daemon=True).start()
+        work(service, find_devices(device, display.note), display.say)
+
+
+def rollback_command(
+    server: Server,
+    version: Annotated[
+        str | None,
+        typer.Argument(help="A version to serve from now on, or `latest`. With none, list them."),
+    ] = None,
+    as_json: app.Json = False,
+) -> None:
+    """Have a service serve an earlier version of its table, or the latest again."""
+    with _service_extra():
+        from cubek.service.calling import Service
+        from cubek.service.messages import Hold
+
+    service = Service(server)
+    with _refusals_as_bad_input():
+        if version is None:
+            listed = service.call("GET", "versions")
+        elif version.lower() == "latest":
+            listed = service.call("PUT", "versions/held", Hold(version=None))
+        elif version.isdecimal() and len(version) < 10 and int(version):
+            listed = service.call("PUT", "versions/held", Hold(version=int(version)))
+        else:
+            raise InputError(f"{version!r} is not a version; give a number from 1, or `latest`")
+    if as_json:
+        return display.print_json(listed)
+    rows = (
+        (
+            *(each["version"], each["entries"], each["changed"]),
+            datetime.fromtimestamp(each["created_at"]).isoformat(" ", "seconds"),
+            "served, held" if each["held"] else "served" * (each["version"] == listed["served"]),
+        )
+        for each in listed["versions"]
+    )
+    display.print_table((">version", ">entries", ">changed", "made", ""), rows)

@@ -1,0 +1,101 @@
+"""What a running service holds, and the chores that it does between requests."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from cubek.core.errors import CubekError
+from cubek.db.store import Store
+from cubek.service import jobs, leases, misses
+from cubek.service.leases import Leases, Policy
+from cubek.service.messages import Applicant, Evidence, Lease
+from cubek.service.records import Records
+from cubek.service.serving import Serving
+
+log = logging.getLogger("cubek.service")
+
+_TICK_S = 1.0
+_TIDY_S = 3600.0
+_REST = 9  # times as long as publishing took, which leaves requests most of the interpreter
+_NEARBY = 3
+
+
+class Keeper:
+    def __init__(self, store: Store, policy: Policy) -> None:
+        self.records = Records(store)
+        self.serving = Serving(self.records)
+        self.leases = Leases(self.records, policy)
+        self.new_result = threading.Event()
+        self._stop = threading.Event()
+        self._was_away = True
+
+    def lend(self, applicant: Applicant) -> Lease | None:
+        """A task, with all that the store knows that could shorten its search."""
+        if (loan := self.leases.take(applicant)) is None:
+            return None
+        store, device, table = self.records.store, applicant.hardware.id, self.serving.current.table
+        results = store.results(device, loan.problem)
+        sources = table.lookup(loan.problem, device).sources if device in table.devices else ()
+        nearby = [each for each in sources if each.problem != loan.problem][:_NEARBY]
+        earlier = [each for each in results if each.toolchain != applicant.toolchain][:1]
+        subjects = [(each.problem, each.toolchain) for each in (*earlier, *nearby)]
+        return Lease(
+            id=loan.lease,
+            seconds=self.leases.policy.lease_s,
+            problem=loan.problem,  # type: ignore[arg-type]  # no task is of a user's kernel
+            trials=loan.trials,
+            results=results,
+            nearby=nearby,
+            evidence=[
+                Evidence(problem=p, toolchain=tools, trials=store.trials(device, p, tools))  # type: ignore[arg-type]
+                for p, tools in ((loan.problem, applicant.toolchain), *subjects)
+            ],
+        )
+
+    @contextmanager
+    def doing_chores(self) -> Iterator[None]:
+        chores = (self._publish, self._watch_leases, self._tidy)
+        threads = [threading.Thread(target=self._repeat, args=[c], daemon=True) for c in chores]
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+        finally:
+            self._stop.set()
+            self.new_result.set()
+            for thread in threads:
+                thread.join(_TICK_S)
+
+    def _repeat(self, chore: Callable[[], float]) -> None:
+        """`chore` returns how long to wait before the next time."""
+        wait_s, said = 0.0, ""
+        while not self._stop.wait(wait_s):
+            try:
+                wait_s, said = chore(), ""
+            except Exception as error:  # the database may come back
+                if str(error) != said:
+                    log.error("%s", error, exc_info=not isinstance(error, CubekError))
+                wait_s, said = _TICK_S, str(error)
+
+    def _publish(self) -> float:
+        self.new_result.wait(_TICK_S)
+        self.new_result.clear()
+        start = time.thread_time()
+        self.serving.update()
+        return _REST * (time.thread_time() - start)
+
+    def _watch_leases(self) -> float:
+        was_away, self._was_away = self._was_away, True  # it stays so if the database fails us
+        if was_away:
+            self.leases.extend_all()
+        self.leases.expire()
+        self._was_away = False
+        return min(_TICK_S, self.leases.policy.lease_s / 4)
+
+    def _tidy(self) -> float:
+        with self.records.writing() as connection:
+            for part in (jobs, leases, misses):
+                part.forget_old(connection, time.time())
+        return _TIDY_S

@@ -1,0 +1,153 @@
+"""The routes under /v1. Those that are `async` touch no database, and run on the event loop."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+
+from cubek.core.blueprint import Blueprint
+from cubek.service import jobs, messages, misses, versions
+from cubek.service.keeper import Keeper
+from cubek.service.serving import GZIP
+from cubek.service.values import NAME
+
+Id = Annotated[str, Path(pattern=f"^{NAME}$")]
+Count = Annotated[int, Query(ge=1, le=1000)]
+Pinned = Annotated[int | None, Query(ge=1, le=messages.MAX_VERSION)]
+
+_JSON = "application/json"
+_PIECE_BYTES = 2**16
+
+
+@lru_cache(maxsize=4096)
+def _blueprint_text(blueprint: Blueprint) -> str:
+    return json.dumps(blueprint.to_json(), separators=(",", ":"))
+
+
+def _pieces(packed: bytes, compressed: bool) -> Iterator[bytes]:
+    """A piece at a time, so that a slow client holds no copy of its own."""
+    unpacker = zlib.decompressobj(wbits=GZIP)
+    for start in range(0, len(packed), _PIECE_BYTES):
+        piece = packed[start : start + _PIECE_BYTES]
+        yield piece if compressed else unpacker.decompress(piece)
+
+
+def add_table_routes(router: APIRouter, keeper: Keeper) -> None:
+    serving, records = keeper.serving, keeper.records
+
+    @router.post("/v1/lookup", response_model=messages.Found)
+    async def lookup(body: messages.Lookup) -> Response:
+        """The blueprint for a problem, from the version that is served."""
+        edition, table = serving.current
+        hit = table.lookup(
+            body.problem, body.device, captured=body.captured, deterministic=body.deterministic
+        )
+        found = f'"match":"{hit.match}","version":{edition.version}'
+        return Response(
+            f'{{"blueprint":{_blueprint_text(hit.blueprint)},{found}}}', 200, None, _JSON
+        )
+
+    @router.get("/v1/table", responses={304: {"description": "The ETag is still current."}})
+    async def table(request: Request, version: Pinned = None) -> Response:
+        """The table, as `cubek.load` reads it. `Cubek-Table-Version` gives its version."""
+        edition = serving.current.edition
+        if version not in (None, edition.version):
+            edition = await run_in_threadpool(serving.edition, version)
+        headers = {
+            "ETag": edition.etag,
+            "Cubek-Table-Version": str(edition.version),
+            "Cache-Control": "no-cache",
+            "Vary": "Accept-Encoding",
+        }
+        if edition.etag.removeprefix("W/") in request.headers.get("If-None-Match", ""):
+            return Response(status_code=304, headers=headers)
+        packed = await serving.download(edition.version)
+        if compressed := "gzip" in request.headers.get("Accept-Encoding", ""):
+            headers |= {"Content-Encoding": "gzip", "Content-Length": str(len(packed))}
+        return StreamingResponse(_pieces(packed, compressed), 200, headers, _JSON)
+
+    @router.get("/v1/versions")
+    def list_versions(limit: Count = 100) -> messages.Versions:
+        """The table's versions, the newest first."""
+        with records.reading() as connection:
+            listed = versions.recent(connection, limit)
+        return messages.Versions(served=serving.current.edition.version, versions=listed)
+
+    @router.put("/v1/versions/held")
+    def hold_version(body: messages.Hold) -> messages.Versions:
+        """Roll back: serve this version until told otherwise. Tuning goes on meanwhile."""
+        with records.writing() as connection:
+            versions.hold(connection, body.version)
+        serving.update()
+        return list_versions()
+
+
+def add_job_routes(router: APIRouter, keeper: Keeper) -> None:
+    records = keeper.records
+
+    @router.post("/v1/jobs")
+    def submit_job(body: messages.NewJob) -> messages.Job:
+        """Queue problems. One that is already waiting, running or stored is not tuned again."""
+        with records.writing() as connection:
+            job_id = jobs.submit(connection, body, keeper.leases.live_devices(connection))
+        return get_job(job_id)
+
+    @router.get("/v1/jobs")
+    def list_jobs(limit: Count = 100) -> list[messages.JobSummary]:
+        """The newest first."""
+        with records.reading() as connection:
+            return jobs.recent(connection, limit)
+
+    @router.get("/v1/jobs/{id}")
+    def get_job(id: Id) -> messages.Job:
+        """Once it is done, its results are in the newest version of the table."""
+        with records.reading() as connection:
+            return jobs.status(connection, id)
+
+    @router.delete("/v1/jobs/{id}")
+    def cancel_job(id: Id) -> messages.Job:
+        """Cancel it. Its trials so far are kept, and what another job wants goes on."""
+        with records.writing() as connection:
+            jobs.cancel(connection, id)
+        return get_job(id)
+
+    @router.post("/v1/misses")
+    def report_misses(body: messages.MissReport) -> messages.MissReceipt:
+        """Add to the counts of calls that had no entry. Idle workers tune the most frequent."""
+        with records.writing() as connection:
+            return misses.record(connection, body.misses)
+
+    @router.get("/v1/misses")
+    def list_misses(limit: Count = 100) -> list[messages.KnownMiss]:
+        """The most frequent first."""
+        with records.reading() as connection:
+            return misses.most_frequent(connection, limit)
+
+
+def add_worker_routes(router: APIRouter, keeper: Keeper) -> None:
+    @router.get("/v1/workers")
+    def list_workers() -> list[messages.Worker]:
+        """Those seen in the last day."""
+        with keeper.records.reading() as connection:
+            return keeper.leases.workers(connection)
+
+    @router.post("/v1/leases")
+    def take_lease(body: messages.Applicant) -> messages.Lease | None:
+        """For `cubek-tune worker`: a task for its device model, or null."""
+        return keeper.lend(body)
+
+    @router.post("/v1/leases/{id}/heartbeat", status_code=204)
+    def renew_lease(id: Id, body: messages.Heartbeat) -> None:
+        """Renew the lease, and store the trial if there is one. 409 once the lease has ended."""
+        keeper.leases.beat(id, body)
+
+    @router.post("/v1/leases/{id}/end", status_code=204)
+    def end_lease(id: Id, body: messages.Ending) -> None:
+        """Hand in a result or an error, or give the task back."""
+        keeper.leases.end(id, body)
+        keeper.new_result.set()
