@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from cubek.runtime.insight import Explanation, Stats, explain, stats
     from cubek.runtime.optimizing import optimize, restore
     from cubek.runtime.own_kernels.decorator import tunable
-    from cubek.runtime.serving import use
+    from cubek.runtime.serving import refresh, use
 
 __all__ = [
     "Blueprint",
@@ -42,6 +42,7 @@ __all__ = [
     "load",
     "matmul",
     "optimize",
+    "refresh",
     "restore",
     "scaled_matmul",
     "stats",
@@ -71,6 +72,7 @@ _HOMES = {
     "load": "lookup.reading",
     "matmul": "runtime.api",
     "optimize": "runtime.optimizing",
+    "refresh": "runtime.serving",
     "restore": "runtime.optimizing",
     "scaled_matmul": "runtime.api",
     "stats": "runtime.insight",

@@ -1,5 +1,6 @@
 """`cubek-tune exec`."""
 
+import math
 import os
 import signal
 import sys
@@ -27,7 +28,9 @@ def cannot_run(command: list[str], error: OSError | ValueError) -> InputError:
 
 def exec_command(
     command: Command,
-    table: Annotated[str, typer.Option(metavar="PATH", help="A table, a bundle or a store.")],
+    table: Annotated[
+        str, typer.Option(metavar="PATH_OR_URL", help="A table, a bundle, a store or a service.")
+    ],
     stale: Annotated[
         str, typer.Option(metavar="POLICY", help="For a stale entry: vendor, serve or error.")
     ] = "vendor",
@@ -56,9 +59,20 @@ def exec_command(
 
 def _variables(source: str, stale: str) -> dict[str, str]:
     """Whatever is wrong with the table is said now, and not by each process that reads it."""
+    from cubek.runtime.remote import fetching, transport
+
+    options: dict[str, object] = {}
     if "://" not in source:
         source = str(Path(source).expanduser().absolute())  # the program may change folder
-    table = read_results(source)
+    if transport.is_service(source):
+        edition = fetching.Fetcher(source).fetch(None, fetching.START_S)
+        if edition.fault:
+            display.note(edition.warning)
+        # All of the program's processes get one version, and none of them would ever refresh.
+        table = edition.table
+        options = {"version": edition.stamp and edition.stamp.version, "poll_s": math.inf}
+    else:
+        table = read_results(source)
     if stale not in ("vendor", "serve"):
         from cubek.runtime import staleness  # it imports torch
 
@@ -66,4 +80,4 @@ def _variables(source: str, stale: str) -> dict[str, str]:
         staleness.require_fresh(table, None)
     if not any(entry.served() for entry in table.entries):
         display.note(f"none of our kernels won in {source}, so torch serves every call")
-    return environment.for_table(source, "serve" if stale == "serve" else "vendor")
+    return environment.for_table(source, "serve" if stale == "serve" else "vendor", **options)

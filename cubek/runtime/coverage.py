@@ -6,10 +6,10 @@ A layer that they could not is left as torch's own operation, which a compiler c
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from cubek.core.conv import FORWARD, ConvProblem
 from cubek.core.errors import InputError
@@ -21,6 +21,7 @@ from cubek.lookup.nearness import family, size_ratio
 from cubek.runtime.planner import Planner
 
 _MOST_LOOKUPS = 32  # for one family of entries; a layer with more neighbours is taken to be served
+_MOST_ANSWERS = 4096
 
 
 class Product(NamedTuple):
@@ -80,17 +81,34 @@ def _agree(layer: Layer, tuned: Problem, names: tuple[str, ...]) -> bool:
     return all(getattr(layer, name) in ("", getattr(tuned, name)) for name in names)
 
 
-@lru_cache(maxsize=4096)
+@dataclass
+class _Findings:
+    families: dict[str, list[list[Result]]] = field(default_factory=dict)
+    answers: dict[tuple[str, Layer], bool] = field(default_factory=dict)
+
+
+_findings: WeakKeyDictionary[Planner, _Findings] = WeakKeyDictionary()
+
+
 def _may_win(planner: Planner, layer: Layer, place: str) -> bool:
-    return any(_wins(planner, layer, entries) for entries in _families(planner, place))
+    found = _findings.setdefault(planner, _Findings())
+    if (answer := found.answers.get((place, layer))) is None:
+        if place not in found.families:
+            found.families[place] = _families(planner, place)
+        if len(found.answers) >= _MOST_ANSWERS:
+            found.answers.clear()
+        answer = any(_wins(planner, layer, entries) for entries in found.families[place])
+        found.answers[place, layer] = answer
+    return answer
 
 
 def may_win(planner: Planner, layer: Layer, place: str = "") -> bool:
     """`place` is the tensors' device type, "cpu" or "cuda"; empty, it may be either."""
+    if planner.reports:  # any layer may be won later, but only if its misses are seen
+        return layer.dtype != "other" and place in ("", "cpu", "cuda")
     return not planner.is_idle(None) and _may_win(planner, layer, place)
 
 
-@lru_cache(maxsize=3)
 def _families(planner: Planner, place: str) -> list[list[Result]]:
     """The entries that could serve there, in groups that lend to each other."""
     groups: dict[Hashable, list[Result]] = defaultdict(list)
@@ -131,10 +149,13 @@ def for_a_graph(planner: Planner, layers: list[Layer], place: str) -> bool:
     return wins
 
 
+def asked_of(planner: Planner) -> set[tuple[str, Layer]]:
+    """The places and layers that the next table will be asked about too."""
+    return {*_findings.get(planner, _Findings()).answers.copy(), *_left_out.copy()}
+
+
 def review(planner: Planner) -> None:
     global epoch
-    _may_win.cache_clear()  # or it would keep the old table alive
-    _families.cache_clear()
     if any(may_win(planner, layer, place) for place, layer in list(_left_out)):
         epoch = str(int(epoch) + 1)
         _left_out.clear()

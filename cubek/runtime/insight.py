@@ -44,7 +44,7 @@ def stats(*, reset: bool = False) -> Stats:
     ledger = serving.current.planner.ledger
     kinds: Counter[str] = Counter()
     misses: Counter[Problem] = Counter()
-    for (kind, missed), calls in ledger.totals().items():
+    for (kind, missed, _), calls in ledger.totals().items():
         kinds[kind] += calls
         if missed:
             misses[missed] += calls

@@ -3,6 +3,7 @@
 A module keeps its class, parameters and hooks. Only one that gains gets a `forward` of its own.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import chain
@@ -84,15 +85,15 @@ class _Probes:
     """The kinds of call that a model has been watched on. A copy or a new table starts afresh."""
 
     def __init__(self) -> None:
-        self._ledger: object = None  # stands for the table, without keeping it alive
+        self._planner: Callable[[], object] = lambda: None  # weak, or its table would live on
         self._seen: set[object] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Probes, ()
 
     def is_due(self, model: Module, arguments: Iterator[object]) -> bool:
-        if self._ledger is not (ledger := serving.current.planner.ledger):
-            self._ledger, self._seen = ledger, set()
+        if self._planner() is not (planner := serving.current.planner):
+            self._planner, self._seen = weakref.ref(planner), set()
             _serve_layers(model)
         is_traced = torch._C._is_tracing() or torch.compiler.is_compiling()
         if is_traced or len(self._seen) >= _MOST_PROBES:

@@ -45,6 +45,7 @@ class Plan:
     sources: tuple[Problem, ...] = ()  # all the entries that had a say, nearest first
     problem: GemmProblem | None = None  # None for a call that no problem describes
     stale: bool = False  # torch serves because the entry is
+    device: str = ""  # its hardware's id
 
     @property
     def outcome(self) -> Outcome:
@@ -52,7 +53,7 @@ class Plan:
         kind: Kind = "exact" if self.match == "exact" else "nearest" if missed else "named"
         if self.blueprint.is_vendor:
             kind = "stale" if self.stale else "vendor"
-        return Outcome(kind, missed)
+        return Outcome(kind, missed, self.device if missed else "")
 
 
 def unwatched(launch: Callable[..., Tensor], problem: Problem | None) -> Callable[..., Tensor]:
@@ -93,6 +94,8 @@ def conv_gpu_settings(x: Tensor) -> tuple[bool, bool, str]:
 
 class Planner:
     """`host`, if given, is the interpreter or the stand-in, and takes the calls on CPU tensors."""
+
+    reports = False  # misses go to a service, so even calls that torch will serve must come here
 
     def __init__(
         self,
@@ -197,7 +200,8 @@ class Planner:
     ) -> Plan:
         """The plan for a call that has been read as a problem, of any operation."""
         plan = self._choose(device, problem, geometry, strategy, captured, deterministic)
-        return replace(plan, launch=watch(plan.launch, problem), problem=problem)
+        launch = watch(plan.launch, problem)
+        return replace(plan, launch=launch, problem=problem, device=device.hardware.id)
 
     def _choose(
         self,
@@ -214,12 +218,7 @@ class Planner:
         device = self._with_binaries(device)
         if strategy is None:
             if device.hardware.id not in self.table.devices:
-                self._warn(
-                    device.hardware.id,
-                    f"nothing is tuned for {device.hardware.id} (only for "
-                    f"{', '.join(self.table.devices)}), so torch serves; "
-                    "run `cubek-tune sweep` here",
-                )
+                self._mention_untuned(device)
             find = partial(
                 self.table.lookup, problem, device.hardware.id, deterministic=deterministic
             )
@@ -242,6 +241,13 @@ class Planner:
         launch = selection.prepare(device, problem, blueprint, geometry)
         self._mention_damage(device)
         return Plan(launch, blueprint, match)
+
+    def _mention_untuned(self, device: Device) -> None:
+        self._warn(
+            device.hardware.id,
+            f"nothing is tuned for {device.hardware.id} (only for "
+            f"{', '.join(self.table.devices)}), so torch serves; run `cubek-tune sweep` here",
+        )
 
     def _with_binaries(self, device: Device) -> Device:
         if not isinstance(self._source, Table):

@@ -1,8 +1,10 @@
 """The table that serves this process, and what has been planned from it."""
 
+import os
+import threading
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -15,9 +17,14 @@ from cubek.lookup.table import Table
 from cubek.runtime import coverage
 from cubek.runtime import planner as planning
 from cubek.runtime.planner import Planner, is_disabled
+from cubek.runtime.remote import options
+from cubek.runtime.remote.transport import is_service
 from cubek.runtime.sources import Source, default_table, read_table
 from cubek.runtime.staleness import Stale, parse_stale, require_fresh
 from cubek.runtime.tally import Tally
+
+if TYPE_CHECKING:
+    from cubek.runtime.remote.subscription import Subscription
 
 REMEMBERED_CALLS = 16384
 
@@ -29,6 +36,7 @@ class Serving(NamedTuple):
 
     planner: Planner
     launches: dict[Any, Remembered]
+    subscription: "Subscription | None" = None
 
     def remember(self, key: object, launch: Callable[..., Tensor], tally: Tally) -> Remembered:
         if len(self.launches) >= REMEMBERED_CALLS:
@@ -41,30 +49,99 @@ class Serving(NamedTuple):
 
 current = Serving(Planner(default_table), {})
 
+_switching = threading.Lock()  # calls never take it
+
+
+def _renew_lock() -> None:
+    global _switching
+    _switching = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def _replace(serving: Serving) -> None:
+    global current
+    with _switching:
+        previous, current = current, serving
+        if serving.subscription:
+            serving.subscription.start()
+    coverage.review(serving.planner)
+    if previous.subscription:
+        previous.subscription.stop()
+
 
 def use(
-    source: Source | None = None, *, device: str | None = None, stale: Stale = "vendor"
+    source: Source | None = None,
+    *,
+    device: str | None = None,
+    stale: Stale = "vendor",
+    version: int | None = None,
+    report_misses: bool = False,
+    poll_s: float | None = None,
 ) -> None:
-    """Serve from a table, its file, a bundle or a database; with none, from the default store.
+    """Serve from a table, its file, a bundle, a database or a service; else the default store.
 
     Entries that another toolchain measured go to torch with one warning. `stale="serve"` runs
     them, and `stale="error"` raises an InputError. After any error, what served still serves.
 
     `device`, "interpreter" or "stand-in", sends CPU tensors through the GPU kernels instead.
+
+    The rest are for a service's URL. It is asked for a new table every `poll_s` seconds, which
+    serves after `refresh`. `version` pins one. `report_misses` sends it the untuned problems.
     """
-    global current
     stale = parse_stale(stale)
+    options.check_use(source, version, report_misses, poll_s)
     if is_disabled():
-        current = Serving(Planner(Table()), {})
+        _replace(Serving(Planner(Table()), {}))
         return
     host = find_device(device) if device else None
     if host and host.hardware.origin != Origin.SIMULATED:
         raise InputError("device may be 'interpreter' or 'stand-in'; tensors name a real device")
+    if is_service(source):
+        from cubek.runtime.remote.subscription import Subscription  # it hooks forks and the exit
+
+        subscription = Subscription(source, host, stale, version, report_misses, poll_s)
+        _replace(Serving(subscription.serving, {}, subscription))
+        if subscription.warning:
+            warnings.warn(subscription.warning, CubekWarning, stacklevel=2)
+        return
     table = default_table() if source is None else read_table(source)
     if stale == "error":
         require_fresh(table, host)
-    current = Serving(Planner(table, host, stale), {})
-    coverage.review(current.planner)
+    _replace(Serving(Planner(table, host, stale), {}))
     if source is None and not table and not store_exists():
         message = f"there is no store at {locate()}, so torch serves; run `cubek-tune sweep`"
         warnings.warn(message, CubekWarning, stacklevel=2)
+
+
+def refresh(
+    version: int | Literal["latest"] | None = None, *, wait_s: float | None = None
+) -> int | None:
+    """Switch to the service's newest table that is ready. Returns the version that now serves.
+
+    With no argument it waits for nothing. `wait_s` first asks the service, for that long at most.
+    A `version` is fetched if need be, and stays until another is named or "latest" unpins it.
+    """
+    global current
+    if version is not None or wait_s is not None:
+        options.check_refresh(version, wait_s)
+    if (subscription := current.subscription) is None:
+        if isinstance(version, int) and not is_disabled():
+            raise InputError("only a service's tables have versions; give `cubek.use` its URL")
+        return None
+    if isinstance(version, int):
+        subscription.pin(version, wait_s)
+    else:
+        if version:
+            subscription.unpin()
+        if wait_s is not None:
+            subscription.ask_now(wait_s)
+    if subscription.due() is not subscription.serving:
+        with _switching:
+            planner = subscription.due()
+            if current.subscription is subscription and planner is not current.planner:
+                current = Serving(planner, {}, subscription)
+                subscription.serving = planner
+                coverage.review(planner)
+    return subscription.serving.version

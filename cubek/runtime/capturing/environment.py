@@ -21,8 +21,8 @@ def for_capture(folders: list[Path]) -> dict[str, str]:
     return _python_path() | {recorder.VARIABLE: os.pathsep.join(map(str, folders))}
 
 
-def for_table(source: str, stale: str) -> dict[str, str]:
-    return _python_path() | {_TABLE: json.dumps({"source": source, "stale": stale})}
+def for_table(source: str, stale: str, **options: object) -> dict[str, str]:
+    return _python_path() | {_TABLE: json.dumps({"source": source, "stale": stale} | options)}
 
 
 def inherited_table() -> dict[str, Any] | None:

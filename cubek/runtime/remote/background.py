@@ -1,0 +1,115 @@
+"""Work on a thread of its own, which must not get in the way of calls."""
+
+import os
+import queue
+import random
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+
+from cubek.core.errors import CubekWarning
+
+_WORK_S, _REST_S = 0.0002, 0.0005
+_JITTER = 0.2
+_STEP_S = 10.0
+
+# Its own generator: the program's may be seeded alike on every rank, and must not be advanced.
+_random = random.SystemRandom()
+
+
+class _Uninterrupted:
+    """Marks a step that a fork or the exit waits for.
+
+    A child would find the locks of a compiler, an import or a cached property held for good, and an
+    exit in the middle of a compile can abort the process.
+    """
+
+    def __init__(self) -> None:
+        self._renew()
+        os.register_at_fork(
+            before=self._hold, after_in_parent=self._release, after_in_child=self._renew
+        )
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._release()
+
+    def wait(self) -> None:
+        self._hold()
+        self._release()
+
+    def _hold(self) -> None:
+        self._lock.acquire(timeout=_STEP_S)
+
+    def _release(self) -> None:
+        with suppress(RuntimeError):  # the wait ran out
+            self._lock.release()
+
+    def _renew(self) -> None:
+        self._lock = threading.RLock()
+
+
+uninterrupted = _Uninterrupted()
+
+
+class Chore:
+    """It runs `work` every `period_s()` seconds, and whenever it is asked to."""
+
+    def __init__(self, name: str, work: Callable[[], None], period_s: Callable[[], float]) -> None:
+        self._work, self._period_s = work, period_s
+        self._asks: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
+        self._awaited_until = self._rested_at = 0.0
+        self.is_stopped = False
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def run_now(self, wait_s: float) -> None:
+        """Waits, that long at most, for the end of a run that begins after this call."""
+        self._awaited_until = time.monotonic() + wait_s
+        self._asks.put(done := threading.Event())
+        if self._thread.is_alive():
+            done.wait(min(wait_s, threading.TIMEOUT_MAX))
+        self._awaited_until = 0.0
+
+    def stop(self) -> None:
+        self.is_stopped = True
+        self._asks.put(threading.Event())
+
+    def rest(self) -> None:
+        """Torch lets go of the GIL in each call, and a busy thread then keeps it for 5 ms."""
+        now = time.monotonic()
+        if now - self._rested_at > _WORK_S and now > self._awaited_until:
+            time.sleep(_REST_S)
+            self._rested_at = time.monotonic()
+
+    def _run(self) -> None:
+        while not self.is_stopped:
+            asks = []
+            pause_s = self._period_s() * _random.uniform(1 - _JITTER, 1 + _JITTER)
+            with suppress(queue.Empty):
+                asks.append(self._asks.get(timeout=min(pause_s, threading.TIMEOUT_MAX / 2)))
+                while True:
+                    asks.append(self._asks.get_nowait())
+            if not self.is_stopped:
+                self._work()
+            for ask in asks:
+                ask.set()
+
+
+class Notices:
+    """Warnings, once for each topic."""
+
+    def __init__(self) -> None:
+        self.given: set[object] = set()
+
+    def give(self, topic: object, message: str) -> None:
+        if topic not in self.given:
+            self.given.add(topic)
+            with suppress(CubekWarning):  # a filter that raises it would only end the thread
+                warnings.warn(message, CubekWarning, stacklevel=1)

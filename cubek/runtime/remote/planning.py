@@ -1,0 +1,62 @@
+"""The planners of a service's tables, each of which takes over from the last."""
+
+from typing import NamedTuple
+
+from cubek.core.problem import GemmProblem
+from cubek.kernels.device import Device
+from cubek.kernels.launch import Geometry
+from cubek.runtime.planner import Plan, Planner, Strategy, is_disabled
+from cubek.runtime.remote.fetching import Edition
+from cubek.runtime.staleness import Stale
+from cubek.runtime.tally import Ledger
+
+_MOST_CALLS = 16384
+
+
+class Call(NamedTuple):
+    device: Device
+    problem: GemmProblem
+    geometry: Geometry
+    deterministic: bool
+
+
+class FleetPlanner(Planner):
+    """It notes the calls that it plans, so that the next table can be compiled for them."""
+
+    def __init__(self, edition: Edition, host: Device | None, stale: Stale, reports: bool) -> None:
+        super().__init__(edition.table, host, stale)
+        self.table = edition.table
+        self.stamp, self.stale, self.reports = edition.stamp, stale, reports
+        self.version = edition.stamp.version if edition.stamp else None
+        self.ledger = Ledger(watches_misses=reports)
+        self.calls: set[Call] = set()
+        self.foreseen: set[Call] = set()  # those that this table has been compiled for
+
+    def successor(self, edition: Edition) -> "FleetPlanner":
+        """Counts, warnings and the cap on loaded kernels run from `use`, across its tables."""
+        heir = FleetPlanner(edition, self.host, self.stale, self.reports)
+        heir.ledger, heir.calls = self.ledger, self.calls
+        heir._devices, heir._warned, heir._works = self._devices, self._warned, self._works
+        return heir
+
+    def is_idle(self, strategy: Strategy) -> bool:
+        return is_disabled() if self.reports and strategy is None else super().is_idle(strategy)
+
+    def _mention_untuned(self, device: Device) -> None:
+        if not self.reports:  # or else the remedy is under way
+            super()._mention_untuned(device)
+
+    def _choose(
+        self,
+        device: Device,
+        problem: GemmProblem,
+        geometry: Geometry,
+        strategy: Strategy,
+        captured: bool,
+        deterministic: bool,
+    ) -> Plan:
+        if strategy is None:
+            if len(self.calls) >= _MOST_CALLS:
+                self.calls.clear()
+            self.calls.add(Call(device, problem, geometry, deterministic))
+        return super()._choose(device, problem, geometry, strategy, captured, deterministic)
