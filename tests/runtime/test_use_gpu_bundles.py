@@ -1,6 +1,8 @@
 """A bundle holds the GPU's kernels, and the C modules that Triton would build to launch them."""
 
+import gc
 import subprocess
+import time
 from dataclasses import replace
 
 import pytest
@@ -17,6 +19,20 @@ pytestmark = [pytest.mark.torch, pytest.mark.triton]
 
 ROWS = MatmulProblem(16, 32, 64, "fp16")
 COLUMNS = replace(ROWS, a_layout="col")
+
+
+def test_compiles_that_interrupt_each_others_parsing_all_succeed(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    device, left_out, usual = find_device("stand-in"), [], gc.get_threshold()
+    blueprint = sized(device, COLUMNS, "matmul_pipelined")
+    gc.callbacks.append(lambda *_: time.sleep(1e-4))  # each collection lets another thread in
+    gc.set_threshold(100, 10**6)
+    try:
+        device.package([(replace(COLUMNS, m=m), blueprint) for m in (2, 3, 4, 16)], left_out.append)
+    finally:
+        gc.callbacks.pop()
+        gc.set_threshold(*usual)
+    assert left_out == []
 
 
 def test_a_moved_bundle_serves_with_nothing_writable_and_no_compiler(tmp_path):

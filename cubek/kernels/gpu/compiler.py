@@ -4,6 +4,7 @@ import hashlib
 import re
 import subprocess
 import tempfile
+import threading
 from importlib import import_module
 from typing import Any
 
@@ -28,6 +29,8 @@ _MODULES = {
     "gluon_matmul": "gluon.matmul",
 }
 _DEBUG_LINES = re.compile(r"^\s*(\.loc\s|\.file\s|//|;|\$L__(tmp|func)|\.Ltmp).*\n", re.MULTILINE)
+# Python 3.11's `ast.parse` fails if another thread enters it meanwhile. Triton calls it.
+_PARSING = threading.Lock()
 
 
 def jitted(name: str) -> Any:
@@ -66,10 +69,25 @@ def source_of(variant: Variant) -> Any:
     return source_type(function, signature | dict.fromkeys(forms, "constexpr"), forms, divisors)
 
 
+def _parsed_in_turn(source: Any) -> Any:
+    """The passes that follow, which take most of the time, still run side by side."""
+    make_ir = source.make_ir
+
+    def make_ir_alone(*arguments: Any) -> Any:
+        with _PARSING:
+            return make_ir(*arguments)
+
+    with _PARSING:
+        source.hash()  # the first call parses every function that the kernel calls
+    source.make_ir = make_ir_alone
+    return source
+
+
 def compile_variant(hardware: Hardware, variant: Variant) -> Any:
     """Triton's CompiledKernel, through its cache on disk. Raises a Refusal if it cannot fit."""
     options = {"num_warps": variant.planes, "num_stages": variant.depth, "enable_fp_fusion": True}
-    kernel = triton.compile(source_of(variant), target=target(hardware), options=options)
+    source = _parsed_in_turn(source_of(variant))
+    kernel = triton.compile(source, target=target(hardware), options=options)
     if kernel.metadata.shared > hardware.shared_bytes:
         raise Refusal(
             Cause.SHARED_MEMORY,
