@@ -155,7 +155,9 @@ class Blueprint:
     @cached_property
     def _numbers_hash(self) -> int:
         """Kept, as lookups hash a lot. A pickle carries it, so it holds no text's hash."""
-        knobs = [value for _, value in sorted(self.knobs.items()) if isinstance(value, int)]
+        # One built in Python may hold anything here, and is refused only after it is hashed.
+        values = self.knobs.values() if isinstance(self.knobs, dict) else ()
+        knobs = sorted(value for value in values if isinstance(value, int))
         counts = (self.pipeline_depth, self.split_k, self.cubes_per_sm)
         return hash((self.tiling or 0, *counts, *knobs))
 
