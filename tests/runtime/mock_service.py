@@ -118,9 +118,11 @@ def drip(handler):
 @pytest.fixture
 def service(monkeypatch, tmp_path):
     """Copies of its tables go in `tmp_path`, and compiled kernels in the usual cache."""
-    from cubek.runtime.remote import copies
+    from cubek.runtime.remote import copies, subscription
 
     monkeypatch.setattr(copies, "cache_folder", lambda: tmp_path)
+    for deadline in ("START_S", "_FLUSH_S"):  # a busy machine is not an outage
+        monkeypatch.setattr(subscription, deadline, PATIENCE_S)
     monkeypatch.delenv("CUBEK_TOKEN", raising=False)
     mock = MockService()
     yield mock

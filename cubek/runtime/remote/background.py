@@ -71,9 +71,11 @@ class Chore:
 
     def run_now(self, wait_s: float) -> None:
         """Waits, that long at most, for the end of a run that begins after this call."""
+        if self.is_stopped:
+            return
         self._awaited_until = time.monotonic() + wait_s
         self._asks.put(done := threading.Event())
-        if self._thread.is_alive():
+        if not self.is_stopped:  # or the thread may have ended before it saw this
             done.wait(min(wait_s, threading.TIMEOUT_MAX))
         self._awaited_until = 0.0
 
@@ -100,6 +102,8 @@ class Chore:
                 self._work()
             for ask in asks:
                 ask.set()
+        while not self._asks.empty():
+            self._asks.get().set()
 
 
 class Notices:

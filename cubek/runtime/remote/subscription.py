@@ -68,7 +68,7 @@ class Subscription:
     def stop(self) -> None:
         _running.discard(self)
         self._poller.stop()
-        if self._reporter and not self._reporter.chore.is_stopped:
+        if self._reporter:
             self._reporter.chore.run_now(_FLUSH_S)
             self._reporter.chore.stop()
 
@@ -79,7 +79,7 @@ class Subscription:
         return ready if ready and ready.stamp not in (None, self.serving.stamp) else self.serving
 
     def ask_now(self, wait_s: float) -> None:
-        if self._reporter and not self._reporter.chore.is_stopped:
+        if self._reporter:
             self._reporter.chore.run_now(0)
         self._poller.run_now(wait_s)
 
