@@ -56,6 +56,7 @@ _MARKERS = {
     "diamond": "D",
     "cross": "X",
 }
+WIDTH_PT = 330  # its labels can then be read both on a phone and at half of a desktop's page
 _PT_PER_INCH = 72
 
 # Matplotlib's settings and font caches belong to the process, and a server renders on threads.
@@ -107,7 +108,7 @@ def log_axis(
     """
     values = list(values)
     low, high = min(values), max(values)
-    margin = max(0.06 * (high - low), 0.3)
+    margin = max(0.06 * (high - low), math.log(1.6, base))  # wide enough to hold a tick
     low, high = low - margin, high + margin
     powers = range(math.floor(low), math.ceil(high) + 1)
     factors = (1, 2, 5) if base == 10 and high - low < 2.5 else (1,)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from cubek.lookup.table import Table
 from cubek.report.searches import MAX_FAILURES, PROGRESS_KEY
 from cubek.report.sections import MAX_DEVICES, TrialSource, by_device, section
+from cubek.report.speed_charts import MAX_ROOFLINES
 from cubek.report.standings import StaleMark
 from cubek.report.templating import fill, require_extra
+from cubek.report.win_map import MAX_MAPS
 
 __all__ = ["Listing", "TrialSource", "render_listings", "render_report"]
 
@@ -47,6 +49,8 @@ def render_report(
         has_trials=trials is not None,
         progress_key=PROGRESS_KEY,
         max_failures=MAX_FAILURES,
+        max_maps=MAX_MAPS,
+        max_rooflines=MAX_ROOFLINES,
     )
 
 

@@ -1,5 +1,6 @@
 """Why a strategy offered no candidate. Nothing stores that, so a few problems are planned again."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,17 +15,18 @@ from cubek.core.routine import Candidate
 from cubek.kernels import plugins
 from cubek.kernels.discovery import device_for
 from cubek.kernels.selection import offer
-from cubek.report.searches import without_numbers
 from cubek.report.standings import spread
 
 MAX_PLANNED = 12
 
 _CONSIDERED = 2000
+# Reasons that differ only in a number, or in the strategy that they point to, count as one.
+_PARTICULARS = re.compile(r"\b[0-9][0-9,.]*|\w+_\w+$")
 
 
 @dataclass(frozen=True)
 class Reason:
-    refusal: Refusal  # of the first problem
+    refusal: Refusal  # of the first strategy, for the first problem
     strategies: Sequence[str]
     problems: Sequence[GemmProblem]
 
@@ -71,13 +73,13 @@ def plan_again(hardware: Hardware, results: Sequence[Result]) -> Planning:
     try:
         for problem, atomics in sample.items():
             for strategy, refusal in _refusals(hardware, problem, atomics):
-                groups[without_numbers(refusal.reason)].append((refusal, strategy, problem))
+                groups[_PARTICULARS.sub("", refusal.reason)].append((refusal, strategy, problem))
     except (ArithmeticError, LookupError, ValueError) as error:  # a table may describe any device
         return Planning(0, (), str(error))
     reasons = [
         Reason(
             group[0][0],
-            sorted({strategy for _, strategy, _ in group}),
+            list(dict.fromkeys(strategy for _, strategy, _ in group)),
             list(dict.fromkeys(problem for _, _, problem in group)),
         )
         for group in groups.values()

@@ -20,6 +20,7 @@ MAX_PLOTTED_SEARCHES = 6
 MAX_FAILURES = 20
 
 _MAX_DOTS = 80
+_NUMBER = re.compile(r"\b[0-9][0-9a-fx,.]*")
 _PASSED = (State.OK, State.DUPLICATE)
 
 PROGRESS_KEY = (
@@ -75,7 +76,7 @@ def failures(searches: Sequence[Search]) -> list[Failure]:
     for search in searches:
         for trial in search.trials:
             if trial.state not in _PASSED:
-                groups[trial.state, without_numbers(trial.detail)].append((search.problem, trial))
+                groups[trial.state, _NUMBER.sub("", trial.detail)].append((search.problem, trial))
     return [
         Failure(
             state.replace("_", " "),
@@ -86,10 +87,6 @@ def failures(searches: Sequence[Search]) -> list[Failure]:
         )
         for (state, _), group in sorted(groups.items(), key=lambda item: -len(item[1]))
     ]
-
-
-def without_numbers(reason: str) -> str:
-    return re.sub(r"\b[0-9][0-9,.]*", "", reason)
 
 
 def progress_charts(name: str, searches: Sequence[Search]) -> list[Chart]:

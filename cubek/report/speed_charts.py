@@ -13,6 +13,7 @@ from cubek.report.canvas import (
     OURS,
     SOFT,
     VENDOR,
+    WIDTH_PT,
     Chart,
     Point,
     Symbol,
@@ -20,7 +21,7 @@ from cubek.report.canvas import (
     log_axis,
 )
 from cubek.report.standings import Standing, bounded, largest_groups, spread
-from cubek.report.templating import counted, number, ratio
+from cubek.report.templating import counted, number, ratio, share
 
 MAX_ROOFLINES = 4
 MAX_ROOFLINE_PROBLEMS = 150
@@ -42,7 +43,7 @@ def histogram(name: str, standings: Sequence[Standing]) -> Chart | None:
     steps = range(min(*totals, -4), max(*totals, 3) + 1)
     edges = [step / _BINS_PER_DOUBLING for step in (*steps, steps.stop)]
     usual = (0.125, 0.25, 0.5, 1, 2, 4, 8) if len(steps) > 40 else (0.25, 0.5, 0.8, 1, 1.25, 2, 4)
-    with canvas(name, 370, 170, 50) as chart:
+    with canvas(name, WIDTH_PT, 150, 50) as chart:
         chart.axes.stairs([totals[step] for step in steps], edges, fill=True, color=OURS)
         chart.axes.stairs([counts["vendor"][step] for step in steps], edges, fill=True, color=LOSS)
         chart.axes.axvline(0, color=INK, linewidth=0.8)
@@ -88,7 +89,7 @@ def _roofline(name: str, dtype: str, hardware: Hardware, group: Sequence[Standin
     ridge, points = top - slope, ours + vendors
     (left, right), ticks = log_axis([ridge, *(point.x for point in points)], 10)
     size = 34 if len(shown) < 40 else 14
-    with canvas(name, 370, 240) as chart:
+    with canvas(name, WIDTH_PT, 215) as chart:
         chart.axes.plot([left, ridge, right], [left + slope, top, top], color=SOFT, linewidth=1.2)
         chart.dots(vendors, Symbol(VENDOR, "ring"), size)
         chart.dots(ours, Symbol(OURS), size)
@@ -101,8 +102,3 @@ def _roofline(name: str, dtype: str, hardware: Hardware, group: Sequence[Standin
         (Symbol(SOFT, "stroke"), f"rough peaks: {peak:,.4g} TFLOP/s, {gb_per_s:,.0f} GB/s"),
     ]
     return Chart(svg, dtype, share(len(shown), len(group)), key)
-
-
-def share(shown: int, problems: int) -> str:
-    whole = counted(problems, "problem")
-    return whole if shown == problems else f"{shown:,} of {whole}, evenly spread"

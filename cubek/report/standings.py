@@ -1,10 +1,12 @@
 """How our kernels stand against the vendor's: for each result, and in sum."""
 
 import math
+import random
 import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TypeVar
 
 from cubek.core.hardware import Hardware, Origin
@@ -22,10 +24,15 @@ def bounded(quotient: float) -> float:
 
 
 def spread(items: Sequence[Item], most: int) -> list[Item]:
-    """At most `most` of `items`, evenly spaced, with the first and the last."""
+    """One of `items` from each of `most` equal stretches, the same ones every time.
+
+    A fixed stride could keep step with a table's order, and meet the same N and K at every M.
+    """
     if len(items) <= most:
         return list(items)
-    return [items[index * (len(items) - 1) // max(most - 1, 1)] for index in range(most)]
+    chance = random.Random(0)
+    ends = [(index + 1) * len(items) // most for index in range(most)]
+    return [items[chance.randrange(start, end)] for start, end in pairwise([0, *ends])]
 
 
 def is_real(hardware: Hardware) -> bool:

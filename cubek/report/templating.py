@@ -37,6 +37,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def share(shown: int, problems: int) -> str:
+    whole = counted(problems, "problem")
+    return whole if shown == problems else f"a sample of {shown:,} of {whole}"
+
+
 def clipped(value: object, most: int = 200) -> str:
     text = str(value)
     return text if len(text) <= most else text[: most - 1] + "\N{HORIZONTAL ELLIPSIS}"
@@ -54,7 +59,9 @@ def _environment() -> "Environment":
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=number, ratio=ratio, counted=counted, clipped=clipped)
+    environment.filters.update(
+        {each.__name__: each for each in (number, ratio, counted, share, clipped)}
+    )
     return environment
 
 

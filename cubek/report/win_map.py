@@ -7,10 +7,19 @@ from collections.abc import Callable, Sequence
 from cubek.core.blueprint import Blueprint
 from cubek.core.kernel import KernelProblem
 from cubek.core.problem import Problem
-from cubek.report.canvas import INK, VENDOR, Canvas, Chart, Point, Symbol, canvas, log_axis
-from cubek.report.speed_charts import share
+from cubek.report.canvas import (
+    INK,
+    VENDOR,
+    WIDTH_PT,
+    Canvas,
+    Chart,
+    Point,
+    Symbol,
+    canvas,
+    log_axis,
+)
 from cubek.report.standings import Standing, largest_groups, spread
-from cubek.report.templating import clipped, ratio
+from cubek.report.templating import clipped, ratio, share
 
 MAX_MAPS = 4
 MAX_MAPPED_PROBLEMS = 400
@@ -110,7 +119,8 @@ def _map(name: str, family: str, group: Sequence[Standing]) -> Chart:
     is_users = shown[0].is_users
     labels = [clipped(_TIMES.join(map(str, rest)), 18) for rest in rows]
     left_pt = 24 + 5.6 * max(map(len, labels), default=4)
-    with canvas(name, 370, max(120, 48 + 15 * len(rows)) if rows else 260, left_pt) as chart:
+    height_pt = max(90, 48 + 15 * len(rows)) if rows else 240
+    with canvas(name, WIDTH_PT, height_pt, left_pt) as chart:
         for symbol, own in points.items():
             chart.dots(own, symbol, 44 if len(shown) < 150 else 20)
         across = log_axis((math.log2(each[0]) for each in sizes), 2, _size_label)
@@ -120,7 +130,11 @@ def _map(name: str, family: str, group: Sequence[Standing]) -> Chart:
     vendor = "its first config" if is_users else "vendor"
     named = {symbol: label for label, symbol in symbols.items()}
     named |= {_OTHERS: "others of ours", _VENDORS: vendor}
-    key = [(s, f"{clipped(label)} ({len(points[s])})") for s, label in named.items() if s in points]
+    key = [
+        (symbol, f"{clipped(label)}\N{NO-BREAK SPACE}({len(points[symbol])})")
+        for symbol, label in named.items()
+        if symbol in points
+    ]
     return Chart(svg, family, share(len(shown), len(group)), key)
 
 
