@@ -101,7 +101,9 @@ class PostgresServer:
 
     def make_room(self, connection: Connection) -> None:
         # IF NOT EXISTS would need the right to create one even where it is there.
-        if connection.exec_driver_sql(f"SELECT to_regnamespace('{SCHEMA}')").scalar() is None:
+        # And to_regnamespace would answer from a cache, filled before the wait for the lock.
+        present = f"SELECT 1 FROM pg_namespace WHERE nspname = '{SCHEMA}'"
+        if not connection.exec_driver_sql(present).scalar():
             connection.exec_driver_sql(f"CREATE SCHEMA {SCHEMA}")
 
     def check_visible(self, connection: Connection) -> None:

@@ -2,8 +2,6 @@
 
 import multiprocessing
 import signal
-import sqlite3
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,6 +10,7 @@ import pytest
 
 from cubek import CubekError, InputError
 from cubek.db import connection
+from cubek.db.location import store_exists
 from cubek.db.store import Store
 from tests.db.stocked import KEY, TRIAL, assert_stocked, query, snapshot, stocked_store
 from tests.lookup.child_python import run_python
@@ -22,7 +21,7 @@ RANKS, ROUNDS = 16, 30
 OPEN_TOGETHER = """
 import sys
 from tests.db.test_store_under_strain import race_to_open
-race_to_open(sys.argv[1])
+race_to_open(*sys.argv[1:])
 """
 
 # Root may write anything, so it hands over to a user who may not. That user may be unable to
@@ -84,11 +83,11 @@ Store(sys.argv[1])
 """
 
 
-def open_and_write(folder, rank, barrier):
+def open_and_write(locations, rank, barrier):
     try:
-        for round_number in range(ROUNDS):
+        for location in locations:
             barrier.wait(timeout=200)
-            store = Store(f"{folder}/{round_number}.db")
+            store = Store(location)
             store.add_device(GPU)
             store.add_trial(*KEY, replace(TRIAL, blueprint=blueprint(rank)))
     except BaseException:
@@ -96,13 +95,15 @@ def open_and_write(folder, rank, barrier):
         raise
 
 
-def race_to_open(folder):
+def race_to_open(folder, *locations):
     """Forking spares each rank its imports, and is safe from a fresh process with no threads."""
     stocked_store(f"{folder}/imports.db")
+    if "://" in locations[0]:
+        assert not store_exists(locations[0])  # which imports the driver
     context = multiprocessing.get_context("fork")
     barrier = context.Barrier(RANKS)
     ranks = [
-        context.Process(target=open_and_write, args=(folder, rank, barrier), daemon=True)
+        context.Process(target=open_and_write, args=(locations, rank, barrier), daemon=True)
         for rank in range(1, RANKS + 1)
     ]
     for rank in ranks:
@@ -117,10 +118,12 @@ def path(tmp_path):
     return stocked_store(tmp_path / "tuning.db").path
 
 
-def test_sixteen_processes_open_a_new_database_together_and_lose_no_row(tmp_path):
-    run_python(OPEN_TOGETHER, tmp_path)
-    for round_number in range(ROUNDS):
-        trials = Store(tmp_path / f"{round_number}.db", create=False).trials(*KEY)
+def test_sixteen_processes_open_a_new_database_together_and_lose_no_row(tmp_path, db_location):
+    # A file's race is over in microseconds, so it is run many times. A server's is not.
+    files = [] if "://" in db_location else [tmp_path / f"{n}.db" for n in range(1, ROUNDS)]
+    run_python(OPEN_TOGETHER, tmp_path, db_location, *files)
+    for location in (db_location, *files):
+        trials = Store(location, create=False).trials(*KEY)
         assert sorted(t.blueprint.pipeline_depth for t in trials) == list(range(1, RANKS + 1))
 
 
@@ -145,7 +148,7 @@ def test_a_read_only_file_in_a_read_only_folder_serves_and_refuses_writes(tmp_pa
 
 def test_a_full_disk_is_reported_and_loses_no_earlier_row(path):
     failed, kind, message = run_python(FILL_THE_DISK, path).split(maxsplit=2)
-    assert kind == "CubekError"
+    assert kind == "StoreUnavailableError"
     assert "run the same command to resume" in message
     store = Store(path)
     assert int(failed) > 4
@@ -162,16 +165,15 @@ def test_a_writer_killed_in_mid_transaction_leaves_a_readable_store(path):
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_a_store_killed_while_being_created_is_made_by_the_next_sweep(tmp_path):
-    run_python(DIE_WHILE_CREATING, tmp_path / "tuning.db", status=-signal.SIGKILL)
-    assert_stocked(stocked_store(tmp_path / "tuning.db"))
+def test_a_store_killed_while_being_created_is_made_by_the_next_sweep(db_location):
+    run_python(DIE_WHILE_CREATING, db_location, status=-signal.SIGKILL)
+    assert_stocked(stocked_store(db_location))
 
 
-def test_a_lock_that_is_never_released_is_not_called_damage(path, monkeypatch):
+def test_a_lock_that_is_never_released_is_not_called_damage(db_location, monkeypatch):
     monkeypatch.setattr(connection, "_BUSY_TIMEOUT_S", 0)
-    with closing(sqlite3.connect(path, isolation_level=None)) as holder:
-        holder.execute("BEGIN IMMEDIATE")
-        store = Store(path)
+    with stocked_store(db_location).database.transaction(write=True):
+        store = Store(db_location)
         assert_stocked(store)
         with pytest.raises(CubekError, match="end the process that holds it") as caught:
             store.add_trial(*KEY, TRIAL)
