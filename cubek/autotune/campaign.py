@@ -9,8 +9,15 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import replace
 
 from cubek.autotune import budget
-from cubek.autotune.interfaces import Executor, ProblemFailedError, Sink, StoppedError
+from cubek.autotune.interfaces import (
+    Executor,
+    NoDeviceError,
+    ProblemFailedError,
+    Sink,
+    StoppedError,
+)
 from cubek.autotune.neighbours import Neighbours, lent_by, winner_changes
+from cubek.autotune.recovery import Visited, despite_losses
 from cubek.autotune.tuning import Observer, Options, Outcome, Tuner
 from cubek.core.problem import Problem
 from cubek.kernels.selection import toolchain_for
@@ -25,7 +32,7 @@ _Visit = Callable[[Executor, Problem, int], Outcome | None]
 
 
 class Campaign:
-    """`executors` are cards of one model. They share the problems of each round."""
+    """`executors` are cards of one model and toolchain. They share the problems of each round."""
 
     def __init__(
         self,
@@ -44,8 +51,16 @@ class Campaign:
         self.stopped = threading.Event()
         self.outcomes: dict[Problem, Outcome] = {}
         self.errors: dict[Problem, ProblemFailedError] = {}
+        self.stranded: NoDeviceError | None = None
 
     def run(self, calls: Mapping[Problem, int], gaps: Sequence[Gap]) -> None:
+        try:
+            self._run(calls, gaps)
+        except NoDeviceError as error:
+            self.stranded = error
+            self.stopped.set()
+
+    def _run(self, calls: Mapping[Problem, int], gaps: Sequence[Gap]) -> None:
         start, budget_s = time.monotonic(), self._options.budget_s
         if math.isinf(budget_s):
             self._tune(calls, self._options, math.inf)
@@ -88,7 +103,9 @@ class Campaign:
                 left = deadline - time.monotonic()
                 return min(left, max(left * share, self._visit_s[problem]))
 
-            outcome = self._tuner(executor, problem, self._options).tune(problem, seconds)
+            outcome = self._with_tuner(
+                executor, problem, self._options, lambda tuner: tuner.tune(problem, seconds)
+            )
             if not outcome.cut_short:
                 del unfinished[problem]
             return outcome
@@ -113,8 +130,10 @@ class Campaign:
                 return None
             nearby = self._neighbours.near(problem, _CROSSED_NEIGHBOURS)
             guests = lent_by(nearby, problem, self._hardware)
-            tuner = self._tuner(executor, problem, self._options)
-            return tuner.cross_time(self.outcomes[problem].result, guests)
+            result = self.outcomes[problem].result
+            return self._with_tuner(
+                executor, problem, self._options, lambda tuner: tuner.cross_time(result, guests)
+            )
 
         while gaps := [gap for gap in gaps if all(end in self.outcomes for end in gap.ends())]:
             points = dict.fromkeys(end for gap in gaps for end in gap.ends())
@@ -141,20 +160,34 @@ class Campaign:
         )
         return halves if divides else [gap]
 
-    def _tuner(self, executor: Executor, problem: Problem, options: Options) -> Tuner:
+    def _with_tuner(
+        self,
+        executor: Executor,
+        problem: Problem,
+        options: Options,
+        work: Callable[[Tuner], Visited],
+    ) -> Visited:
         toolchain = toolchain_for(executor.device, problem, self._toolchain)
-        return Tuner(executor, self._sink, toolchain, options, self._observer)
+
+        def attempt(sink: Sink) -> Visited:
+            return work(Tuner(executor, sink, toolchain, options, self._observer))
+
+        return despite_losses(problem, self._sink, self._observer, attempt)
 
     def _tune(self, problems: Iterable[Problem], options: Options, deadline: float) -> None:
         """Visit each, with an even share of the time."""
 
         def visit(executor: Executor, problem: Problem, waiting: int) -> Outcome:
             share = min(1.0, len(self._executors) / waiting)
-            return self._tuner(executor, problem, options).tune(
-                problem,
-                lambda: (deadline - time.monotonic()) * share,
-                lambda: self._neighbours.near(problem, _OPENING_NEIGHBOURS),
-            )
+
+            def tune(tuner: Tuner) -> Outcome:
+                return tuner.tune(
+                    problem,
+                    lambda: (deadline - time.monotonic()) * share,
+                    lambda: self._neighbours.near(problem, _OPENING_NEIGHBOURS),
+                )
+
+            return self._with_tuner(executor, problem, options, tune)
 
         self._round(problems, visit)
 

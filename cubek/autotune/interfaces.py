@@ -30,6 +30,14 @@ class StoppedError(Exception):
     """The executor was closed. Whatever was in flight is nobody's fault, and is not recorded."""
 
 
+class DeviceLostError(Exception):
+    """The device went away in mid-turn, which is no candidate's fault. A new turn finds another."""
+
+
+class NoDeviceError(CubekError):
+    """A model has no device left. The sweep goes on with the other models."""
+
+
 @dataclass(frozen=True)
 class Race:
     finalists: tuple[Finalist, ...]

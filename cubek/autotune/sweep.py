@@ -1,7 +1,7 @@
-"""Tuning many problems on many devices. Each device model tunes every problem once."""
+"""Tuning many problems on many devices. Each model and toolchain tunes every problem once."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,13 +10,18 @@ from cubek.autotune.campaign import Campaign
 from cubek.autotune.interfaces import Executor, OutOfMemoryError, Sink, StoppedError
 from cubek.autotune.tuning import Observer, Options, Outcome
 from cubek.core.problem import Problem
+from cubek.core.toolchain import Toolchain
 from cubek.workloads.ranges import Gap, ShapeRange
+
+RESUMES = "what was measured is stored, and the same command resumes"
 
 
 @dataclass
 class Report:
     outcomes: list[Outcome] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)  # one for each problem that got no result
+    errors: list[str] = field(
+        default_factory=list
+    )  # of problems, and of models left with no device
     out_of_memory: bool = False  # some of those did not fit
     interrupted: bool = False
 
@@ -29,15 +34,17 @@ def sweep(
     observer: Observer | None = None,
     calls: Mapping[Problem, int] | None = None,
     ranges: Iterable[ShapeRange] = (),
+    skipped: Mapping[str, Collection[Problem]] | None = None,
 ) -> Report:
     """Run to the end or to Ctrl-C, and close the executors. The sink has all that was measured.
 
     `calls` steers a budget. `problems` holds the first problems of each of `ranges`.
+    `skipped` gives the problems that a device id goes without.
     """
     observer, report = observer or Observer(), Report()
     counts = {problem: (calls or {}).get(problem, 1) for problem in problems}
     gaps = [gap for each in ranges for gap in each.gaps()]
-    models: dict[str, list[Executor]] = defaultdict(list)
+    models: dict[tuple[str, Toolchain], list[Executor]] = defaultdict(list)
     campaigns, running = [], []
     with ThreadPoolExecutor(2 * len(executors), thread_name_prefix="cubek-device") as threads:
         try:
@@ -45,10 +52,12 @@ def sweep(
                 sink.add_device(executor.device.hardware)
                 for note in executor.device.notes():
                     observer.note(note)
-                models[executor.device.hardware.id].append(executor)
-            for cards in models.values():
+                models[executor.device.hardware.id, executor.device.toolchain()].append(executor)
+            for (model, _), cards in models.items():
+                without = (skipped or {}).get(model, ())
+                own = {problem: n for problem, n in counts.items() if problem not in without}
                 campaigns.append(Campaign(cards, sink, options, observer, threads))
-                running.append(threads.submit(campaigns[-1].run, counts, gaps))
+                running.append(threads.submit(campaigns[-1].run, own, gaps))
             wait(running, return_when=FIRST_EXCEPTION)
         except KeyboardInterrupt:
             report.interrupted = True
@@ -65,8 +74,15 @@ def sweep(
         report.outcomes += campaign.outcomes.values()
         report.errors += map(str, errors := campaign.errors.values())
         report.out_of_memory |= any(isinstance(error, OutOfMemoryError) for error in errors)
+    stranded = dict.fromkeys(str(each.stranded) for each in campaigns if each.stranded)
+    report.errors += (f"{cause}; {RESUMES}" for cause in stranded)
     place = _places(problems, gaps)
-    report.outcomes.sort(key=lambda done: (done.result.device, place[done.result.problem]))
+
+    def order(done: Outcome) -> tuple[object, ...]:
+        result, software = done.result, done.result.toolchain
+        return result.device, software.compiler, software.torch, place[result.problem]
+
+    report.outcomes.sort(key=order)
     return report
 
 

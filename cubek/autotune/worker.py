@@ -93,8 +93,12 @@ def head_start(module: str) -> Iterator[None]:
     try:
         yield
     finally:
-        if unused := _started_early.pop(module, None):
-            unused.reap()
+        drop_head_start(module)
+
+
+def drop_head_start(module: str) -> None:
+    if unused := _started_early.pop(module, None):
+        unused.reap()
 
 
 class Worker:

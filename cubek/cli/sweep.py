@@ -1,19 +1,21 @@
 """`cubek-tune sweep` and `cubek-tune problems`."""
 
 import sys
+from collections import Counter
+from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from cubek.autotune.builds import COMPILE_TIMEOUT_S, BuildPool
-from cubek.autotune.capacity import require_runnable
-from cubek.autotune.local import RUN_TIMEOUT_S, LocalExecutor
+from cubek.autotune.builds import COMPILE_TIMEOUT_S
+from cubek.autotune.local import RUN_TIMEOUT_S
 from cubek.autotune.searching.method import Method, parse_method
-from cubek.autotune.sweep import Report, sweep
-from cubek.autotune.tuning import DEFAULT_TRIALS, Options
+from cubek.autotune.sweep import RESUMES, Report, sweep
+from cubek.autotune.tuning import DEFAULT_TRIALS, Options, Outcome
 from cubek.cli import app, display
+from cubek.cli.crew import cluster_crew, local_crew
 from cubek.cli.problem_options import (
     SYNTAX,
     Fields,
@@ -23,16 +25,16 @@ from cubek.cli.problem_options import (
 )
 from cubek.cli.progress import SweepProgress
 from cubek.cli.savings import Saving, captured_us, savings
+from cubek.core.codec import encode
 from cubek.core.errors import InputError
 from cubek.core.fields import parse_extent
-from cubek.core.hardware import Hardware, Origin
+from cubek.core.hardware import Origin
 from cubek.kernels.discovery import find_devices
 from cubek.workloads.models.deriving import parse_tokens
 from cubek.workloads.ranges import ShapeRange
 from cubek.workloads.reading import Deployment, Reading
 from cubek.workloads.shards import parse_shard, shard
 from cubek.workloads.sources import Work, merge, read_into, suite_names
-from cubek.workloads.work import with_tf32
 from cubek.workloads.writing import attachments_of
 
 _NO_MODEL = "--tokens and --tp apply to a model's config.json, and none is named; remove them"
@@ -95,18 +97,6 @@ def _read(readings: list[Reading], shapes: Shapes, specs: Specs, fields: Fields)
         works += (work for text in texts or () for work in typed_works(op, text, fields))
     check_options_apply(fields, works)
     return merge(works)
-
-
-def _works_for(hardware: Hardware, works: list[Work]) -> list[Work]:
-    """On a card, torch's default for a convolution is TF32, which an ieee result cannot serve."""
-    left_open = sum(work.open_precision for work in works)
-    if left_open and hardware.kind == "gpu" and hardware.origin == Origin.PROBED:
-        display.note(
-            f"torch allows TF32 in convolutions by default, so the {left_open} in fp32 with no "
-            "precision stated will be swept at both ieee and tf32; --precision picks one"
-        )
-        return with_tf32(works)
-    return works
 
 
 def _ranges(works: list[Work]) -> list[ShapeRange]:
@@ -189,6 +179,18 @@ def sweep_command(
         str | None,
         typer.Option("--shard", metavar="I/N", help="Tune only share I of N, to merge later."),
     ] = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS", help="Use every device of this Ray cluster: HOST:PORT or auto."
+        ),
+    ] = None,
+    ray_wait: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME", help="For a cluster's lost node to come back.", show_default="2m"
+        ),
+    ] = None,
     no_vendor: Annotated[
         bool, typer.Option("--no-vendor", help="Time torch, but bar it from winning.")
     ] = False,
@@ -230,40 +232,51 @@ def sweep_command(
     )
     compile_s = app.parse_duration("--compile-timeout", compile_timeout)
     run_s = app.parse_duration("--run-timeout", run_timeout)
+    if ray_wait is not None and ray is None:
+        raise InputError("--ray-wait applies to a cluster; name one with --ray, or remove it")
+    wait_s = app.parse_duration("--ray-wait", ray_wait or "2m")
     if part is not None and not (works := shard(works, *parse_shard(part))):
         display.note(f"shard {part} is empty, as there are more shards than problems and ranges")
     files = [Path(source) for source in sources or () if source.lower().endswith(".toml")]
     folders = [attachments_of(file) for file in files]
-    devices = [each.with_recordings(folders) for each in find_devices(device, display.note)]
-    if len(devices) > 1 and any(each.torch_device == "cpu" for each in devices):
-        raise InputError("only GPUs can be swept together; sweep the other devices one at a time")
-    calls = {work.problem: work.calls for work in _works_for(devices[0].hardware, works)}
-    problems = list(calls)
-    for each in devices:
-        require_runnable(each, problems)
-    store, builds = Store(db), BuildPool(compile_s)
-
-    with SweepProgress(devices, problems, options.budget_s) as progress:
-        if devices[0].hardware.origin == Origin.SIMULATED:
-            progress.note(f"{devices[0].name} proves results; its times say nothing about a card")
-        executors = [LocalExecutor(each, builds, run_s, progress.note) for each in devices]
-        report = sweep(problems, executors, store, options, progress, calls, _ranges(works))
-        if not report.interrupted:
-            progress.complete()
+    with ExitStack() as stack:
+        if ray is None:
+            crew = local_crew(find_devices(device, display.note), works, folders, compile_s, run_s)
+        else:
+            crew = stack.enter_context(
+                cluster_crew(ray, wait_s, device, works, folders, compile_s, run_s)
+            )
+        store, problems, first = Store(db), list(crew.calls), crew.devices[0]
+        with SweepProgress(crew.devices, problems, options.budget_s) as progress:
+            if first.hardware.origin == Origin.SIMULATED:
+                progress.note(f"{first.name} proves results; its times say nothing about a card")
+            executors, ranges = crew.executors(progress.note), _ranges(works)
+            report = sweep(
+                problems, executors, store, options, progress, crew.calls, ranges, crew.skipped
+            )
+            if not report.interrupted:
+                progress.complete()
     program_us = None if matmul or conv else captured_us(sources or ())
-    saved = savings((outcome.result for outcome in report.outcomes), works, program_us)
+    # A model with two toolchains has two results for a problem, and saves its time only once.
+    results = {(done.result.device, done.result.problem): done.result for done in report.outcomes}
+    saved = savings(results.values(), works, program_us)
     _show(report, saved, as_json)
     if report.interrupted:
-        display.say("interrupted: what was measured is stored, and the same command resumes")
+        display.say(f"interrupted: {RESUMES}")
         raise typer.Exit(app.INTERRUPTED)
     if report.errors:
         raise typer.Exit(app.BAD_INPUT if report.out_of_memory else app.FAILED)
 
 
+def _software(outcome: Outcome) -> str:
+    return f"{outcome.result.toolchain.compiler}, torch {outcome.result.toolchain.torch}"
+
+
 def _show(report: Report, saved: list[Saving], as_json: bool) -> None:
     if as_json:
         results = [
-            display.result_document(outcome.result) | {"new_trials": outcome.new_trials}
+            display.result_document(outcome.result)
+            | {"new_trials": outcome.new_trials, "toolchain": encode(outcome.result.toolchain)}
             for outcome in report.outcomes
         ]
         display.print_json(
@@ -275,9 +288,14 @@ def _show(report: Report, saved: list[Saving], as_json: bool) -> None:
             }
         )
     else:
-        for device, outcomes in groupby(report.outcomes, lambda outcome: outcome.result.device):
+        kinds = {(done.result.device, _software(done)) for done in report.outcomes}
+        models = Counter(device for device, _ in kinds)
+        for (device, software), outcomes in groupby(
+            report.outcomes, lambda done: (done.result.device, _software(done))
+        ):
+            title = f"{device} ({software})" if models[device] > 1 else device
             rows = ([*display.result_row(done.result), done.new_trials] for done in outcomes)
-            display.print_table((*display.RESULT_HEADERS, ">new"), rows, title=device)
+            display.print_table((*display.RESULT_HEADERS, ">new"), rows, title=title)
     for caveat in display.caveats([outcome.result for outcome in report.outcomes]):
         display.note(caveat)
     for saving in saved:

@@ -1,0 +1,121 @@
+"""The devices that a sweep runs on, this machine's or a cluster's, and what each is to tune."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cubek.autotune.builds import BuildPool
+from cubek.autotune.capacity import require_runnable
+from cubek.autotune.interfaces import Executor
+from cubek.autotune.local import BENCH, LocalExecutor
+from cubek.autotune.worker import drop_head_start
+from cubek.cli import display
+from cubek.core.errors import InputError
+from cubek.core.hardware import Hardware, Origin
+from cubek.core.problem import Problem
+from cubek.kernels.device import Device
+from cubek.workloads.sources import Work
+from cubek.workloads.work import with_tf32
+
+Tell = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Crew:
+    devices: Sequence[Device]
+    calls: dict[Problem, int]
+    executors: Callable[[Tell], Sequence[Executor]]
+    skipped: dict[str, set[Problem]] = field(default_factory=dict)  # by device id
+
+
+def _is_a_card(hardware: Hardware) -> bool:
+    return hardware.kind == "gpu" and hardware.origin == Origin.PROBED
+
+
+def _calls(devices: Sequence[Device], works: list[Work]) -> dict[Problem, int]:
+    """On a card, torch's default for a convolution is TF32, which an ieee result cannot serve."""
+    left_open = sum(work.open_precision for work in works)
+    if left_open and any(_is_a_card(device.hardware) for device in devices):
+        display.note(
+            f"torch allows TF32 in convolutions by default, so the {left_open} in fp32 with no "
+            "precision stated will be swept at both ieee and tf32; --precision picks one"
+        )
+        works = with_tf32(works)
+    return {work.problem: work.calls for work in works}
+
+
+def local_crew(
+    found: list[Device], works: list[Work], recordings: list[Path], compile_s: float, run_s: float
+) -> Crew:
+    devices = [each.with_recordings(recordings) for each in found]
+    if len(devices) > 1 and any(each.torch_device == "cpu" for each in devices):
+        raise InputError("only GPUs can be swept together; sweep the other devices one at a time")
+    calls = _calls(devices, works)
+    for each in devices:
+        require_runnable(each, list(calls))
+
+    def executors(tell: Tell) -> list[Executor]:
+        builds = BuildPool(compile_s)
+        return [LocalExecutor(each, builds, run_s, tell) for each in devices]
+
+    return Crew(devices, calls, executors)
+
+
+@contextmanager
+def cluster_crew(
+    address: str,
+    wait_s: float,
+    name: str,
+    works: list[Work],
+    recordings: list[Path],
+    compile_s: float,
+    run_s: float,
+) -> Iterator[Crew]:
+    from cubek.service.cluster import Fleet, parse_device
+    from cubek.service.cluster_executor import RemoteExecutor
+    from cubek.service.cluster_link import RayLink
+    from cubek.service.cluster_node import Setup, read_recordings
+
+    drop_head_start(BENCH)  # nothing is measured in a process of ours
+    name, setup = parse_device(name), Setup(compile_s, run_s, read_recordings(recordings))
+    with closing(Fleet(RayLink(address), name, setup, wait_s)) as fleet:
+        fleet.tell = display.note
+        members = fleet.start()
+        devices = [member.device for member in members]
+        _introduce(devices)
+        calls = _calls(devices, works)
+        skipped = _skipped(fleet.objections(list(calls)), works)
+
+        def executors(tell: Tell) -> list[Executor]:
+            fleet.tell = tell
+            return [RemoteExecutor(fleet, member, recordings) for member in members]
+
+        yield Crew(devices, calls, executors, skipped)
+
+
+def _introduce(devices: Sequence[Device]) -> None:
+    kinds = Counter((device.hardware.id, device.toolchain()) for device in devices)
+    for (model, toolchain), count in kinds.items():
+        display.note(f"tuning on {count} x {model} ({toolchain.compiler}, torch {toolchain.torch})")
+    for model, count in Counter(model for model, _ in kinds).items():
+        if count > 1:
+            display.note(
+                f"{model} has {count} toolchains, whose times cannot be ranked together, so each "
+                "tunes every problem; give the nodes the same software to share the work"
+            )
+
+
+def _skipped(
+    objections: dict[str, dict[Problem, str]], works: list[Work]
+) -> dict[str, set[Problem]]:
+    """A model goes without what it cannot run. What none can run is the user's mistake."""
+    for work in works:
+        reasons = [each.get(work.problem) for each in objections.values()]
+        if reasons and all(reasons):
+            raise InputError(str(reasons[0]))
+    for model, found in objections.items():
+        if asked := [found[work.problem] for work in works if work.problem in found]:
+            display.note(f"{model} goes without {len(asked)} of the problems, such as {asked[0]}")
+    return {model: set(found) for model, found in objections.items()}

@@ -1,0 +1,197 @@
+"""What runs on a cluster's node, as one Ray actor: a local executor, driven a step at a time."""
+
+import os
+import pickle
+import shutil
+import tempfile
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from cubek.autotune.builds import BuildPool
+from cubek.autotune.capacity import require_runnable
+from cubek.autotune.interfaces import Executor, Race
+from cubek.autotune.local import LocalExecutor
+from cubek.core.blueprint import Blueprint
+from cubek.core.errors import CubekError, InputError, Refusal
+from cubek.core.problem import Problem
+from cubek.core.toolchain import Toolchain
+from cubek.core.trial import State, Trial
+from cubek.kernels.device import Device
+from cubek.kernels.discovery import find_device
+from cubek.kernels.launch import Built
+
+GPU = "gpu"  # whichever card Ray has given this actor
+
+_TURN_POLL_S = 0.5
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What every node is told."""
+
+    compile_timeout_s: float
+    run_timeout_s: float
+    recordings: Mapping[str, bytes]  # captured calls' files, by relative path
+
+
+@dataclass(frozen=True)
+class Description:
+    """What only the node can know."""
+
+    device: Device
+    toolchain: Toolchain
+    compiler: str | Refusal
+    notes: list[str]
+
+
+def read_recordings(folders: Sequence[Path]) -> dict[str, bytes]:
+    """Where two folders hold one call, the last one's files are taken."""
+    files = ((folder, file) for folder in folders for file in folder.rglob("*") if file.is_file())
+    return {str(file.relative_to(folder)): file.read_bytes() for folder, file in files}
+
+
+def _use_the_nodes_threads() -> None:
+    """Undo the thread count that Ray gives an actor. It is part of a CPU's id, which must be
+    the one that a program on this node would look up."""
+    with suppress(psutil.Error):
+        if "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ():
+            os.environ.pop("OMP_NUM_THREADS", None)
+
+
+class Station:
+    """One call at a time, but for `close`."""
+
+    def __init__(self) -> None:
+        self._notes: list[str] = []
+        self._opened = ExitStack()
+        self._held = ExitStack()
+        self._holder = ThreadPoolExecutor(1)  # a file lock belongs to the thread that took it
+        self._taking: Future[Any] | None = None
+        self._batch: Generator[Built | Trial] | None = None
+
+    def answer(self, request: bytes) -> bytes:
+        """Errors travel as values, so that one from Ray always means that the actor is lost."""
+        try:
+            method, arguments = pickle.loads(request)
+            return pickle.dumps(getattr(self, method)(*arguments))
+        except CubekError as error:
+            return pickle.dumps(_Raised(error))
+        except Exception as error:
+            return pickle.dumps(_Raised(CubekError(f"{type(error).__name__}: {error}")))
+
+    def ping(self) -> None:
+        pass
+
+    def open(self, name: str, sharers: int, setup: Setup) -> Description:
+        """`sharers` is how many actors compile on this node's cores."""
+        self._executor = self._make_executor(name, sharers, setup)
+        self._opened.callback(self._executor.close)
+        device = self._executor.device
+        return Description(device, device.toolchain(), device.compiler(), device.notes())
+
+    def _make_executor(self, name: str, sharers: int, setup: Setup) -> Executor:
+        _use_the_nodes_threads()
+        try:
+            device = find_device(name)
+        except CubekError as error:  # whose remedies are for a local sweep
+            raise CubekError(str(error).partition(";")[0]) from None
+        device = device.with_recordings(self._unpack(setup.recordings))
+        builds = BuildPool(setup.compile_timeout_s, sharers)
+        return LocalExecutor(device, builds, setup.run_timeout_s, self._notes.append)
+
+    def _unpack(self, files: Mapping[str, bytes]) -> list[Path]:
+        if not files:
+            return []
+        folder = Path(tempfile.mkdtemp(prefix="cubek-"))
+        self._opened.callback(shutil.rmtree, folder, ignore_errors=True)
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        return [folder]
+
+    def objections(self, problems: Sequence[Problem]) -> dict[Problem, str]:
+        found = {}
+        for problem in problems:
+            try:
+                require_runnable(self._executor.device, [problem])
+            except InputError as error:
+                found[problem] = str(error)
+        return found
+
+    def take_turn(self) -> tuple[bool, list[str]]:
+        """Whether the device is ours yet, and what there is to say meanwhile."""
+        if self._taking is None:
+            self._taking = self._holder.submit(self._held.enter_context, self._executor.turn())
+        taken = bool(wait([self._taking], _TURN_POLL_S).done)
+        if taken:
+            taking, self._taking = self._taking, None
+            taking.result()
+        return taken, [self._notes.pop(0) for _ in list(self._notes)]
+
+    def end_turn(self) -> None:
+        self.end_batch()
+        self._holder.submit(self._held.close).result()
+
+    def start_batch(self, problem: Problem, blueprints: Sequence[Blueprint]) -> None:
+        self.end_batch()
+        self._batch = self._builds(problem, blueprints)
+
+    def _builds(
+        self, problem: Problem, blueprints: Sequence[Blueprint]
+    ) -> Generator[Built | Trial]:
+        """The search is on the coordinator, so every candidate is screened out until it says."""
+        built: list[Built] = []
+
+        def hold(blueprint: Blueprint, compiled: Built) -> Trial:
+            built.append(compiled)
+            return Trial(blueprint, State.REFUSED)
+
+        with closing(self._executor.trials(problem, blueprints, lambda: None, hold)) as trials:
+            for trial in trials:
+                yield built.pop() if built else trial
+
+    def next_build(self) -> Built | Trial:
+        """A trial, for one that did not compile."""
+        assert self._batch
+        return next(self._batch)
+
+    def end_batch(self) -> None:
+        if self._batch:
+            self._batch.close()
+            self._batch = None
+
+    def trial(self, problem: Problem, blueprint: Blueprint, leader: float | None) -> Trial:
+        (trial,) = self._executor.trials(problem, [blueprint], lambda: leader, lambda *_: None)
+        return trial
+
+    def identities(self, problem: Problem, blueprints: Sequence[Blueprint]) -> list[str]:
+        return self._executor.identities(problem, blueprints)
+
+    def race(self, problem: Problem, entrants: Sequence[Trial]) -> Race | list[Trial]:
+        return self._executor.race(problem, entrants)
+
+    def close(self) -> None:
+        self._opened.close()
+
+
+@dataclass(frozen=True)
+class _Raised:
+    error: CubekError
+
+
+def request(method: str, *arguments: object) -> bytes:
+    return pickle.dumps((method, arguments))
+
+
+def result_of(answer: bytes) -> Any:
+    """What the station's method returned, or raised."""
+    value = pickle.loads(answer)
+    if isinstance(value, _Raised):
+        raise value.error
+    return value
