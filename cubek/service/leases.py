@@ -213,4 +213,4 @@ def _change(connection: Connection, task: Any, **values: object) -> None:
 
 def count_by_state(connection: Connection) -> dict[str, int]:
     counts = connection.execute(select(TaskRow.state, func.count()).group_by(TaskRow.state))
-    return {state.value: 0 for state in TaskState} | dict(counts.tuples().all())
+    return {state.value: 0 for state in TaskState} | {row[0]: row[1] for row in counts}

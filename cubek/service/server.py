@@ -82,6 +82,7 @@ def serve(keeper: Keeper, listener: socket.socket, tokens: Tokens, devices: str 
         server_header=False,
         proxy_headers=False,
         ws="none",
+        lifespan="off",
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=int(_FAREWELL_S),
     )

@@ -1,0 +1,99 @@
+"""A real service on loopback, in this process, and workers that follow a script."""
+
+import threading
+from contextlib import contextmanager, nullcontext
+
+import httpx
+import uvicorn
+
+from cubek.core.codec import encode
+from cubek.core.matmul import MatmulProblem
+from cubek.db.store import Store
+from cubek.service import server
+from cubek.service.app import create_app
+from cubek.service.calling import Service
+from cubek.service.keeper import Keeper
+from cubek.service.leases import Policy
+from cubek.service.worker import DeviceWorker
+from tests.autotune.watching import PATIENCE_S, wait_until
+from tests.lookup.made_up import GPU, TOOLCHAIN, result
+
+
+def shape(m):
+    return MatmulProblem(m, 512, 1024, "bf16")
+
+
+class Client(httpx.Client):
+    def __init__(self, url, token=None, keeper=None):
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        # Loading certificates would take longer than most tests.
+        options = {"timeout": PATIENCE_S, "trust_env": False, "verify": False}
+        super().__init__(base_url=url, headers=headers, **options)
+        self.url, self.keeper = url, keeper
+
+    def ask(self, method, path, **body):
+        answer = self.request(method, f"/v1/{path}", json=encode(body) if body else None)
+        assert answer.is_success, answer.text
+        return answer.json() if answer.content else None
+
+    def submit(self, *problems, **fields):
+        return self.ask("POST", "jobs", problems=problems, **fields)["id"]
+
+    def job(self, job_id):
+        return self.ask("GET", f"jobs/{job_id}")
+
+    def ended(self, job_id):
+        def job():
+            return (found := self.job(job_id))["state"] not in ("queued", "running") and found
+
+        return wait_until(job, "the job ended")
+
+    def take(self, worker="w1", hardware=GPU, name="a worker"):
+        about = {"name": name, "hardware": hardware, "toolchain": TOOLCHAIN}
+        return self.ask("POST", "leases", worker=worker, **about)
+
+    def on_lease(self, lease, action, **body):
+        return self.post(f"/v1/leases/{lease['id']}/{action}", json=encode(body))
+
+    def finish(self, lease, *finalists, device=GPU.id):
+        won = result(MatmulProblem.from_json(lease["problem"]), *finalists, device=device)
+        assert self.on_lease(lease, "end", result=won).status_code == 204
+
+    def report(self, calls, device=GPU.id):
+        misses = [{"device": device, "problem": p, "calls": n} for p, n in calls.items()]
+        return self.ask("POST", "misses", misses=misses)
+
+
+@contextmanager
+def service(location, tokens=None, *, chores=False, **policy):
+    """Without `chores`, nothing is published and no lease ends until the test says so."""
+    keeper = Keeper(Store(location), Policy(**policy))
+    config = uvicorn.Config(create_app(keeper, tokens or {}), log_config=None, lifespan="off")
+    running = uvicorn.Server(config)
+    with server.listen("127.0.0.1", 0, {}) as listener:
+        url = server.url_of(listener)
+        thread = threading.Thread(target=running.run, args=[[listener]], daemon=True)
+        thread.start()
+        try:
+            with (
+                keeper.doing_chores() if chores else nullcontext(),
+                Client(url, tokens and tokens[max(tokens)], keeper) as client,
+            ):
+                yield client
+        finally:
+            running.should_exit = running.force_exit = True
+            thread.join()
+
+
+@contextmanager
+def working(client, new_executor):
+    """Yields what the worker has said."""
+    said = []
+    worker = DeviceWorker(Service(client.url), new_executor, said.append)
+    thread = threading.Thread(target=worker.run, daemon=True)
+    thread.start()
+    try:
+        yield said
+    finally:
+        worker.stop()
+        thread.join()

@@ -1,0 +1,104 @@
+"""The table's versions: downloading, pinning and rolling back."""
+
+from dataclasses import replace
+
+from cubek import Table
+from cubek.service import versions
+from tests.cli.commands import call
+from tests.lookup.made_up import GPU, PROBLEM, TOOLCHAIN, blueprint, finalist, mixed_table, result
+from tests.service.running import service, shape
+
+
+def publish(client, *results):
+    """As a sweep into the service's database would."""
+    store = client.keeper.records.store
+    store.add_device(GPU)
+    for each in results:
+        store.put_result(each)
+    client.keeper.serving.update()
+
+
+def fetch(client, **query):
+    answer = client.get("/v1/table", params=query)
+    return int(answer.headers["Cubek-Table-Version"]), Table.from_json(answer.json())
+
+
+def winning(depth):
+    return result(PROBLEM, finalist(blueprint(depth)))
+
+
+def depth_served(client):
+    return client.ask("POST", "lookup", problem=PROBLEM)["blueprint"]["pipeline_depth"]
+
+
+def test_the_download_and_lookups_are_those_of_the_store(client, monkeypatch):
+    monkeypatch.setattr(versions, "_CHUNK", 4)
+    assert (fetch(client)[0], len(fetch(client)[1])) == (1, 0)
+    assert client.ask("POST", "lookup", problem=PROBLEM)["match"] == "default"
+    table = mixed_table()
+    for hardware in table.devices.values():
+        client.keeper.records.store.add_device(hardware)
+    publish(client, *table.entries)
+    version, fetched = fetch(client)
+    assert (version, fetched.entries, fetched.devices) == (2, table.entries, table.devices)
+    plain = client.get("/v1/table", headers={"Accept-Encoding": "identity"})
+    assert "Content-Encoding" not in plain.headers
+    assert Table.from_json(plain.json()).entries == table.entries
+    for problem in (*(entry.problem for entry in table.entries), shape(200), shape(10**6)):
+        for deterministic in (False, True):
+            hit = table.lookup(problem, GPU.id, deterministic=deterministic)
+            about = {"problem": problem, "device": GPU.id, "deterministic": deterministic}
+            found = client.ask("POST", "lookup", **about)
+            assert found == {"blueprint": hit.blueprint.to_json(), "match": hit.match, "version": 2}
+    unclear = client.post("/v1/lookup", json={"problem": PROBLEM.to_json()})
+    assert (unclear.status_code, "several devices" in unclear.text) == (422, True)
+
+
+def test_the_etag_changes_only_with_the_table(client):
+    publish(client, winning(2))
+    held = {"If-None-Match": client.get("/v1/table").headers["ETag"]}
+    publish(client, winning(2))
+    assert client.get("/v1/table", headers=held).status_code == 304
+    publish(client, winning(3))
+    assert client.get("/v1/table", headers=held).status_code == 200
+    assert client.get("/v1/table?version=2", headers=held).status_code == 304
+
+
+def test_a_version_keeps_its_bytes_through_later_ones_and_a_restart(client, db_location):
+    publish(client, winning(2))
+    then = client.get("/v1/table")
+    upgraded = replace(winning(4), toolchain=replace(TOOLCHAIN, torch="9"))
+    publish(client, upgraded, result(shape(8)))
+    with service(db_location) as restarted:
+        again = restarted.get("/v1/table?version=2")
+        assert (again.content, again.headers["ETag"]) == (then.content, then.headers["ETag"])
+        version, table = fetch(restarted)
+        assert (version, table.entries) == (3, (result(shape(8)), upgraded))
+        assert restarted.get("/v1/table?version=4").status_code == 404
+
+
+def test_a_rollback_holds_through_new_results_and_a_restart_until_it_is_lifted(client, db_location):
+    publish(client, winning(2))
+    publish(client, winning(3))
+    rollback = f"cubek-tune rollback --server {client.url} --json"
+    assert call(rollback, 2).json["served"] == 2
+    publish(client, winning(4))
+    assert call(rollback, 9).status == 2
+    with service(db_location) as restarted:
+        assert [(fetch(each)[0], depth_served(each)) for each in (client, restarted)] == [
+            (2, 2)
+        ] * 2
+    listed = call(rollback, "latest").json
+    assert (listed["served"], depth_served(client)) == (4, 4)
+    counts = [(v["version"], v["entries"], v["changed"], v["held"]) for v in listed["versions"]]
+    assert counts == [(4, 1, 1, False), (3, 1, 1, False), (2, 1, 1, False), (1, 0, 0, False)]
+
+
+def test_two_servers_on_one_database_agree_on_each_version(client, db_location):
+    with service(db_location) as other:
+        publish(client, winning(2))
+        publish(other, result(shape(8)))
+        publish(client)
+        answers = [each.get("/v1/table") for each in (client, other)]
+        assert len({(answer.headers["ETag"], answer.content) for answer in answers}) == 1
+        assert fetch(client)[0] == 3
