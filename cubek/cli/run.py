@@ -54,7 +54,7 @@ def _choice(strategy: str | None, blueprint: Path | None) -> Blueprint | str | N
     return _read_blueprint(blueprint) if blueprint else strategy
 
 
-def _winners(table: Path | None, db: str | None) -> Table:
+def _winners(table: str | None, db: str | None) -> Table:
     from cubek.runtime.sources import default_table, read_table
 
     if table:
@@ -138,7 +138,7 @@ def _command(op: str) -> Command:
             Path | None, typer.Option(metavar="FILE", help="Force the blueprint in this JSON file.")
         ] = None,
         table: Annotated[
-            Path | None,
+            str | None,
             typer.Option(metavar="PATH", help="Serve from this table or bundle, not the store."),
         ] = None,
         stale: Annotated[

@@ -178,6 +178,7 @@ def test_the_commands_take_a_url(postgres_url, tmp_path):
         compared := call("cubek-tune diff --json", file, postgres_url),
         exported := call("cubek-tune export --json", table, "--db", postgres_url),
         back := call("cubek-tune merge --json", postgres_url, "-o", tmp_path / "back.db"),
+        call("cubek-run matmul 8x8x8 --table", f"{postgres_url}&sslmode=maybe"),
     ]
     assert f"{locate(postgres_url)} has no finished results" in verified.err
     assert merged.json["trials"] == back.json["trials"] == 1
