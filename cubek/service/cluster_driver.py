@@ -20,7 +20,7 @@ def _reason(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]
     if "Traceback" in str(error) or 'File "' in str(error):
         return lines[-1][:300]
-    return " ".join(lines[:3])[:400]
+    return lines[0].partition(". ")[0].rstrip(".")[:300]
 
 
 class _Driver:

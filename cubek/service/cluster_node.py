@@ -4,6 +4,8 @@ import os
 import pickle
 import shutil
 import tempfile
+import threading
+import time
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
@@ -28,7 +30,7 @@ from cubek.kernels.launch import Built
 
 GPU = "gpu"  # whichever card Ray has given this actor
 
-_TURN_POLL_S = 0.5
+_POLL_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,13 @@ def _use_the_nodes_threads() -> None:
             os.environ.pop("OMP_NUM_THREADS", None)
 
 
+def _end_with_the_node(raylet: int) -> None:
+    """An actor can outlive a killed raylet, and would keep the device from its successor."""
+    while os.getppid() == raylet:
+        time.sleep(_POLL_S)
+    os._exit(1)  # the workers' sentinels end them
+
+
 class Station:
     """One call at a time, but for `close`."""
 
@@ -96,6 +105,7 @@ class Station:
         return Description(device, device.toolchain(), device.compiler(), device.notes())
 
     def _make_executor(self, name: str, sharers: int, setup: Setup) -> Executor:
+        threading.Thread(target=_end_with_the_node, args=(os.getppid(),), daemon=True).start()
         _use_the_nodes_threads()
         try:
             device = find_device(name)
@@ -128,7 +138,7 @@ class Station:
         """Whether the device is ours yet, and what there is to say meanwhile."""
         if self._taking is None:
             self._taking = self._holder.submit(self._held.enter_context, self._executor.turn())
-        taken = bool(wait([self._taking], _TURN_POLL_S).done)
+        taken = bool(wait([self._taking], _POLL_S).done)
         if taken:
             taking, self._taking = self._taking, None
             taking.result()

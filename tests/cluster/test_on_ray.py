@@ -98,7 +98,9 @@ def test_losing_the_head_ends_the_sweep_with_a_message(cluster, store):
         Running(SWEEP, *arguments(cluster, store), env=cluster.environment) as sweep,
     ):
         sweep.wait_until(lambda: query(store.path, "SELECT id FROM devices"), "it had begun")
-        cluster.nodes[0].kill()
+        for daemon in cluster.nodes[0].processes("raylet/raylet", "gcs/gcs_server"):
+            daemon.kill()
         done = sweep.finish()
     (error,) = json.loads(done.out)["errors"]
     assert done.status == 1 and "Ray cluster" in error and "the same command resumes" in error
+    wait_until(lambda: not cluster.nodes[0].processes(*OURS), "the orphaned actor had gone", 20)
