@@ -119,8 +119,8 @@ def kinds(http: httpx.Client, table: Table, clients: int) -> dict[str, Requests]
         "lookup, tuned shapes": in_turn(
             [request("POST /v1/lookup", {"problem": p}) for p in tuned]
         ),
-        "lookup, 2,000 untuned shapes": in_turn(
-            [request("POST /v1/lookup", {"problem": p}) for p in missed]
+        "lookup, 500 untuned shapes": in_turn(
+            [request("POST /v1/lookup", {"problem": p}) for p in missed[:500]]
         ),
         "lookup, always a new shape": lambda _: request("POST /v1/lookup", {"problem": next(new)}),
         "table, unchanged": in_turn([request("GET /v1/table", extra=f"If-None-Match: {etag}\r\n")]),

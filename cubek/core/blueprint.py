@@ -5,7 +5,7 @@ import reprlib
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 from cubek.core.codec import Json, canonical_key, decode, encode
 from cubek.core.conv import ConvProblem
@@ -123,6 +123,8 @@ class Requirements:
 class Blueprint:
     """One way to run an operation. `knobs` holds the choices that only its strategy has."""
 
+    recurs: ClassVar[bool] = True  # for the codec
+
     op: str = "matmul"
     strategy: str
     tiling: TilingScheme | None = None
@@ -176,9 +178,10 @@ class Blueprint:
         counts = (x, y, z * self.split_k)
         if math.prod(counts) > MAX_CUBES:
             return Refusal(Cause.GRID, f"needs more than {MAX_CUBES:,} cubes")
-        steps = ceil_div(problem.k, self.tiling.elements(Level.STAGE).k)
-        if self.schedule == Schedule.STREAM_K and math.prod(counts) * steps > MAX_CUBES:
-            return Refusal(Cause.GRID, f"stream-K shares out at most {MAX_CUBES:,} steps")
+        if self.schedule == Schedule.STREAM_K:
+            steps = ceil_div(problem.k, self.tiling.elements(Level.STAGE).k)
+            if math.prod(counts) * steps > MAX_CUBES:
+                return Refusal(Cause.GRID, f"stream-K shares out at most {MAX_CUBES:,} steps")
         return map_cubes(counts, self.order, self.count_plan, hardware.workers, hardware.max_grid)
 
     def refusal(self, problem: Problem, hardware: Hardware) -> Refusal | None:

@@ -5,6 +5,7 @@ Pydantic would do this, but loading a table must need only the standard library.
 
 import hashlib
 import json
+import marshal
 import math
 import reprlib
 from collections.abc import Callable
@@ -21,6 +22,8 @@ Json = dict[str, Any]
 _Reader = Callable[[Any], Any]
 
 _KEY_VERSION = 1
+_MOST_SHARED = 4096
+_LONGEST_SHARED_BYTES = 4096
 
 
 def _key(field: Field[Any]) -> str:
@@ -74,7 +77,8 @@ def _mismatch(wanted: str, data: Any) -> InputError:
 def _reader(kind: Any) -> _Reader:
     origin, arguments = get_origin(kind), get_args(kind)
     if is_dataclass(kind):
-        return _dataclass_reader(kind)
+        read = _dataclass_reader(kind)
+        return _sharing(read) if getattr(kind, "recurs", False) else read
     if origin is UnionType and NoneType in arguments:
         present = _reader(arguments[0])
         return lambda data: None if data is None else present(data)
@@ -89,6 +93,24 @@ def _reader(kind: Any) -> _Reader:
     if isinstance(kind, type) and issubclass(kind, Enum):
         return _enum_reader(kind)
     return _read_float if kind is float else _plain_reader(arguments or (kind,))
+
+
+def _sharing(read: _Reader) -> _Reader:
+    """A store holds the same few values many times over. Each is then decoded once."""
+    known: dict[bytes, Any] = {}
+
+    def read_once(data: Any) -> Any:
+        try:
+            key = marshal.dumps(data, 2)  # quick, and tells 1 from 1.0 and True
+        except ValueError:
+            return read(data)
+        if (value := known.get(key)) is None:
+            if len(known) >= _MOST_SHARED or len(key) > _LONGEST_SHARED_BYTES:
+                known.clear()
+            value = known[key] = read(data)
+        return value
+
+    return read_once
 
 
 def _plain_reader(kinds: tuple[type, ...]) -> _Reader:

@@ -89,8 +89,9 @@ class TilingScheme:
 
     def cubes(self, m: int, n: int, batch: int) -> tuple[int, int, int]:
         """The cubes that cover an output, along M, N and the batch."""
+        tile, partition, stage, whole = self.tile, self.partition, self.stage, self.global_partition
         return (
-            ceil_div(m, self.count(Level.ELEMENT, Level.GLOBAL_PARTITION, "m")),
-            ceil_div(n, self.count(Level.ELEMENT, Level.GLOBAL_PARTITION, "n")),
-            ceil_div(batch, self.global_partition.batches),
+            ceil_div(m, tile.m * partition.m * stage.m * whole.m),
+            ceil_div(n, tile.n * partition.n * stage.n * whole.n),
+            ceil_div(batch, whole.batches),
         )

@@ -110,7 +110,9 @@ class Table:
         if hit is None:
             hit = self._find(problem, self._hardware(device), captured, deterministic)
             if len(self._hits) >= _REMEMBERED_HITS:
-                self._hits.clear()
+                # An exact hit costs a hundredth as much to find again as a borrowed one.
+                dear = {k: v for k, v in self._hits.copy().items() if v.match != "exact"}
+                self._hits = dear if len(dear) < _REMEMBERED_HITS // 2 else {}
             self._hits[key] = hit
         return hit
 

@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import PlainTextResponse
 
 from cubek.core.errors import CubekError, InputError
-from cubek.db.connection import UnusableDatabaseError
+from cubek.db.errors import UnusableDatabaseError
 from cubek.service import routes
 from cubek.service.access import Gate, Tokens, refusal
 from cubek.service.keeper import Keeper, log

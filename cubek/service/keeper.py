@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from cubek.core.errors import CubekError
 from cubek.db.store import Store
-from cubek.service import jobs, leases, misses
+from cubek.service import jobs, misses
 from cubek.service.leases import Leases, Policy
 from cubek.service.messages import Applicant, Evidence, Lease
 from cubek.service.records import Records
@@ -90,12 +90,13 @@ class Keeper:
         was_away, self._was_away = self._was_away, True  # it stays so if the database fails us
         if was_away:
             self.leases.extend_all()
+        self.leases.note_the_living()
         self.leases.expire()
         self._was_away = False
         return min(_TICK_S, self.leases.policy.lease_s / 4)
 
     def _tidy(self) -> float:
         with self.records.writing() as connection:
-            for part in (jobs, leases, misses):
+            for part in (jobs, self.leases, misses):
                 part.forget_old(connection, time.time())
         return _TIDY_S

@@ -5,7 +5,7 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, delete, exists, func, select, update
+from sqlalchemy import Connection, bindparam, delete, func, select, update
 from sqlalchemy.orm import aliased
 
 from cubek.autotune.tuning import DEFAULT_TRIALS
@@ -22,6 +22,35 @@ from cubek.service.records import NO_LEASE, Records, TaskState
 
 _WORKERS_KEPT_S = 86400
 _LEAST_ALIVE_S = 10.0  # an idle worker asks this often, however short the leases
+_NOTHING_S = 1.0  # for so long, a model's idle workers are answered without the database
+
+# Made once: building a statement takes longer than running it.
+_RUNNING = (
+    select(TaskRow, WorkerRow.name, WorkerRow.toolchain)
+    .filter_by(state=TaskState.RUNNING)
+    .join(WorkerRow, WorkerRow.id == TaskRow.worker_id)
+)
+_HELD = _RUNNING.where(TaskRow.lease == bindparam("lease"))
+_OWN = _RUNNING.where(WorkerRow.id == bindparam("worker"), TaskRow.device_id == bindparam("device"))
+_BEING_TUNED = select(aliased(TaskRow).problem_key).filter_by(
+    state=TaskState.RUNNING, device_id=bindparam("device")
+)
+_NEXT = (
+    select(TaskRow)
+    .filter_by(state=TaskState.QUEUED)
+    .where(TaskRow.device_id.in_([bindparam("device"), jobs.ANY_DEVICE]))
+    .where(TaskRow.problem_key.not_in(_BEING_TUNED))
+    # One that has failed goes behind the others, as it may take the next worker down too.
+    .order_by(TaskRow.failures, TaskRow.id)
+    .limit(1)
+)
+_CHANGE = update(TaskRow).filter_by(id=bindparam("task"))
+_KNOWN_TRIAL = select(TrialRow.id).filter_by(
+    device_id=bindparam("device"),
+    problem_key=bindparam("problem"),
+    toolchain_key=bindparam("tools"),
+    blueprint_key=bindparam("blueprint"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,16 +71,20 @@ class Leases:
     def __init__(self, records: Records, policy: Policy) -> None:
         self._records, self.policy = records, policy
         self._alive_s = max(policy.lease_s, _LEAST_ALIVE_S)
+        self._known: set[str] = set()  # workers that have a row, and were given no task
+        self._seen: set[str] = set()  # since their rows last said so
+        self._nothing_until: dict[str, float] = {}
+
+    def wake(self) -> None:
+        """There may be new work."""
+        self._nothing_until.clear()
 
     def take(self, applicant: Applicant) -> Loan | None:
         """The next task for the applicant's model, or else its most frequent miss."""
-        device = applicant.hardware.id
-        with self._records.reading() as connection:  # so that an idle fleet seldom writes
-            seen_at = connection.scalar(select(WorkerRow.seen_at).filter_by(id=applicant.worker))
-            if (seen_at or 0) > time.time() - self._alive_s / 2 and not (
-                _next_task(connection, applicant) or self._next_miss(connection, device)
-            ):
-                return None
+        device, now = applicant.hardware.id, time.time()
+        if applicant.worker in self._known and now < self._nothing_until.get(device, 0):
+            self._seen.add(applicant.worker)
+            return None
         with self._records.writing() as connection:
             write_device(connection, applicant.hardware)
             about = {"name": applicant.name, "device_id": device, "seen_at": time.time()}
@@ -65,7 +98,10 @@ class Leases:
                     return None
                 task = _next_task(connection, applicant)
             if task is None:
+                self._known.add(applicant.worker)
+                self._nothing_until[device] = now + _NOTHING_S
                 return None
+            self._known.discard(applicant.worker)
             lease = task.lease or uuid.uuid4().hex
             holder = {"device_id": device, "worker_id": applicant.worker, "lease": lease}
             _change(connection, task, state=TaskState.RUNNING, expires_at=self._expiry(), **holder)
@@ -88,8 +124,7 @@ class Leases:
                 progress=max(task.progress, min(heartbeat.progress, 0.99)),
                 new_trials=task.new_trials + new,
             )
-            alive = update(WorkerRow).filter_by(id=task.worker_id).values(seen_at=time.time())
-            connection.execute(alive)
+        self._seen.add(task.worker_id)
 
     def end(self, lease: str, ending: Ending) -> None:
         with self._records.writing() as connection:
@@ -103,6 +138,7 @@ class Leases:
                 _count_failure(connection, task, ending.error)
             else:
                 _change(connection, task, state=TaskState.QUEUED, **NO_LEASE)
+        self.wake()
 
     def extend_all(self) -> None:
         """After an outage: that workers could not reach the service is no fault of theirs."""
@@ -110,14 +146,29 @@ class Leases:
             running = update(TaskRow).filter_by(state=TaskState.RUNNING)
             connection.execute(running.values(expires_at=self._expiry()))
 
+    def note_the_living(self) -> None:
+        """In one write, however large the fleet."""
+        seen = [{"worker": self._seen.pop()} for _ in range(len(self._seen))]
+        if seen:
+            with self._records.writing() as connection:
+                alive = update(WorkerRow).filter_by(id=bindparam("worker"))
+                connection.execute(alive.values(seen_at=time.time()), seen)
+
+    def forget_old(self, connection: Connection, now: float) -> None:
+        busy = select(TaskRow.worker_id).where(TaskRow.worker_id.is_not(None))
+        gone = (WorkerRow.seen_at < now - _WORKERS_KEPT_S, WorkerRow.id.not_in(busy))
+        connection.execute(delete(WorkerRow).where(*gone))
+        self._known.clear()
+
     def expire(self) -> None:
-        overdue = _with_workers().where(TaskRow.expires_at < time.time())
+        overdue = _RUNNING.where(TaskRow.expires_at < time.time())
         with self._records.reading() as connection:
             if connection.execute(overdue).first() is None:
                 return
         with self._records.writing() as connection:
             for task in connection.execute(overdue).all():
                 _count_failure(connection, task, f"the worker {task.name} stopped answering")
+        self.wake()
 
     def live_devices(self, connection: Connection) -> list[str]:
         alive = WorkerRow.seen_at > time.time() - self._alive_s
@@ -139,38 +190,14 @@ class Leases:
         ]
 
 
-def forget_old(connection: Connection, now: float) -> None:
-    busy = select(TaskRow.worker_id).where(TaskRow.worker_id.is_not(None))
-    gone = (WorkerRow.seen_at < now - _WORKERS_KEPT_S, WorkerRow.id.not_in(busy))
-    connection.execute(delete(WorkerRow).where(*gone))
-
-
 def _next_task(connection: Connection, applicant: Applicant) -> Any:
-    device = applicant.hardware.id
+    about = {"worker": applicant.worker, "device": applicant.hardware.id}
     # A worker that asks while it holds a lease never got the answer that granted it.
-    own = select(TaskRow).filter_by(state=TaskState.RUNNING, worker_id=applicant.worker)
-    if task := connection.execute(own.filter_by(device_id=device)).first():
-        return task
-    twin = aliased(TaskRow)
-    being_tuned = select(twin.problem_key).filter_by(state=TaskState.RUNNING, device_id=device)
-    waiting = select(TaskRow).where(
-        TaskRow.state == TaskState.QUEUED,
-        TaskRow.device_id.in_((device, jobs.ANY_DEVICE)),
-        TaskRow.problem_key.not_in(being_tuned),
-    )
-    # One that has failed goes behind the others, as it may take the next worker down too.
-    return connection.execute(waiting.order_by(TaskRow.failures, TaskRow.id).limit(1)).first()
-
-
-def _with_workers() -> Any:
-    query = select(TaskRow, WorkerRow.name, WorkerRow.toolchain)
-    return query.filter_by(state=TaskState.RUNNING).join(
-        WorkerRow, WorkerRow.id == TaskRow.worker_id
-    )
+    return connection.execute(_OWN, about).first() or connection.execute(_NEXT, about).first()
 
 
 def _held(connection: Connection, lease: str) -> Any:
-    if task := connection.execute(_with_workers().where(TaskRow.lease == lease)).first():
+    if task := connection.execute(_HELD, {"lease": lease}).first():
         return task
     raise RefusedError(409, "the lease has ended: it ran out, or its job was cancelled")
 
@@ -184,16 +211,8 @@ def _keep(connection: Connection, task: Any, trial: Trial) -> bool:
     device, problem, toolchain = _subject(task)
     if trial.blueprint.op != problem.op:
         raise RefusedError(422, f"the trial is of a {trial.blueprint.op}, not of a {problem.op}")
-    known = connection.scalar(
-        select(
-            exists().where(
-                TrialRow.device_id == device,
-                TrialRow.problem_key == task.problem_key,
-                TrialRow.toolchain_key == digest(toolchain),
-                TrialRow.blueprint_key == digest(trial.blueprint),
-            )
-        )
-    )
+    keys = {"problem": task.problem_key, "tools": digest(toolchain), "device": device}
+    known = connection.scalar(_KNOWN_TRIAL, keys | {"blueprint": digest(trial.blueprint)})
     write_trial(connection, device, problem, toolchain, trial)
     return not known and trial.state != State.DUPLICATE
 
@@ -208,7 +227,7 @@ def _count_failure(connection: Connection, task: Any, error: str) -> None:
 
 
 def _change(connection: Connection, task: Any, **values: object) -> None:
-    connection.execute(update(TaskRow).filter_by(id=task.id).values(values))
+    connection.execute(_CHANGE, values | {"task": task.id})
 
 
 def count_by_state(connection: Connection) -> dict[str, int]:

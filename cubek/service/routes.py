@@ -2,15 +2,19 @@
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from functools import lru_cache
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
+from fastapi.routing import APIRoute
+from pydantic import ValidationError
 
 from cubek.core.blueprint import Blueprint
+from cubek.core.codec import Json
 from cubek.service import jobs, messages, misses, versions
 from cubek.service.keeper import Keeper
 from cubek.service.serving import GZIP
@@ -37,10 +41,24 @@ def _pieces(packed: bytes, compressed: bool) -> Iterator[bytes]:
         yield piece if compressed else unpacker.decompress(piece)
 
 
+class _LookupRoute(APIRoute):
+    """It skips FastAPI's resolving of parameters, which takes as long as the lookup."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Any]]:
+        async def handle(request: Request) -> Any:
+            try:
+                body = messages.Lookup.model_validate_json(await request.body())
+            except ValidationError as error:
+                faults = [each | {"loc": ("body", *each["loc"])} for each in error.errors()]
+                raise RequestValidationError(faults) from None
+            return await self.endpoint(body)
+
+        return handle
+
+
 def add_table_routes(router: APIRouter, keeper: Keeper) -> None:
     serving, records = keeper.serving, keeper.records
 
-    @router.post("/v1/lookup", response_model=messages.Found)
     async def lookup(body: messages.Lookup) -> Response:
         """The blueprint for a problem, from the version that is served."""
         edition, table = serving.current
@@ -51,6 +69,9 @@ def add_table_routes(router: APIRouter, keeper: Keeper) -> None:
         return Response(
             f'{{"blueprint":{_blueprint_text(hit.blueprint)},{found}}}', 200, None, _JSON
         )
+
+    about: Json = {"methods": ["POST"], "response_model": messages.Found}
+    router.add_api_route("/v1/lookup", lookup, route_class_override=_LookupRoute, **about)
 
     @router.get("/v1/table", responses={304: {"description": "The ETag is still current."}})
     async def table(request: Request, version: Pinned = None) -> Response:
@@ -95,6 +116,7 @@ def add_job_routes(router: APIRouter, keeper: Keeper) -> None:
         """Queue problems. One that is already waiting, running or stored is not tuned again."""
         with records.writing() as connection:
             job_id = jobs.submit(connection, body, keeper.leases.live_devices(connection))
+        keeper.leases.wake()
         return get_job(job_id)
 
     @router.get("/v1/jobs")

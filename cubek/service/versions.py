@@ -13,6 +13,7 @@ from cubek.core.codec import Json, decode
 from cubek.core.result import Result
 from cubek.db.schema import CitedRow, DeviceRow, EntryRow, ResultRow, VersionRow
 from cubek.lookup import document
+from cubek.lookup.table import collector_paused
 from cubek.service.limits import RefusedError
 from cubek.service.messages import Version
 from cubek.service.records import Records
@@ -94,7 +95,8 @@ def publish(records: Records) -> None:
             latest, result_ids = _latest(connection), _unpublished(connection)
         if latest and not result_ids:
             return
-        changes = _changes(records, result_ids)
+        with collector_paused():
+            changes = _changes(records, result_ids)
         with records.writing() as connection:
             if _latest(connection) == latest:  # else another server got there first
                 _write(connection, latest, changes)

@@ -8,7 +8,7 @@ from sqlalchemy import select, update
 
 from cubek.core.trial import State, Trial
 from cubek.db.schema import TaskRow
-from cubek.service import jobs, leases, misses
+from cubek.service import jobs, misses
 from tests.autotune.watching import wait_until
 from tests.lookup.made_up import CONV, CPU, GPU, TOOLCHAIN, blueprint, result
 from tests.service.running import service, shape
@@ -202,7 +202,7 @@ def test_old_records_are_forgotten_but_not_work_in_hand_or_results(client):
     lease = client.take("busy")
     client.report({shape(32): 1})
     with client.keeper.records.writing() as connection:
-        for part in (jobs, leases, misses):
+        for part in (jobs, client.keeper.leases, misses):
             part.forget_old(connection, time.time() + 31 * 86400)
     assert [job["id"] for job in client.ask("GET", "jobs")] == [unfinished]
     assert (len(client.ask("GET", "workers")), client.ask("GET", "misses")) == (1, [])
