@@ -8,6 +8,9 @@ VERSION_BOUND = $(addprefix tests/gpu/test_,compiler_traps.py cuda_module.py glu
 	gpu_compiles.py gpu_results.py conv_gpu_results.py fused_results.py launch_path.py) \
 	tests/autotune/test_graph_timing.py tests/runtime
 
+# Modules are compiled as they are first used, and the tests start hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint test-oldest
 
 demo: $(VENV)/.installed
@@ -28,9 +31,10 @@ lint: $(VENV)/.installed
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest $(PARALLEL) $(or $(PYTEST),$(VERSION_BOUND) -k "not card_check")
 
-$(OLDEST)/.installed: PINS = torch==2.11.0 triton==3.6.0
+WANTED = ".[dev]"
+$(OLDEST)/.installed: WANTED = ".[test]" torch==2.11.0 triton==3.6.0
 
 %/.installed: pyproject.toml
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet --editable ".[dev]" $(PINS)
+	$*/bin/pip install --quiet --no-compile --editable $(WANTED)
 	touch $@

@@ -95,6 +95,23 @@ def ragged_convolutions(device: Device) -> list[ConvProblem]:
     ]
 
 
+def remaining_cases(device: Device) -> Cases:
+    """Each strategy that is not among the likeliest."""
+    cases: Cases = {}
+    for matrices in ragged_problems(device)[: 2 if is_real(device) else 1]:
+        vector = replace(matrices, m=1)
+        cases |= {matrices: [], vector: []}
+        for routine in device.routines():
+            if routine.op == "matmul" and routine.name not in LIKELIEST:
+                problem = vector if "vecmat" in routine.name else matrices
+                cases[problem] += first_choice(device, problem, routine.name)
+    layer = ragged_convolutions(device)[0]
+    names = [each.name for each in device.routines() if each.op == "conv"]
+    rest = [name for name in names if name not in LIKELIEST_CONV]
+    cases[layer] = [each for name in rest for each in first_choice(device, layer, name)]
+    return cases
+
+
 def swept_problems(device: Device) -> list[GemmProblem]:
     if not is_real(device):
         return [*TINY, TINY_CONV]

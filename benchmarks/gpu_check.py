@@ -38,6 +38,7 @@ from card_cases import (
     is_real,
     ragged_convolutions,
     ragged_problems,
+    remaining_cases,
     swept_problems,
 )
 
@@ -149,20 +150,9 @@ def convolutions(device: Device, found: Json, run: argparse.Namespace) -> None:
 
 def other_strategies(device: Device, found: Json, run: argparse.Namespace) -> None:
     """All the rest, likeliest winners first."""
-    cases: Cases = {}
-    for matrices in ragged_problems(device)[: 2 if is_real(device) else 1]:
-        vector = replace(matrices, m=1)
-        cases |= {matrices: [], vector: []}
-        for routine in device.routines():
-            if routine.op == "matmul" and routine.name not in LIKELIEST:
-                problem = vector if "vecmat" in routine.name else matrices
-                cases[problem] += first_choice(device, problem, routine.name)
-    layer = ragged_convolutions(device)[0]
-    names = [each.name for each in device.routines() if each.op == "conv"]
-    rest = [name for name in names if name not in LIKELIEST_CONV]
-    # A rehearsal takes the first and the last: they are the same kernel to this script.
-    rest = rest if is_real(device) else [rest[0], rest[-1]]
-    cases[layer] = [each for name in rest for each in first_choice(device, layer, name)]
+    cases = remaining_cases(device)
+    if not is_real(device):  # a rehearsal takes the last of each: they are all one to this script
+        cases = {problem: blueprints[-1:] for problem, blueprints in cases.items()}
     check_cases(device, cases, found, run)
 
 

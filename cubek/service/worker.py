@@ -3,6 +3,7 @@
 import math
 import socket
 import threading
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -46,16 +47,17 @@ class _Assignment(Observer):
     def __init__(self, lease: Lease, send: Callable[[str, BaseModel], object], tell: Tell) -> None:
         self._lease, self._send, self._tell = lease, send, tell
         self._trials = {(e.problem, e.toolchain): e.trials for e in lease.evidence}
-        self.progress = 0.0
+        self._progress, self.heard_at = 0.0, time.monotonic()
 
     def note(self, message: str) -> None:
         self._tell(message)
 
     def advanced(self, device: Device, problem: Problem, share: float) -> None:
-        self.progress = share
+        self._progress = share
 
     def beat(self, trial: Trial | None = None) -> None:
-        self._send("heartbeat", Heartbeat(progress=self.progress, trial=trial))
+        self.heard_at = time.monotonic()
+        self._send("heartbeat", Heartbeat(progress=self._progress, trial=trial))
 
     def add_device(self, hardware: Hardware) -> None:
         """Asking for the lease did that."""
@@ -132,8 +134,10 @@ class DeviceWorker:
 
         def keep_alive() -> None:
             try:
-                while not over.wait(lease.seconds / _BEATS_A_LEASE):
-                    assignment.beat()
+                every_s = lease.seconds / _BEATS_A_LEASE
+                while not over.wait(assignment.heard_at + every_s - time.monotonic()):
+                    if time.monotonic() >= assignment.heard_at + every_s:  # a trial counts as one
+                        assignment.beat()
             except (StoppedError, RefusedError, InputError):
                 if not over.is_set():
                     lost.set()

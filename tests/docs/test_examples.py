@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from cubek.service.access import Role
 from cubek.workloads.sources import read_source
+from tests.service.running import service
 
 ROOT = Path(__file__).parents[2]
 README, PAGES = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
@@ -24,7 +26,7 @@ def blocks(page):
     )
 
 
-def run_examples(page, folder):
+def run_examples(page, folder, **more):
     """Its data comes first, as `shapes.toml` or `shapes.csv`, since a command may name it."""
     environment = os.environ | {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
@@ -32,6 +34,7 @@ def run_examples(page, folder):
         "CUBEK_LOCKS": str(folder / "locks"),
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
+        **more,
     }
     for name, language, text in blocks(page):
         if name:
@@ -57,7 +60,11 @@ def after_the_readme(tmp_path_factory):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_a_pages_examples_run_where_the_readmes_left_off(page, after_the_readme, tmp_path):
-    run_examples(page, shutil.copytree(after_the_readme, tmp_path / "folder"))
+    folder = shutil.copytree(after_the_readme, tmp_path / "folder")
+    if not any("CUBEK_SERVER" in text for *_, text in blocks(page)):
+        return run_examples(page, folder)
+    with service(folder / "store.db", {Role.WRITE: "secret"}) as client:
+        run_examples(page, folder, CUBEK_SERVER=client.url, CUBEK_TOKEN="secret", no_proxy="*")
 
 
 @pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.stem)

@@ -7,6 +7,8 @@ from typing import Any
 
 import pytest
 
+from tests.db.postgres import skip_or_fail
+
 PHONE, DESKTOP = 360, 1280
 
 # With these, Chromium itself asks nothing of the network.
@@ -25,7 +27,7 @@ def chromium():
     """Skips the test where there is none."""
     path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
     if path is None:
-        pytest.skip("Chromium is not on PATH; install the package `chromium`")
+        skip_or_fail("Chromium is not on PATH; install the package `chromium`")
     api = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
     with api.sync_playwright() as playwright:
         launched = playwright.chromium.launch(executable_path=path, args=list(_FLAGS))
