@@ -1,5 +1,6 @@
 """The search that a sweep drives: it asks for blueprints, and is told how each did."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
@@ -37,6 +38,8 @@ class BlueprintSearch:
         self._candidates = within_reach(candidates) if method == Method.MODEL else candidates
         self._index = {each.blueprint: index for index, each in enumerate(self._candidates)}
         self.trials: dict[Blueprint, Trial] = {}
+        self.spent = 0  # the trials that count
+        self._leader: float | None = None
 
     @cached_property
     def _search(self) -> Search:
@@ -44,11 +47,6 @@ class BlueprintSearch:
         prior = corrected_estimates(self._candidates, evidence)
         knobs = [knobs_of(candidate.blueprint) for candidate in self._candidates]
         return Search(knobs, prior, self._seed, self._method)
-
-    @property
-    def spent(self) -> int:
-        """The trials that count."""
-        return sum(trial.state != State.DUPLICATE for trial in self.trials.values())
 
     @property
     def untried(self) -> int:
@@ -96,7 +94,13 @@ class BlueprintSearch:
         ]
 
     def tell(self, trial: Trial) -> None:
-        self.trials[trial.blueprint] = trial
+        old, self.trials[trial.blueprint] = self.trials.get(trial.blueprint), trial
+        self.spent += trial.state != State.DUPLICATE
+        if old:
+            self.spent -= old.state != State.DUPLICATE
+            self._leader = next((t.relative_time for t in self._ranking() if not t.contended), None)
+        elif trial.state == State.OK and not trial.contended:
+            self._leader = min(self._leader or math.inf, trial.relative_time)
 
     def _ranking(self) -> list[Trial]:
         passed = [trial for trial in self.trials.values() if trial.state == State.OK]
@@ -104,7 +108,7 @@ class BlueprintSearch:
 
     def leader(self) -> float | None:
         """The best undisturbed time so far, as a share of the vendor's."""
-        return next((t.relative_time for t in self._ranking() if not t.contended), None)
+        return self._leader
 
     def finalists(self) -> list[Trial]:
         """The best few, and the best of each sort that may yet serve.

@@ -1,5 +1,6 @@
 """Turning a candidate away once it is compiled, where timing it would teach nothing."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from cubek.core.blueprint import Blueprint
@@ -25,12 +26,14 @@ class Screen:
         identify: Callable[[Sequence[Blueprint]], Iterable[str]],
     ) -> None:
         self._trials, self._identify = trials, identify
-        self._identities: dict[Blueprint, str] = {}
+        self._sharing: dict[str, dict[Blueprint, None]] = defaultdict(dict)  # by identity
+        # An earlier sweep timed these, and left them in the compiler's cache.
+        self._earlier = [each for each, trial in trials.items() if trial.state == State.OK]
         self.may_spill: set[Blueprint] = set()
 
     def __call__(self, blueprint: Blueprint, built: Built) -> Trial | None:
         """The trial that stands in for timing `blueprint`; None where it should be timed."""
-        self._identities[blueprint] = built.identity
+        self._sharing[built.identity][blueprint] = None
         if built.identity and (twin := self._timed_twin(built.identity)):
             return Trial(blueprint, State.DUPLICATE, f"the same machine code as {twin}")
         if built.spill_bytes > MAX_SPILL_BYTES and blueprint not in self.may_spill:
@@ -39,8 +42,9 @@ class Screen:
         return None
 
     def _timed_twin(self, identity: str) -> Blueprint | None:
-        timed = [blueprint for blueprint, trial in self._trials.items() if trial.state == State.OK]
-        if earlier := [blueprint for blueprint in timed if blueprint not in self._identities]:
-            # An earlier sweep timed these, and left them in the compiler's cache.
-            self._identities.update(zip(earlier, self._identify(earlier), strict=True))
-        return next((twin for twin in timed if self._identities[twin] == identity), None)
+        if earlier := self._earlier:
+            for blueprint, its in zip(earlier, self._identify(earlier), strict=True):
+                self._sharing[its][blueprint] = None
+            self._earlier = []
+        tried = (self._trials.get(each) for each in self._sharing[identity])
+        return next((t.blueprint for t in tried if t and t.state == State.OK), None)
