@@ -3,11 +3,12 @@
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from cubek.autotune.checking import Checker
 from cubek.autotune.interfaces import CHECK_ONLY, Race
-from cubek.autotune.sampling import is_clear_loser
+from cubek.autotune.sampling import Yardstick, is_clear_loser
 from cubek.autotune.timers import TRIAL_ROUNDS, Timer, timer_for
 from cubek.core.blueprint import Blueprint
 from cubek.core.kernel import KernelProblem
@@ -44,9 +45,12 @@ class ProblemBench:
             self._vendor_launch = vendor_for(problem)
             start = time.perf_counter()
             self._vendor_error = self._checker.measure_error(self._vendor_launch).error
-        self._vendor = self._timer.sampler(self._vendor_launch)
-        self._vendor()
         self.vendor_seconds = time.perf_counter() - start
+
+    @cached_property
+    def _vendor(self) -> Yardstick:
+        """Made only if a trial is timed. A race has samplers of its own."""
+        return Yardstick(self._timer.sampler(self._vendor_launch))
 
     def _launch(self, blueprint: Blueprint) -> Any:
         """What the checker and the timer take."""

@@ -1,6 +1,8 @@
 """Timing rivals side by side, so that a clock that drifts treats them alike."""
 
 import statistics
+import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 
@@ -11,6 +13,28 @@ Sampler = Callable[[], float]  # each call measures once, in microseconds a laun
 _DEVIATION_PER_MAD = 1.4826  # for normal noise
 _CLEAR_LOSS = 1.3  # times the leader's, in two samples
 _HOPELESS = 3.0  # in one
+_LONG_SAMPLE_US = 1e4  # so long that a clock's jitter averages out
+_YARDSTICK_SHARE = 0.2
+
+
+class Yardstick:
+    """The vendor's side of trials. Long samples are used again, or they would take most of a sweep.
+
+    A new one is taken once that would use up only a fifth of the time, so drift is still followed.
+    """
+
+    def __init__(self, sampler: Sampler, clock_s: Callable[[], float] = time.perf_counter) -> None:
+        self._sampler, self._clock_s = sampler, clock_s
+        self._latest: deque[float] = deque(maxlen=3)
+        self._due_s = 0.0
+
+    def __call__(self) -> float:
+        if (start := self._clock_s()) >= self._due_s:
+            if (sample_us := self._sampler()) < _LONG_SAMPLE_US:
+                return sample_us
+            self._latest.append(sample_us)
+            self._due_s = start + sample_us / 1e6 / _YARDSTICK_SHARE
+        return statistics.median_low(self._latest)
 
 
 def rounds(samplers: Sequence[Sampler]) -> Iterator[list[float]]:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from cubek.autotune import bench, timers
+from cubek.autotune.sampling import Yardstick
 from cubek.autotune.timers import WallTimer
 from cubek.core.matmul import MatmulProblem
 from tests.autotune.planted import PlantedDevice, blueprint
@@ -70,3 +71,20 @@ def test_a_contended_timing_is_flagged(machine, monkeypatch, others):
     loaded = bench.ProblemBench(PlantedDevice(["one"], workers=CORES), PROBLEM)
     trial = loaded.trial(blueprint("one"), None)
     assert trial.contended == loaded.race([trial]).contended == bool(others)
+
+
+@pytest.mark.parametrize(("vendor_us", "taken"), [(500.0, 40), (1e5, 5)])
+def test_a_slow_vendor_is_sampled_a_fifth_of_the_time_and_its_drift_is_followed(vendor_us, taken):
+    now_s, samples = [0.0], []
+
+    def vendor():
+        samples.append(vendor_us * (1 + len(samples) / 100))
+        now_s[0] += samples[-1] / 1e6
+        return samples[-1]
+
+    yardstick = Yardstick(vendor, lambda: now_s[0])
+    for _ in range(40):
+        last = yardstick()
+        now_s[0] += 0.055
+    assert len(samples) == taken
+    assert last in samples[-2:]

@@ -68,7 +68,8 @@ class Running(subprocess.Popen):
     def __init__(self, line, *more, **options):
         command, *arguments = _words(line, more)
         super().__init__(
-            [sys.executable, "-m", MODULES[command], *arguments],
+            # A shell ignores SIGINT for a job in the background, and its children inherit that.
+            ["env", "--default-signal=INT", sys.executable, "-m", MODULES[command], *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

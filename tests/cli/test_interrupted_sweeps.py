@@ -50,13 +50,7 @@ def test_kill_9_while_a_compiler_hangs_leaves_no_process(store, tmp_path, monkey
 
 
 def test_ctrl_c_keeps_what_was_measured_and_records_no_crash(store):
-    # A shell ignores SIGINT for a job in the background, and its children inherit that.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        sweep = Running(SWEEP)
-    finally:
-        signal.signal(signal.SIGINT, before)
-    with sweep:
+    with Running(SWEEP) as sweep:
         sweep.wait_until(lambda: len(states(store)) >= 10, "the second problem had begun")
         os.killpg(sweep.pid, signal.SIGINT)
         done = sweep.finish()

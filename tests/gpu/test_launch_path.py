@@ -98,8 +98,9 @@ def test_the_card_check_passes_on_the_stand_in(tmp_path):
     assert all(step["ok"] for step in steps.values())
     trials = [trial for step in steps.values() for trial in step.get("trials", ())]
     checked = {trial["blueprint"].split()[0] for trial in trials}
-    assert checked >= {"conv_pipelined", "conv_depthwise", "specialized_tma_cmma"}
+    assert checked >= {"conv_pipelined", "conv_depthwise", "matmul_specialized_tma_cmma"}
     checked |= {each.strategy for listed in remaining_cases(STAND_IN).values() for each in listed}
+    assert "specialized_tma_cmma" in checked
     assert checked >= {routine.name for routine in STAND_IN.routines() if routine.op == "matmul"}
     assert [row["own_us"] > 0 for row in steps["sweep"]["results"]] == [True] * 3
 

@@ -283,6 +283,7 @@ int launch(const struct plan *plan, const struct call *call) {
     i64 floats = (plan->shares_k - 1) * round_up(outputs(plan), LINE);
     float *partials = floats ? allocate(floats) : NULL;
     if (floats && !partials) return 1;
+    ask_for_huge_pages(call->c, outputs(plan));
     int failed = run_shares(multiply_share, plan, call, partials, shares, most_busy(plan));
     if (floats && !failed) add_partials(plan, call, partials);
     free(partials);

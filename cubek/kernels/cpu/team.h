@@ -2,6 +2,7 @@
 #pragma once
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "vector.h"
 
@@ -15,6 +16,16 @@ struct call {
 
 INLINE i64 share_start(i64 length, i64 unit, i64 shares, i64 share) {
     return min(length, ceil_div(length, unit) * share / shares * unit);
+}
+
+// Memory this large comes fresh from the system, and its small pages' faults can take as long as
+// the product. numpy gives the same advice, from the same size.
+INLINE void ask_for_huge_pages(float *start, i64 floats) {
+#ifdef MADV_HUGEPAGE
+    const uintptr_t huge = 2 << 20, first = ((uintptr_t)start + huge - 1) & -huge;
+    if (floats * sizeof(float) >= 2 * huge)
+        madvise((void *)first, ((uintptr_t)(start + floats) & -huge) - first, MADV_HUGEPAGE);
+#endif
 }
 
 INLINE float *allocate(i64 floats) {
