@@ -10,7 +10,7 @@ channels-last weight. Whatever is not a forward convolution is left out.
 from functools import partial
 
 import torch
-from cpu_race import Side, Tuned, argument_parser, race, summary, tune
+from cpu_race import Side, Tuned, argument_parser, race, slowest_served, summary, tune
 from torch import Tensor
 from torch.nn import functional
 
@@ -84,6 +84,7 @@ def report(layout: str, calls: dict[ConvProblem, int], tuned: Tuned, rounds: int
         ratios = {problem: t["torch"] / t[side] for problem, t in times.items()}
         together = f"all calls together {total_us('torch') / total_us(side):.2f}x"
         print(f"{layout}, {name}, over torch: {together}; {summary(ratios)}")
+    print(f"{layout}, {slowest_served(times)}")
 
 
 def main() -> None:
@@ -94,7 +95,8 @@ def main() -> None:
     calls = {layout: forward_calls(arguments.sources, layout) for layout in layouts}
     if not all(calls.values()):
         raise SystemExit("no forward convolution to time")
-    tuned = tune([[*arguments.sources, "--layout", layout] for layout in layouts], arguments.db)
+    sweeps = [[*arguments.sources, "--layout", layout] for layout in layouts]
+    tuned = tune(sweeps, arguments.db, arguments.trials)
     print(tuned.heading())
     settle_allocator()
     for layout in layouts:

@@ -6,9 +6,12 @@ It tunes into a scratch store, then takes fresh timings: the same threads and op
 side, sides alternating, call overhead and allocation included.
 """
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import torch
-from cpu_race import Side, Tuned, argument_parser, race, summary, tune
+from cpu_race import Side, Tuned, argument_parser, race, slowest_served, summary, tune
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import cubek
@@ -16,6 +19,8 @@ from cubek.autotune.operands import random_operands
 from cubek.cli.display import print_table
 from cubek.core.matmul import MatmulProblem
 from cubek.workloads.sources import merge, read_source
+from cubek.workloads.work import Work
+from cubek.workloads.writing import write_sweep_file
 
 
 def compare(problem: MatmulProblem, tuned: Tuned, rounds: int) -> dict[str, float]:
@@ -32,12 +37,17 @@ def compare(problem: MatmulProblem, tuned: Tuned, rounds: int) -> dict[str, floa
 
 
 def main() -> None:
-    arguments = argument_parser(__doc__).parse_args()
+    parser = argument_parser(__doc__)
+    parser.add_argument("--max-gflop", type=float, default=50, help="larger rows are left out")
+    arguments = parser.parse_args()
     works = merge(work for source in arguments.sources for work in read_source(source))
+    works = [work for work in works if work.problem.operations < arguments.max_gflop * 1e9]
     problems = [work.problem for work in works if isinstance(work.problem, MatmulProblem)]
     if not problems:
         raise SystemExit("no matmul to time")
-    tuned = tune([arguments.sources], arguments.db)
+    with tempfile.TemporaryDirectory() as folder:
+        write_sweep_file(kept := Path(folder, "kept.toml"), list(map(Work, problems)))
+        tuned = tune([[str(kept)]], arguments.db, arguments.trials)
     with threadpool_limits(torch.get_num_threads(), user_api="blas"):
         times = {problem: compare(problem, tuned, arguments.rounds) for problem in problems}
     ratios = {
@@ -70,6 +80,7 @@ def main() -> None:
     print()
     for name, by_problem in ratios.items():
         print(f"{name}: {summary(by_problem)}")
+    print(slowest_served(times))
 
 
 if __name__ == "__main__":

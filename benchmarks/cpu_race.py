@@ -47,19 +47,25 @@ class Side(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-def argument_parser(description: str) -> argparse.ArgumentParser:
+def argument_parser(description: str, default: Sequence[str] = ()) -> argparse.ArgumentParser:
+    """It takes suites and files, or else shapes, of which there is a `default`."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("sources", nargs="+", metavar="SUITE_OR_FILE")
+    if default:
+        parser.add_argument("sources", nargs="*", default=default, metavar="MxNxK")
+    else:
+        parser.add_argument("sources", nargs="+", metavar="SUITE_OR_FILE")
+    parser.add_argument("--trials", type=int, help="the sweep's own default, if not given")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--db", help="a store to tune into and keep, in place of a scratch one")
     return parser
 
 
-def tune(sweeps: Sequence[Sequence[str]], db: str | None) -> Tuned:
+def tune(sweeps: Sequence[Sequence[str]], db: str | None, trials: int | None = None) -> Tuned:
     """Run `cubek-tune sweep` with each list of arguments, into one store."""
     with tempfile.TemporaryDirectory() as scratch:
         store = db or str(Path(scratch, "tuning.db"))
         sweep = [sys.executable, "-m", "cubek.cli.tune", "sweep", "--device", "cpu", "--db", store]
+        sweep += [f"--trials={trials}"] if trials else []
         start = time.perf_counter()
         for arguments in sweeps:
             subprocess.run([*sweep, *arguments], check=True, stdout=sys.stderr)
@@ -100,7 +106,17 @@ def race(sides: Mapping[str, Side], rounds: int) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def summary(ratios: Mapping[Raced, float]) -> str:
+def slowest_served(times: Mapping[Raced, Mapping[str, float]]) -> str:
+    """Against the promise: at most 1.05 times torch's time, plus 4 us."""
+    used = {problem: t["served"] / (1.05 * t["torch"] + 4) for problem, t in times.items()}
+    worst, over = max(used, key=used.__getitem__), sum(share > 1 for share in used.values())
+    return (
+        f"as served, {over} of {len(used)} take longer than 1.05x torch plus 4 us; "
+        f"the worst takes {used[worst]:.2f} of that, at {worst}"
+    )
+
+
+def summary(ratios: Mapping[Raced, float], digits: int = 2) -> str:
     worst = min(ratios, key=ratios.__getitem__)
     mean = statistics.geometric_mean(ratios.values())
-    return f"geomean {mean:.2f}x; worst {ratios[worst]:.2f}x at {worst}"
+    return f"geomean {mean:.{digits}f}x; worst {ratios[worst]:.{digits}f}x at {worst}"

@@ -1,0 +1,81 @@
+"""How soon a default sweep has a winner as good as trying every candidate would find.
+
+    python benchmarks/cpu_search.py [MxNxK]...
+
+Each side is one whole command for all the shapes, with an empty store and an empty kernel cache.
+Their winners are then timed afresh, in many short turns, since they differ by less than the
+machine drifts.
+"""
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+
+from cpu_race import Tuned, argument_parser, summary, tune
+
+import cubek
+from cubek.autotune import sampling
+from cubek.autotune.operands import random_operands
+from cubek.cli.display import print_table
+from cubek.core.blueprint import Blueprint
+from cubek.core.matmul import MatmulProblem, parse_shape
+
+SHAPES = ("1x2048x1024", "8x1024x1024", "96x768x768", "300x200x500", "512x1024x512", "700x35x2048")
+RACE_S, SAMPLE_S = 2.0, 2e-3
+
+
+def from_cold(arguments: list[str], db: str | None, trials: int | None) -> Tuned:
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["CUBEK_CACHE"] = cache
+        try:
+            return tune([arguments], db, trials)
+        finally:
+            del os.environ["CUBEK_CACHE"]
+
+
+def slowdown(problem: MatmulProblem, found: Blueprint, best: Blueprint) -> float:
+    a, b, _ = random_operands(problem, "cpu")[0]
+
+    def sampler(blueprint: Blueprint) -> Callable[[], float]:
+        def sample() -> float:
+            cubek.matmul(a, b, blueprint)
+            start, calls = time.perf_counter(), 0
+            while (elapsed := time.perf_counter() - start) < SAMPLE_S:
+                cubek.matmul(a, b, blueprint)
+                calls += 1
+            return elapsed / calls
+
+        sample()
+        return sample
+
+    ratios, turns = [], sampling.rounds([sampler(found), sampler(best)])
+    deadline = time.perf_counter() + RACE_S
+    while time.perf_counter() < deadline:
+        ours, theirs = next(turns)
+        ratios.append(ours / theirs)
+    return statistics.median(ratios)
+
+
+def main() -> None:
+    given = argument_parser(__doc__, default=SHAPES).parse_args()
+    problems = [MatmulProblem(*parse_shape(shape)) for shape in given.sources]
+    shapes = [f"--matmul={shape}" for shape in given.sources]
+    searched = from_cold(shapes, None, given.trials)
+    everything = from_cold([*shapes, "--search=exhaustive"], given.db, None)
+    rows, speeds = [], {}
+    for problem in problems:
+        found, best = (side.ours.lookup(problem) for side in (searched, everything))
+        speeds[problem] = 1 / slowdown(problem, found.blueprint, best.blueprint)
+        trials = (hit.entry and hit.entry.trials for hit in (found, best))
+        rows.append((problem, *trials, f"{speeds[problem]:.3f}x"))
+    print(searched.heading(), end="\n\n")
+    print_table(("problem", ">trials", ">candidates", ">speed over the exhaustive winner"), rows)
+    print(f"\nthe search's winners, over the exhaustive ones: {summary(speeds, digits=3)}")
+    share = searched.tuning_s / everything.tuning_s
+    print(f"its time: {searched.tuning_s:.1f} s, {share:.3f}x of {everything.tuning_s:.0f} s")
+
+
+if __name__ == "__main__":
+    main()
