@@ -55,7 +55,7 @@ class PostgresServer:
             from psycopg.conninfo import conninfo_to_dict
         except ImportError:
             raise InputError(
-                f"{url} needs psycopg; install it with `pip install 'cubek-tune[postgres]'`"
+                f"{url} needs psycopg; from a checkout, run `pip install '.[postgres]'`"
             ) from None
         try:
             given = conninfo_to_dict(url.secret)

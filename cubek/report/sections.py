@@ -97,7 +97,8 @@ def section(
     # Times that rank nothing are drawn nowhere.
     fair = [each for each in standings if not each.result.contended] if device.is_real else []
     read = _searches(device, source)
-    timed = read if device.is_real else []
+    undisturbed = {each.result.problem for each in fair}
+    timed = [search for search in read if search.problem in undisturbed]
     operations = groupby(standings, lambda each: each.result.problem.op)
     toolchains = Counter(each.result.toolchain for each in standings)
     return {

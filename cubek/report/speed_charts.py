@@ -89,7 +89,7 @@ def _roofline(name: str, dtype: str, hardware: Hardware, group: Sequence[Standin
     ridge, points = top - slope, ours + vendors
     (left, right), ticks = log_axis([ridge, *(point.x for point in points)], 10)
     size = 34 if len(shown) < 40 else 14
-    with canvas(name, WIDTH_PT, 215) as chart:
+    with canvas(name, WIDTH_PT, 215, 54) as chart:
         chart.axes.plot([left, ridge, right], [left + slope, top, top], color=SOFT, linewidth=1.2)
         chart.dots(vendors, Symbol(VENDOR, "ring"), size)
         chart.dots(ours, Symbol(OURS), size)

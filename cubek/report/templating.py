@@ -15,8 +15,7 @@ _LIBRARIES = ("jinja2", "matplotlib")
 def require_extra() -> None:
     if missing := [name for name in _LIBRARIES if find_spec(name) is None]:
         raise CubekError(
-            f"reports need {' and '.join(missing)}; install the `report` extra: "
-            "pip install 'cubek-tune[report]'"
+            f"reports need {' and '.join(missing)}; from a checkout, run `pip install '.[report]'`"
         )
 
 

@@ -1,6 +1,7 @@
 """`cubek.stats` and `cubek.explain`: what has served, and why."""
 
 import os
+import reprlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -76,7 +77,9 @@ def explain(problem: Problem, device: str | None = None) -> Explanation:
     `device` is "cpu" or "cuda:N". It defaults to the first GPU, or else the CPU.
     """
     if not isinstance(problem, MatmulProblem | ConvProblem):
-        raise InputError(f"explain takes a MatmulProblem or a ConvProblem, not {problem!r}")
+        raise InputError(
+            f"explain takes a MatmulProblem or a ConvProblem, not {reprlib.repr(problem)}"
+        )
     planner = serving.current.planner
     name = str(device or ("cuda:0" if cuda.count() and not planner.host else "cpu"))
     target = planner.host if planner.host and name == "cpu" else find_device(name)

@@ -46,10 +46,11 @@ class Plan:
     problem: GemmProblem | None = None  # None for a call that no problem describes
     stale: bool = False  # torch serves because the entry is
     device: str = ""  # its hardware's id
+    asks_again: bool = False  # its entry cannot serve, and a service is to be told
 
     @property
     def outcome(self) -> Outcome:
-        missed = self.problem if self.match in ("default", "nearest") else None
+        missed = self.problem if self.match in ("default", "nearest") or self.asks_again else None
         kind: Kind = "exact" if self.match == "exact" else "nearest" if missed else "named"
         if self.blueprint.is_vendor:
             kind = "stale" if self.stale else "vendor"

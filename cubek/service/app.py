@@ -53,6 +53,7 @@ def create_app(keeper: Keeper, tokens: Tokens) -> FastAPI:
     )
     metrics = Metrics(keeper)
 
+    @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", openapi_extra={"security": []})
     async def healthz() -> Health:
         """The one route that needs no token."""

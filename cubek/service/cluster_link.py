@@ -72,7 +72,7 @@ def _require_reachable(address: str) -> None:
 class RayLink:
     def __init__(self, address: str) -> None:
         if not find_spec("ray"):
-            raise InputError("--ray needs Ray; install it with `pip install 'cubek-tune[ray]'`")
+            raise InputError("--ray needs Ray; from a checkout, run `pip install '.[ray]'`")
         _require_reachable(address)
         self._connection, theirs = Pipe()
         search_path = os.pathsep.join(path or os.curdir for path in sys.path)

@@ -36,7 +36,9 @@ def submit(connection: Connection, job: NewJob, live_devices: Sequence[str]) -> 
     labels: dict[GemmProblem, list[str]] = defaultdict(list)
     for at in sorted(range(len(job.problems)), key=lambda at: -job.calls[at] if job.calls else 0):
         labels[job.problems[at]] += job.labels[at] if job.labels else []
-    named = {p: ", ".join(dict.fromkeys(texts))[:MAX_TEXT] for p, texts in labels.items()}
+    named = {
+        p: ", ".join(dict.fromkeys(texts or [str(p)]))[:MAX_TEXT] for p, texts in labels.items()
+    }
     devices = sorted(set(job.devices or live_devices)) or [ANY_DEVICE]
     return add(connection, named, devices, job.trials, "request")
 

@@ -99,4 +99,5 @@ class Keeper:
         with self.records.writing() as connection:
             for part in (jobs, self.leases, misses):
                 part.forget_old(connection, time.time())
+            misses.wait_again(connection, self.leases.workers(connection), time.time() - _TIDY_S)
         return _TIDY_S

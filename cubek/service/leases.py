@@ -11,6 +11,7 @@ from sqlalchemy.orm import aliased
 from cubek.autotune.tuning import DEFAULT_TRIALS
 from cubek.core.codec import decode, digest, encode
 from cubek.core.problem import Problem, problem_from_json
+from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
 from cubek.db.schema import TaskRow, TrialRow, WorkerRow
@@ -20,6 +21,7 @@ from cubek.service.limits import MAX_TRIES, RefusedError
 from cubek.service.messages import Applicant, Ending, Heartbeat, Worker
 from cubek.service.records import NO_LEASE, Records, TaskState
 
+_CONTENDED = "another program used the device during the race"
 _WORKERS_KEPT_S = 86400
 _LEAST_ALIVE_S = 10.0  # an idle worker asks this often, however short the leases
 _NOTHING_S = 1.0  # for so long, a model's idle workers are answered without the database
@@ -132,8 +134,10 @@ class Leases:
             if result := ending.result:
                 if (result.device, result.problem, result.toolchain) != _subject(task):
                     raise RefusedError(422, "the result is of another device, problem or toolchain")
-                write_result(connection, result)
-                _change(connection, task, state=TaskState.TUNED, progress=1.0, error="", **NO_LEASE)
+                note = _store(connection, result)
+                _change(
+                    connection, task, state=TaskState.TUNED, progress=1.0, error=note, **NO_LEASE
+                )
             elif ending.error is not None:
                 _count_failure(connection, task, ending.error)
             else:
@@ -215,6 +219,18 @@ def _keep(connection: Connection, task: Any, trial: Trial) -> bool:
     known = connection.scalar(_KNOWN_TRIAL, keys | {"blueprint": digest(trial.blueprint)})
     write_trial(connection, device, problem, toolchain, trial)
     return not known and trial.state != State.DUPLICATE
+
+
+def _store(connection: Connection, result: Result) -> str:
+    """Returns why the task's owner should not rely on it, if there is a reason."""
+    if not result.contended:
+        write_result(connection, result)
+        return ""
+    sound = misses.sound_result(result.device, digest(result.problem), [result.toolchain])
+    if connection.scalar(select(sound)):
+        return f"{_CONTENDED}, so the earlier result stands"
+    write_result(connection, result)
+    return f"{_CONTENDED}, so torch serves until it is run again"
 
 
 def _count_failure(connection: Connection, task: Any, error: str) -> None:

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from sqlalchemy import func, select
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from cubek.core.errors import CubekError
 from cubek.db.schema import MissRow
 from cubek.service import leases
 from cubek.service.keeper import Keeper
@@ -38,6 +39,16 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         edition, table = self._keeper.serving.current
+        yield GaugeMetricFamily("cubek_table_version", "The version served.", edition.version)
+        yield GaugeMetricFamily("cubek_table_entries", "Its entries.", len(table))
+        try:
+            queue = list(self._of_the_queue())
+        except CubekError:  # an outage is when the rest are most wanted
+            queue = []
+        yield GaugeMetricFamily("cubek_database_up", "Whether the database answers.", bool(queue))
+        yield from queue
+
+    def _of_the_queue(self) -> Iterator[Metric]:
         with self._keeper.records.reading() as connection:
             tasks = leases.count_by_state(connection)
             workers = Counter(w.device for w in self._keeper.leases.workers(connection) if w.alive)
@@ -45,8 +56,6 @@ class Metrics(Collector):
         yield _gauge("cubek_tasks", "Tasks in each state.", "state", tasks)
         yield _gauge("cubek_workers", "Live workers of each device model.", "device", workers)
         yield GaugeMetricFamily("cubek_misses_waiting", "Misses not yet queued.", waiting)
-        yield GaugeMetricFamily("cubek_table_version", "The version served.", edition.version)
-        yield GaugeMetricFamily("cubek_table_entries", "Its entries.", len(table))
 
 
 class Timed:

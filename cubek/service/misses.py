@@ -5,14 +5,27 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, tuple_, update
+from sqlalchemy import (
+    Connection,
+    Exists,
+    bindparam,
+    delete,
+    exists,
+    func,
+    insert,
+    select,
+    tuple_,
+    update,
+)
 
 from cubek.core.codec import digest, encode
 from cubek.core.problem import problem_from_json
-from cubek.db.schema import MissRow
+from cubek.core.toolchain import Toolchain
+from cubek.db.schema import MissRow, ResultRow, TaskRow
 from cubek.service import jobs
 from cubek.service.limits import MAX_MISSES
-from cubek.service.messages import KnownMiss, Miss, MissReceipt
+from cubek.service.messages import KnownMiss, Miss, MissReceipt, Worker
+from cubek.service.records import TaskState
 
 _MOST_CALLS = 2**53
 _KEPT_S = 30 * 86400
@@ -64,12 +77,39 @@ def most_frequent_waiting(connection: Connection, device: str, least_calls: int)
 
 
 def queue(connection: Connection, miss: Any, trials: int) -> None:
-    """Once only: a client on an old version goes on missing what is long since tuned."""
+    """Not at each report: a client on an old version goes on missing what is long since tuned."""
     which = {"device_id": miss.device_id, "problem_key": miss.problem_key}
     connection.execute(update(MissRow).filter_by(**which).values(queued=True))
     problem: Any = problem_from_json(miss.problem)
-    label = f"{problem}, missed {miss.calls:,} times"
+    label = f"{problem}, missed {miss.calls:,} time{'s' * (miss.calls > 1)}"
     jobs.add(connection, {problem: label}, [miss.device_id], trials, "misses")
+
+
+def sound_result(device: str, problem_key: Any, toolchains: Sequence[Toolchain]) -> Exists:
+    """Whether one of these toolchains has raced the problem undisturbed."""
+    return exists().where(
+        ResultRow.device_id == device,
+        ResultRow.problem_key == problem_key,
+        ResultRow.toolchain_key.in_({digest(each) for each in toolchains}),
+        ResultRow.result["contended"].as_boolean().is_not(True),
+    )
+
+
+def wait_again(connection: Connection, workers: Sequence[Worker], reported_since: float) -> None:
+    """For those still reported whose race was contended, or is of no live worker's toolchain."""
+    live = [worker for worker in workers if worker.alive]
+    for device in {worker.device for worker in live}:
+        toolchains = [worker.toolchain for worker in live if worker.device == device]
+        # What failed would take workers down again, and what was cancelled is not wanted.
+        held_back = exists().where(
+            TaskRow.device_id == device,
+            TaskRow.problem_key == MissRow.problem_key,
+            TaskRow.state != TaskState.DONE,
+        )
+        taken = update(MissRow).filter_by(device_id=device, queued=True)
+        wanted = taken.where(MissRow.seen_at > reported_since, ~held_back)
+        unsound = wanted.where(~sound_result(device, MissRow.problem_key, toolchains))
+        connection.execute(unsound.values(queued=False))
 
 
 def most_frequent(connection: Connection, count: int) -> list[KnownMiss]:

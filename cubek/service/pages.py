@@ -43,6 +43,7 @@ def _fleet(keeper: Keeper) -> list[Listing]:
         workers = sorted(keeper.leases.workers(connection), key=lambda worker: not worker.alive)
         missed = misses.most_frequent(connection, _ROWS)
         published = versions.recent(connection, _ROWS)
+    waits = {worker.device: "waiting" for worker in workers if worker.alive}
     listings = [
         Listing(
             "Jobs",
@@ -82,7 +83,7 @@ def _fleet(keeper: Keeper) -> list[Listing]:
                     str(m.problem),
                     m.device,
                     m.calls,
-                    "taken up" if m.queued else "waiting",
+                    "taken up" if m.queued else waits.get(m.device, "no worker has this device"),
                     _ago(m.seen_at),
                 )
                 for m in missed

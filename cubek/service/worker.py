@@ -168,7 +168,8 @@ class DeviceWorker:
         tuner = Tuner(self._executor, assignment, toolchain, options, assignment)
         outcome = tuner.tune(lease.problem, lambda: math.inf, lambda: lease.nearby)
         winner = outcome.result.winner().blueprint
-        self._tell(f"{lease.problem}: {outcome.new_trials} trials, {winner}")
+        busy = "; the race was contended" * outcome.result.contended
+        self._tell(f"{lease.problem}: {outcome.new_trials} trials, {winner}{busy}")
         return outcome.result
 
 

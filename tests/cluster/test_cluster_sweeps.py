@@ -252,7 +252,7 @@ def test_a_thread_count_that_ray_chose_is_dropped(monkeypatch, nodes_own, kept):
 @pytest.mark.parametrize(
     ("options", "installed", "status", "words"),
     [
-        ("--ray {closed}", False, 2, "pip install 'cubek-tune[ray]'"),
+        ("--ray {closed}", False, 2, "pip install '.[ray]'"),
         ("--ray {closed}", True, 1, "no Ray cluster answers at 127.0.0.1:"),
         ("--ray local", True, 2, "HOST:PORT"),
         ("--ray ray://{closed}", True, 2, "not through ray://"),

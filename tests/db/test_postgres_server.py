@@ -64,7 +64,7 @@ def test_a_url_whose_password_could_pass_for_a_host_is_refused(given):
 
 def test_without_the_driver_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    assert "cubek-tune[postgres]" in refusal(f"postgresql://me:{PASSWORD}@/runs", 2)
+    assert ".[postgres]" in refusal(f"postgresql://me:{PASSWORD}@/runs", 2)
 
 
 def test_each_way_of_not_getting_in_has_its_remedy(server, postgres_url):

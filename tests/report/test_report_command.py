@@ -77,4 +77,4 @@ def test_bad_input_is_named_and_writes_nothing(table, tmp_path, arguments, messa
 def test_a_missing_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     done = call("cubek-tune report")
-    assert done.status == 1 and "need matplotlib" in done.err and "cubek-tune[report]" in done.err
+    assert done.status == 1 and "need matplotlib" in done.err and ".[report]" in done.err

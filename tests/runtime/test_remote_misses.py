@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -54,6 +55,20 @@ def test_each_call_is_reported_once_across_resets_and_refreshes(service):
     multiply(m=9)
     cubek.use(Table())
     assert service.misses == {here(): 6, here(replace(PROBLEM, m=9)): 1}
+
+
+@pytest.mark.parametrize("fault", ["stale", "contended"])
+def test_an_entry_that_cannot_serve_is_reported(service, fault):
+    table = table_of("cpu", PROBLEM, cpu_blueprint())
+    (entry,) = table.entries
+    older = replace(entry.toolchain, torch="1")
+    spoilt = replace(entry, toolchain=older) if fault == "stale" else replace(entry, contended=True)
+    service.publish(Table(table.devices.values(), [spoilt]))
+    cubek.use(service.url, report_misses=True)
+    with warnings.catch_warnings(action="ignore"):  # that it is stale
+        multiply(3)
+    report_now()
+    assert service.misses == {here(): 3}
 
 
 def test_a_device_that_the_table_lacks_is_reported_with_no_warning(service):

@@ -1,10 +1,12 @@
 """The planners of a service's tables, each of which takes over from the last."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from cubek.core.problem import GemmProblem
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Geometry
+from cubek.lookup.table import Hit
 from cubek.runtime.planner import Plan, Planner, Strategy, is_disabled
 from cubek.runtime.remote.fetching import Edition
 from cubek.runtime.staleness import Stale
@@ -45,6 +47,11 @@ class FleetPlanner(Planner):
     def _mention_untuned(self, device: Device) -> None:
         if not self.reports:  # or else the remedy is under way
             super()._mention_untuned(device)
+
+    def _serve(self, device: Device, problem: GemmProblem, geometry: Geometry, hit: Hit) -> Plan:
+        plan = super()._serve(device, problem, geometry, hit)
+        is_unsound = plan.stale or (hit.entry is not None and hit.entry.contended)
+        return replace(plan, asks_again=self.reports and is_unsound)
 
     def _choose(
         self,
