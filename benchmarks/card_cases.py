@@ -1,5 +1,6 @@
-"""What `gpu_check.py` runs: real sizes on a card, and tiny ones in a rehearsal."""
+"""What the GPU benchmarks run: real sizes on a card, and tiny ones in a rehearsal."""
 
+import random
 from dataclasses import replace
 
 from cubek.core.blueprint import Blueprint, Schedule
@@ -10,7 +11,9 @@ from cubek.core.matmul import MatmulProblem
 from cubek.core.problem import GemmProblem
 from cubek.kernels import selection
 from cubek.kernels.device import Device
+from cubek.workloads.sources import read_source
 
+RESNET_BATCH = 64
 LLAMA = [
     MatmulProblem(m, n, k, "bf16", b_layout="col")
     for m, n, k in (
@@ -27,7 +30,8 @@ DEEPBENCH = [
     MatmulProblem(1500, 176, 1408, "fp16"),
     MatmulProblem(700, 35, 2048),
 ]
-TINY = [MatmulProblem(8, 32, 64, "bf16", b_layout="col"), MatmulProblem(20, 12, 24)]
+# The stand-in interprets each cube, and a vector product has one for every few outputs.
+TINY = [MatmulProblem(2, 8, 64, "bf16", b_layout="col"), MatmulProblem(5, 4, 24)]
 RESNET = [
     ConvProblem(x, w, "fp16", stride=stride, padding=w[2] // 2, layout="channels_last")
     for x, w, stride in (
@@ -51,6 +55,19 @@ SHARINGS: tuple[Json, ...] = (
     {"schedule": Schedule.STREAM_K},
 )
 Cases = dict[GemmProblem, list[Blueprint]]
+
+
+def llama_matmuls() -> list[MatmulProblem]:
+    """Shuffled, so that a run that is cut short has still seen all kinds of shape."""
+    problems = [work.problem for work in read_source("llama3-8b")]
+    random.Random(0).shuffle(problems)
+    return [each for each in problems if isinstance(each, MatmulProblem)]
+
+
+def resnet_layers() -> list[ConvProblem]:
+    fields = {"dtype": "fp16", "batch": RESNET_BATCH, "layout": "channels_last"}
+    problems = [work.problem for work in read_source("resnet50", fields)]
+    return [each for each in problems if isinstance(each, ConvProblem)]
 
 
 def is_real(device: Device) -> bool:

@@ -4,6 +4,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from cubek.kernels.gpu.gluon import primitives as hw
 from cubek.kernels.gpu.gluon.ring import walk_ring
 from cubek.kernels.gpu.gluon.specialized import consume, produce
 from cubek.kernels.gpu.gluon.stages import (
@@ -57,7 +58,7 @@ def gluon_matmul_kernel(
         gl.warp_specialize(
             [
                 (consume, (outputs, ring, empty, sizes, WORK, LHS, RHS, WALK, OUT)),
-                (produce, (operands, ring, empty, sizes, WORK, LHS, RHS, WALK)),
+                (produce, (operands, ring, empty, sizes, hw.opaque_zero(), WORK, LHS, RHS, WALK)),
             ],
             [LOADER_PLANES],
             [LOADER_REGISTERS],

@@ -3,6 +3,8 @@
 The kernels reach them only through this module and `gl`, so that a stand-in can take their place.
 """
 
+import triton.language as tl
+from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import ampere, hopper
 
@@ -28,3 +30,9 @@ wait = hopper.mbarrier.wait
 mma = ampere.mma_v2
 start_group_mma = hopper.warpgroup_mma
 wait_for_group_mma = hopper.warpgroup_mma_wait
+
+
+@gluon.jit
+def opaque_zero() -> tl.tensor:
+    """Triton cannot compute this again, so another partition must read it from shared memory."""
+    return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)

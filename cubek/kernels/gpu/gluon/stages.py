@@ -15,7 +15,7 @@ from cubek.kernels.gpu.gluon.layouts import (
     store_layout,
     sums_layout,
 )
-from cubek.kernels.gpu.jit.epilogue import finish_stage, output_tile, write_stage
+from cubek.kernels.gpu.jit.epilogue import finish_stage, output_tile, store_part, write_stage
 from cubek.kernels.gpu.jit.loaders import address_tile, box_corner
 
 
@@ -164,11 +164,14 @@ def write(
 ) -> None:
     LAYOUT: tl.constexpr = store_layout(OUT)
     rows, cols = index_vectors(sums.shape[0], sums.shape[1], LAYOUT)
-    if OUT.target == "direct":
+    own_rows, own_cols = index_vectors(sums.shape[0], sums.shape[1], sums_layout(WALK))
+    if OUT.target == "workspace" or OUT.target == "atomic":
+        write_stage(gl.convert_layout(sums, LAYOUT), outputs, place, sizes, rows, cols, OUT)
+    elif OUT.target == "stream_k" and place[3] >= 0:
+        # As they lie, fp32 sums already fill whole sectors. Turning them too would spill.
+        store_part(sums, outputs, place, sizes, own_rows, own_cols, OUT)
+    else:
         # Finished where they lie, half as many bytes need to change layout.
-        own_rows, own_cols = index_vectors(sums.shape[0], sums.shape[1], sums_layout(WALK))
         values = finish_stage(sums, outputs, place, sizes, own_rows, own_cols, OUT)
         pointers, mask = output_tile(outputs[0], place, sizes, rows, cols, OUT)
         tl.store(pointers, gl.convert_layout(values, LAYOUT), mask)
-    else:
-        write_stage(gl.convert_layout(sums, LAYOUT), outputs, place, sizes, rows, cols, OUT)

@@ -229,6 +229,9 @@ class Cube:
             waiting.turn.acquire()
         self._idle_turns = 0
 
+    def opaque_zero(self) -> int:
+        return 0
+
     def mma(self, lhs: Any, rhs: Any, sums: Any) -> Any:
         return tl.dot(lhs, rhs, sums)
 

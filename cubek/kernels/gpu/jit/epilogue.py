@@ -125,6 +125,20 @@ def _slot(
 
 
 @triton.jit
+def store_part(
+    sums: tl.tensor,
+    outputs: tl.tuple,
+    place: tl.tuple,
+    sizes: tl.tuple,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    OUT: tl.constexpr,
+) -> None:
+    """The sums of a stage that stream-K cut."""
+    tl.store(_slot(outputs[1], place[3], rows, cols, OUT), sums, rows < sizes[0] - place[1])
+
+
+@triton.jit
 def write_stage(
     sums: tl.tensor,
     outputs: tl.tuple,
@@ -141,7 +155,7 @@ def write_stage(
         if place[3] < 0:
             store_finished(sums, outputs, place, sizes, rows, cols, OUT)
         else:
-            tl.store(_slot(outputs[1], place[3], rows, cols, OUT), sums, rows < sizes[0] - place[1])
+            store_part(sums, outputs, place, sizes, rows, cols, OUT)
     elif OUT.target == "atomic":
         pointers, mask = output_tile(outputs[1], place, sizes, rows, cols, OUT)
         tl.atomic_add(pointers, sums, mask, sem="relaxed")

@@ -115,3 +115,35 @@ def load_tile(
         pointers, mask = address_tile(operand, batch, row, col, rows, cols, FORM)
         tile = tl.load(pointers, mask, 0.0)
     return tile
+
+
+@triton.jit
+def load_factors(
+    operands: tl.tuple,
+    batch: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    depth: tl.tensor,
+    LHS: tl.constexpr,
+    RHS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A's rows and B's columns, shaped to broadcast to (M, N, K).
+
+    K is last because Triton 3.6 turns a sum over the middle axis into a TF32 dot.
+    """
+    if LHS.layout == "row" and RHS.layout == "col":
+        # Each output loads its own copy of the vector. A single one would be too short for whole
+        # loads, and would pass through shared memory at every step.
+        depth = tl.cast(depth, tl.int32)
+        rows = tl.arange(0, LHS.rows)[:, None, None]
+        cols = tl.arange(0, RHS.cols)[None, :, None]
+        rows, cols = tl.broadcast(rows, cols)
+        along = tl.arange(0, LHS.cols)[None, None, :]
+        pointers, mask = _address_matrix(operands[0], batch, row, depth, rows, along, LHS)
+        lhs = tl.load(pointers, mask, 0.0)
+        pointers, mask = _address_matrix(operands[1], batch, depth, col, along, cols, RHS)
+        rhs = tl.load(pointers, mask, 0.0)
+    else:
+        lhs = load_tile(operands[0], batch, row, depth, LHS)[:, None, :]
+        rhs = tl.trans(load_tile(operands[1], batch, depth, col, RHS))[None, :, :]
+    return lhs, rhs

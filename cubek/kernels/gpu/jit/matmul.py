@@ -8,7 +8,7 @@ import triton.language as tl
 
 from cubek.kernels.gpu.jit.depthwise import depthwise_walk
 from cubek.kernels.gpu.jit.epilogue import stage_indices, write_stage
-from cubek.kernels.gpu.jit.loaders import load_tile
+from cubek.kernels.gpu.jit.loaders import load_factors, load_tile
 from cubek.kernels.gpu.jit.placement import work_item, work_items
 from cubek.kernels.gpu.jit.product import multiply, total_sums, zero_sums
 from cubek.kernels.gpu.jit.window import LANES_ALONG_LAST_AXIS
@@ -16,11 +16,20 @@ from cubek.kernels.gpu.jit.window import LANES_ALONG_LAST_AXIS
 
 @triton.jit
 def load_pair(
-    operands: tl.tuple, place: tl.tuple, depth: tl.tensor, LHS: tl.constexpr, RHS: tl.constexpr
+    operands: tl.tuple,
+    place: tl.tuple,
+    depth: tl.tensor,
+    LHS: tl.constexpr,
+    RHS: tl.constexpr,
+    WALK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     batch, row, col, _ = place
-    lhs = load_tile(operands[0], batch, row, depth, LHS)
-    return lhs, load_tile(operands[1], batch, depth, col, RHS)
+    if WALK.product == "plane_sum" or WALK.product == "lane_sums":
+        lhs, rhs = load_factors(operands, batch, row, col, depth, LHS, RHS)
+    else:
+        lhs = load_tile(operands[0], batch, row, depth, LHS)
+        rhs = load_tile(operands[1], batch, depth, col, RHS)
+    return lhs, rhs
 
 
 @triton.jit
@@ -38,9 +47,9 @@ def walk(
     sums = zero_sums(WORK, WALK)
     if WALK.prefetch:
         if first < last:
-            lhs, rhs = load_pair(operands, place, first * WORK.block_k, LHS, RHS)
+            lhs, rhs = load_pair(operands, place, first * WORK.block_k, LHS, RHS, WALK)
             for step in range(first + 1, last):
-                next_lhs, next_rhs = load_pair(operands, place, step * WORK.block_k, LHS, RHS)
+                next_lhs, next_rhs = load_pair(operands, place, step * WORK.block_k, LHS, RHS, WALK)
                 sums = multiply(lhs, rhs, sums, WALK)
                 lhs = next_lhs
                 rhs = next_rhs
@@ -50,7 +59,7 @@ def walk(
         TILES: tl.constexpr = WORK.block_k // LHS.cols
         for step in range(first, last):
             for offset in tl.static_range(TILES):
-                lhs, rhs = load_pair(operands, place, step * WORK.block_k + offset, LHS, RHS)
+                lhs, rhs = load_pair(operands, place, step * WORK.block_k + offset, LHS, RHS, WALK)
                 sums = multiply(lhs, rhs, sums, WALK)
     return total_sums(sums, WALK)
 

@@ -20,22 +20,14 @@ def zero_sums(WORK: tl.constexpr, WALK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _terms(lhs: tl.tensor, rhs: tl.tensor) -> tl.tensor:
-    """Every product, with K last: Triton 3.6 turns a sum over the middle axis into a TF32 dot."""
-    return lhs.to(tl.float32)[:, None, :] * tl.trans(rhs).to(tl.float32)[None, :, :]
-
-
-@triton.jit
 def multiply(lhs: tl.tensor, rhs: tl.tensor, sums: tl.tensor, WALK: tl.constexpr) -> tl.tensor:
     if WALK.product == "unit":
         # Asking for IEEE is not enough: 16-bit inputs would still go to the tensor cores.
         sums = tl.dot(lhs.to(tl.float32), rhs.to(tl.float32), sums, input_precision="ieee")
-    elif WALK.product == "outer":
+    elif WALK.product == "outer" or WALK.product == "lane_sums":
         sums += lhs.to(tl.float32) * rhs.to(tl.float32)
     elif WALK.product == "plane_sum":
-        sums += tl.sum(_terms(lhs, rhs), 2)
-    elif WALK.product == "lane_sums":
-        sums += _terms(lhs, rhs)
+        sums += tl.sum(lhs.to(tl.float32) * rhs.to(tl.float32), 2)
     elif WALK.product == "tf32":
         sums = tl.dot(lhs, rhs, sums, input_precision="tf32")
     elif WALK.product == "int8":

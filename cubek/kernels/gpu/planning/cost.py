@@ -78,7 +78,10 @@ def time_us(
     hardware: Hardware, problem: MatmulProblem, counts: KernelEstimate, fit: Constants = FITTED
 ) -> float:
     def blend(*times: float) -> float:
-        return float(sum(time**fit.overlap for time in times) ** (1 / fit.overlap))
+        total = 0.0
+        for time in times:  # a listing runs this 40,000 times, and a generator is twice as slow
+            total += time**fit.overlap
+        return float(total ** (1 / fit.overlap))
 
     per_sm: float = counts.cubes / hardware.workers
     if not counts.balanced:

@@ -147,4 +147,11 @@ class DirectMatmul(GpuKernel):
         # Each term is converted as well as multiplied.
         rows, cols = round_up(cube_space.m, block.m), round_up(cube_space.n, block.n)
         estimate.operations = 4 * rows * cols * round_up(cube_space.k, block.k)
-        estimate.registers += terms // planes.threads * (self.depth + (kind == Product.LANE_SUMS))
+        held = self.depth
+        if self.tile_depth > 1 and (item.problem.a_layout, item.problem.b_layout) == ("row", "col"):
+            # Each output loads both of its factors.
+            held *= item.problem.element_bytes // 2
+            estimate.loads_per_step = (
+                sum(terms / self.widths.width(x) for x in "ab") / planes.threads
+            )
+        estimate.registers += terms // planes.threads * (held + (kind == Product.LANE_SUMS))

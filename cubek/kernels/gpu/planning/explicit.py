@@ -1,7 +1,7 @@
 """The microkernel that spells its staging out, for Gluon: who loads what, into which buffer."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import ClassVar, Self
 
@@ -159,15 +159,14 @@ class ExplicitMatmul(GpuKernel):
             product: StageProduct | Refusal = usual
             if strategy.buffering == Buffering.ORDERED and usual.instruction == "mma":
                 product = usual.shared_as((settings.planes, 1), usual.tile_n)
-            for depth in depths:
-                kernel = (
-                    product if isinstance(product, Refusal) else cls.around(item, product, depth)
-                )
-                if isinstance(kernel, Refusal):
-                    break
-                loaders = kernel.loader_planes * LANES
-                if not loaders or kernel.loads_per_step(loaders) <= _MAX_LOADER_LOADS:
-                    yield kernel
+            if isinstance(product, Refusal):
+                continue
+            if isinstance(kernel := cls.around(item, product, depths[0]), Refusal):
+                continue
+            loaders = kernel.loader_planes * LANES
+            if not loaders or kernel.loads_per_step(loaders) <= _MAX_LOADER_LOADS:
+                yield kernel
+                yield from (replace(kernel, depth=depth) for depth in depths[1:])
 
     def vectorize(self, cube_space: Size, vectorization: Vectorization) -> None:
         super().vectorize(cube_space, vectorization)
@@ -184,7 +183,9 @@ class ExplicitMatmul(GpuKernel):
         if not self.loader_planes:
             # These walks let each product drain before they go on.
             estimate.barriers_per_step = 2 + (strategy.buffering != Buffering.DOUBLE)
-            estimate.registers += round(2 * estimate.loads_per_step)
+            # A load holds its address; a copy also its buffer's, and how much to fill with zeros.
+            each = 3.5 if strategy.transport == Transport.ASYNC else 2
+            estimate.registers += round(each * estimate.loads_per_step)
         if strategy.transport == Transport.SYNC:
             estimate.registers += round(
                 max(self.stage_bytes / 4 / planes.threads, estimate.loads_per_step)

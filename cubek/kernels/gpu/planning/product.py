@@ -116,6 +116,7 @@ class StageProduct(Microkernel[Task, BlockSettings]):
             return refuse("mma.sync's tile is 16x8x16")
         return self
 
+    @cache  # noqa: B019 (there are a few thousand products, which all strategies share)
     def tiling(self, global_partition: GlobalPartition) -> TilingScheme:
         down, across = self.owners
         rows, cols = self.block.m // down, self.block.n // across

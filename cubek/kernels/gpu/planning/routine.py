@@ -17,7 +17,7 @@ from cubek.core.tiling import GlobalPartition, Size, ceil_div
 from cubek.kernels.gpu.planning import cost
 from cubek.kernels.gpu.planning.direct import DirectMatmul
 from cubek.kernels.gpu.planning.explicit import ExplicitMatmul
-from cubek.kernels.gpu.planning.kernel import MAX_DEPTH, GpuKernel, Task, refuse
+from cubek.kernels.gpu.planning.kernel import MAX_DEPTH, OTHER_REGISTERS, GpuKernel, Task, refuse
 from cubek.kernels.gpu.planning.product import GROUP_INSTRUCTIONS, group_instruction, matrix_feature
 from cubek.kernels.gpu.planning.staging import StagedMatmul
 from cubek.kernels.gpu.planning.strategy import STRATEGIES, Buffering, Product, Strategy, Transport
@@ -94,9 +94,10 @@ class GpuRoutine(Routine[Op, GpuKernel]):
         counts = self.count(hardware, kernel, _PLAIN)
         if counts.shared_bytes > hardware.shared_bytes or cost.spills(hardware, counts):
             return
-        yield self.candidate(hardware, kernel, _PLAIN, counts)
+        yield (plain := self.candidate(hardware, kernel, _PLAIN, counts))
         for placement in self._placements(hardware, kernel, counts):
-            yield self.candidate(hardware, kernel, placement)
+            if not cost.spills(hardware, placed := self.count(hardware, kernel, placement)):
+                yield self.candidate(hardware, kernel, placement, placed, plain.blueprint)
 
     def _placements(
         self, hardware: Hardware, kernel: GpuKernel, plain: KernelEstimate
@@ -175,9 +176,7 @@ class GpuRoutine(Routine[Op, GpuKernel]):
             ),
             threads=kernel.threads,
             multiplying_threads=kernel.planes.threads,
-            shared_bytes=kernel.shared_bytes(True)
-            if placement.several_stages
-            else kernel.shared_bytes(False),
+            shared_bytes=kernel.shared_bytes(placement.several_stages),
             minimum_bytes=problem.operand_bytes,
             stored_bytes=space.m * space.n * (4 if splits > 1 else DTYPE_BYTES[problem.out_dtype]),
             atomics=space.m * space.n * placement.atomic,
@@ -185,6 +184,9 @@ class GpuRoutine(Routine[Op, GpuKernel]):
         kernel.estimate(kernel.task, space, kernel.planes, counts)
         if splits > 1:
             counts.launches += 1 + placement.atomic
+            if counts.loader_registers:  # with fewer to spare, laying fp32 sums out may spill
+                sums = block.m * block.n // counts.multiplying_threads
+                counts.registers = max(counts.registers, OTHER_REGISTERS + 3 * sums // 2)
             counts.reduced_bytes = 4 * outputs * (1 if placement.atomic else splits)
         if placement.schedule != Schedule.TILED:
             counts.resident_cubes = hardware.workers * placement.cubes_per_sm
@@ -201,12 +203,18 @@ class GpuRoutine(Routine[Op, GpuKernel]):
         kernel: GpuKernel,
         placement: Placement,
         counts: KernelEstimate | None = None,
+        twin: Blueprint | None = None,
     ) -> Candidate:
+        """`twin` is this kernel's, on the same stages. Sharing its parts shortens a listing."""
         counts = counts or self.count(hardware, kernel, placement)
+        if twin and twin.requires.shared_bytes == counts.shared_bytes:
+            requires = twin.requires
+        else:
+            requires = self.requirements(kernel, counts.shared_bytes)
         blueprint = Blueprint(
             op=self.op,
             strategy=self.name,
-            tiling=kernel.tiling(placement.global_partition),
+            tiling=twin.tiling if twin else kernel.tiling(placement.global_partition),
             order=placement.order,
             count_plan=placement.count_plan,
             pipeline_depth=kernel.depth,
@@ -216,7 +224,7 @@ class GpuRoutine(Routine[Op, GpuKernel]):
             cubes_per_sm=placement.cubes_per_sm,
             compiler_picks=kernel.COMPILER_PICKS,
             knobs=kernel.knobs,
-            requires=self.requirements(kernel, counts.shared_bytes),
+            requires=requires,
         )
         return Candidate(blueprint, cost.time_us(hardware, kernel.task.problem, counts))
 
