@@ -14,6 +14,7 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -67,8 +68,8 @@ class Estimating:
 
 
 def shapes(count: int, seed: int) -> list[Problem]:
-    draws = random.Random(seed)
-    return [MatmulProblem(*(draws.randrange(64, 2048) for _ in "mnk")) for _ in range(count)]
+    size = partial(random.Random(seed).randrange, 64, 2048)
+    return [MatmulProblem(size(), size(), size()) for _ in range(count)]
 
 
 def stock(path: Path, trials: int) -> None:

@@ -67,7 +67,7 @@ class ProblemBench:
             return Trial(blueprint, State.WRONG_RESULT, verdict.fault, error=verdict.error)
         if leader == CHECK_ONLY:
             return Trial(blueprint, State.OK, error=verdict.error)
-        samplers = [self._timer.sampler(launch), self._vendor]
+        samplers = (self._timer.sampler(launch), self._vendor)
         # Asking a GPU about other processes can take a second, so only its race is watched.
         disturbed = None if self._device.card else self._timer.watch()
         table = self._timer.collect(samplers, TRIAL_ROUNDS, lambda t: is_clear_loser(t, leader))

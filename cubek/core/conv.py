@@ -2,9 +2,10 @@
 
 import reprlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from math import gcd, prod
+from operator import attrgetter
 from typing import Any, ClassVar, Self
 
 from cubek.core.codec import Json, decode, encode
@@ -144,6 +145,7 @@ class ConvProblem(Arithmetic):
         self._settle_window(stride, padding, dilation, extra_padding)
         self._check_sizes()
         self._settle_layouts(layout, weight_layout, out_layout)
+        self._settle(field_values=_field_values(self))  # as a MatmulProblem's
 
     def _settle(self, **values: object) -> None:
         for name, value in values.items():
@@ -352,3 +354,6 @@ class ConvProblem(Arithmetic):
             self.epilogue: self.is_fused,
         }
         return " ".join(words + [detail for detail, applies in details.items() if applies])
+
+
+_field_values = attrgetter(*(field.name for field in fields(ConvProblem)))

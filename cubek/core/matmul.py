@@ -3,7 +3,8 @@
 import math
 import re
 import reprlib
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
+from operator import attrgetter
 from typing import ClassVar, Self
 
 from cubek.core.codec import Json, decode, encode
@@ -36,8 +37,14 @@ def parse_shape(text: str) -> tuple[int, int, int]:
     return m, n, k
 
 
+class _Keyed(Arithmetic):
+    __slots__ = ("field_values",)  # no field, so it is in no stored key, comparison or pickle
+
+    field_values: tuple[object, ...]  # a dict finds these with no call into Python
+
+
 @dataclass(frozen=True, order=True, slots=True)
-class MatmulProblem(Arithmetic):
+class MatmulProblem(_Keyed):
     """`batch` products of an MxK matrix A and a KxN matrix B, into a row-major output.
 
     `align_bytes` is 16 for operands as aligned as new tensors of their shape. It is lower for a
@@ -93,6 +100,7 @@ class MatmulProblem(Arithmetic):
         natural = max(map(self.run_align_bytes, (self.a_run, self.b_run)))
         given = int(self.align_bytes)
         settle("align_bytes", given if given < natural else FULL_ALIGN_BYTES)
+        settle("field_values", _field_values(self))
 
     @property
     def is_fused(self) -> bool:
@@ -157,3 +165,6 @@ class MatmulProblem(Arithmetic):
         }
         shown = [detail for detail, applies in details.items() if applies]
         return " ".join([f"{self.m}x{self.n}x{self.k}", self.dtype, *shown])
+
+
+_field_values = attrgetter(*(field.name for field in fields(MatmulProblem)))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
+from weakref import WeakSet
 
 from cubek.core.conv import ConvProblem
 from cubek.core.problem import GemmProblem
@@ -55,6 +56,11 @@ class Launch(Protocol):
     def __call__(
         self, a: "Tensor", b: "Tensor", out: "Tensor | None" = None, fused: Fused = UNFUSED
     ) -> "Tensor": ...
+
+
+# Those that read only their operands' addresses and dtypes, so that any view will stand for an
+# operand, and any tuple for `fused`. A wrapper is not among them unless it is added.
+BY_ADDRESS: WeakSet[Launch] = WeakSet()
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,8 @@ class Table:
         will do where only one is of that kind. `captured` leaves the host's cost out, as a CUDA
         graph does. `deterministic` bars atomics.
         """
-        key = (problem, device, captured, deterministic)
+        # A user's kernel has no `field_values`, and nor has a problem from a pickle.
+        key = (getattr(problem, "field_values", problem), device, captured, deterministic)
         hit = self._hits.get(key)
         if hit is None:
             hit = self._find(problem, self._hardware(device), captured, deterministic)

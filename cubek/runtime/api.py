@@ -32,7 +32,8 @@ def linear(
     `activation` is None, "relu", "gelu" (the exact one) or "silu". `strategy` is as for `matmul`.
     """
     serve = traced.linear if is_dynamo_compiling() else eager.linear
-    return serve(x, w, bias, activation_name(activation), strategy)
+    named = "none" if activation is None else activation_name(activation)
+    return serve(x, w, bias, named, strategy)
 
 
 def scaled_matmul(

@@ -1,5 +1,6 @@
-"""Serving a call as it is made. A repeated one costs its guards and a dict lookup."""
+"""Serving a call as it is made. A repeated one takes a shortcut, or else is found by its key."""
 
+import marshal
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,12 +13,12 @@ from torch.overrides import is_tensor_like
 
 from cubek.core.conv import PerAxis
 from cubek.core.errors import Cause, Refusal
-from cubek.kernels.launch import UNFUSED, Fused
+from cubek.kernels.launch import BY_ADDRESS, UNFUSED, Fused
 from cubek.kernels.vendor.activations import ACTIVATIONS
 from cubek.kernels.vendor.conv import CONVOLUTIONS
 from cubek.kernels.vendor.fusion import PLAIN, Fusion
 from cubek.kernels.vendor.launcher import eight_bit_matmul
-from cubek.runtime import autocasting, serving
+from cubek.runtime import autocasting, serving, shortcuts
 from cubek.runtime.arguments import bias_obstacle
 from cubek.runtime.calls import is_ragged_stack, product_shape
 from cubek.runtime.conv_calls import ConvCall, whole_numbers
@@ -30,8 +31,10 @@ from cubek.runtime.guards import (
     fused_obstacle,
     identify,
     identify_conv,
+    settings_of,
 )
 from cubek.runtime.planner import Plan, Planner, Strategy, check_strategy, is_disabled, names_vendor
+from cubek.runtime.shortcuts import take
 from cubek.runtime.tally import Tally
 
 _WINDOW_NAMES = ("stride", "padding", "dilation", "groups")
@@ -41,6 +44,8 @@ Window = tuple[PerAxis, PerAxis | str, PerAxis, int]
 
 def matmul(a: Tensor, b: Tensor, strategy: Strategy = None) -> Tensor:
     state = serving.current
+    if launch := take(state.shortcuts, strategy, a, b):
+        return launch(a, b)
     call = identify(a, b, strategy, state.planner.host)
     if type(call) is str:
         return _detour(call, strategy, matmul, _torch_matmul, a, b)
@@ -51,6 +56,8 @@ def matmul(a: Tensor, b: Tensor, strategy: Strategy = None) -> Tensor:
     if launch is None:
         planned, tally = _plan(state.planner, a, b, None, PLAIN, strategy)
         launch, _ = state.remember(call, planned or torch.matmul, tally)
+    settings = settings_of(a, b, state.planner.host)
+    shortcuts.add(state.shortcuts, strategy, (a, b, None), settings, launch, tally)
     tally.calls += 1
     return launch(a, b)
 
@@ -58,7 +65,9 @@ def matmul(a: Tensor, b: Tensor, strategy: Strategy = None) -> Tensor:
 def linear(
     x: Tensor, w: Tensor, bias: Tensor | None, activation: str, strategy: Strategy = None
 ) -> Tensor:
-    state = serving.current
+    state, form = serving.current, (linear, activation, strategy)
+    if launch := take(state.shortcuts, form, x, w, bias):
+        return launch(x, w, bias)
     call = (bias is not None and fused_obstacle(Fused(bias))) or identify(
         x, w, strategy, state.planner.host
     )
@@ -77,6 +86,8 @@ def linear(
         launch, tally = state.remember(
             key, *_plan_linear(state.planner, x, w, bias, activation, strategy)
         )
+    settings = settings_of(x, w, state.planner.host)
+    shortcuts.add(state.shortcuts, form, (x, w, bias), settings, launch, tally)
     tally.calls += 1
     return launch(x, w, bias)
 
@@ -115,6 +126,14 @@ def convolve(
     strategy: Strategy = None,
 ) -> Tensor:
     state = serving.current
+    try:
+        # Unlike a tuple, this holds lists, and tells 1 from 1.0, which torch refuses.
+        spelling = marshal.dumps(window, 2)  # type: ignore[arg-type]
+    except ValueError:
+        spelling = None
+    form = (convolve, spelling, rank, activation, strategy)
+    if launch := take(state.shortcuts, form, x, w, bias):
+        return launch(x, w, bias)
     tensors = identify_conv(x, w, bias, strategy, state.planner.host)
     if type(tensors) is str:
         return _detour(
@@ -129,8 +148,17 @@ def convolve(
         planned, outcomes = plan_conv(state.planner, x, w, bias, ConvCall._make(call), strategy)
         tally = state.planner.ledger.tally(*outcomes)
         launch, _ = state.remember((tensors, call), planned, tally)
+    if spelling and all(map(_is_plain, window)):
+        settings = settings_of(x, w, state.planner.host, convolves=True)
+        shortcuts.add(state.shortcuts, form, (x, w, bias), settings, launch, tally)
     tally.calls += 1
     return launch(x, w, bias)
+
+
+def _is_plain(value: object) -> bool:
+    """`marshal` takes numpy's numbers too, as bytes that do not show their type."""
+    items = value if isinstance(value, tuple | list) else (value,)
+    return all(type(item) in (int, str) for item in items)
 
 
 def _torch_matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -194,6 +222,8 @@ def _plan_linear(
     if launch is None:
         by_torch = partial(_torch_linear, activation=activation)
         return functional.linear if activation == "none" else by_torch, tally
+    if launch in BY_ADDRESS:  # transposing takes as long as a small product
+        return lambda x, w, bias: launch(x, w, None, (bias, None, None)), tally
     if bias is None:
         return lambda x, w, bias: launch(x, w.t()), tally
     return lambda x, w, bias: launch(x, w.t(), None, Fused(bias)), tally

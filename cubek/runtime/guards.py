@@ -3,6 +3,7 @@
 Our kernels read raw memory, so whatever watches or rewrites torch's operations would miss them.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,13 +34,16 @@ AUTOCAST = "autocast"
 
 GRADIENTS = "inputs that need a gradient"
 
-_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 _SUBCLASSES = "tensor subclasses"
 _NOT_TENSORS = "arguments that are not tensors"
 _MODES = "tracing, torch.func transforms and torch modes"
 _NEGATED = "lazily negated views"
 _OPAQUE = "sparse, nested or opaque tensors"
 _NO_MEMORY = "tensors with no memory"
+
+# Reads, given the first operand, those of torch's settings that decide a call.
+Settings = Callable[[torch.Tensor], object]
 
 
 class HarmlessMode(TorchFunctionMode):
@@ -51,9 +55,9 @@ def identify(
 ) -> tuple[object, ...] | str:
     """A key that calls with one plan share; or else what about this one only torch can honour.
 
-    It is one function because every call pays for it.
+    It is one function because every call with no shortcut pays for it.
     """
-    if type(a) not in _PLAIN or type(b) not in _PLAIN:
+    if type(a) not in PLAIN_TYPES or type(b) not in PLAIN_TYPES:
         tensors = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
         return _SUBCLASSES if tensors else _NOT_TENSORS
     if _is_torch_function_mode_enabled():
@@ -98,8 +102,26 @@ def identify_conv(
         key,
         bias is not None and (bias.shape, bias.stride(), bias.dtype, bias.device),
         bias is not None and bias.requires_grad and torch.is_grad_enabled(),
-        (_get_cudnn_enabled(), _get_cudnn_benchmark(), _get_mkldnn_enabled(), get_num_threads()),
+        _back_ends(x),
+        get_num_threads(),
     )
+
+
+def settings_of(
+    a: torch.Tensor, b: torch.Tensor, host: Device | None, convolves: bool = False
+) -> Settings | None:
+    """Those in the key of `identify` or `identify_conv`, but for threads and gradients."""
+    if a.is_cpu and b.is_cpu and not host:
+        return _back_ends if convolves else None
+    return _gpu_conv_settings if convolves else gpu_settings
+
+
+def _back_ends(x: torch.Tensor) -> tuple[bool, bool, bool]:
+    return _get_cudnn_enabled(), _get_cudnn_benchmark(), _get_mkldnn_enabled()
+
+
+def _gpu_conv_settings(x: torch.Tensor) -> tuple[object, object]:
+    return conv_gpu_settings(x), _back_ends(x)
 
 
 def _modes_are_harmless() -> bool:
@@ -111,7 +133,7 @@ def fused_obstacle(fused: Fused) -> str | None:
     """What about a bias or a scale only torch can honour."""
     given = [tensor for tensor in fused if tensor is not None]
     for tensor in given:
-        if type(tensor) not in _PLAIN:
+        if type(tensor) not in PLAIN_TYPES:
             return _SUBCLASSES if isinstance(tensor, torch.Tensor) else _NOT_TENSORS
     if _is_torch_function_mode_enabled() or _are_functorch_transforms_active() or _is_tracing():
         return None  # `identify` answers for these, under which an address may not be had

@@ -4,7 +4,8 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from cubek.runtime import planner as planning
 from cubek.runtime.planner import Planner, is_disabled
 from cubek.runtime.remote import options
 from cubek.runtime.remote.transport import is_service
+from cubek.runtime.shortcuts import Shortcuts
 from cubek.runtime.sources import Source, default_table, read_table
 from cubek.runtime.staleness import Stale, parse_stale, require_fresh
 from cubek.runtime.tally import Tally
@@ -31,16 +33,22 @@ REMEMBERED_CALLS = 16384
 Remembered = tuple[Callable[..., Tensor], Tally]
 
 
-class Serving(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)
+class Serving:
     """One value, so that no thread sees a new planner with the old one's launches."""
 
     planner: Planner
     launches: dict[Any, Remembered]
     subscription: "Subscription | None" = None
+    shortcuts: Shortcuts = field(default_factory=dict)  # to some of `launches`
+
+    def forget(self) -> None:
+        self.launches.clear()
+        self.shortcuts.clear()
 
     def remember(self, key: object, launch: Callable[..., Tensor], tally: Tally) -> Remembered:
         if len(self.launches) >= REMEMBERED_CALLS:
-            self.launches.clear()
+            self.forget()
         # Any later outcomes are gradients, which are seen if they run.
         launch = planning.watch(launch, tally.outcomes[0].missed if tally.outcomes else None)
         self.launches[key] = launch, tally

@@ -1,22 +1,33 @@
-// A libcuda that runs nothing and remembers what it was asked, so that Triton's own C launcher can
+// A libcuda that runs nothing and tells what it was asked, so that Triton's own C launcher can
 // be driven without a card. It makes the checks that cuda.h documents for a tensor map.
 #include <stdint.h>
+#include <string.h>
 
-struct launch_config { unsigned grid[3], block[3], shared_bytes; };
-struct launch_config launches[16];
+typedef void launch_watcher(const void *config, uintptr_t function, void **parameters);
+static launch_watcher *watcher;
+static uintptr_t functions;
 int launch_count, tensor_maps;
 
-int cuLaunchKernelEx(const struct launch_config *config) {
-    launches[launch_count++ % 16] = *config;
+void watch_launches(launch_watcher *given) { watcher = given; }
+
+int cuLaunchKernelEx(const void *config, uintptr_t function, void **parameters) {
+    launch_count++;
+    if (watcher) watcher(config, function, parameters);
     return 0;
 }
 
-int cuTensorMapEncodeTiled(void *map, int type, unsigned rank, uintptr_t address,
-                           const uint64_t *sizes, const uint64_t *strides, const unsigned *box) {
+int cuTensorMapEncodeTiled(uint64_t *map, int type, unsigned rank, uintptr_t address,
+                           const uint64_t *sizes, const uint64_t *strides, const unsigned *box,
+                           const unsigned *steps, int interleave, int swizzle) {
+    memset(map, 0, 128);
+    map[0] = address;
+    map[2] = type << 8 | swizzle;
     int invalid = address % 16 != 0;
     for (unsigned axis = 0; axis < rank; axis++) {
         invalid |= sizes[axis] == 0 || box[axis] == 0 || box[axis] > 256;
         if (axis) invalid |= strides[axis - 1] % 16 || !strides[axis - 1] || strides[axis - 1] >> 40;
+        map[3 + 2 * axis] = sizes[axis] << 16 | box[axis];
+        map[4 + 2 * axis] = axis ? strides[axis - 1] : 0;
     }
     tensor_maps++;
     return invalid;
@@ -44,7 +55,7 @@ GIVES(cuDeviceGet, int, 0)
 GIVES(cuCtxGetDevice, int, 0)
 GIVES(cuCtxGetCurrent, uintptr_t, 1)
 GIVES(cuModuleLoadData, uintptr_t, 1)
-GIVES(cuModuleGetFunction, uintptr_t, 1)
+GIVES(cuModuleGetFunction, uintptr_t, ++functions)
 
 int cuGetErrorString(int error, const char **text) {
     *text = "invalid value";

@@ -2,45 +2,112 @@
 
 import ctypes
 import json
+import re
 import sys
+import weakref
+from functools import cache, partial
+from pathlib import Path
+from unittest.mock import patch
 
+import torch
 import triton
-from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
 
+from benchmarks import stub_card
 from cubek import ConvProblem, MatmulProblem
 from cubek.autotune.operands import random_operands
 from cubek.kernels import selection
-from cubek.kernels.gpu.device import CardDevice, GpuDevice, StandInDevice
-from cubek.kernels.gpu.simulation import StandInDriver
+from cubek.kernels.gpu import relaunch
 from cubek.kernels.launch import Geometry
 from tests.gpu import conv_cases
 from tests.gpu.blueprints import sized
 
+_PARAMETER = re.compile(r"^\s*\.param .*?\.[usb](\d+) [^[\n]*_param_\d+(?:\[(\d+)\])?", re.M)
 
-class LoadsAsACard(GpuDevice):
-    load = CardDevice.load
+
+class Config(ctypes.Structure):
+    _fields_ = (("sizes", ctypes.c_uint * 7), ("stream", ctypes.c_uint64))
+
+
+class Driver:
+    """Notes each launch in full: its sizes, its stream and the bytes of every parameter."""
+
+    def __init__(self):
+        self._libcuda, self._parameter_bytes = stub_card.install(), {}
+        self._launches, self.stream = [], 0
+        triton.runtime.driver.active.get_current_stream = lambda device: self.stream
+        triton.knobs.runtime.kernel_load_end_hook.add(self._loaded)
+        arguments = (ctypes.POINTER(Config), ctypes.c_uint64, ctypes.POINTER(ctypes.c_void_p))
+        self._callback = ctypes.CFUNCTYPE(None, *arguments)(self._launched)
+        self._libcuda.watch_launches(self._callback)
+
+    def _loaded(self, module, function, name, files, digest):
+        found = _PARAMETER.findall(Path(files[f"{name}.ptx"]).read_text())
+        self._parameter_bytes[function] = [int(bits) // 8 * int(n or 1) for bits, n in found]
+
+    def _launched(self, config, function, parameters):
+        sizes = enumerate(self._parameter_bytes[function])
+        values = [ctypes.string_at(parameters[index], size) for index, size in sizes]
+        self._launches.append((config[0].sizes[:], config[0].stream, function, values))
+
+    @property
+    def tensor_maps(self):
+        return ctypes.c_int.in_dll(self._libcuda, "tensor_maps").value
+
+    def told_by(self, launch, *operands):
+        self._launches = []
+        launch(*operands)
+        return self._launches
+
+
+def check_against_triton(driver, prepare, a, b):
+    """With a hook, Triton's own Python launches. Without, the driver must be told the same."""
+    launch, runtime, names = prepare(), triton.knobs.runtime, []
+    with patch.object(relaunch, "_c_entry", return_value=None):
+        unread = prepare()
+
+    def hook(metadata):
+        names.append(metadata.get()["name"])
+
+    seen, other_a, other_b = [], a.clone(), b.clone()
+    for driver.stream, operands in enumerate([(a, b), (other_a, b), (a, other_b), (a, b)]):
+        seen.append(told := driver.told_by(launch, *operands))
+        assert all(stream == driver.stream and len(values) > 4 for _, stream, _, values in told)
+        assert driver.told_by(unread, *operands) == told
+        for chain in (runtime.launch_enter_hook, runtime.launch_exit_hook):
+            chain.add(hook)
+            assert driver.told_by(launch, *operands) == told
+            chain.remove(hook)
+        with patch.object(runtime, "launch_enter_hook", hook):
+            assert driver.told_by(launch, *operands) == told
+    assert len(names) == 3 * sum(map(len, seen))
+    assert len({repr([values for *_, values in told]) for told in seen}) == 3
+
+    maps = driver.tensor_maps
+    with patch.object(triton.backends.nvidia.driver.CudaLauncher, "__call__", None):
+        launch(other_a, other_b)
+    assert driver.tensor_maps == maps
+    alive = weakref.ref(other_a)
+    del other_a
+    assert alive() is None
 
 
 def main():
-    libcuda = ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
-    device = LoadsAsACard("stub", StandInDevice().hardware)
-    driver = StandInDriver(device.hardware)
-    driver.utils, driver.launcher_cls = CudaUtils(), CudaLauncher
-    triton.runtime.driver.set_active(driver)
+    driver, device = Driver(), stub_card.StubCard()
+    # So that one call's output and scratch lie where the last one's did.
+    allocators = torch._C._dynamo.guards
+    allocators._empty_strided_cpu = cache(allocators._empty_strided_cpu)
     matmul = MatmulProblem(72, 40, 136, "bf16", batch=2, b_layout="col"), sized
     conv = ConvProblem((1, 8, 6, 6), (40, 8, 3, 3), "fp16"), conv_cases.sized
-    for strategy, split_k in json.loads(sys.argv[2]):
+    launches, maps = [], 0
+    for strategy, split_k in json.loads(sys.argv[1]):
         problem, planned = conv if strategy.startswith("conv") else matmul
         blueprint = planned(device, problem, strategy, split_k=split_k)
-        launch = selection.prepare(device, problem, blueprint, Geometry.dense(problem))
-        launch(*random_operands(problem, "cpu")[0])
-    count, maps = (
-        ctypes.c_int.in_dll(libcuda, name).value for name in ("launch_count", "tensor_maps")
-    )
-    launches = (ctypes.c_uint * 7 * 16).in_dll(libcuda, "launches")
-    print(
-        json.dumps({"launches": [launch[:4] for launch in launches[:count]], "tensor_maps": maps})
-    )
+        prepare = partial(selection.prepare, device, problem, blueprint, Geometry.dense(problem))
+        operands, before = random_operands(problem, "cpu")[0][:2], driver.tensor_maps
+        launches += [sizes[:4] for sizes, *_ in driver.told_by(prepare(), *operands)]
+        maps += driver.tensor_maps - before
+        check_against_triton(driver, prepare, *operands)
+    print(json.dumps({"launches": launches, "tensor_maps": maps}))
 
 
 if __name__ == "__main__":

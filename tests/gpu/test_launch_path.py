@@ -1,7 +1,6 @@
 """From a real compile to a launch, against stand-ins for the driver."""
 
 import json
-import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks import stub_card
 from benchmarks.card_cases import remaining_cases
 from cubek import MatmulProblem, Refusal
 from cubek.autotune.checking import Checker
@@ -20,8 +20,7 @@ from tests.gpu.blueprints import sized
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
 
-HERE = Path(__file__).parent
-ROOT = HERE.parent.parent
+ROOT = Path(__file__).parent.parent.parent
 STAND_IN = find_device("stand-in")
 PROBLEM = MatmulProblem(72, 40, 136, "bf16", batch=2, b_layout="col")
 
@@ -54,18 +53,7 @@ def test_a_catalogue_entry_launches_nothing():
         )
 
 
-def test_tritons_own_launcher_accepts_our_arguments(tmp_path):
-    stub = tmp_path / "libcuda.so.1"
-    build = [
-        "cc",
-        "-shared",
-        "-fPIC",
-        "-Wl,-soname,libcuda.so.1",
-        HERE / "libcuda_stub.c",
-        "-o",
-        stub,
-    ]
-    subprocess.run(build, check=True)
+def test_tritons_c_launcher_tells_the_driver_what_its_python_would(tmp_path):
     cases = [
         ["matmul_pipelined", 2],
         ["matmul_double_tma_cmma", 1],
@@ -73,13 +61,13 @@ def test_tritons_own_launcher_accepts_our_arguments(tmp_path):
         ["conv_double_tma_cmma", 1],
     ]
     done = subprocess.run(
-        [sys.executable, "-m", "tests.gpu.real_launcher", stub, json.dumps(cases)],
-        env=os.environ | {"TRITON_LIBCUDA_PATH": str(tmp_path), "LD_PRELOAD": str(stub)},
+        [sys.executable, "-m", "tests.gpu.real_launcher", json.dumps(cases)],
+        env=stub_card.environment(tmp_path),
         cwd=ROOT,
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, done.stderr) == (0, "")
     # Each is a grid, then the threads: 2 x 2 tiles x 2 batches, split in two and reduced.
     matmuls = [[16, 1, 1, 128], [12, 1, 1, 128], [8, 1, 1, 128], [8, 1, 1, 256]]
     convolution = [[1, 1, 1, 128], [1, 1, 1, 128], [2, 1, 1, 128]]  # after a copy of each operand

@@ -14,7 +14,7 @@ from torch._C._dynamo import guards
 
 from cubek.core.conv import ConvProblem
 from cubek.core.problem import GemmProblem
-from cubek.kernels.launch import UNFUSED, Fused, Geometry, Launch
+from cubek.kernels.launch import BY_ADDRESS, UNFUSED, Fused, Geometry, Launch
 
 # The struct of team.h. ctypes passes bytes as a pointer faster than it converts integers.
 _CALL = struct.Struct("PPPqP")
@@ -44,9 +44,10 @@ def bind(library: Path, plan: bytes, problem: GemmProblem, geometry: Geometry) -
     def launch(a: Tensor, b: Tensor, out: Tensor | None = None, fused: Fused = UNFUSED) -> Tensor:
         if out is None:
             out = allocate(out_shape, out_strides, dtype)
-        bias = fused.bias.data_ptr() if has_bias else 0  # type: ignore[union-attr]
+        bias = fused[0].data_ptr() if has_bias else 0  # type: ignore[union-attr]
         if run(plan, call(a.data_ptr(), b.data_ptr(), out.data_ptr(), threads(), bias)):
             raise MemoryError("a CPU kernel could not allocate its packing buffers")
         return out
 
+    BY_ADDRESS.add(launch)
     return launch

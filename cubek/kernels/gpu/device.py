@@ -17,7 +17,7 @@ from cubek.kernels.gpu.catalogue import describe_gpu, simulated_h100
 from cubek.kernels.gpu.planning.routine import GpuRoutine
 from cubek.kernels.gpu.signature import ALL_GPU_ROUTINES, plan_launches
 from cubek.kernels.gpu.steps import Launches, Variant
-from cubek.kernels.launch import UNFUSED, Built, Compiled, Fused, Geometry, Launch
+from cubek.kernels.launch import BY_ADDRESS, UNFUSED, Built, Compiled, Fused, Geometry, Launch
 from cubek.kernels.packaging import Case, Tell
 from cubek.lookup.bundle import Build
 from cubek.lookup.bundle_writing import Contents
@@ -161,7 +161,7 @@ class GpuDevice(Device):
 
         launches = plan_launches(self.hardware, problem, blueprint, geometry)
         self.audit(launches)
-        return bind(self.load, launches, geometry.out_shape)
+        return bind(self.load, launches, geometry.out_shape, self.torch_device)
 
 
 class CardDevice(GpuDevice):
@@ -181,7 +181,10 @@ class CardDevice(GpuDevice):
         return CudaCard(self.index)
 
     def load(self, variant: Variant, grid: Triple) -> Callable[..., Any]:
-        return self._runner(variant, grid)
+        from cubek.kernels.gpu.relaunch import LoadedKernel
+
+        runner = self._runner(variant, grid)
+        return LoadedKernel(self._kernel(variant), grid, runner)
 
     def prepare(self, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry) -> Launch:
         from cubek.kernels.cuda import current_index, on_device
@@ -199,6 +202,7 @@ class CardDevice(GpuDevice):
             with on_device(index):
                 return launch_here(a, b, out, fused)
 
+        BY_ADDRESS.add(launch)
         return launch
 
 
@@ -264,14 +268,15 @@ class StandInDevice(GpuDevice):
             super().audit(launches)
 
     def load(self, variant: Variant, grid: Triple) -> Callable[..., Any]:
+        from cubek.kernels.gpu.relaunch import LoadedKernel
         from cubek.kernels.gpu.simulation import StandInDriver
 
         driver = StandInDriver(self.hardware)
-        with driver.active():
-            runner = self._runner(variant, grid)
 
         def run(*arguments: object) -> None:
             with driver.active():
                 runner(*arguments)
 
-        return run
+        with driver.active():
+            runner = self._runner(variant, grid)
+            return LoadedKernel(self._kernel(variant), grid, run)

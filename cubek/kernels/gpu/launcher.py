@@ -1,28 +1,33 @@
 """Running a call's launches on torch's tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 from torch import Tensor
+from torch._C._dynamo import guards
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from cubek.core.mapping import Triple
 from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.kernels.gpu.forms import OperandForm
-from cubek.kernels.gpu.steps import Box, Input, Launches, Repack, Step, Variant
-from cubek.kernels.launch import UNFUSED, Fused, Launch
+from cubek.kernels.gpu.relaunch import Describer, LoadedKernel, Runner, with_descriptors
+from cubek.kernels.gpu.steps import Box, Launches, Repack, Step, Variant
+from cubek.kernels.launch import BY_ADDRESS, UNFUSED, Fused, Launch
 
-Runner = Callable[..., Any]
 Loader = Callable[[Variant, Triple], Runner]
-_Preparer = Callable[[Tensor], Any]
+_Allocator = Callable[[tuple[int, ...], tuple[int, ...], Any], Tensor]  # sizes, strides, dtype
 
 
-def _bind_step(load: Loader, step: Step) -> tuple[Runner, tuple[object, ...]]:
+def _bind_step(load: Loader, step: Step, describers: Sequence[Describer | None] = ()) -> Runner:
     # Triton's launchers take every parameter by position, the constants too.
-    return load(step.variant, step.grid), (*step.integers, *step.variant.forms)
+    run, tail = load(step.variant, step.grid), (*step.integers, *step.variant.forms)
+    if isinstance(run, LoadedKernel):
+        return run.bind(tail, describers)
+    return with_descriptors(run, tail, describers)
 
 
-def _describer(box: Box, form: OperandForm) -> _Preparer:
+def _describer(box: Box, form: OperandForm) -> Describer:
     shape, strides, block = box.shape, box.strides, form.block
     if not form.buffers:
         return lambda tensor: TensorDescriptor(tensor, shape, strides, block)
@@ -34,53 +39,55 @@ def _describer(box: Box, form: OperandForm) -> _Preparer:
     return lambda tensor: hopper.TensorDescriptor(tensor, shape, strides, block, layout)
 
 
-def _repacker(load: Loader, repack: Repack) -> _Preparer:
-    (run, tail), size = _bind_step(load, repack.step), (repack.elements,)
+def _repacker(load: Loader, repack: Repack, allocate: _Allocator) -> Callable[[Tensor], Tensor]:
+    run, size = _bind_step(load, repack.step), (repack.elements,)
 
     def repacked(tensor: Tensor) -> Tensor:
-        packed = tensor.new_empty(size=size)
-        run(tensor, packed, *tail)
+        packed = allocate(size, (1,), tensor.dtype)
+        run(tensor, packed)
         return packed
 
     return repacked
 
 
-def _preparer(load: Loader, operand: Input) -> _Preparer | None:
-    """From the caller's tensor to the kernel's argument; None where they are the same."""
-    repack = _repacker(load, operand.repack) if operand.repack else None
-    describe = _describer(operand.box, operand.form) if operand.box else None
-    if repack and describe:
-        return lambda tensor: describe(repack(tensor))
-    return repack or describe
+def bind(load: Loader, launches: Launches, out_shape: tuple[int, ...], torch_device: str) -> Launch:
+    """No tensor is kept between calls, so a launch may be used from any thread, stream or graph.
 
-
-def bind(load: Loader, launches: Launches, out_shape: tuple[int, ...]) -> Launch:
-    """Nothing is kept between calls, so a launch may be used from any thread, stream or graph."""
-    multiply, multiply_tail = _bind_step(load, launches.multiply)
-    reduce, reduce_tail = _bind_step(load, launches.reduce) if launches.reduce else (None, ())
-    prepare_a, prepare_b = (_preparer(load, operand) for operand in launches.inputs)
+    On a card, it must be called while that card is the current device.
+    """
+    # Inductor's allocators, which skip the dispatcher.
+    allocate: _Allocator = getattr(guards, f"_empty_strided_{torch_device.partition(':')[0]}")
+    describers = [_describer(each.box, each.form) if each.box else None for each in launches.inputs]
+    multiply = _bind_step(load, launches.multiply, describers)
+    reduce = _bind_step(load, launches.reduce) if launches.reduce else None
+    repack_a, repack_b = (
+        _repacker(load, each.repack, allocate) if each.repack else None for each in launches.inputs
+    )
     task, zeroed, scratch = launches.kernel.task, launches.zeroed, (launches.partials,)
     out_dtype, sum_dtype = (
         TORCH_DTYPES[task.problem.out_dtype],
         TORCH_DTYPES[task.problem.sum_dtype],
     )
-    out_strides = task.lowering and task.lowering.conv.operands[2].strides
+    if task.lowering:
+        out_strides = task.lowering.conv.operands[2].strides
+    else:
+        out_strides = tuple(prod(out_shape[axis + 1 :]) for axis in range(len(out_shape)))
 
     def launch(a: Tensor, b: Tensor, out: Tensor | None = None, fused: Fused = UNFUSED) -> Tensor:
-        if out is None and out_strides:
-            out = a.new_empty_strided(out_shape, out_strides)
-        elif out is None:
-            out = a.new_empty(size=out_shape, dtype=out_dtype)
-        partials = a.new_empty(size=scratch, dtype=sum_dtype) if reduce else None
+        if out is None:
+            out = allocate(out_shape, out_strides, out_dtype)
+        partials = allocate(scratch, (1,), sum_dtype) if reduce else None
         if zeroed:
             partials = (out if partials is None else partials).zero_()
-        if prepare_a:
-            a = prepare_a(a)
-        if prepare_b:
-            b = prepare_b(b)
-        multiply(a, b, out, partials, *fused, *multiply_tail)
+        if repack_a:
+            a = repack_a(a)
+        if repack_b:
+            b = repack_b(b)
+        bias, a_scale, b_scale = fused
+        multiply(a, b, out, partials, bias, a_scale, b_scale)
         if reduce:
-            reduce(out, partials, *fused, *reduce_tail)
+            reduce(out, partials, bias, a_scale, b_scale)
         return out
 
+    BY_ADDRESS.add(launch)
     return launch

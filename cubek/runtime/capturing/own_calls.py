@@ -48,4 +48,4 @@ def _marked(launch: Callable[..., Any], problem: Problem | None) -> Callable[...
 
 def mark(marking: bool) -> None:
     planner.watch = _marked if marking else planner.unwatched
-    serving.current.launches.clear()
+    serving.current.forget()

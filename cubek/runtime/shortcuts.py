@@ -1,0 +1,89 @@
+"""Recognising a call that has been served before, in half the time that making its key takes.
+
+Dynamo's tensor guard compares types, dtypes, devices, sizes, strides, `requires_grad` and dispatch
+keys in one step. The keys are taken as this thread would dispatch on them, so they also show
+autocast, tracing, lazy negation and sparse layouts. A call that matches nothing here goes through
+`guards.py`, and only one that has passed there is added.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import Tensor, get_num_threads, is_grad_enabled
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _len_torch_dispatch_stack,
+)
+from torch._C._dynamo import guards as dynamo_guards
+from torch.autograd import forward_ad
+
+from cubek.runtime.guards import PLAIN_TYPES, Settings
+from cubek.runtime.tally import Tally
+
+_MOST_ALIKE = 6  # under one key; each is tried in turn
+
+_Launch = Callable[..., Tensor]
+# The tensors' guard, how to read any further settings, what they were, and what serves.
+Shortcuts = dict[
+    Hashable, list[tuple[Callable[..., bool], Settings | None, object, _Launch, Tally]]
+]
+
+
+def take(known: Shortcuts, form: Hashable, a: Any, b: Any, bias: Any = None) -> _Launch | None:
+    """The launch for this call, which is then counted. `form` is all of it but its tensors."""
+    if (
+        type(a) not in PLAIN_TYPES
+        or type(b) not in PLAIN_TYPES
+        or _is_torch_function_mode_enabled()
+        or _len_torch_dispatch_stack()  # Dynamo's guard looks past these
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    ):
+        return None
+    try:
+        a_address, b_address = a.data_ptr(), b.data_ptr()
+        alike = known.get((
+            form, a.nbytes, b.nbytes, a_address & 15, b_address & 15, bias is None,
+            get_num_threads(), is_grad_enabled(),
+        ))  # fmt: skip
+    except (RuntimeError, TypeError):  # no plain memory, or a form that cannot be hashed
+        return None
+    if alike and a_address and b_address:
+        for matches, read_settings, settings, launch, tally in alike:
+            if (matches(a, b) if bias is None else matches(a, b, bias) and bias.data_ptr()) and (
+                read_settings is None or read_settings(a) == settings
+            ):
+                tally.calls += 1
+                return launch
+    return None
+
+
+def add(
+    known: Shortcuts,
+    form: Hashable,
+    tensors: tuple[Tensor, Tensor, Tensor | None],
+    read_settings: Settings | None,
+    launch: _Launch,
+    tally: Tally,
+) -> None:
+    a, b, bias = tensors
+    if a is b or bias is a or bias is b or not (a.numel() and b.numel()):
+        return  # `take` would never match these
+    key = (
+        form, a.nbytes, b.nbytes, a.data_ptr() & 15, b.data_ptr() & 15, bias is None,
+        get_num_threads(), is_grad_enabled(),
+    )  # fmt: skip
+    alike = known.setdefault(key, [])
+    if len(alike) < _MOST_ALIKE and (matches := _guard(*((a, b) if bias is None else tensors))):
+        alike.append((matches, read_settings, read_settings and read_settings(a), launch, tally))
+
+
+def _guard(*tensors: Tensor | None) -> Callable[..., bool] | None:
+    """It keeps no tensor. None on a torch whose guard is not as we know it."""
+    private: Any = dynamo_guards
+    try:
+        guard = private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return guard.check if guard.check(*tensors) else None
+    except (AttributeError, TypeError):
+        return None

@@ -1,0 +1,177 @@
+"""A repeated call skips the making of its key, and no call that differs from it does."""
+
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import cubek
+from cubek.runtime import eager, serving, shortcuts
+from tests.runtime.operand_views import assert_same, integers
+from tests.runtime.tables import cpu_table_for_any_shape
+
+pytestmark = pytest.mark.torch
+
+CALLS = {
+    "matmul": (cubek.matmul, torch.matmul, [(8, 16), (16, 16)]),
+    "linear": (cubek.linear, functional.linear, [(8, 16), (16, 16), (16,)]),
+    "conv2d": (cubek.conv2d, functional.conv2d, [(2, 4, 4, 4), (4, 4, 2, 2), (4,)]),
+}
+
+
+def shifted(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+# Each keeps the tensor's size in bytes.
+TENSOR_CHANGES = {
+    "strides": lambda t: torch.stack([t, t], -1)[..., 0],
+    "shape": lambda t: t[None],
+    "dtype": lambda t: t.int(),
+    "device": lambda t: t.to("meta"),
+    "gradient": lambda t: t.requires_grad_(),
+    "negation": torch._neg_view,
+    "subclass": lambda t: t.as_subclass(Subclass),
+    "sparse": lambda t: t.to_sparse(),
+    "no memory": freed,
+}
+
+
+class Stopped(Exception):
+    pass
+
+
+@pytest.fixture
+def by_shortcut(monkeypatch):
+    """Whether a call is served with no key made. One that is not, is not served at all."""
+
+    def stop(*_):
+        raise Stopped
+
+    def attempt(function, *arguments, **options):
+        with monkeypatch.context() as patched:
+            for name in ("identify", "identify_conv", "fused_obstacle"):
+                patched.setattr(eager, name, stop)
+            try:
+                function(*arguments, **options)
+            except Stopped:
+                return False
+        return True
+
+    return attempt
+
+
+@pytest.fixture(params=CALLS)
+def served(request, by_shortcut):
+    """A function that has been called, and a maker of new tensors like that call's."""
+    ours, theirs, shapes = CALLS[request.param]
+
+    def tensors():
+        return [integers(*shape) for shape in shapes]
+
+    cubek.use(cubek.Table())
+    first = tensors()
+    assert not by_shortcut(ours, *first)
+    assert_same(ours(*first), theirs(*first))
+    assert by_shortcut(ours, *tensors())
+    return ours, tensors
+
+
+@pytest.mark.parametrize("change", TENSOR_CHANGES.values(), ids=TENSOR_CHANGES)
+def test_a_change_to_any_tensor_is_seen(served, change, by_shortcut):
+    function, tensors = served
+    for index in range(len(tensors())):
+        changed = tensors()
+        changed[index] = change(changed[index])
+        assert not by_shortcut(function, *changed)
+
+
+def test_alignment_is_seen(served, by_shortcut):
+    function, tensors = served
+    a, b, *bias = tensors()
+    assert not by_shortcut(function, shifted(a), b, *bias)
+    assert not by_shortcut(function, a, shifted(b), *bias)
+
+
+def test_threads_gradient_mode_autocast_and_strategy_are_seen(served, by_shortcut):
+    function, tensors = served
+    operands = tensors()
+    for context in (torch.no_grad(), torch.autocast("cpu"), torch.device("cpu")):
+        with context:
+            assert not by_shortcut(function, *operands)
+    assert not by_shortcut(function, *operands, strategy="vendor")
+    torch.set_num_threads(2)
+    assert not by_shortcut(function, *operands)
+
+
+def test_a_shortcut_is_counted_and_keeps_no_tensor(served):
+    function, tensors = served
+    assert cubek.stats().vendor == 2
+    serving.current.forget()
+    operands = tensors()
+    function(*operands)
+    alive = list(map(weakref.ref, operands))
+    del operands
+    assert not any(each() is not None for each in alive)
+
+
+def test_a_window_is_known_by_its_values_and_their_types(by_shortcut):
+    x, w = integers(2, 4, 4, 4), integers(4, 4, 2, 2)
+    cubek.use(cubek.Table())
+    stride = [1, 1]
+    for each in (1, stride, np.int64(1)):
+        cubek.conv2d(x, w, stride=each)
+    assert by_shortcut(cubek.conv2d, x, w, stride=[1, 1])
+    stride[1] = 2
+    for each in (stride, 1.0, [1, 1.0], np.array([1, 0], np.int32)):
+        assert not by_shortcut(cubek.conv2d, x, w, stride=each)
+    assert not by_shortcut(cubek.conv2d, x, w, activation="relu")
+    assert not by_shortcut(cubek.conv1d, x, w)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        assert not by_shortcut(cubek.conv2d, x, w)
+
+
+def test_calls_that_look_alike_are_all_right_and_only_so_many_are_tried(runs):
+    cubek.use(cpu_table_for_any_shape())
+    a, b = integers(256), integers(256)
+    for k in [1, 2, 4, 8, 16, 32, 64, 128] * 2:
+        assert_same(cubek.matmul(a.view(-1, k), b.view(k, -1)), a.view(-1, k) @ b.view(k, -1))
+    assert len(runs) == 16
+    assert list(map(len, serving.current.shortcuts.values())) == [shortcuts._MOST_ALIKE]
+
+
+def test_shortcuts_are_bounded_with_the_launches(monkeypatch):
+    monkeypatch.setattr(serving, "REMEMBERED_CALLS", 4)
+    cubek.use(cubek.Table())
+    for m in range(1, 12):
+        cubek.matmul(integers(m, 2), integers(2, 2))
+        assert 0 < len(serving.current.shortcuts) <= 4
+
+
+def test_a_torch_without_the_guard_still_serves(monkeypatch, runs):
+    monkeypatch.delattr(shortcuts.dynamo_guards, "TensorGuards")
+    cubek.use(cpu_table_for_any_shape())
+    a, b = integers(8, 16), integers(16, 24)
+    for _ in range(2):
+        assert_same(cubek.matmul(a, b), a @ b)
+    assert len(runs) == 2
+
+
+@pytest.mark.parametrize("bias", [None, integers(24)], ids=["plain", "bias"])
+def test_our_linear_layer_is_right_with_no_transposed_view(bias, monkeypatch):
+    x, w = integers(3, 8, 16), integers(24, 16)
+    expected = functional.linear(x, w, bias)
+    cubek.linear(x, w, bias, strategy="cpu_gemm")
+    monkeypatch.setattr(torch.Tensor, "t", None)
+    assert_same(cubek.linear(x, w, bias, strategy="cpu_gemm"), expected)
