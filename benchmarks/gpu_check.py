@@ -211,7 +211,9 @@ def sweep(device: Device, found: Json, run: argparse.Namespace) -> None:
             figures, own = summarize(result), result.own(captured=True)
             row = {"problem": str(result.problem), **{key: figures[key] for key in ROW_KEYS}}
             row["own_blueprint"] = own and str(own.blueprint)
-            row["own_over_vendor"] = own and round(result.vendor.time_us / own.timing.time_us, 3)
+            row["own_over_vendor"] = own and float(
+                f"{result.vendor.time_us / own.timing.time_us:.4g}"
+            )
             row["failures"] = [f"{t.blueprint}: {t.state}: {t.detail}" for t in outcome.failures]
             rows.append(row | {"at_s": round(time.monotonic() - start, 1)})
             save(run.step_file, found)

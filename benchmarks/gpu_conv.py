@@ -1,0 +1,45 @@
+"""ResNet-50's layers in fp16, channels-last, through `cubek.conv2d`, beside cuDNN's benchmark mode.
+
+    python benchmarks/gpu_conv.py [--device stand-in]
+
+These are the forward passes. `gpu_steps.py resnet` times the gradients, in a training step.
+"""
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+# A card's machine may have a checkout and nothing installed.
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import torch
+from card_cases import TINY_CONV, resnet_layers
+from gpu_race import Call, Piece, argument_parser
+
+import cubek
+from cubek.core.codec import Json
+
+
+def main() -> int:
+    piece = Piece("conv", argument_parser(__doc__, minutes=4.5).parse_args())
+    problems = resnet_layers() if piece.is_real else [TINY_CONV]
+    torch.backends.cudnn.benchmark = True
+    piece.tune(problems)
+
+    def measure(layer: cubek.ConvProblem) -> Json:
+        window: dict[str, Any] = {"stride": layer.stride, "padding": layer.padding}
+        sides: dict[str, Call] = {
+            "own": partial(cubek.conv2d, **window, strategy=piece.own(layer)),
+            "served": partial(cubek.conv2d, **window),
+            "torch": partial(torch.nn.functional.conv2d, **window),
+        }
+        return piece.race(layer, sides)
+
+    piece.measure_problems(problems, measure)
+    piece.compare({("own", "torch"): 0.9, ("served", "torch"): None})
+    return piece.finish("CUDA graphs and cuDNN")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,101 @@
+"""The time to tune one more shape, on 16 cores, after `gpu_matmul.py` has filled store and caches.
+
+    python benchmarks/gpu_next_shape.py [--device stand-in]
+
+Some shapes are timed inside a running sweep, and some as a whole command, start-up included.
+They go into a copy of the store, so each is tuned from its first trial.
+"""
+
+import math
+import os
+import sqlite3
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+# A card's machine may have a checkout and nothing installed.
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from card_cases import TINY
+from gpu_race import Piece, argument_parser, until
+
+from cubek.cli.display import print_table
+from cubek.core.codec import Json
+from cubek.core.matmul import MatmulProblem
+from cubek.db.store import Store
+
+ROOT = Path(__file__).resolve().parent.parent
+CORES = 16
+REQUIRED_S = 10
+IN_A_SWEEP, AS_A_COMMAND = "in a sweep", "as a command"
+# Other models' layers. The first only starts the sweep's workers.
+SHAPES = (
+    (48, 4096, 4096),
+    (24, 5120, 5120),
+    (3000, 11008, 4096),
+    (384, 3584, 18944),
+    (4, 8192, 8192),
+    (1024, 13824, 5120),
+)
+
+
+def command_seconds(piece: Piece, problem: MatmulProblem, store: Path) -> float:
+    command = [sys.executable, "-m", "cubek.cli.tune", "sweep", "--db", str(store)]
+    command += ["--matmul", f"{problem.m}x{problem.n}x{problem.k}", "--dtype", problem.dtype]
+    command += ["--b-layout", problem.b_layout, "--device", piece.device.name]
+    start = time.monotonic()
+    subprocess.run([*command, "--trials", str(piece.trials)], cwd=ROOT, check=True, stdout=2)
+    return round(time.monotonic() - start, 2)
+
+
+def main() -> int:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+    piece = Piece("next_shape", argument_parser(__doc__, minutes=2).parse_args())
+    if not piece.store.exists():
+        raise SystemExit(f"there is no {piece.store}; run gpu_matmul.py first")
+    shapes = SHAPES if piece.is_real else [(m, TINY[0].n, TINY[0].k) for m in (1, 3, 4)]
+    opener, *rest = (replace(TINY[0], m=m, n=n, k=k) for m, n, k in shapes)
+    ways = {each: AS_A_COMMAND if at % 2 else IN_A_SWEEP for at, each in enumerate(rest)}
+
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch, "store.db")
+        with closing(sqlite3.connect(piece.store)) as old, closing(sqlite3.connect(copy)) as new:
+            old.backup(new)
+        done = {name for name, row in piece.rows.items() if "fault" not in row}
+        swept = [each for each in rest if ways[each] == IN_A_SWEEP and str(each) not in done]
+        for problem in swept:
+            piece.tuning_s.pop(str(problem), None)
+        if swept:
+            with until(piece.deadline):
+                piece.sweep([opener, *swept], Store(copy), math.inf)
+        tuned = {entry.problem for entry in Store(copy).table().entries}
+
+        def measure(problem: MatmulProblem) -> Json:
+            if ways[problem] == AS_A_COMMAND:
+                return {"way": AS_A_COMMAND, "seconds": command_seconds(piece, problem, copy)}
+            if problem not in tuned:
+                raise RuntimeError("the sweep did not finish it")
+            return {"way": IN_A_SWEEP, "seconds": piece.tuning_s[str(problem)]}
+
+        cases = {str(each): each for each in (*swept, *rest)}
+        piece.measure(cases, measure, lambda name: piece.trials)
+
+    rows = piece.measured
+    print_table(("row", "way", ">seconds"), ((n, r["way"], r["seconds"]) for n, r in rows.items()))
+    for way in (IN_A_SWEEP, AS_A_COMMAND):
+        if seconds := [row["seconds"] for row in rows.values() if row["way"] == way]:
+            print(
+                f"{way}, on {piece.report['cores']} cores: geomean "
+                f"{statistics.geometric_mean(seconds):.1f} s (required: {REQUIRED_S} s); "
+                f"worst {max(seconds):.1f} s"
+            )
+    return piece.finish("CUDA graphs")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
