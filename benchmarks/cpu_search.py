@@ -1,4 +1,4 @@
-"""How soon a default sweep has a winner as good as trying every candidate would find.
+"""How soon a sweep has a winner as good as trying every candidate would find.
 
     python benchmarks/cpu_search.py [MxNxK]...
 
@@ -23,6 +23,7 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.matmul import MatmulProblem, parse_shape
 
 SHAPES = ("1x2048x1024", "8x1024x1024", "96x768x768", "300x200x500", "512x1024x512", "700x35x2048")
+TRIALS = (4, 8, 16, 32)
 RACE_S, SAMPLE_S = 2.0, 2e-3
 
 
@@ -62,19 +63,18 @@ def main() -> None:
     given = argument_parser(__doc__, default=SHAPES).parse_args()
     problems = [MatmulProblem(*parse_shape(shape)) for shape in given.sources]
     shapes = [f"--matmul={shape}" for shape in given.sources]
-    searched = from_cold(shapes, None, given.trials)
+    budgets = [given.trials] if given.trials else TRIALS
+    searches = {trials: from_cold(shapes, None, trials) for trials in budgets}
     everything = from_cold([*shapes, "--search=exhaustive"], given.db, None)
-    rows, speeds = [], {}
-    for problem in problems:
-        found, best = (side.ours.lookup(problem) for side in (searched, everything))
-        speeds[problem] = 1 / slowdown(problem, found.blueprint, best.blueprint)
-        trials = (hit.entry and hit.entry.trials for hit in (found, best))
-        rows.append((problem, *trials, f"{speeds[problem]:.3f}x"))
-    print(searched.heading(), end="\n\n")
-    print_table(("problem", ">trials", ">candidates", ">speed over the exhaustive winner"), rows)
-    print(f"\nthe search's winners, over the exhaustive ones: {summary(speeds, digits=3)}")
-    share = searched.tuning_s / everything.tuning_s
-    print(f"its time: {searched.tuning_s:.1f} s, {share:.3f}x of {everything.tuning_s:.0f} s")
+    best = {problem: everything.ours.lookup(problem).blueprint for problem in problems}
+    rows = []
+    for trials, searched in searches.items():
+        speeds = {p: 1 / slowdown(p, searched.ours.lookup(p).blueprint, best[p]) for p in problems}
+        share = searched.tuning_s / everything.tuning_s
+        rows.append((trials, f"{searched.tuning_s:.1f}", f"{share:.3f}x", summary(speeds, 3)))
+    candidates = sum(entry.trials for entry in everything.ours.entries)
+    print(f"{everything.heading()} for all {candidates:,} candidates", end="\n\n")
+    print_table((">trials", ">seconds", ">share", "speed over the exhaustive winners"), rows)
 
 
 if __name__ == "__main__":
