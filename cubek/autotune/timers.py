@@ -28,7 +28,8 @@ RACE_ROUNDS = (7, 31, 0.6)
 _LONG_RACE = (3, 1.5)  # rounds that will do after these seconds: such long samples average noise
 
 _SAMPLE_S = 1e-3  # long enough that reading a clock costs nothing
-_WARM_ENOUGH_US = 2e4  # a first call this long counts as a sample: its operands fit no cache
+_COLD_SHOWS_S = 1e-3  # in calls shorter than this
+_WARM_ENOUGH_S = 0.02  # a first call this long counts as a sample: its operands fit no cache
 _MAX_COPIES = 4096  # on an H100, enough to overflow L2 twice with operands of 26 kB
 _MIN_GRAPH_LAUNCHES = 8  # for short kernels, so that starting the graph counts for little
 _SHORT_KERNEL_OPERATIONS = 10**11
@@ -96,17 +97,21 @@ class WallTimer(Timer):
                 launch(a, b)
             return (time.perf_counter() - start) / calls
 
-        calls, took_s = 1, 0.0
-        while not self._simulated and (took_s := seconds_each(calls) * calls) < _SAMPLE_S / 2:
-            calls *= 4
-        unused = [took_s * 1e6] if calls == 1 and took_s * 1e6 >= _WARM_ENOUGH_US else []
+        if self._simulated:
+            return lambda: seconds_each(1) * 1e6
+        calls, each_s = 1, seconds_each(1)
+        unused = [each_s * 1e6] if each_s >= _WARM_ENOUGH_S else []
 
         def sample_us() -> float:
+            nonlocal calls, each_s
             if unused:
                 return unused.pop()
-            if calls > 1:
+            if each_s < _COLD_SHOWS_S:
                 launch(a, b)  # the rival before may have left the operands in another core's cache
-            return seconds_each(calls) * 1e6
+            # Checked at every sample: after one slow call, the rest would be timed singly and cold.
+            while (each_s := seconds_each(calls)) * calls < _SAMPLE_S / 2:
+                calls *= 4
+            return each_s * 1e6
 
         return sample_us
 

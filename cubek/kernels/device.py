@@ -20,7 +20,7 @@ from cubek.lookup.bundle import Binaries, Build
 from cubek.lookup.bundle_writing import Contents
 
 # Change a name when its method changes what a time means: stored results then read as stale.
-WALL_TIMING = "wall-warm-1"
+WALL_TIMING = "wall-warm-2"
 GRAPH_TIMING = "graph-cold-1"
 
 NO_COMPILER = "none"

@@ -48,6 +48,22 @@ def test_times_are_of_one_call_however_many_a_sample_takes(machine):
     assert [timing.time_us for timing in timings] == [2.0, 300.0, 500_000.0]
 
 
+@pytest.mark.parametrize("first_s", [1e-3, 0.01, 0.05])
+def test_a_slow_first_call_does_not_leave_a_short_kernel_to_be_timed_cold(machine, first_s):
+    ran = []
+
+    def kernel(name):
+        def launch(a, b):
+            is_warm = bool(ran) and ran[-1] == name
+            machine.work(2e-5 if is_warm else 1e-4 if name in ran else first_s)
+            ran.append(name)
+
+        return launch
+
+    timings = WallTimer(PlantedDevice(), PROBLEM).race([kernel("vendor"), kernel("ours")])
+    assert [timing.time_us for timing in timings] == [20.0, 20.0]
+
+
 @pytest.mark.parametrize(
     ("threads", "others", "contended"),
     [(4, 0.0, False), (4, 0.1, False), (4, 1.0, True), (2, 2.0, False), (2, 3.0, True)],
