@@ -36,6 +36,11 @@ class WorkerTimeoutError(WorkerError):
     pass
 
 
+def same_imports() -> dict[str, str]:
+    """The variable with which a child finds the modules that this process does."""
+    return {"PYTHONPATH": os.pathsep.join(path or os.curdir for path in sys.path)}
+
+
 class _Process:
     def __init__(self, *preloaded: str) -> None:
         self.connection, theirs = Pipe()
@@ -43,7 +48,7 @@ class _Process:
         # numpy is imported by torch but never used for arithmetic; its pool would only spin.
         environment = {"OPENBLAS_THREAD_TIMEOUT": "4"} | dict(os.environ)
         environment.pop("TRITON_INTERPRET", None)  # the device says whether to interpret
-        environment["PYTHONPATH"] = os.pathsep.join(path or os.curdir for path in sys.path)
+        environment |= same_imports()
         with theirs:
             self.child = subprocess.Popen(
                 [sys.executable, "-P", "-m", _HOST, str(theirs.fileno()), *preloaded],

@@ -33,7 +33,7 @@ from cubek.runtime.tally import Kind, Ledger, Outcome
 Strategy = str | Blueprint | None
 
 # A loaded kernel cannot be let go, since a captured graph may hold it. So their number is capped.
-_MOST_BUILDS = 2048
+MOST_BUILDS = 2048
 
 
 @dataclass(frozen=True)
@@ -329,10 +329,10 @@ class Planner:
             build = device.name, device.code_key(problem, blueprint, geometry)
         except Exception:  # preparing it fails too, with the reason
             build = device.name, blueprint
-        if build not in self._works and len(self._works) >= _MOST_BUILDS:
+        if build not in self._works and len(self._works) >= MOST_BUILDS:
             self._warn(
                 "builds",
-                f"{_MOST_BUILDS} kernels have been built, so torch serves {problem} and any other "
+                f"{MOST_BUILDS} kernels have been built, so torch serves {problem} and any other "
                 "call that needs a new one",
             )
             return None

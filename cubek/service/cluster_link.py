@@ -14,6 +14,7 @@ from multiprocessing import Pipe
 from typing import Any, NamedTuple, Protocol
 
 from cubek.autotune.interfaces import DeviceLostError, NoDeviceError
+from cubek.autotune.worker import same_imports
 from cubek.core.errors import CubekError, InputError
 
 _CONNECT_TIMEOUT_S = 90.0
@@ -75,7 +76,6 @@ class RayLink:
             raise InputError("--ray needs Ray; from a checkout, run `pip install '.[ray]'`")
         _require_reachable(address)
         self._connection, theirs = Pipe()
-        search_path = os.pathsep.join(path or os.curdir for path in sys.path)
         with theirs:
             self._driver = subprocess.Popen(
                 [sys.executable, "-P", "-m", _DRIVER, str(theirs.fileno())],
@@ -84,7 +84,7 @@ class RayLink:
                 stderr=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C is for the coordinator, which has actors to stop first
-                env=os.environ | {"PYTHONPATH": search_path},
+                env=os.environ | same_imports(),
             )
         self._numbers = itertools.count()
         self._waiting: dict[int, Future[Any]] = {}

@@ -22,6 +22,7 @@ from cubek.core.codec import digest, encode
 from cubek.core.problem import problem_from_json
 from cubek.core.toolchain import Toolchain
 from cubek.db.schema import MissRow, ResultRow, TaskRow
+from cubek.report.templating import counted
 from cubek.service import jobs
 from cubek.service.limits import MAX_MISSES
 from cubek.service.messages import KnownMiss, Miss, MissReceipt, Worker
@@ -81,7 +82,7 @@ def queue(connection: Connection, miss: Any, trials: int) -> None:
     which = {"device_id": miss.device_id, "problem_key": miss.problem_key}
     connection.execute(update(MissRow).filter_by(**which).values(queued=True))
     problem: Any = problem_from_json(miss.problem)
-    label = f"{problem}, missed {miss.calls:,} time{'s' * (miss.calls > 1)}"
+    label = f"{problem}, missed {counted(miss.calls, 'time')}"
     jobs.add(connection, {problem: label}, [miss.device_id], trials, "misses")
 
 

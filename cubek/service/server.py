@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import uvicorn
 
+from cubek.autotune.worker import same_imports
 from cubek.core.errors import InputError
 from cubek.service.access import Tokens, is_loopback
 from cubek.service.app import create_app
@@ -50,7 +51,7 @@ def _local_workers(url: str, devices: str) -> Iterator[None]:
     """In a process of their own, so that the service outlives whatever tuning does to it."""
     command = [sys.executable, "-P", "-m", "cubek.cli.tune", "worker", "--server", url]
     command += [f"--device={devices}", "--attached"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(p or os.curdir for p in sys.path)}
+    environment = os.environ | same_imports()
     # They end when this pipe closes, as it does even at `kill -9`.
     theirs, ours = os.pipe()
     stop = threading.Event()

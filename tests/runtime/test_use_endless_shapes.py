@@ -83,7 +83,7 @@ def test_lengths_up_to_8192_time_nothing_and_need_at_most_three_variants(
 
 @pytest.mark.triton
 def test_past_the_most_builds_torch_serves_what_needs_another(runs, loaded, monkeypatch):
-    monkeypatch.setattr(planner, "_MOST_BUILDS", 1)
+    monkeypatch.setattr(planner, "MOST_BUILDS", 1)
     serve_on_a_gpu()
     with one_warning("1 kernels have been built, so torch serves"):
         for m, a_layout in ((8, "row"), (16, "col"), (17, "col"), (9, "row")):

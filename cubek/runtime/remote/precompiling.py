@@ -8,10 +8,9 @@ from cubek.kernels import plugins, selection
 from cubek.kernels.gpu.device import GpuDevice
 from cubek.kernels.gpu.signature import plan_launches
 from cubek.runtime import staleness
+from cubek.runtime.planner import MOST_BUILDS
 from cubek.runtime.remote.background import uninterrupted
 from cubek.runtime.remote.planning import Call, FleetPlanner
-
-_MOST_BUILDS = 2048  # a planner would load no more
 
 
 def require_fresh(planner: FleetPlanner) -> None:
@@ -54,7 +53,7 @@ def _compile(call: Call, blueprint: Blueprint, built: set[Hashable]) -> None:
         return
     blueprint = selection.force(device, problem, blueprint)
     key = device.name, device.code_key(problem, blueprint, geometry)
-    if key in built or len(built) >= _MOST_BUILDS:
+    if key in built or len(built) >= MOST_BUILDS:  # a planner would load no more
         return
     built.add(key)
     if isinstance(device, GpuDevice):  # `build` takes operands to be dense, which is other code
