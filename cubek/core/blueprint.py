@@ -5,9 +5,9 @@ import reprlib
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import ClassVar
 
-from cubek.core.codec import Json, canonical_key, decode, encode
+from cubek.core.codec import Coded, canonical_key
 from cubek.core.conv import ConvProblem
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.hardware import Hardware
@@ -120,7 +120,7 @@ class Requirements:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blueprint:
+class Blueprint(Coded):
     """One way to run an operation. `knobs` holds the choices that only its strategy has."""
 
     recurs: ClassVar[bool] = True  # for the codec
@@ -196,13 +196,6 @@ class Blueprint:
             return refusal
         mapping = self.mapping(problem.gemm, hardware)
         return mapping if isinstance(mapping, Refusal) else None
-
-    def to_json(self) -> Json:
-        return dict(encode(self))
-
-    @classmethod
-    def from_json(cls, data: Json) -> Self:
-        return decode(cls, data)
 
     @property
     def summary(self) -> str:

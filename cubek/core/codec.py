@@ -13,7 +13,7 @@ from dataclasses import MISSING, Field, fields, is_dataclass
 from enum import Enum
 from functools import cache
 from types import NoneType, UnionType
-from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
+from typing import Any, Self, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from cubek.core.errors import InputError
 
@@ -45,6 +45,19 @@ def encode(value: Any) -> Any:
 def decode(kind: type[T], data: Any) -> T:
     """The `kind` that `data` encodes, or an InputError naming the field at fault."""
     return cast(T, _reader(cast(Any, kind))(data))
+
+
+class Coded:
+    """A dataclass that users turn into JSON and back."""
+
+    __slots__ = ()
+
+    def to_json(self) -> Json:
+        return dict(encode(self))
+
+    @classmethod
+    def from_json(cls, data: Json) -> Self:
+        return decode(cls, data)
 
 
 def canonical_key(value: Any) -> str:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from math import gcd, prod
 from operator import attrgetter
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
-from cubek.core.codec import Json, decode, encode
+from cubek.core.codec import Coded
 from cubek.core.errors import InputError
 from cubek.core.fields import (
     EPILOGUES,
@@ -80,7 +80,7 @@ def shown(sizes: Sequence[int]) -> str:
 
 
 @dataclass(frozen=True, order=True, init=False)
-class ConvProblem(Arithmetic):
+class ConvProblem(Arithmetic, Coded):
     """One pass of `torch.nn.functional.conv1d`, `conv2d` or `conv3d`, in torch's axis order.
 
     `input` and `weight` are the forward call's shapes, whichever `pass_` this is. `padding` may be
@@ -330,13 +330,6 @@ class ConvProblem(Arithmetic):
     def operand_bytes(self) -> int:
         """All three tensors together: the least traffic that most kernels need."""
         return sum(tensor.elements for tensor in self.tensors) * self.element_bytes
-
-    def to_json(self) -> Json:
-        return dict(encode(self))
-
-    @classmethod
-    def from_json(cls, data: Json) -> Self:
-        return decode(cls, data)
 
     def __str__(self) -> str:
         words = [f"{shown(self.input)}*{shown(self.weight)}", self.dtype]

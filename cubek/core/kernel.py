@@ -2,9 +2,9 @@
 
 import reprlib
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar
 
-from cubek.core.codec import Json, decode, encode
+from cubek.core.codec import Coded
 from cubek.core.errors import InputError
 
 CONFIG_STRATEGY = "config"  # a blueprint whose knobs are those of one `triton.Config`
@@ -12,7 +12,7 @@ MAX_SIZE = 2**63 - 1
 
 
 @dataclass(frozen=True, order=True, slots=True)
-class KernelProblem:
+class KernelProblem(Coded):
     """It names the kernel, and holds none of its code.
 
     `keys` are the key arguments that are positive whole numbers, and `sizes` their values. Calls
@@ -41,13 +41,6 @@ class KernelProblem:
         for key, size in zip(self.keys, self.sizes, strict=True):
             if type(size) is not int or not 1 <= size <= MAX_SIZE:
                 raise InputError(f"{key} is {reprlib.repr(size)}; give a whole number from 1")
-
-    def to_json(self) -> Json:
-        return dict(encode(self))
-
-    @classmethod
-    def from_json(cls, data: Json) -> Self:
-        return decode(cls, data)
 
     def __str__(self) -> str:
         sizes = (f"{key}={size}" for key, size in zip(self.keys, self.sizes, strict=True))

@@ -120,10 +120,6 @@ class CubeMapping:
     kind: PlanKind
     order: CubeOrder
 
-    @property
-    def has_extra_cubes(self) -> bool:
-        return math.prod(self.grid) != math.prod(self.counts)
-
     def locate(self, cube: Triple) -> Triple | None:
         """The work of the cube at this place in the grid; None for one that exits at once."""
         if self.kind == PlanKind.FROM_PROBLEM:

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from operator import attrgetter
 from typing import ClassVar, Self
 
-from cubek.core.codec import Json, decode, encode
+from cubek.core.codec import Coded
 from cubek.core.errors import InputError
 from cubek.core.fields import (
     DTYPE_BYTES,
@@ -44,7 +44,7 @@ class _Keyed(Arithmetic):
 
 
 @dataclass(frozen=True, order=True, slots=True)
-class MatmulProblem(_Keyed):
+class MatmulProblem(_Keyed, Coded):
     """`batch` products of an MxK matrix A and a KxN matrix B, into a row-major output.
 
     `align_bytes` is 16 for operands as aligned as new tensors of their shape. It is lower for a
@@ -144,13 +144,6 @@ class MatmulProblem(_Keyed):
         """A, B and the output together: the least traffic that any kernel needs."""
         inputs = (self.m + self.n) * self.k * self.element_bytes
         return self.batch * (inputs + self.m * self.n * DTYPE_BYTES[self.out_dtype])
-
-    def to_json(self) -> Json:
-        return dict(encode(self))
-
-    @classmethod
-    def from_json(cls, data: Json) -> Self:
-        return decode(cls, data)
 
     def __str__(self) -> str:
         details = {

@@ -103,7 +103,6 @@ def test_sm_allocation(sms, cubes, slack, used, each, extra):
     for kind, grid in ((PlanKind.SM_FIRST, (used, each)), (PlanKind.CUBE_FIRST, (each, used))):
         mapping = map_cubes((cubes, 1, 1), CubeOrder(), CountPlan(kind, slack), sms, CUDA_GRID)
         assert (mapping.kind, mapping.grid) == (kind, (*grid, 1))
-        assert mapping.has_extra_cubes == (extra > 0)
         assert [mapping.locate(cube) for cube in every_place(mapping.grid)].count(None) == extra
 
 
@@ -170,4 +169,3 @@ def test_each_tile_is_covered_exactly_once(
     assert all(side <= limit for side, limit in zip(mapping.grid, max_grid, strict=True))
     located = [mapping.locate(cube) for cube in every_place(mapping.grid)]
     assert sorted(filter(None, located)) == every_place(counts)
-    assert mapping.has_extra_cubes == (None in located)
