@@ -16,6 +16,7 @@ from cubek.autotune.tuning import DEFAULT_TRIALS
 from cubek.cli import app, display
 from cubek.core.errors import CubekError, InputError
 from cubek.kernels.discovery import find_devices
+from cubek.service.limits import MAX_CALLS, MAX_TRIALS, RefusedError
 
 DEFAULT_PORT = 8417
 
@@ -36,8 +37,6 @@ def _service_extra() -> Iterator[None]:
 
 @contextmanager
 def _refusals_as_bad_input() -> Iterator[None]:
-    from cubek.service.limits import RefusedError
-
     try:
         yield
     except RefusedError as error:
@@ -54,7 +53,7 @@ def serve_command(
         str, typer.Option(metavar="TIME", help="A worker silent for this long loses its task.")
     ] = "30s",
     miss_calls: Annotated[
-        int, typer.Option(min=1, max=2**53, help="Queue a miss once it has this many calls.")
+        int, typer.Option(min=1, max=MAX_CALLS, help="Queue a miss once it has this many calls.")
     ] = 1,
     miss_trials: Annotated[int, typer.Option(help="For each miss.")] = DEFAULT_TRIALS,
     db: app.Db = None,
@@ -65,7 +64,6 @@ def serve_command(
         from cubek.service import access, server
         from cubek.service.keeper import Keeper
         from cubek.service.leases import Policy
-        from cubek.service.limits import MAX_TRIALS
 
     if not 1 <= miss_trials <= MAX_TRIALS:
         raise InputError(f"--miss-trials is {miss_trials}; give 1 to {MAX_TRIALS:,}")

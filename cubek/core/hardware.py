@@ -8,6 +8,7 @@ from enum import StrEnum
 from cubek.core.errors import InputError
 
 GIB = 2**30
+DEVICE_KINDS = {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu"}  # by the names that users give them
 _MAX_WORKERS = 2**16  # past any device; planning counts through them
 
 

@@ -1,6 +1,5 @@
 """All use of `torch.cuda`, which is also how torch reaches AMD cards."""
 
-import gc
 import re
 import time
 from collections.abc import Callable
@@ -9,6 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+
+from cubek.core.collector import collector_paused
 
 _BUSY_PERCENT = 10
 _UTILIZATION_PERIOD_S = 1.1  # the driver averages over up to a second
@@ -98,14 +99,8 @@ class CudaCard:
     def capture(self, work: Callable[[], object]) -> Callable[[], float]:
         graph = torch.cuda.CUDAGraph()
         # A collected Triton kernel unloads its module, which would end the capture.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            with torch.cuda.graph(graph):
-                work()
-        finally:
-            if collecting:
-                gc.enable()
+        with collector_paused(), torch.cuda.graph(graph):
+            work()
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
         def replay_us() -> float:

@@ -14,7 +14,7 @@ from cubek.core.codec import decode
 from cubek.core.errors import InputError
 from cubek.core.hardware import Hardware
 from cubek.core.result import Result
-from cubek.lookup.document import NewerTableError
+from cubek.lookup.document import check_format
 from cubek.lookup.table import Table
 
 FORMAT = "cubek-bundle"
@@ -54,16 +54,7 @@ class Manifest:
 
     @classmethod
     def from_json(cls, data: Any) -> "Manifest":
-        if not isinstance(data, dict) or data.get("format") != FORMAT:
-            raise InputError(f'it does not say "format": "{FORMAT}"')
-        version = data.get("version")
-        if type(version) is int and version > VERSION:
-            raise NewerTableError(
-                f"the bundle has format version {version}, and this release reads up to "
-                f"{VERSION}; upgrade cubek-tune"
-            )
-        if version != VERSION:
-            raise InputError(f"its version is {version!r}")
+        check_format(data, FORMAT, VERSION, "bundle")
         return decode(cls, data)
 
     @property

@@ -105,17 +105,21 @@ def build(devices: Iterable[Hardware], results: Iterable[Result], loss: dict[str
     return dict(encode(document))
 
 
-def parse(data: Any) -> tuple[tuple[Hardware, ...], list[Result]]:
-    if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise InputError(f'it does not say "format": "{FORMAT}"')
+def check_format(data: Any, name: str, newest: int, noun: str) -> None:
+    if not isinstance(data, dict) or data.get("format") != name:
+        raise InputError(f'it does not say "format": "{name}"')
     version = data.get("version")
-    if type(version) is int and version > VERSION:
+    if type(version) is int and version > newest:
         raise NewerTableError(
-            f"the table has format version {version}, and this release reads up to {VERSION}; "
+            f"the {noun} has format version {version}, and this release reads up to {newest}; "
             "upgrade cubek-tune"
         )
-    if version != VERSION:
+    if version != newest:
         raise InputError(f"its version is {version!r}")
+
+
+def parse(data: Any) -> tuple[tuple[Hardware, ...], list[Result]]:
+    check_format(data, FORMAT, VERSION, "table")
     document = decode(_Document, data)
 
     def cited(name: str, values: dict[str, T]) -> T:

@@ -8,10 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from cubek.core.collector import collector_paused
 from cubek.core.errors import InputError
 from cubek.lookup import bundle, document
 from cubek.lookup.document import NewerTableError
-from cubek.lookup.table import Table, collector_paused
+from cubek.lookup.table import Table
 
 _SQLITE_HEADER = b"SQLite format 3\0"
 # Python's parser reports deep nesting as a MemoryError.

@@ -1,16 +1,15 @@
 """Finding the blueprint for a call: exact, nearest or default."""
 
-import gc
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
 from cubek.core.blueprint import VENDORS, Blueprint
 from cubek.core.codec import Json
+from cubek.core.collector import collector_paused
 from cubek.core.errors import InputError
-from cubek.core.hardware import Hardware
+from cubek.core.hardware import DEVICE_KINDS, Hardware
 from cubek.core.problem import ALL_OPS, Problem
 from cubek.core.result import Result
 from cubek.lookup import document
@@ -20,7 +19,6 @@ from cubek.lookup.loss import Loss, measure_loss
 Match = Literal["exact", "nearest", "default"]
 
 _REMEMBERED_HITS = 8192
-_KINDS = {"cpu": "cpu", "cuda": "gpu", "gpu": "gpu"}
 
 
 @dataclass(frozen=True)
@@ -35,18 +33,6 @@ class Hit:
 def table_order(device: str, problem: Problem) -> tuple[str, int, Problem]:
     """A sort key. Problems compare only within an operation."""
     return device, ALL_OPS.index(problem.op), problem
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A large table is a million objects with no cycle, which it would search again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class Table:
@@ -122,7 +108,7 @@ class Table:
             return self.devices[device]
         meant = list(self.devices.values())
         if device is not None:
-            kind = _KINDS.get(str(device).partition(":")[0])
+            kind = DEVICE_KINDS.get(str(device).partition(":")[0])
             meant = [hardware for hardware in meant if hardware.kind == kind]
         if len(meant) > 1:
             ids = ", ".join(hardware.id for hardware in meant)

@@ -12,6 +12,7 @@ MAX_OPERAND_BYTES = 32 * GIB  # tuning holds four copies
 MAX_QUEUED = 10_000
 MAX_MISSES = 100_000  # the least frequent make room for new ones
 MAX_TRIES = 3
+MAX_CALLS = 2**53  # a client that reads JSON numbers as doubles still gets them exactly
 
 
 class RefusedError(CubekError):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from cubek.autotune.tuning import DEFAULT_TRIALS
-from cubek.service.limits import MAX_PROBLEMS, MAX_TRIALS
+from cubek.service.limits import MAX_CALLS, MAX_PROBLEMS, MAX_TRIALS
 from cubek.service.values import (
     NAME,
     BlueprintValue,
@@ -36,7 +36,7 @@ def _within(limit: int, what: str) -> BeforeValidator:
 
 Name = Annotated[str, Field(pattern=f"^{NAME}$")]
 Text = Annotated[str, Field(max_length=MAX_TEXT, pattern=r"^[^\x00]*$")]
-Calls = Annotated[int, Field(ge=1, le=2**53)]
+Calls = Annotated[int, Field(ge=1, le=MAX_CALLS)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Trials = Annotated[int, Field(ge=1, le=MAX_TRIALS), _within(MAX_TRIALS, "trials a problem")]
 _FEW = Field(min_length=1, max_length=MAX_PROBLEMS)

@@ -24,11 +24,10 @@ from cubek.core.toolchain import Toolchain
 from cubek.db.schema import MissRow, ResultRow, TaskRow
 from cubek.report.templating import counted
 from cubek.service import jobs
-from cubek.service.limits import MAX_MISSES
+from cubek.service.limits import MAX_CALLS, MAX_MISSES
 from cubek.service.messages import KnownMiss, Miss, MissReceipt, Worker
 from cubek.service.records import TaskState
 
-_MOST_CALLS = 2**53
 _KEPT_S = 30 * 86400
 _KEY = (MissRow.device_id, MissRow.problem_key)
 
@@ -48,7 +47,7 @@ def record(connection: Connection, misses: Sequence[Miss]) -> MissReceipt:
     old: list[dict[str, Any]] = []
     new: list[dict[str, Any]] = []
     for (device, name), count in calls.items():
-        total = min(before.get((device, name), 0) + count, _MOST_CALLS)
+        total = min(before.get((device, name), 0) + count, MAX_CALLS)
         row = {"calls": total, "seen_at": time.time()}
         if (device, name) in before:
             old.append(row | {"device": device, "name": name})

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 from sqlalchemy import select, update
 
+from cubek.core.codec import Json
+from cubek.core.collector import collector_paused
 from cubek.core.result import Result
 from cubek.db.schema import TaskRow
 from cubek.lookup import document
-from cubek.lookup.table import Table, collector_paused
+from cubek.lookup.table import Table
 from cubek.service import versions
 from cubek.service.records import Records, TaskState
 
@@ -67,12 +69,12 @@ class Serving:
                     done = update(TaskRow).where(TaskRow.id.in_(chunk))
                     connection.execute(done.values(state=TaskState.DONE))
 
-    def _load(self, version: int) -> Table:
+    def _contents(self, version: int) -> tuple[Json, list[int]]:
         with self._records.reading() as connection:
-            head, ids = (
-                versions.heading(connection, version),
-                versions.entry_ids(connection, version),
-            )
+            return versions.heading(connection, version), versions.entry_ids(connection, version)
+
+    def _load(self, version: int) -> Table:
+        head, ids = self._contents(version)
         new = [each for each in ids if each not in self._entries]
         with collector_paused():
             chunks = versions.entry_texts(self._records, new)
@@ -97,11 +99,7 @@ class Serving:
         return await asyncio.shield(asyncio.wrap_future(packing))
 
     def _pack(self, version: int) -> bytes:
-        with self._records.reading() as connection:
-            head, ids = (
-                versions.heading(connection, version),
-                versions.entry_ids(connection, version),
-            )
+        head, ids = self._contents(version)
         packer = zlib.compressobj(wbits=GZIP)
         parts = [packer.compress(f'{json.dumps(head)[:-1]}, "entries": [\n'.encode())]
         for index, texts in enumerate(versions.entry_texts(self._records, ids)):

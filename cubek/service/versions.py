@@ -10,10 +10,10 @@ from typing import Any
 from sqlalchemy import Connection, and_, bindparam, func, insert, select, update
 
 from cubek.core.codec import Json, decode
+from cubek.core.collector import collector_paused
 from cubek.core.result import Result
 from cubek.db.schema import CitedRow, DeviceRow, EntryRow, ResultRow, VersionRow
 from cubek.lookup import document
-from cubek.lookup.table import collector_paused
 from cubek.service.limits import RefusedError
 from cubek.service.messages import Version
 from cubek.service.records import Records
