@@ -15,6 +15,8 @@ import typer
 from cubek.cli import app, display
 from cubek.cli.execute import Command, cannot_run
 from cubek.core.errors import InputError
+from cubek.core.files import check_writable
+from cubek.report.templating import counted
 from cubek.runtime.capturing.captures import Capture, capture_children
 from cubek.workloads.writing import check_sweep_path
 
@@ -29,7 +31,8 @@ def capture_command(
     ],
 ) -> None:
     """Run a program, and write the products and convolutions that it ran as a sweep file."""
-    _check_output(output)
+    check_sweep_path(output)
+    check_writable(output)
     with _relaying() as relay:
         with capture_children() as (seen, variables):
             status = relay.run(command, os.environ | variables)
@@ -38,19 +41,6 @@ def capture_command(
         del seen  # its folder goes with it, and there will be no exit hooks
         _die_of(-status)
     raise typer.Exit(status or (0 if written else app.FAILED))
-
-
-def _check_output(path: Path) -> None:
-    """Refuse now what could not be written once the program has run."""
-    check_sweep_path(path)
-    try:
-        folder = path.resolve().parent
-        usable = folder.is_dir() and os.access(folder, os.W_OK)
-        usable = usable and (path.is_file() or not path.exists())
-    except (OSError, RuntimeError):  # the second is a loop of links
-        usable = False
-    if not usable:
-        raise InputError(f"cannot write {path}; name a file in a folder that you may write to")
 
 
 class _Relay:
@@ -96,14 +86,10 @@ def _is_in_the_foreground() -> bool:
     return False
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
-
-
 def _write(seen: Capture, path: Path) -> bool:
     """False if there were calls, and they are not in `path`."""
     calls, written = seen.calls, True
-    notes = [f"left out {_counted(count, 'call')}: {why}" for why, count in seen.skipped.items()]
+    notes = [f"left out {counted(count, 'call')}: {why}" for why, count in seen.skipped.items()]
     if calls:
         try:
             seen.write(path)
@@ -111,7 +97,7 @@ def _write(seen: Capture, path: Path) -> bool:
             notes.append(str(error))
             path, written = Path(tempfile.mkdtemp(prefix="cubek-")) / path.name, False
             seen.write(path)
-        problems, total = _counted(len(calls), "problem"), _counted(sum(calls.values()), "call")
+        problems, total = counted(len(calls), "problem"), counted(sum(calls.values()), "call")
         notes.append(f"wrote {problems} and {total} to {path}")
     else:
         notes.append(

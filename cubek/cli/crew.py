@@ -16,8 +16,7 @@ from cubek.core.errors import InputError
 from cubek.core.hardware import Hardware, Origin
 from cubek.core.problem import Problem
 from cubek.kernels.device import Device
-from cubek.workloads.sources import Work
-from cubek.workloads.work import with_tf32
+from cubek.workloads.work import Work, with_tf32
 
 Tell = Callable[[str], None]
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cubek.cli import app, display
-from cubek.cli.stored import changed_parts, read_results
+from cubek.cli.stored import read_results
 from cubek.core.codec import Json
 from cubek.core.result import Result
 from cubek.lookup.diffing import Change, Difference, diff
@@ -82,7 +82,7 @@ def _winners(change: Change) -> str:
 
 
 def _row(change: Change) -> list[object]:
-    parts = changed_parts(change.old.toolchain, change.new.toolchain)
+    parts = change.old.toolchain.changed_parts(change.new.toolchain)
     words = {
         "toolchain": f"toolchain: {' + '.join(parts)}",
         "settings": ", ".join(change.settings),

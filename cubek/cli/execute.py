@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from cubek.cli import display
-from cubek.cli.stored import read_results
+from cubek.cli.stored import StalePolicy, read_results
 from cubek.core.errors import InputError
 from cubek.runtime.capturing import environment
 
@@ -31,9 +31,7 @@ def exec_command(
     table: Annotated[
         str, typer.Option(metavar="PATH_OR_URL", help="A table, a bundle, a store or a service.")
     ],
-    stale: Annotated[
-        str, typer.Option(metavar="POLICY", help="For a stale entry: vendor, serve or error.")
-    ] = "vendor",
+    stale: StalePolicy = "vendor",
 ) -> None:
     """Run a program, and its children, with torch's products and convolutions served by a table."""
     try:

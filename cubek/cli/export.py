@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cubek.cli import app, display
-from cubek.cli.stored import say_caveats, table_or_store
+from cubek.cli.stored import require_results, say_caveats, table_or_store
 from cubek.core.codec import Json, encode
 from cubek.core.errors import InputError
 from cubek.kernels.bundling import package
@@ -83,8 +83,8 @@ def _stored(db: str | None, file: Path) -> Table:
     store = Store(db, create=False)
     if store.path and file.exists() and file.samefile(store.path):
         raise InputError(f"{file} is the store itself; export to another file")
-    if not (table := store.table(current_toolchain)):
-        raise InputError(f"{store.location} has no finished results; run `cubek-tune sweep` first")
+    table = store.table(current_toolchain)
+    require_results(table, store.location)
     return table
 
 

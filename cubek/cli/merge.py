@@ -14,7 +14,6 @@ from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.db.location import Location, locate
 from cubek.kernels.discovery import current_toolchain
-from cubek.lookup.bundle_writing import check_outside_bundles
 from cubek.lookup.merging import merge_results
 from cubek.lookup.reading import load
 from cubek.lookup.table import Table
@@ -45,7 +44,6 @@ def merge_command(
     path: Location
     if output is not None and _is_table(output):
         path = Path(output)
-        check_outside_bundles(path)
         check_table_output(path)
         counts = _into_table(path, [_read(source) for source in sources])
     else:

@@ -12,7 +12,7 @@ from rich.table import Column
 
 from cubek.autotune.budget import peak_tflops
 from cubek.autotune.tuning import Observer, Outcome
-from cubek.cli.display import messages, say
+from cubek.cli.display import messages, note, say
 from cubek.core.problem import Problem
 from cubek.kernels.device import Device
 
@@ -79,7 +79,7 @@ class SweepProgress(Observer):
     def note(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
-            say(f"note: {message}")
+            note(message)
 
     def advanced(self, device: Device, problem: Problem, share: float) -> None:
         key, weight = (device.hardware.id, problem), _weight(device, problem)

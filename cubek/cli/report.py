@@ -7,20 +7,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cubek.cli import app, display
-from cubek.cli.stored import stale_mark, table_or_store
+from cubek.cli.stored import open_results_if_any, stale_mark, table_or_store
 from cubek.core.errors import InputError
 from cubek.core.files import replacing
+from cubek.core.hardware import DEVICE_KINDS
 from cubek.core.result import Result
-from cubek.kernels.discovery import current_toolchain
-from cubek.lookup.reading import load
 from cubek.lookup.table import Table
 
 if TYPE_CHECKING:
-    from cubek.db.store import Store
     from cubek.report.standings import StaleMark
 
 _SUFFIXES = (".html", ".htm")
-_KINDS = {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu"}
 
 
 def report_command(
@@ -45,7 +42,7 @@ def report_command(
 
     _check_output(output)
     require_extra()
-    table, store = _read(*table_or_store(file, db))
+    table, store = open_results_if_any(*table_or_store(file, db))
     stale = _stale_marks(table)
     if device is not None:
         table = _only(table, device)
@@ -73,18 +70,6 @@ def _check_output(output: Path) -> None:
         raise InputError(f"cannot write a report to {output.name!r}; end it in .html")
 
 
-def _read(file: str | None, db: str | None) -> "tuple[Table, Store | None]":
-    if file is not None:
-        return load(file), None
-    from cubek.db.location import store_exists
-    from cubek.db.store import Store
-
-    if db is None and not store_exists():
-        return Table(), None
-    store = Store(db, create=False)
-    return store.table(current_toolchain), store
-
-
 def _stale_marks(table: Table) -> "StaleMark":
     """A large table has only a few toolchains, so each is judged once."""
     marks: dict[object, str] = {}
@@ -102,7 +87,7 @@ def _only(table: Table, name: str) -> Table:
     devices = table.devices.values()
     kept = (
         [each for each in devices if each.id == name]
-        or [each for each in devices if each.kind == _KINDS.get(name.lower())]
+        or [each for each in devices if each.kind == DEVICE_KINDS.get(name.lower())]
         or [each for each in devices if name.lower() in each.id.lower()]
     )
     if not kept:

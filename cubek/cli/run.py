@@ -15,11 +15,12 @@ from cubek.cli.problem_options import (
     problem_of,
     takes_problem_options,
 )
+from cubek.cli.stored import StalePolicy, open_results
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import CubekError, InputError
 from cubek.core.hardware import Origin
 from cubek.core.problem import GemmProblem
-from cubek.kernels.discovery import current_toolchain, find_device
+from cubek.kernels.discovery import find_device
 from cubek.kernels.selection import FORCED_SUFFIX, check_name, forced_name, strategy_names
 from cubek.lookup.table import Table
 
@@ -60,9 +61,7 @@ def _winners(table: str | None, db: str | None) -> Table:
     if table:
         return read_table(table)
     if db:
-        from cubek.db.store import Store
-
-        return Store(db, create=False).table(current_toolchain)
+        return open_results(None, db)[0]
     return default_table()
 
 
@@ -141,9 +140,7 @@ def _command(op: str) -> Command:
             str | None,
             typer.Option(metavar="PATH", help="Serve from this table or bundle, not the store."),
         ] = None,
-        stale: Annotated[
-            str, typer.Option(metavar="POLICY", help="For a stale entry: vendor, serve or error.")
-        ] = "vendor",
+        stale: StalePolicy = "vendor",
         db: app.Db = None,
         as_json: app.Json = False,
     ) -> None:

@@ -56,9 +56,9 @@ class Saving:
                 f", and {abs(self.captured_share):.0%} of the {_duration(self.captured_us)} that "
                 "the captured program ran from its first call to its last"
             )
-        return text + f"; {self.untimed_calls:,} more calls were not timed" * bool(
-            self.untimed_calls
-        )
+        if self.untimed_calls:
+            text += f"; {self.untimed_calls:,} more calls were not timed"
+        return text
 
 
 def _duration(time_us: float) -> str:

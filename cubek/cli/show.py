@@ -2,39 +2,28 @@
 
 from collections import Counter
 from itertools import groupby
-from typing import Annotated
-
-import typer
 
 from cubek.cli import app, display
-from cubek.cli.stored import changes_since, say_caveats, stale_mark, table_or_store
-from cubek.core.problem import Problem
+from cubek.cli.stored import (
+    TableFile,
+    changes_since,
+    open_results_if_any,
+    say_caveats,
+    stale_mark,
+    table_or_store,
+)
 from cubek.core.result import Result
-from cubek.db.location import store_exists
-from cubek.kernels.discovery import current_toolchain
-from cubek.lookup.reading import load
-from cubek.lookup.table import Table, table_order
+from cubek.lookup.table import table_order
 
 
 def show_command(
-    file: Annotated[
-        str | None, typer.Argument(metavar="[TABLE]", help="An exported table; else the store.")
-    ] = None,
+    file: TableFile = None,
     db: app.Db = None,
     as_json: app.Json = False,
 ) -> None:
     """Show what has been tuned."""
-    states: dict[tuple[str, Problem], Counter[str]] = {}
-    file, db = table_or_store(file, db)
-    if file:
-        table = load(file)
-    elif db is None and not store_exists():
-        table = Table()
-    else:
-        from cubek.db.store import Store
-
-        store = Store(db, create=False)
-        table, states = store.table(current_toolchain), store.trial_states()
+    table, store = open_results_if_any(*table_or_store(file or None, db))
+    states = store.trial_states() if store else {}
     tuned = {(entry.device, entry.problem) for entry in table.entries}
     unfinished = sorted(states.keys() - tuned, key=lambda key: table_order(*key))
 

@@ -1,21 +1,34 @@
 """What the commands that read stored results share: opening them, and what to say of them."""
 
-import os
 from collections import Counter
-from dataclasses import fields
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from cubek.cli import display
 from cubek.core.errors import InputError
+from cubek.core.files import check_writable
 from cubek.core.kernel import KernelProblem
 from cubek.core.result import Result
-from cubek.core.toolchain import Toolchain
+from cubek.db.location import store_exists
 from cubek.kernels.discovery import current_toolchain, expected_toolchain
+from cubek.lookup.bundle_writing import check_outside_bundles
 from cubek.lookup.reading import is_database, load
 from cubek.lookup.table import Table
 
+if TYPE_CHECKING:
+    from cubek.db.store import Store
+
 TABLE_SUFFIXES = (".json", ".py")
 _STORE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
+
+TableFile = Annotated[
+    str | None, typer.Argument(metavar="[TABLE]", help="An exported table; else the store.")
+]
+StalePolicy = Annotated[
+    str, typer.Option(metavar="POLICY", help="For a stale entry: vendor, serve or error.")
+]
 
 
 def names_a_store(source: str) -> bool:
@@ -30,33 +43,40 @@ def table_or_store(file: str | None, db: str | None) -> tuple[str | None, str | 
     return (None, file) if file is not None and names_a_store(file) else (file, db)
 
 
-def read_results(source: str) -> Table:
-    """A table's entries, or those that a store would export."""
-    if not names_a_store(source):
-        return load(source)
+def open_results(file: str | None, db: str | None) -> "tuple[Table, Store | None]":
+    """A table's entries; or else those that the store would export, and the store."""
+    if file is not None:
+        return load(file), None
     from cubek.db.store import Store
 
-    return Store(source, create=False).table(current_toolchain)
+    store = Store(db, create=False)
+    return store.table(current_toolchain), store
+
+
+def open_results_if_any(file: str | None, db: str | None) -> "tuple[Table, Store | None]":
+    """As `open_results`, but a default store that no sweep has made yet is empty."""
+    if file is None and db is None and not store_exists():
+        return Table(), None
+    return open_results(file, db)
+
+
+def read_results(source: str) -> Table:
+    return open_results(*table_or_store(source, None))[0]
+
+
+def require_results(table: Table, place: object) -> None:
+    if not table:
+        raise InputError(f"{place} has no finished results; run `cubek-tune sweep` first")
 
 
 def check_table_output(path: Path) -> None:
     """Refuse now what could not be written once the work is done."""
+    check_outside_bundles(path)
     if is_database(path):
         raise InputError(f"{path} is a store, not a table; name it with --db")
     if path.suffix.lower() not in TABLE_SUFFIXES:
         raise InputError(f"cannot write a table to {path.name!r}; end it in .json or .py")
-    try:
-        folder = path.resolve().parent
-        usable = folder.is_dir() and os.access(folder, os.W_OK) and not path.is_dir()
-    except (OSError, RuntimeError):  # the second is a loop of links
-        usable = False
-    if not usable:
-        raise InputError(f"cannot write {path}; name a file in a folder that you may write to")
-
-
-def changed_parts(then: Toolchain, now: Toolchain) -> list[str]:
-    names = (field.name for field in fields(then))
-    return [name for name in names if getattr(then, name) != getattr(now, name)]
+    check_writable(path)
 
 
 def changes_since(table: Table, result: Result) -> list[str]:
@@ -65,7 +85,7 @@ def changes_since(table: Table, result: Result) -> list[str]:
 
 def stale_mark(table: Table, result: Result) -> str:
     """As `stale: compiler + torch`; empty for a result that is current."""
-    parts = changed_parts(result.toolchain, expected_toolchain(table, result))
+    parts = result.toolchain.changed_parts(expected_toolchain(table, result))
     return f"stale: {' + '.join(parts)}" if parts else ""
 
 

@@ -34,7 +34,8 @@ from cubek.workloads.models.deriving import parse_tokens
 from cubek.workloads.ranges import ShapeRange
 from cubek.workloads.reading import Deployment, Reading
 from cubek.workloads.shards import parse_shard, shard
-from cubek.workloads.sources import Work, merge, read_into, suite_names
+from cubek.workloads.sources import read_into, suite_names
+from cubek.workloads.work import Work, merge
 from cubek.workloads.writing import attachments_of
 
 _NO_MODEL = "--tokens and --tp apply to a model's config.json, and none is named; remove them"

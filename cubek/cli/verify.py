@@ -17,15 +17,19 @@ from cubek.autotune.renewal import Verdict, Verified
 from cubek.autotune.slowdown import leading
 from cubek.autotune.verifying import DEFAULT_TOLERANCE, Verification, verify
 from cubek.cli import app, display
-from cubek.cli.stored import check_table_output, table_or_store
+from cubek.cli.stored import (
+    TableFile,
+    check_table_output,
+    open_results,
+    require_results,
+    table_or_store,
+)
 from cubek.core.codec import Json
 from cubek.core.errors import InputError
 from cubek.core.hardware import Origin
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import current_toolchain, find_devices
 from cubek.lookup.bundle import binaries_of
-from cubek.lookup.bundle_writing import check_outside_bundles
-from cubek.lookup.reading import load
 from cubek.lookup.table import Table
 from cubek.lookup.writing import export
 
@@ -45,9 +49,7 @@ _NOTES = {
 
 
 def verify_command(
-    file: Annotated[
-        str | None, typer.Argument(metavar="[TABLE]", help="An exported table; else the store.")
-    ] = None,
+    file: TableFile = None,
     output: Annotated[
         Path | None,
         typer.Option("-o", "--output", metavar="FILE", help="Write the renewed table here."),
@@ -74,10 +76,10 @@ def verify_command(
     compile_s = app.parse_duration("--compile-timeout", compile_timeout)
     run_s = app.parse_duration("--run-timeout", run_timeout)
     if output:
-        check_outside_bundles(output)
         check_table_output(output)
     file, db = table_or_store(file, db)
-    table, store = _open(file, db)
+    table, store = open_results(file, db)
+    require_results(table, store.location if store else file)
     devices = _devices(table, device)
 
     def teams() -> Iterator[list[LocalExecutor]]:
@@ -125,20 +127,6 @@ def _parse_percent(text: str) -> float:
     if not match or (not match[2] and 0 < float(match[1]) < 1):
         raise InputError(f"--fail-slower {text!r} is not a percentage; write it as 5%")
     return float(match[1]) / 100
-
-
-def _open(file: str | None, db: str | None) -> tuple[Table, "Store | None"]:
-    if file is not None:
-        table, store = load(file), None
-    else:
-        from cubek.db.store import Store
-
-        store = Store(db, create=False)
-        table = store.table(current_toolchain)
-    if not table:
-        where = store.location if store else file
-        raise InputError(f"{where} has no finished results; run `cubek-tune sweep` first")
-    return table, store
 
 
 def _devices(table: Table, names: str | None) -> list[Device]:

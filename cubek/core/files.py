@@ -7,6 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from cubek.core.errors import InputError
+
+
+def check_writable(path: Path) -> None:
+    """Refuse now what `replacing` could not write once the work is done."""
+    try:
+        folder = path.resolve().parent
+        usable = folder.is_dir() and os.access(folder, os.W_OK)
+        usable = usable and (path.is_file() or not path.exists())
+    except (OSError, RuntimeError):  # the second is a loop of links
+        usable = False
+    if not usable:
+        raise InputError(f"cannot write {path}; name a file in a folder that you may write to")
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:

@@ -10,10 +10,13 @@ class Toolchain:
     torch: str
     timing: str  # times taken by different methods never compete
 
+    def changed_parts(self, current: "Toolchain") -> list[str]:
+        names = (field.name for field in fields(self))
+        return [name for name in names if getattr(self, name) != getattr(current, name)]
+
     def changes(self, current: "Toolchain") -> list[str]:
         """What differs in `current`, in words. A result with any change is stale."""
         return [
-            f"{field.name} {then} is now {now}"
-            for field in fields(self)
-            if (then := getattr(self, field.name)) != (now := getattr(current, field.name))
+            f"{name} {getattr(self, name)} is now {getattr(current, name)}"
+            for name in self.changed_parts(current)
         ]

@@ -1,6 +1,7 @@
 """Shards merged, an upgrade verified, and the tables compared, as a user would."""
 
 import json
+import os
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -199,6 +200,13 @@ def test_bad_input_is_named_and_changes_no_file(folder, command, said):
     assert (done.status, done.out) == (2, "")
     assert said in done.err
     assert snapshot(folder) == before
+
+
+def test_an_output_that_is_a_pipe_is_refused_before_verifying(stale):
+    os.mkfifo("pipe.json")
+    done = call("cubek-tune verify old.json -o pipe.json")
+    assert (done.status, done.out) == (2, "")
+    assert "cannot write pipe.json" in done.err
 
 
 def test_merging_an_unverified_copy_does_not_undo_a_verify(stale, monkeypatch):
