@@ -11,8 +11,6 @@ from cubek.report.standings import StaleMark
 from cubek.report.templating import fill, require_extra
 from cubek.report.win_map import MAX_MAPS
 
-__all__ = ["Listing", "TrialSource", "render_listings", "render_report"]
-
 
 @dataclass(frozen=True)
 class Listing:
@@ -22,7 +20,6 @@ class Listing:
     headers: Sequence[str]
     rows: Sequence[Sequence[str | int | float]]
     empty: str = ""  # said in place of a table with no rows
-    note: str = ""
 
 
 def render_report(

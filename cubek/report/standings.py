@@ -1,6 +1,5 @@
 """How our kernels stand against the vendor's: for each result, and in sum."""
 
-import math
 import random
 import statistics
 from collections import Counter
@@ -91,7 +90,7 @@ class Summary:
 
 
 def _geomean(values: Sequence[float]) -> float | None:
-    return math.exp(statistics.fmean(map(math.log, values))) if values else None
+    return statistics.geometric_mean(values) if values else None
 
 
 def summarize(

@@ -60,10 +60,10 @@ def test_users_text_stays_text_in_a_report(opened):
 
 
 def test_users_text_stays_text_in_a_listing(opened):
-    full = Listing(HOSTILE, [HOSTILE, f">{HOSTILE}"], [[HOSTILE, HOSTILE]], note=HOSTILE)
+    full = Listing(HOSTILE, [HOSTILE, f">{HOSTILE}"], [[HOSTILE, HOSTILE]])
     empty = Listing("Workers", [], [], empty=HOSTILE)
     with opened(render_listings(HOSTILE * 2, [full, empty], links=[(HOSTILE, HOSTILE)])) as seen:
-        assert seen.page.locator("body").text_content().count(HOSTILE) == 10
+        assert seen.page.locator("body").text_content().count(HOSTILE) == 9
         assert seen.page.locator("nav a").get_attribute("href") == HOSTILE
         assert seen.page.locator("script, img").count() == 0
         assert seen.overflow_px(PHONE) == 0

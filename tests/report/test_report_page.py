@@ -197,12 +197,12 @@ assert not {"torch", "triton", "matplotlib.pyplot"} & set(sys.modules)
 
 
 def test_listings_align_numbers_and_refresh():
-    jobs = Listing("Jobs", ["id", ">trials", ">share"], [[1234, 1234, 0.12345]], note="The newest.")
+    jobs = Listing("Jobs", ["id", ">trials", ">share"], [[1234, 1234, 0.12345]])
     idle = Listing("Workers", ["name"], [], empty="No worker has called.")
     page = parse(render_listings("Jobs", [jobs, idle], links=[("Report", "/?a&b")], refresh_s=5))
     assert rows(page, "listing") == [["1234", "1,234", "0.123"]]
     assert [text(header) for header in page.iterfind(".//th[@class='n']")] == ["trials", "share"]
-    assert "The newest." in text(page) and "No worker has called." in text(page)
+    assert "No worker has called." in text(page)
     assert page.find(".//nav/a").get("href") == "/?a&b"
     assert page.find(".//meta[@http-equiv='refresh']").get("content") == "5"
 
