@@ -8,6 +8,7 @@ from typing import Any
 
 from cubek.core.conv import CONTIGUOUS, FORWARD, PASSES, ConvProblem
 from cubek.core.errors import InputError
+from cubek.core.matmul import TIMES_SIGN
 from cubek.workloads.defaults import as_list, defaults_for, means_all_passes
 from cubek.workloads.work import Work
 
@@ -40,7 +41,7 @@ def _sizes(name: str, value: object) -> list[Any] | str:
     elif bracketed := re.fullmatch(r"[(\[](.*?),?[)\]]", text):
         parts = bracketed[1].split(",")
     else:
-        parts = re.split("[x\N{MULTIPLICATION SIGN}]", text)
+        parts = TIMES_SIGN.split(text)
     sizes: list[Any] = []
     for part in map(str.strip, parts):
         if name == "input" and not sizes and part.upper() == OPEN_BATCH:

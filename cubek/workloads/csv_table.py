@@ -11,6 +11,7 @@ from cubek.core.errors import InputError
 from cubek.workloads.csv_columns import FORMS, SIZES, field_of, find_fields, ops_of
 from cubek.workloads.limits import MAX_CSV_LINE_CHARACTERS
 from cubek.workloads.location import located
+from cubek.workloads.text import is_comment
 
 _HEADER_LINES = 1000  # how far down the header may be
 _SPREADSHEET_ERROR = r"#N/A|#NV|#[A-Z/0]+[!?]|#{3,}(?! )"
@@ -39,7 +40,7 @@ def split_lines(text: str) -> list[str]:
 
 def has_header(text: str) -> bool:
     """Whether a line near the top, and not a comment, has a cell for each size of an operation."""
-    lines = (line for line in text.split("\n")[:_HEADER_LINES] if not _is_comment(line))
+    lines = (line for line in text.split("\n")[:_HEADER_LINES] if not is_comment(line))
     return any(ops_of(set(map(field_of, re.split("[,;\t|]", line)))) for line in lines)
 
 
@@ -49,7 +50,7 @@ def find_header(lines: list[str]) -> Header:
     # A comment or a title may mention m, n and k, so the plainest kind of header goes first.
     for commented, delimiters in itertools.product((False, True), (",;\t|", " ")):
         for (index, line), delimiter in itertools.product(enumerate(top), delimiters):
-            if _is_comment(line) != commented:
+            if is_comment(line) != commented:
                 continue
             names = _header_names(line, delimiter)
             if ops := ops_of(set(map(field_of, names))):
@@ -69,14 +70,14 @@ def data_rows(lines: list[str], header: Header) -> Iterator[tuple[int, list[str]
         if not line.strip(" \t,;|\x1a"):  # DOS tools end a file with Ctrl-Z
             continue
         try:
-            if _is_comment(line):
+            if is_comment(line):
                 _check_comment(line, header)
                 continue
             # A quoted cell may go on over the following lines.
             cells = _split_row(itertools.chain([line], (more for _, more in numbered)), header)
         except InputError as error:
             raise InputError(f"line {number}: {error}") from None
-        is_quoted_comment = _is_comment(cells[0]) and not any(cells[1:])
+        is_quoted_comment = is_comment(cells[0]) and not any(cells[1:])
         if any(cells) and cells != header.names and not is_quoted_comment:
             yield number, cells
 
@@ -113,10 +114,6 @@ def fields_of_row(cells: list[str], header: Header) -> dict[str, str]:
     }
 
 
-def _is_comment(line: str) -> bool:
-    return line.lstrip().startswith("#")
-
-
 def _header_names(line: str, delimiter: str) -> list[str]:
     line = re.sub(r"(?<=\w)\s+#\s.*", "", line).strip(" ")
     line = line.removeprefix("# ")  # as numpy.savetxt writes a header
@@ -150,7 +147,7 @@ def _looks_like_row(line: str) -> bool:
 
 def _check_title(lines: list[str], ops: list[str]) -> None:
     for number, line in enumerate(lines, start=1):
-        if _is_comment(line):
+        if is_comment(line):
             continue
         setting = re.match(r'\s*"?(\w+)"?\s*[,;\t:=]\s*"?\w', line)
         is_setting = setting and field_of(setting[1], ops) not in (None, "label", "calls")

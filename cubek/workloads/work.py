@@ -10,8 +10,8 @@ from cubek.core.conv import ConvProblem
 from cubek.core.errors import InputError
 from cubek.core.problem import Problem
 from cubek.workloads.ranges import ShapeRange
+from cubek.workloads.text import without_colour
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -78,5 +78,5 @@ def with_tf32(works: Iterable[Work]) -> list[Work]:
 
 def as_labels(text: str) -> tuple[str, ...]:
     """A file's label on one line and safe to print in a terminal; no label if it is blank."""
-    label = " ".join(_CONTROL.sub(" ", _COLOUR.sub("", text)).split())
+    label = " ".join(_CONTROL.sub(" ", without_colour(text)).split())
     return (label,) if label else ()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import gcd
 
 from cubek.core.errors import InputError
-from cubek.core.fields import OUTPUT_DTYPES
+from cubek.core.fields import FULL_ALIGN_BYTES, OUTPUT_DTYPES
 from cubek.core.matmul import MatmulProblem
 from cubek.workloads.foreign.dtypes import Note, foreign_dtype
 from cubek.workloads.reading import UnsupportedError
@@ -71,7 +71,7 @@ def check_servable(problem: MatmulProblem) -> None:
 
 def _align_bytes(problem: MatmulProblem, left: BlasOperand, right: BlasOperand) -> int:
     """Below 16 only for a view whose strides are less aligned than a new tensor's."""
-    align_bytes = 16
+    align_bytes = FULL_ALIGN_BYTES
     for operand, run, size in (
         (left, problem.a_run, problem.m * problem.k),
         (right, problem.b_run, problem.k * problem.n),

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from cubek.workloads.foreign import hipblaslt, miopen
 from cubek.workloads.foreign.records import Parser, Record, read_records
 from cubek.workloads.reading import Reading
+from cubek.workloads.text import is_comment, without_colour
 from cubek.workloads.work import Work
 
 _FLAGS = r"[ \t]+[-$]\S"
@@ -23,7 +24,6 @@ _RESULT_HEADER = re.compile(r"[ \t]*(?:\[(\d+)\]:)?((?:function,)?transA,transB,
 _SIGNS = ("MIOpenDriver", "-bench", "function", "transA,transB,", "conv")
 _COUNT = re.compile(r"[ \t]*([0-9]{1,9})[ \t](?:MIOpen[(:].*|\S*)")  # as `uniq -c` writes it
 _REMEMBERED_LINES = 2**14  # a long log is a few lines, repeated
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def first_call(text: str) -> int | None:
@@ -50,22 +50,18 @@ def _records(lines: list[str]) -> Iterator[Record]:
 
 def _lines(text: str) -> list[str]:
     """A line that ends in a backslash takes in the next, and leaves it blank."""
-    lines = _COLOUR.sub("", text).replace("\N{NO-BREAK SPACE}", " ").split("\n")
+    lines = without_colour(text).replace("\N{NO-BREAK SPACE}", " ").split("\n")
     parts: list[str] = []
     start = 0
     for index, line in enumerate(lines):
         line = line.rstrip()
         lines[index] = ""
-        if line.endswith("\\") and index + 1 < len(lines) and (parts or not _is_comment(line)):
+        if line.endswith("\\") and index + 1 < len(lines) and (parts or not is_comment(line)):
             parts.append(line[:-1])
         else:
             lines[start] = " ".join([*parts, line]) if parts else line
             start, parts = index + 1, []
     return lines
-
-
-def _is_comment(line: str) -> bool:
-    return line.lstrip().startswith("#")
 
 
 def _calls(lines: list[str]) -> Iterator[Record]:
@@ -77,7 +73,7 @@ def _calls(lines: list[str]) -> Iterator[Record]:
 
 def _calls_in(line: str) -> list[tuple[Parser, str, int]]:
     """Processes that share a log can leave several calls on one line."""
-    if not any(sign in line for sign in _SIGNS) or _is_comment(line):
+    if not any(sign in line for sign in _SIGNS) or is_comment(line):
         return []
     found = list(_CALL.finditer(line))
     if not found and (bare := _BARE_VERB.match(line)):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from cubek.core.errors import InputError
-from cubek.core.tiling import ceil_div
+from cubek.core.tiling import ceil_div, round_up
 from cubek.workloads.models.config import USE_CAPTURE, Config
 from cubek.workloads.models.families import Family
 
@@ -186,5 +186,5 @@ class Transformer:
             yield Projection("project_out", embedding, hidden, 1)
         vocabulary = config.size("vocab_size")
         if vocabulary % self.tp:
-            vocabulary = ceil_div(vocabulary, _VOCABULARY_STEP) * _VOCABULARY_STEP
+            vocabulary = round_up(vocabulary, _VOCABULARY_STEP)
         yield Projection("lm_head", ceil_div(vocabulary, self.tp), embedding, 1, bias)
