@@ -78,9 +78,10 @@ class PluginRoutine(Routine[MatmulProblem, Any]):
         return Refusal(Cause.BLUEPRINT, "its microkernel offers no candidate with these knobs")
 
     def prepare(self, problem: MatmulProblem, blueprint: Blueprint, geometry: Geometry) -> Launch:
-        kernel, (batch, m, n, k) = self.microkernel(**blueprint.knobs), _sizes(problem)
-        a_strides = (geometry.a_batch, *(geometry.a_lead, 1)[:: _direction(problem.a_layout)])
-        b_strides = (geometry.b_batch, *(geometry.b_lead, 1)[:: _direction(problem.b_layout)])
+        kernel = self.microkernel(**blueprint.knobs)
+        batch, m, n, k = problem.batch, problem.m, problem.n, problem.k
+        a_strides = _strides(geometry.a_batch, geometry.a_lead, problem.a_layout)
+        b_strides = _strides(geometry.b_batch, geometry.b_lead, problem.b_layout)
 
         def launch(
             a: "Tensor", b: "Tensor", out: "Tensor | None" = None, fused: Fused = UNFUSED
@@ -93,12 +94,8 @@ class PluginRoutine(Routine[MatmulProblem, Any]):
         return launch
 
 
-def _sizes(problem: MatmulProblem) -> tuple[int, int, int, int]:
-    return problem.batch, problem.m, problem.n, problem.k
-
-
-def _direction(layout: str) -> int:
-    return 1 if layout == "row" else -1
+def _strides(batch_stride: int, lead: int, layout: str) -> tuple[int, int, int]:
+    return (batch_stride, lead, 1) if layout == "row" else (batch_stride, 1, lead)
 
 
 @cache

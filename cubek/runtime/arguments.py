@@ -108,13 +108,13 @@ def _check_operands(a: Tensor, b: Tensor, given: Fused) -> None:
             f"a and b are {a.dtype} and {b.dtype}; give both as torch.float8_e4m3fn or both as "
             "torch.int8, or use cubek.matmul"
         )
-    if not _multiply(a.shape, b.shape):
+    if not _can_multiply(a.shape, b.shape):
         raise InputError(f"shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied")
     if (a_scale is None) != (b_scale is None):
         raise InputError("give both a_scale and b_scale, or neither")
 
 
-def _multiply(a: torch.Size, b: torch.Size) -> bool:
+def _can_multiply(a: torch.Size, b: torch.Size) -> bool:
     if not (len(a) and len(b)) or a[-1] != b[-2 if len(b) > 1 else 0]:
         return False
     batches = zip(a[:-2][::-1], b[:-2][::-1], strict=False)

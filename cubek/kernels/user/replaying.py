@@ -3,64 +3,24 @@
 import io
 import pickle
 import sys
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from triton.compiler.errors import CompileTimeAssertionFailure
-from triton.runtime.errors import OutOfResources, PTXASError
-from triton.runtime.jit import JITFunction
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.hardware import Origin
 from cubek.core.kernel import KernelProblem
 from cubek.kernels.device import Device
-from cubek.kernels.gpu import simulation
 from cubek.kernels.user import recording
+from cubek.kernels.user.launching import UNSUITABLE, LenientDriver, simulate
 from cubek.kernels.user.recording import Recording
 from cubek.kernels.user.saving import PYTHON, Code
 
-# What `triton.autotune` passes over, as a config that does not suit the card or the call.
-UNSUITABLE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
-
-_COMPILED_CALL = JITFunction.__call__
-
 GUARD_BYTES = 4096
 GUARD = 0xC6  # a large negative number in most dtypes; not NaN, which adding would leave as it is
-
-
-class _LenientDriver(simulation.StandInDriver):
-    """Triton's JIT has made the specialization itself, so there are no promises to check."""
-
-    def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
-        return lambda *call: simulation.interpret(source.fn, call[:3], *call[9:])
-
-
-def simulate(device: Device, kernel: Any, grid: Any, arguments: dict[str, Any]) -> Any:
-    """Launch a JITFunction on the interpreter or the stand-in."""
-    # Triton makes `x.sum()` a method only where TRITON_INTERPRET was set as it was imported.
-    with simulation.TRITON_GLOBALS, patch.object(JITFunction, "__get__", _as_method, create=True):
-        return _simulate(device, kernel, grid, arguments)
-
-
-def _as_method(function: Any, tensor: Any, owner: Any = None) -> Any:
-    interpreting = JITFunction.__call__ is not _COMPILED_CALL
-    return partial(function, tensor) if interpreting and tensor is not None else function
-
-
-def _simulate(device: Device, kernel: Any, grid: Any, arguments: dict[str, Any]) -> Any:
-    if device.card:
-        with _LenientDriver(device.hardware).active():
-            return kernel.run(grid=grid, warmup=False, **arguments)
-    bound = kernel.signature.bind(**{n: arguments[n] for n in kernel.arg_names if n in arguments})
-    bound.apply_defaults()
-    sides: Any = tuple(grid(bound.arguments) if callable(grid) else grid)
-    return simulation.interpret(kernel, sides, *bound.arguments.values())
 
 
 class Operands(NamedTuple):
@@ -124,7 +84,7 @@ class Replay:
         with suppress(Exception):  # a hook that needs real tensors gets them before the launch
             if setting.pre_hook:
                 setting.pre_hook(arguments)
-        with _LenientDriver(hardware).active():
+        with LenientDriver(hardware).active():
             kernel = self.code.kernel.run(grid=setting.grid, warmup=True, **arguments)
         if kernel.metadata.shared > hardware.shared_bytes:
             reason = f"it needs {kernel.metadata.shared:,} bytes of shared memory"

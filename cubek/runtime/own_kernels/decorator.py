@@ -18,7 +18,7 @@ from cubek.kernels import cuda
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import find_device
 from cubek.kernels.user import saving, source
-from cubek.kernels.user.replaying import UNSUITABLE, simulate
+from cubek.kernels.user.launching import UNSUITABLE, simulate
 from cubek.runtime import serving
 from cubek.runtime.capturing import recorder
 from cubek.runtime.own_kernels.describing import blueprint_of, digest_of, name_of, problem_of
