@@ -5,6 +5,7 @@ from dataclasses import replace
 from random import Random
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from cubek import ConvProblem
@@ -12,8 +13,10 @@ from cubek.cli.run import cli
 from cubek.core.blueprint import Schedule
 from cubek.core.conv import FORMATS, PASSES
 from cubek.core.fields import EPILOGUES
+from cubek.kernels import selection
 from cubek.kernels.gpu.device import InterpreterDevice
-from tests.gpu.conv_cases import check, sized
+from cubek.kernels.launch import Fused, Geometry
+from tests.gpu.conv_cases import by_torch, check, sized
 from tests.gpu.cubek_names import CONVOLUTIONS
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
@@ -95,6 +98,29 @@ def test_work_that_is_shared_out_adds_up(placement, pass_):
         (2, 24, 71), (40, 24, 3), "fp16", stride=2, padding=1, pass_=pass_, epilogue="bias_relu"
     )
     check(device, problem, sized(device, problem, "conv_pipelined", **placement))
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize("layout", FORMATS)
+@pytest.mark.parametrize("strategy", LOADERS[:2])
+def test_a_cut_stage_is_finished_in_strips(strategy, layout, pass_):
+    device = InterpreterDevice()
+    device.hardware = replace(device.hardware, workers=5)
+    problem = ConvProblem(
+        (2, 72, 35), (72, 72, 3), "fp16", padding=1, layout=layout, pass_=pass_, epilogue="bias"
+    )
+    blueprint = sized(device, problem, strategy, (128, 128, 32), schedule=Schedule.STREAM_K)
+    check(device, problem, blueprint)
+
+
+def test_a_nan_in_a_first_layer_reaches_only_the_outputs_whose_windows_hold_it():
+    """Loading two pixels at once would multiply one past the window by zero."""
+    problem = ConvProblem((1, 3, 24), (8, 3, 7), "fp16", stride=2, padding=3)
+    x, weight, out = (torch.ones(each.shape, dtype=torch.float16) for each in problem.operands)
+    x[0, 0, 4] = x[0, 2, 19] = torch.nan
+    blueprint = sized(DEVICE, problem, "conv_pipelined")
+    selection.prepare(DEVICE, problem, blueprint, Geometry.dense(problem))(x, weight, out, Fused())
+    assert torch.equal(out.isnan(), by_torch(problem, x, weight, None).isnan())
 
 
 def run_command(*arguments):

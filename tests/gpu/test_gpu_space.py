@@ -46,6 +46,16 @@ def test_the_space_holds_the_winners_that_others_measured_on_an_h100(rows, winne
     assert winners <= configurations(problem, "matmul_pipelined")
 
 
+def test_a_block_with_fewer_vectors_than_threads_is_not_offered_but_can_be_forced():
+    problem = MatmulProblem(8, 1024, 1000, "bf16", b_layout="col")
+    offered = configurations(problem, "matmul_pipelined")
+    assert {("64x16x64", 4, 6), ("64x16x128", 8, 6)} <= offered
+    assert ("64x16x64", 8, 6) not in offered
+    assert ("64x16x64", 8, 6) in configurations(problem, "matmul_double_tma_cmma")
+    forced = sized(H100, problem, "matmul_pipelined", (64, 16, 64), 8, 6)
+    assert forced.refusal(problem, H100.hardware) is None
+
+
 def test_the_default_settings_come_first():
     default = StagedMatmul.settings(H100.hardware)[0]
     assert (default.block, default.planes) == (Size(128, 128, 64), 4)

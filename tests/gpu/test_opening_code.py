@@ -1,11 +1,15 @@
 """The checks of `benchmarks/gpu_code.py`: what a sweep opens with passes, and bad code fails."""
 
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from cubek import MatmulProblem
+from cubek import ConvProblem, MatmulProblem
+from cubek.core.blueprint import Schedule
 from cubek.kernels.gpu import compiler
+from tests.gpu import blueprints, conv_cases
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
 
@@ -21,6 +25,49 @@ def test_the_first_candidates_have_no_spills_whole_loads_and_full_pipelines(code
     problem = MatmulProblem(m, 6144, k, "bf16", b_layout="col")
     first = code.opening(problem)[:3]
     assert [code.faults_of(code.launches_of(problem, each)) for each in first] == [{}] * 3
+
+
+@pytest.mark.parametrize(
+    ("strategy", "block", "schedule"),
+    [
+        ("matmul_specialized_strided_cmma", (64, 256, 64), Schedule.TILED),
+        ("matmul_specialized_cyclic_cmma", (256, 128, 64), Schedule.PERSISTENT),
+        ("matmul_specialized_cyclic_cmma", (128, 256, 64), Schedule.STREAM_K),
+    ],
+)
+def test_loaders_of_many_lines_spill_nothing_while_they_wait(code, strategy, block, schedule):
+    problem = MatmulProblem(512, 4096, 1000, "bf16", b_layout="col")
+    blueprint = blueprints.sized(code.H100, problem, strategy, block, 8, 3, schedule=schedule)
+    assert code.faults_of(code.launches_of(problem, blueprint)) == {}
+
+
+def test_tiles_that_are_held_ahead_are_not_spilled_for_occupancy(code):
+    problem = MatmulProblem(1, 4096, 1000, "bf16", b_layout="col")
+    blueprint = blueprints.sized(code.H100, problem, "matmul_double_vecmat", (1, 8, 256), 2)
+    assert code.faults_of(code.launches_of(problem, blueprint)) == {}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "block", "depth", "stride"),
+    [("specialized_tma_cmma", (128, 256, 32), 4, 1), ("conv_pipelined", (256, 128, 16), 6, 2)],
+    ids=["finishing a large stage", "a stack frame that nothing uses"],
+)
+def test_a_convolution_under_stream_k_spills_nothing(code, strategy, block, depth, stride):
+    shapes = (64, 256, 14, 14), (256, 256, 3, 3)
+    problem = ConvProblem(*shapes, "fp16", stride=stride, padding=1, layout="channels_last")
+    made = conv_cases.sized(code.H100, problem, strategy, block, 8, schedule=Schedule.STREAM_K)
+    blueprint = code.selection.force(code.H100, problem, replace(made, pipeline_depth=depth))
+    assert code.faults_of(code.launches_of(problem, blueprint)) == {}
+
+
+def test_a_real_spill_is_found_beside_a_declared_frame(code):
+    problem = MatmulProblem(1, 4096, 1000, "bf16", b_layout="col")
+    blueprint = blueprints.sized(code.H100, problem, "matmul_double_vecmat", (1, 8, 256), 2)
+    variant = replace(code.launches_of(problem, blueprint).multiply.variant, registers=48)
+    real = compiler.compile_variant(code.H100.hardware, variant)
+    asm = {"cubin": real.asm["cubin"], "ptx": real.asm["ptx"] + "__local_depot0"}
+    framed = SimpleNamespace(metadata=real.metadata, asm=asm)
+    assert compiler.describe(framed).spill_bytes == compiler.describe(real).spill_bytes > 0
 
 
 def test_narrow_loads_and_a_missing_pipeline_are_found(code):

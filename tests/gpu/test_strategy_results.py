@@ -15,6 +15,7 @@ from cubek.core.mapping import CountPlan, CubeOrder, PlanKind
 from cubek.core.tiling import GlobalPartition, Size
 from cubek.kernels import selection
 from cubek.kernels.gpu.device import InterpreterDevice
+from cubek.kernels.gpu.signature import plan_launches
 from cubek.kernels.launch import Geometry
 from tests.gpu.blueprints import sized
 from tests.gpu.cubek_names import ACCELERATED, ALL, PLAIN
@@ -132,6 +133,17 @@ def test_stream_k_is_right_and_repeatable_wherever_it_cuts(cubes):
         device, problem, "matmul_pipelined", (16, 16, 16), 2, schedule=Schedule.STREAM_K
     )
     assert not blueprint.atomic
+    assert fault(problem, blueprint, device) is None
+
+
+@pytest.mark.parametrize("strategy", ["matmul_pipelined", "matmul_specialized_strided_cmma"])
+def test_a_cut_stage_is_finished_in_strips(strategy):
+    device = InterpreterDevice()
+    device.hardware = replace(device.hardware, workers=3)  # runs of 2 steps cut both stages
+    problem = MatmulProblem(72, 200, 136, "fp16", epilogue="bias")  # the last strip is ragged
+    blueprint = sized(device, problem, strategy, (128, 128, 64), schedule=Schedule.STREAM_K)
+    launches = plan_launches(device.hardware, problem, blueprint, Geometry.dense(problem))
+    assert launches.reduce.grid == (2, 4, 1)
     assert fault(problem, blueprint, device) is None
 
 

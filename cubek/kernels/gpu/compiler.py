@@ -29,6 +29,7 @@ _MODULES = {
     "gluon_matmul": "gluon.matmul",
 }
 _DEBUG_LINES = re.compile(r"^\s*(\.loc\s|\.file\s|//|;|\$L__(tmp|func)|\.Ltmp).*\n", re.MULTILINE)
+_STACK_ACCESS = re.compile(r"\b(STL|LDL)\b")
 # Python 3.11's `ast.parse` fails if another thread enters it meanwhile. Triton calls it.
 _PARSING = threading.Lock()
 
@@ -86,6 +87,8 @@ def _parsed_in_turn(source: Any) -> Any:
 def compile_variant(hardware: Hardware, variant: Variant) -> Any:
     """Triton's CompiledKernel, through its cache on disk. Raises a Refusal if it cannot fit."""
     options = {"num_warps": variant.planes, "num_stages": variant.depth, "enable_fp_fusion": True}
+    if variant.registers:
+        options["maxnreg"] = variant.registers
     source = _parsed_in_turn(source_of(variant))
     kernel = triton.compile(source, target=target(hardware), options=options)
     if kernel.metadata.shared > hardware.shared_bytes:
@@ -130,4 +133,9 @@ def describe(compiled: Any) -> Compiled:
         binary.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name]
         usage = subprocess.check_output(command, text=True)
-    return Compiled(listing, ".ptx", shared, figure("REG", usage), figure("STACK", usage))
+        spilled = figure("STACK", usage)
+        if spilled and "__local_depot" in listing:  # LLVM may declare a frame that nothing uses
+            command = [triton.knobs.nvidia.nvdisasm.path, "-c", binary.name]
+            machine_code = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+            spilled *= bool(_STACK_ACCESS.search(machine_code))
+    return Compiled(listing, ".ptx", shared, figure("REG", usage), spilled)

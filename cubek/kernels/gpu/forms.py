@@ -170,6 +170,7 @@ class OutputForm:
     activation: str
     wide: bool = False
     threads: ThreadLayout | None = None  # Gluon only
+    strip_cols: int = 0  # of a stage that stream-K cut, those that one cube finishes
     # Convolutions only:
     kind: str = "matrix"  # or what its rows are: "pixels" or "filters"
     window: WindowForm = WindowForm()  # of pixels that are taken in boxes or in phases

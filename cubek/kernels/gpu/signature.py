@@ -20,6 +20,7 @@ from cubek.kernels.gpu.conv_binding import bind_conv
 from cubek.kernels.gpu.forming import output_form, walk_form
 from cubek.kernels.gpu.forms import OutputForm, WindowForm, WorkForm
 from cubek.kernels.gpu.planning.conv_routine import GPU_CONV_ROUTINES
+from cubek.kernels.gpu.planning.cost import most_registers
 from cubek.kernels.gpu.planning.kernel import GpuKernel
 from cubek.kernels.gpu.planning.routine import GPU_ROUTINES, GpuRoutine
 from cubek.kernels.gpu.planning.strategy import Transport
@@ -29,6 +30,8 @@ from cubek.kernels.launch import Geometry
 ALL_GPU_ROUTINES: dict[str, GpuRoutine[Any]] = {**GPU_ROUTINES, **GPU_CONV_ROUTINES}
 
 _REDUCE_BLOCK = 512
+_FIXUP_SUMS = 32  # for a thread. A whole stage's, with as many being loaded, would spill
+_LEAST_STRIP_COLS = 32  # a 128-byte line of partial sums
 
 
 def plan_launches(
@@ -63,12 +66,16 @@ def plan_launches(
         if out.target in ("direct", "stream_k")
         else replace(out, scaling="none", bias=False, activation="none")
     )
+    walk = walk_form(kernel)
+    # Given no limit, ptxas may spill the tiles that are held ahead, to fit one more cube on an SM.
+    limited = walk.prefetch and hardware.arch.startswith("sm_")
     variant = Variant(
         "gluon_matmul" if strategy.needs_gluon else "matmul",
         (*operands, *shared, *leads, conv),
-        (work, a.form, b.form, walk_form(kernel), multiplied),
+        (work, a.form, b.form, walk, multiplied),
         kernel.planes.count,
         1 if strategy.transport == Transport.SYNC or strategy.needs_gluon else kernel.depth,
+        most_registers(kernel.threads) if limited else None,
     )
     strides = (a.batch_stride, a.lead, b.batch_stride, b.lead)
     multiply = Step(variant, grid, (*sizes, *strides, binding.conv))
@@ -76,9 +83,11 @@ def plan_launches(
     partials, reduce = 0, None
     if out.target == "stream_k":
         partials = 2 * shares * block.m * block.n
-        forms = (work, replace(out, threads=None))
+        fitting = _FIXUP_SUMS * kernel.planes.threads // block.m
+        strip_cols = min(block.n, max(_LEAST_STRIP_COLS, fitting))
+        forms = (work, replace(out, threads=None, strip_cols=strip_cols))
         fixup = Variant("stream_fixup", (*shared, conv), forms, kernel.planes.count)
-        reduce = Step(fixup, (stages, 1, 1), (*sizes, binding.conv))
+        reduce = Step(fixup, (stages, block.n // strip_cols, 1), (*sizes, binding.conv))
     elif out.target == "workspace" or (
         blueprint.atomic and (gemm.is_fused or gemm.out_dtype != gemm.sum_dtype)
     ):

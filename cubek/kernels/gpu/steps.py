@@ -30,6 +30,7 @@ class Variant:
     forms: tuple[Form, ...]
     planes: int
     depth: int = 1
+    registers: int | None = None  # that a thread may take; with none, the assembler chooses
 
 
 @dataclass(frozen=True)

@@ -36,3 +36,11 @@ wait_for_group_mma = hopper.warpgroup_mma_wait
 def opaque_zero() -> tl.tensor:
     """Triton cannot compute this again, so another partition must read it from shared memory."""
     return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def opaque_sum(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """LLVM cannot regroup this with the sums around it."""
+    return gl.inline_asm_elementwise(
+        "add.s32 $0, $1, $2;", "=r,r,r", [first, second], gl.int32, True, 1
+    )

@@ -44,14 +44,13 @@ def walk_ring(
         publish(WALK)
         for early in gl.static_range(AHEAD):
             vacant = (done + early) % WALK.depth
-            tiles = request(operands, ring, place, first + early, last, vacant, LHS, RHS)
+            tiles = request(operands, ring, place, first + early, last, vacant, None, LHS, RHS)
             _deposit(tiles, ring, vacant, LHS, RHS)
         for step in range(first, last):
             slot = done % WALK.depth
             if AHEAD == 0:
-                _deposit(
-                    request(operands, ring, place, step, last, slot, LHS, RHS), ring, slot, LHS, RHS
-                )
+                now = request(operands, ring, place, step, last, slot, None, LHS, RHS)
+                _deposit(now, ring, slot, LHS, RHS)
             if LHS.transport == "async":
                 hw.wait_for_copies(AHEAD - 1 if AHEAD > 0 else 0)
             elif LHS.transport == "tma":
@@ -63,7 +62,7 @@ def walk_ring(
             else:
                 # The slot that was multiplied last is free, now that everyone has passed it.
                 free = (done + AHEAD) % WALK.depth
-                later = request(operands, ring, place, step + AHEAD, last, free, LHS, RHS)
+                later = request(operands, ring, place, step + AHEAD, last, free, None, LHS, RHS)
                 sums = multiply(ring, slot, sums, LHS, RHS, WALK, 0)
                 _deposit(later, ring, free, LHS, RHS)
             done += 1

@@ -39,7 +39,7 @@ def produce(
             slot = done % WALK.depth
             # On the first lap this names the phase before the first, which counts as past.
             hw.wait(empty.index(slot), (done // WALK.depth + 1) % 2)
-            request(pinned, ring, place, step, last, slot, LHS, RHS)
+            request(pinned, ring, place, step, last, slot, zero, LHS, RHS)
             if LHS.transport == "async":
                 hw.arrive_after_copies(ring[2].index(slot), increment_count=False)
             done += 1

@@ -61,6 +61,7 @@ def _request_tile(
     full: tl.tensor,
     slot: tl.tensor,
     wanted: tl.tensor,
+    zero: tl.tensor | None,
     FORM: tl.constexpr,
 ) -> tl.tensor:
     batch, row, col = corner
@@ -70,6 +71,10 @@ def _request_tile(
         tile = slot
     else:
         lines, along = index_vectors(buffers.shape[1], buffers.shape[2], blocked(FORM.threads))
+        if zero is not None:
+            # Each line becomes one pinned number plus a constant, so none is worked out early.
+            BITS: tl.constexpr = FORM.threads.line_bits
+            lines = hw.opaque_sum(lines & BITS, zero) + (lines & (-1 - BITS))
         if FORM.layout == "row":
             pointers, mask = address_tile(operand, batch, row, col, lines, along, FORM)
         else:
@@ -90,17 +95,22 @@ def request(
     step: tl.tensor,
     last: tl.tensor,
     slot: tl.tensor,
+    zero: tl.tensor | None,
     LHS: tl.constexpr,
     RHS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Start loading `step`, unless it is past the last. Synchronous tiles return in registers."""
+    """Start loading `step`, unless it is past the last. Synchronous tiles return in registers.
+
+    Only planes that do nothing but load have a `zero`: see `produce`.
+    """
     batch, row, col, _ = place
     depth = tl.cast(step * LHS.cols, tl.int32)
     wanted = step < last
     if LHS.transport == "tma":
         hw.expect(ring[2].index(slot), 2 * (LHS.rows + RHS.cols) * LHS.cols, pred=wanted)
-    lhs = _request_tile(operands[0], (batch, row, depth), ring[0], ring[2], slot, wanted, LHS)
-    return lhs, _request_tile(operands[1], (batch, depth, col), ring[1], ring[2], slot, wanted, RHS)
+    lhs = _request_tile(operands[0], (batch, row, depth), ring[0], ring[2], slot, wanted, zero, LHS)
+    rhs = _request_tile(operands[1], (batch, depth, col), ring[1], ring[2], slot, wanted, zero, RHS)
+    return lhs, rhs
 
 
 @gluon.jit

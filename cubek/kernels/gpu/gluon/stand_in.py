@@ -232,6 +232,9 @@ class Cube:
     def opaque_zero(self) -> int:
         return 0
 
+    def opaque_sum(self, first: Any, second: Any) -> Any:
+        return first + second
+
     def mma(self, lhs: Any, rhs: Any, sums: Any) -> Any:
         return tl.dot(lhs, rhs, sums)
 

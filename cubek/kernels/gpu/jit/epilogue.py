@@ -13,12 +13,14 @@ from cubek.kernels.gpu.jit.window import LANES_ALONG_LAST_AXIS
 
 
 @triton.jit
-def stage_indices(WORK: tl.constexpr, OUT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def stage_indices(
+    ROWS: tl.constexpr, COLS: tl.constexpr, OUT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Rows and columns, turned where that lays lanes along memory."""
     if OUT.transposed and LANES_ALONG_LAST_AXIS:
-        indices = tl.arange(0, WORK.block_m)[None, :], tl.arange(0, WORK.block_n)[:, None]
+        indices = tl.arange(0, ROWS)[None, :], tl.arange(0, COLS)[:, None]
     else:
-        indices = tl.arange(0, WORK.block_m)[:, None], tl.arange(0, WORK.block_n)[None, :]
+        indices = tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
     return indices
 
 
@@ -115,13 +117,18 @@ def store_finished(
 
 @triton.jit
 def _slot(
-    partials: tl.tensor, slot: tl.tensor, rows: tl.tensor, cols: tl.tensor, OUT: tl.constexpr
+    partials: tl.tensor,
+    slot: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    STAGE_COLS: tl.constexpr,
+    OUT: tl.constexpr,
 ) -> tl.tensor:
     if OUT.transposed:
         offsets = cols * rows.numel + rows
     else:
-        offsets = rows * cols.numel + cols
-    return partials + slot.to(tl.int64) * offsets.numel + offsets
+        offsets = rows * STAGE_COLS + cols
+    return partials + slot.to(tl.int64) * (rows.numel * STAGE_COLS) + offsets
 
 
 @triton.jit
@@ -135,7 +142,8 @@ def store_part(
     OUT: tl.constexpr,
 ) -> None:
     """The sums of a stage that stream-K cut."""
-    tl.store(_slot(outputs[1], place[3], rows, cols, OUT), sums, rows < sizes[0] - place[1])
+    pointers = _slot(outputs[1], place[3], rows, cols, cols.numel, OUT)
+    tl.store(pointers, sums, rows < sizes[0] - place[1])
 
 
 @triton.jit
@@ -213,7 +221,7 @@ def stream_fixup_kernel(
     WORK: tl.constexpr,
     OUT: tl.constexpr,
 ) -> None:
-    """Finish the stages that stream-K cut, adding their parts in the order of their cubes."""
+    """Finish a strip of a stage that stream-K cut, adding its parts in their cubes' order."""
     sizes = (m, n, k, batches, shares, conv)
     down, across, steps = count_stages(sizes, WORK)
     each, _ = stream_run(sizes, WORK)
@@ -222,10 +230,12 @@ def stream_fixup_kernel(
     last = (start + steps - 1) // each
     if first < last:
         x, y, z = position(tl.program_id(0), down, across, WORK)
-        place = (z, x * WORK.block_m, y * WORK.block_n, z)
-        rows, cols = stage_indices(WORK, OUT)
+        strip = tl.program_id(1) * OUT.strip_cols
+        place = (z, x * WORK.block_m, y * WORK.block_n + strip, z)
+        rows, cols = stage_indices(WORK.block_m, OUT.strip_cols, OUT)
         sums = tl.zeros((rows + cols).shape, partials.dtype.element_ty)
         for cube in range(first, last + 1):
             slot = stream_slot(cube, cube * each - start)
-            sums += tl.load(_slot(partials, slot, rows, cols, OUT), rows < m - place[1], 0)
+            pointers = _slot(partials, slot, rows, strip + cols, WORK.block_n, OUT)
+            sums += tl.load(pointers, rows < m - place[1], 0)
         store_finished(sums, (out, partials, bias, a_scale, b_scale), place, sizes, rows, cols, OUT)

@@ -102,5 +102,5 @@ def matmul_kernel(
             sums = walk(operands, place, first, last, WORK, LHS, RHS, WALK)
         if OUT.transposed and LANES_ALONG_LAST_AXIS:
             sums = tl.trans(sums)
-        rows, cols = stage_indices(WORK, OUT)
+        rows, cols = stage_indices(WORK.block_m, WORK.block_n, OUT)
         write_stage(sums, outputs, place, sizes, rows, cols, OUT)

@@ -40,6 +40,11 @@ class Constants:
 FITTED = Constants()
 
 
+def most_registers(threads: int) -> int:
+    """For each thread of a cube that has an NVIDIA SM to itself."""
+    return min(_MAX_REGISTERS, _REGISTERS_PER_SM // threads)
+
+
 def register_limit(hardware: Hardware, counts: KernelEstimate) -> int:
     """For a thread that multiplies. Those that only load hand their spare registers over."""
     loaders = (counts.threads - counts.multiplying_threads) * counts.loader_registers

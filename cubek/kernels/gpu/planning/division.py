@@ -19,6 +19,11 @@ class ThreadLayout:
     lanes: Pair  # threads of one plane
     planes: Pair
 
+    @property
+    def line_bits(self) -> int:
+        """The bits of a line's number that tell threads apart. All threads share the others."""
+        return self.each[0] * (self.lanes[0] * self.planes[0] - 1)
+
 
 def cyclic(run: int, vector: int, planes: int) -> ThreadLayout:
     lanes_along = min(LANES, run // vector)

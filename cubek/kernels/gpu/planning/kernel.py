@@ -93,6 +93,11 @@ class GpuKernel(Microkernel[Task, BlockSettings]):
         return Requirements()
 
     @property
+    def narrows_copies(self) -> bool:
+        """Whether a tile has fewer vectors than threads, so that the compiler splits them."""
+        return False
+
+    @property
     def threads(self) -> int:
         return self.planes.threads
 

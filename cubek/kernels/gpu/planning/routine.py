@@ -91,6 +91,8 @@ class GpuRoutine(Routine[Op, GpuKernel]):
         return Requirements(align_bytes=item.align_bytes).refusal(item.problem, hardware)
 
     def place(self, hardware: Hardware, problem: Op, kernel: GpuKernel) -> Iterator[Candidate]:
+        if kernel.narrows_copies:  # fewer planes, or a deeper stage, would copy whole vectors
+            return
         counts = self.count(hardware, kernel, _PLAIN)
         if counts.shared_bytes > hardware.shared_bytes or cost.spills(hardware, counts):
             return

@@ -88,6 +88,14 @@ class StagedMatmul(GpuKernel):
     def _is_along_k(self) -> bool:
         return (self.task.problem.a_layout, self.task.problem.b_layout) == ("row", "col")
 
+    @property
+    def narrows_copies(self) -> bool:
+        if self.copies != "async" or self.task.strategy.transport == Transport.TMA:
+            return False
+        block, widths = self.block, self.widths
+        vectors = min(block.m / widths.width("a"), block.n / widths.width("b")) * block.k
+        return vectors < self.threads
+
     @classmethod
     def settings(cls, hardware: Hardware) -> Sequence[BlockSettings]:
         return StageProduct.settings(hardware)
