@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from cubek.core.blueprint import Blueprint
 from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import Size, TilingScheme
+from cubek.kernels.cpu.compiler import Compiler, find_compiler
 from cubek.kernels.cpu.device import probe
 from cubek.kernels.cpu.microkernel import RegisterTile
 from cubek.kernels.launch import Geometry
@@ -18,6 +19,10 @@ _ONE_SHARE = Size(1, 1, 1)
 _SMALL_BLOCK = Size(2, 2, 16)
 
 needs_vectors = pytest.mark.skipif(not HOST_ISAS, reason="this CPU has no AVX2, AVX-512 or NEON")
+needs_openmp = pytest.mark.skipif(
+    not (isinstance(find_compiler(), Compiler) and find_compiler().openmp),
+    reason="the C compiler cannot build for torch's OpenMP",
+)
 
 
 def shipped_tiles(isa: str) -> list[RegisterTile]:

@@ -16,19 +16,12 @@ import cubek
 from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import Size
 from cubek.kernels import selection
-from cubek.kernels.cpu.compiler import Compiler, find_compiler
+from cubek.kernels.cpu.compiler import find_compiler
 from cubek.kernels.cpu.device import CpuDevice
 from cubek.kernels.launch import Geometry
-from tests.cpu.gemm_cases import HOST_ISAS, blueprint_of, first_tile, needs_vectors
+from tests.cpu.gemm_cases import HOST_ISAS, blueprint_of, first_tile, needs_openmp, needs_vectors
 
-pytestmark = [
-    pytest.mark.torch,
-    needs_vectors,
-    pytest.mark.skipif(
-        not (isinstance(find_compiler(), Compiler) and find_compiler().openmp),
-        reason="the C compiler cannot build for torch's OpenMP",
-    ),
-]
+pytestmark = [pytest.mark.torch, needs_vectors, needs_openmp]
 
 # Every busy thread allocates its blocks, so that is where to see which threads took part.
 _THREAD_SPY = """

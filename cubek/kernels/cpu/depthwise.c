@@ -329,7 +329,7 @@ static void filter_rows(const struct plan *plan, const struct call *call, const 
 // ------------------------------------------------------------------ threads
 
 static int filter_share(const struct plan *plan, const struct call *call, float *arranged,
-                        struct scratch *own, i64 share) {
+                        struct scratch *own, i64 share, struct progress *unshared) {
     (void)own;
     i64 down = share / plan->shares_channels, across = share % plan->shares_channels;
     filter_rows(plan, call, arranged,
@@ -347,7 +347,7 @@ int launch(const struct plan *plan, const struct call *call) {
     if (!(arranged = arrange_weight(plan, call->b))) return 1;
 #endif
     i64 shares = plan->shares_rows * plan->shares_channels;
-    run_shares(filter_share, plan, call, arranged, shares, shares);
+    run_shares(filter_share, plan, call, arranged, shares, shares, 0);
     free(arranged);
     return 0;
 }

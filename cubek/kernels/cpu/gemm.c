@@ -6,9 +6,9 @@
 //   FUSED    1: C = activation(A * B + bias), as the plan and the call say
 //   CONV     1: one operand is a convolution's input, and may be gathered as it is packed
 //
-// Each thread owns a share of C, or a copy of a small C and a share of K, and never waits for
-// another. It keeps one block of B in L2 and sweeps it with slivers of A, MR rows high, that stay
-// in L1.
+// Each thread starts on a share of C, or a copy of a small C and a share of K, and then helps with
+// the others'. It keeps one block of B in L2 and sweeps it with slivers of A, MR rows high, that
+// stay in L1.
 //
 // A microkernel reads rows of A along K, and B along its vectors. An operand that is stored the
 // other way is packed; one that is stored that way is packed only if the plan says so.
@@ -39,7 +39,7 @@ struct plan {
 #endif
 };
 
-// One cache block of C, with its operands where they lie.
+// Some rows of one cache block of C, with its operands where they lie.
 struct block {
     const float *a, *b;
     float *c;
@@ -47,6 +47,7 @@ struct block {
     i64 top, left, front;  // its place in the matrix
     i64 rows, cols, depth;
     int first, last;    // along K
+    int b_is_packed;    // for the rows that this thread did before
     const float *bias;  // of the whole matrix
 };
 
@@ -153,7 +154,7 @@ INLINE i64 b_scratch_floats(const struct plan *plan, i64 nc, i64 kc) {
 
 static void multiply_block(const struct plan *plan, struct block block, float *a_scratch,
                            float *scratch) {
-    if (plan->pack_b) pack_b_lines(scratch, plan, &block, 0, block.cols);
+    if (plan->pack_b && !block.b_is_packed) pack_b_lines(scratch, plan, &block, 0, block.cols);
     const float *b = plan->pack_b ? scratch : block.b;
     i64 b_stride = plan->pack_b ? packed_row(block.depth) : plan->b_col;
     for (i64 row = 0; row < block.rows; row += MR) {
@@ -181,18 +182,20 @@ static void multiply_block(const struct plan *plan, struct block block, float *a
                            float *scratch) {
     i64 thin = thin_cols(block.cols, block.depth), line = packed_row(block.depth);
     float *panels = scratch + thin * line;
-    if (thin) pack_b_lines(scratch, plan, &block, block.cols - thin, thin);
     // Read in place, a partial vector would run past the end of B, so that one is packed.
     i64 ragged = plan->pack_b || thin ? 0 : block.cols % LANES, cols = block.cols - ragged - thin;
-    if (plan->pack_b) pack_b_panels(panels, plan, &block, 0, cols);
-    if (ragged) pack_b_panels(panels, plan, &block, cols, ragged);
+    if (!block.b_is_packed) {
+        if (thin) pack_b_lines(scratch, plan, &block, block.cols - thin, thin);
+        if (plan->pack_b) pack_b_panels(panels, plan, &block, 0, cols);
+        if (ragged) pack_b_panels(panels, plan, &block, cols, ragged);
+    }
     const float *b = plan->pack_b ? panels : block.b;
     i64 b_stride = plan->pack_b ? NR : plan->b_depth, per_col = plan->pack_b ? block.depth : 1;
     for (i64 row = 0; row < block.rows; row += MR) {
         struct sliver sliver = sliver_at(plan, &block, row, a_scratch);
         i64 col = 0;
-        for (; col + NR <= cols; col += NR)
-            panel_tile(&sliver, b + col * per_col, b_stride, col, NR, NV);
+        for (; col + NR - LANES < cols; col += NR)
+            panel_tile(&sliver, b + col * per_col, b_stride, col, min(NR, cols - col), NV);
         if (col < cols) narrow_tile(&sliver, b + col * per_col, b_stride, col, cols - col);
         if (ragged) narrow_tile(&sliver, panels, NR, cols, ragged);
         for (i64 j = 0; j < thin; j++) dot_tile(&sliver, scratch + j * line, line, cols + j, 1);
@@ -210,9 +213,25 @@ INLINE i64 even_block(i64 length, i64 limit, i64 unit) {
 
 INLINE i64 outputs(const struct plan *plan) { return matrices(plan) * plan->m * plan->n; }
 
+// Packing a block of B takes about as long as multiplying it by 32 rows, and a thread that joins a
+// share packs its own.
+#define PART_ROWS 16
+#define ROWS_WORTH_JOINING 96
+
+// A look at another thread's share costs a cache miss and some divisions, about 0.3 us. This many
+// multiplications take over 30 us. Fewer rows than a tile's take no less time: B binds them.
+#define PRODUCTS_A_VISIT (1 << 21)
+#define BOUND_BY_B_ROWS 8
+
+INLINE i64 visits(const struct plan *plan, i64 threads) {
+    double products = (double)matrices(plan) * max(plan->m, BOUND_BY_B_ROWS) * plan->n * plan->k;
+    products /= (double)threads * PRODUCTS_A_VISIT;
+    return products < MOST_VISITED ? products : MOST_VISITED;
+}
+
 // The first share of K sums into C, and each later one into its own copy in `partials`.
 static int multiply_share(const struct plan *plan, const struct call *call, float *partials,
-                          struct scratch *own, i64 share) {
+                          struct scratch *own, i64 share, struct progress *progress) {
     i64 share_k = share % plan->shares_k;
     share /= plan->shares_k;
     i64 front = share_start(plan->k, LANES, plan->shares_k, share_k);
@@ -231,32 +250,54 @@ static int multiply_share(const struct plan *plan, const struct call *call, floa
 
     i64 mc = even_block(bottom - top, plan->mc, MR), nc = even_block(right - left, plan->nc, NR);
     i64 kc = even_block(back - front, plan->kc, LANES);
+    i64 part_rows = mc, parts = 1, pieces = 0, enough = 1;
+    if (progress && mc >= ROWS_WORTH_JOINING) {
+        part_rows = round_up(max(PART_ROWS, ceil_div(mc, MOST_PARTS)), MR);
+        parts = ceil_div(mc, part_rows);
+        pieces = parts * ceil_div(bottom - top, mc) * ceil_div(back - front, kc) *
+                 ceil_div(right - left, nc);
+        enough = ceil_div(ROWS_WORTH_JOINING, part_rows);
+    }
+    if (!enter(progress, pieces, enough)) return 0;
+    if (parts == 1) progress = NULL;  // nobody will join
+
     i64 a_floats = plan->pack_a ? (CONV ? MR : mc) * packed_row(kc) : 0;
     i64 floats = a_floats + b_scratch_floats(plan, nc, kc);
     float *scratch = reserve(own, floats);
     if (floats && !scratch) return 1;
 
+    i64 step = 0, piece = claim_after(progress, -1);
     for (i64 i = top; i < bottom; i += mc)
         for (i64 k = front; k < back; k += kc) {
-            struct block block = {
-                .a = a + i * plan->a_row + k * plan->a_depth, .a_row = plan->a_row,
-                .c_row = matrix.c_row, .top = i, .front = k,
-                .rows = min(mc, bottom - i), .depth = min(kc, back - k),
-                .first = k == front, .last = FUSED && k + kc >= back && plan->shares_k == 1,
-                .bias = FUSED && call->bias ? call->bias + matrix.bias : NULL,
-            };
-            if (!CONV && plan->pack_a) {
-                pack_a_lines(scratch, plan, &block, 0, block.rows);
-                block.a = scratch;
-                block.a_row = packed_row(block.depth);
-            }
-            for (i64 j = left; j < right; j += nc) {
-                block.b = b + j * plan->b_col + k * plan->b_depth;
-                block.c = c + matrix.c + i * matrix.c_row + j;
-                block.left = j;
-                block.cols = min(nc, right - j);
-                multiply_block(plan, block, scratch, scratch + a_floats);
-            }
+            uint32_t a_is_packed = 0;  // a bit for each part
+            for (i64 j = left; j < right; j += nc, step++)
+                for (int again = 0; piece < (step + 1) * parts; again = 1) {
+                    i64 part = piece - step * parts, row = i + part * part_rows;
+                    struct block block = {
+                        .a = a + row * plan->a_row + k * plan->a_depth, .a_row = plan->a_row,
+                        .b = b + j * plan->b_col + k * plan->b_depth, .b_is_packed = again,
+                        .c = c + matrix.c + row * matrix.c_row + j, .c_row = matrix.c_row,
+                        .top = row, .rows = min(part_rows, min(i + mc, bottom) - row),
+                        .left = j, .cols = min(nc, right - j),
+                        .front = k, .depth = min(kc, back - k),
+                        .first = k == front,
+                        .last = FUSED && k + kc >= back && plan->shares_k == 1,
+                        .bias = FUSED && call->bias ? call->bias + matrix.bias : NULL,
+                    };
+                    if (!CONV && plan->pack_a && block.rows > 0) {
+                        float *lines = scratch + (row - i) * packed_row(block.depth);
+                        if (!(a_is_packed >> part & 1))
+                            pack_a_lines(lines, plan, &block, 0, block.rows);
+                        a_is_packed |= 1u << part;
+                        block.a = lines;
+                        block.a_row = packed_row(block.depth);
+                    }
+                    await_step(progress, part, step);
+                    // The last block may be short, and then its last parts are empty.
+                    if (block.rows > 0) multiply_block(plan, block, scratch, scratch + a_floats);
+                    finish_step(progress, part, step);
+                    piece = claim_after(progress, piece);
+                }
         }
     return 0;
 }
@@ -284,7 +325,8 @@ int launch(const struct plan *plan, const struct call *call) {
     float *partials = floats ? allocate(floats) : NULL;
     if (floats && !partials) return 1;
     ask_for_huge_pages(call->c, outputs(plan));
-    int failed = run_shares(multiply_share, plan, call, partials, shares, most_busy(plan));
+    int failed = run_shares(multiply_share, plan, call, partials, shares, most_busy(plan),
+                            visits(plan, call->threads));
     if (floats && !failed) add_partials(plan, call, partials);
     free(partials);
     return failed;

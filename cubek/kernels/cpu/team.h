@@ -1,10 +1,13 @@
-// Running the shares of a launch on torch's OpenMP threads. No share ever waits for another.
+// Running the shares of a launch on torch's OpenMP threads.
 #pragma once
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "progress.h"
 #include "vector.h"
+
+#define MOST_VISITED 256  // shares, whose progress is kept on the stack
 
 // launcher.py packs this.
 struct call {
@@ -56,28 +59,39 @@ INLINE float *reserve(struct scratch *own, i64 floats) {
 
 struct plan;
 typedef int share_runner(const struct plan *, const struct call *, float *common,
-                         struct scratch *own, i64 share);
+                         struct scratch *own, i64 share, struct progress *progress);
 
+// Runs the shares from `first` to `end`, then looks in on `visits` of those before them. It goes
+// backwards, and so meets their own thread coming forwards.
 INLINE int run_in_turn(share_runner run, const struct plan *plan, const struct call *call,
-                       float *common, i64 first, i64 end) {
+                       float *common, i64 first, i64 end, i64 shares, i64 visits,
+                       struct progress *progress) {
     struct scratch own = {0};
     int failed = 0;
-    for (i64 share = first; share < end; share++) failed |= run(plan, call, common, &own, share);
+    for (i64 turn = first; turn < end + min(visits, shares - (end - first)); turn++) {
+        i64 share = turn < end ? turn : first - 1 - (turn - end);
+        share += share < 0 ? shares : 0;
+        failed |= run(plan, call, common, &own, share, visits ? progress + share : NULL);
+    }
     free(own.data);
     return failed;
 }
 
-// At most `most_busy` threads take shares. Returns whether any share failed.
+// At most `most_busy` threads take shares. Each may visit `visits` of the others', for which `run`
+// must heed its `progress`. Returns whether any share failed.
 INLINE int run_shares(share_runner run, const struct plan *plan, const struct call *call,
-                      float *common, i64 shares, i64 most_busy) {
+                      float *common, i64 shares, i64 most_busy, i64 visits) {
     i64 busy = forked ? 1 : min(min(call->threads, most_busy), shares);
-    if (busy == 1) return run_in_turn(run, plan, call, common, 0, shares);
+    if (busy == 1) return run_in_turn(run, plan, call, common, 0, shares, shares, 0, NULL);
+    if (shares > MOST_VISITED) visits = 0;
+    struct progress progress[visits ? shares : 1];
+    memset(progress, 0, sizeof progress);
     int failed = 0;
     // Always the whole team: libgomp ends the threads that a smaller one leaves out.
 #pragma omp parallel for schedule(static) num_threads(call->threads)
     for (i64 thread = 0; thread < busy; thread++)
         if (run_in_turn(run, plan, call, common, shares * thread / busy,
-                        shares * (thread + 1) / busy))
+                        shares * (thread + 1) / busy, shares, visits, progress))
             __atomic_store_n(&failed, 1, __ATOMIC_RELAXED);
     return failed;
 }

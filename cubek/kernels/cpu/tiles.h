@@ -63,6 +63,19 @@ INLINE void dot_tile(const struct sliver *sliver, const float *lines, i64 b_stri
 
 #define NV (NR / LANES)
 
+// The part of a tile that lies inside C. A copy in every microkernel would slow each build.
+OUTLINE void write_edge(float *c, i64 c_row, const float *sums, i64 rows, i64 cols, int first) {
+    i64 whole = cols / LANES * LANES;
+    lanes rest = lanes_below(cols - whole);
+    for (i64 i = 0; i < rows; i++, c += c_row, sums += NR) {
+        for (i64 j = 0; j < whole; j += LANES)
+            store(c + j, first ? load(sums + j) : load(c + j) + load(sums + j));
+        if (!rest) continue;
+        vec last = load(sums + whole);
+        store_lanes(c + whole, first ? last : load_lanes((vec){0}, c + whole, rest) + last, rest);
+    }
+}
+
 INLINE void panel_tile(const struct sliver *sliver, const float *b, i64 b_stride, i64 col, i64 cols,
                        const int vectors) {
     i64 rows = sliver->rows, depth = sliver->depth, c_row = sliver->c_row;
@@ -91,18 +104,13 @@ INLINE void panel_tile(const struct sliver *sliver, const float *b, i64 b_stride
     float edge[MR][NR];
     UNROLL for (int i = 0; i < MR; i++) UNROLL for (int v = 0; v < vectors; v++)
         store(&edge[i][v * LANES], sums[i][v]);
-    for (i64 i = 0; i < rows; i++, c += c_row) {
-        i64 j = 0;
-        for (; j + LANES <= cols; j += LANES)
-            store(c + j, first ? load(&edge[i][j]) : load(c + j) + load(&edge[i][j]));
-        for (; j < cols; j++) c[j] = first ? edge[i][j] : c[j] + edge[i][j];
-    }
+    write_edge(c, c_row, edge[0], rows, cols, first);
 }
 
-// The last panel runs a copy of the microkernel with only as many vectors as it needs.
+// A last panel with fewer vectors runs a copy of the microkernel with only as many as it needs.
 static void narrow_tile(const struct sliver *sliver, const float *b, i64 b_stride, i64 col,
                         i64 cols) {
-    UNROLL for (int vectors = 1; vectors <= NV; vectors++)
+    UNROLL for (int vectors = 1; vectors <= (NV > 1 ? NV - 1 : 1); vectors++)
         if (ceil_div(cols, LANES) == vectors) panel_tile(sliver, b, b_stride, col, cols, vectors);
 }
 #endif
