@@ -29,6 +29,10 @@ Atomics = Annotated[
 ]
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+_COUNT = r"[0-9]{1,6}(?:\.[0-9]+)?"
+_PART = rf"({_COUNT}) *([a-z]*)"
+# Only a lone number may go without a unit: the 30 of 1h30 could be minutes or seconds.
+_DURATION = rf"{_COUNT}|(?:{_COUNT} *(?:h|min|m|s) *)+"
 
 
 def new_app(summary: str) -> typer.Typer:
@@ -43,13 +47,18 @@ def new_app(summary: str) -> typer.Typer:
 
 
 def parse_duration(option: str, text: str | None) -> float:
-    """Seconds, from `90`, `90s`, `10m` or `1.5h`; infinite for None."""
+    """Seconds, from `90`, `90s`, `10m`, `1.5h` or `1h30m`; infinite for None."""
     if text is None:
         return math.inf
-    match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) *([a-z]*)", text.strip().lower())
-    if not match or match[2] not in _SECONDS or float(match[1]) == 0:
-        raise InputError(f"{option} {text!r} is not a length of time; write it as 90s, 10m or 2h")
-    return float(match[1]) * _SECONDS[match[2]]
+    written = text.strip().lower()
+    parts = re.findall(_PART, written) if re.fullmatch(_DURATION, written) else []
+    units = [_SECONDS[unit] for _, unit in parts]
+    seconds = sum(float(count) * _SECONDS[unit] for count, unit in parts)
+    if not seconds or units != sorted(set(units), reverse=True):
+        raise InputError(
+            f"{option} {text!r} is not a length of time; write it as 90s, 10m or 1h30m"
+        )
+    return seconds
 
 
 def run(app: typer.Typer) -> None:
