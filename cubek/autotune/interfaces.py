@@ -84,7 +84,8 @@ class Sink(Protocol):
 
     def trials(self, device: str, problem: Problem, toolchain: Toolchain) -> list[Trial]: ...
 
-    def put_result(self, result: Result) -> None: ...
+    def put_result(self, result: Result) -> Result | None:
+        """Returns what now stands, which may be an earlier result. None, if that is not known."""
 
     def results(self, device: str, problem: Problem) -> list[Result]: ...
 

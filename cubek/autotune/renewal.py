@@ -13,6 +13,7 @@ from cubek.core.hardware import Origin
 from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
+from cubek.db.standing import standing, without
 from cubek.kernels import selection
 
 _CLOSE_FINALISTS = 3
@@ -85,23 +86,14 @@ class Renewal:
         except _OverdueError as error:
             return Verified(old, old, Verdict.ERROR, error=str(error))
         except ProblemFailedError as error:
-            failures = tuple(self._failed.values())
-            return Verified(
-                old, self._without_failures(), Verdict.ERROR, None, failures, str(error)
-            )
+            kept, failures = without(old, self._failed), tuple(self._failed.values())
+            return Verified(old, kept, Verdict.ERROR, None, failures, str(error))
         if winners(old) & self._failed.keys():
             verdict = Verdict.BROKEN
-        # A disturbed race would hand a good entry over to the vendor.
-        still_good = old.toolchain == self._toolchain and not old.contended
-        kept = self._without_failures() if raced.contended and still_good else raced
+        kept = standing(old, raced, self._failed)
         if old.finalists and not kept.finalists:
             kept = replace(kept, trials=0)  # nothing is left of the search, so a sweep repeats it
         return Verified(old, kept, verdict, raced, tuple(self._failed.values()))
-
-    def _without_failures(self) -> Result:
-        sound = (f for f in self._old.finalists if f.blueprint not in self._failed)
-        renewals = self._old.renewals + bool(self._failed)
-        return replace(self._old, finalists=tuple(sound), renewals=renewals)
 
     def _judge(self, tolerance: float) -> tuple[Result, Verdict]:
         old, hardware, raced = self._old, self._device.hardware, self._race()

@@ -99,7 +99,7 @@ class Tuner:
             )
 
     def cross_time(self, result: Result, guests: Sequence[Blueprint]) -> Outcome | None:
-        """Race `result`'s finalists again with `guests`. None, if that would add nobody."""
+        """Race `result`'s finalists again with `guests`. None, if nothing comes of it."""
         problem, device_id = result.problem, result.device
         if not (absent := [guest for guest in guests if not result.timing_of(guest)]):
             return None
@@ -125,8 +125,10 @@ class Tuner:
             record(self._executor.trials(problem, untried, lambda: None, lambda *_: None))
             while not isinstance(race := self._executor.race(problem, entrants()), Race):
                 record(race)
-        self._sink.put_result(result := self._result(problem, race, result.trials))
-        return Outcome(result, len(new), _failures(new.values()))
+        stands = self._store(problem, race, result.trials)
+        if stands == result and not new:  # or the caller would race for as long as it is contended
+            return None
+        return Outcome(stands, len(new), _failures(new.values()))
 
     def _runnable(self, problem: Problem, blueprints: Iterable[Blueprint]) -> list[Blueprint]:
         """They stay as they are, since that is how a lookup would lend them."""
@@ -306,12 +308,12 @@ class Tuner:
             for trial in race:
                 record(trial)
         complete = renewing and all(blueprint in search.trials for blueprint in inherited)
-        result = self._result(problem, race, max(search.spent, inherited_trials * complete))
-        self._sink.put_result(result)
+        result = self._store(problem, race, max(search.spent, inherited_trials * complete))
         return Outcome(result, new_trials, _failures(new.values()), cut_short)
 
-    def _result(self, problem: Problem, race: Race, trials: int) -> Result:
-        return Result(
+    def _store(self, problem: Problem, race: Race, trials: int) -> Result:
+        """Returns what serves from now on."""
+        raced = Result(
             device=self._device.hardware.id,
             problem=problem,
             toolchain=self._toolchain,
@@ -323,6 +325,13 @@ class Tuner:
             allow_atomics=self._options.allow_atomics,
             contended=race.contended,
         )
+        stands = self._sink.put_result(raced) or raced
+        if raced.contended and not stands.contended:
+            self._observer.note(
+                f"{problem}: another process used the device during the race, so the earlier "
+                "result stands; sweep again when it is quiet"
+            )
+        return stands
 
 
 def _failures(trials: Iterable[Trial]) -> tuple[Trial, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from sqlalchemy import Connection, func, insert, select, update
 
+from cubek.core.blueprint import Blueprint
 from cubek.core.codec import Json, decode, digest, encode
 from cubek.core.hardware import Hardware
 from cubek.core.problem import Problem, problem_from_json
@@ -20,6 +21,7 @@ from cubek.db.connection import Database
 from cubek.db.errors import UnusableDatabaseError
 from cubek.db.location import Given, locate
 from cubek.db.schema import Base, DeviceRow, ResultRow, TrialRow
+from cubek.db.standing import standing
 from cubek.lookup.table import Table
 
 
@@ -70,10 +72,26 @@ def write_trial(
     upsert(connection, TrialRow, key, encode(trial) | about)
 
 
-def write_result(connection: Connection, result: Result, measured_at: float | None = None) -> None:
+def write_result(
+    connection: Connection, result: Result, measured_at: float | None = None
+) -> Result:
+    """Returns what now stands, since a contended result never replaces an uncontended one."""
     moment = time.time() if measured_at is None else measured_at
     key = _key(result.device, result.problem, result.toolchain)
+    earlier = select(ResultRow.result, ResultRow.measured_at).filter_by(**key)
+    if result.contended and (row := connection.execute(earlier).first()):
+        failed = _failed_since(connection, key, row.measured_at)
+        result = standing(decode(Result, row.result), result, failed)
     upsert(connection, ResultRow, key, {"result": encode(result), "measured_at": moment})
+    return result
+
+
+def _failed_since(connection: Connection, key: Json, moment: float) -> set[Blueprint]:
+    """A timeout on a contended device says nothing against a kernel."""
+    blameless = (State.OK, State.DUPLICATE, State.TIMEOUT)
+    query = select(TrialRow.blueprint).filter_by(**key)
+    query = query.where(TrialRow.state.not_in(blameless), TrialRow.measured_at >= moment)
+    return {decode(Blueprint, document) for document in connection.scalars(query)}
 
 
 class Store:
@@ -111,9 +129,10 @@ class Store:
         with self._reading() as fetch:
             return [_trial(row._asdict()) for row in fetch(query)]
 
-    def put_result(self, result: Result) -> None:
+    def put_result(self, result: Result) -> Result:
+        """Returns what now stands, as `write_result` does."""
         with self.database.transaction(write=True) as connection:
-            write_result(connection, result)
+            return write_result(connection, result)
 
     def results(self, device: str, problem: Problem) -> list[Result]:
         """One for each toolchain that it was tuned with, the newest first."""

@@ -223,14 +223,9 @@ def _keep(connection: Connection, task: Any, trial: Trial) -> bool:
 
 def _store(connection: Connection, result: Result) -> str:
     """Returns why the task's owner should not rely on it, if there is a reason."""
-    if not result.contended:
-        write_result(connection, result)
-        return ""
-    sound = misses.sound_result(result.device, digest(result.problem), [result.toolchain])
-    if connection.scalar(select(sound)):
-        return f"{_CONTENDED}, so the earlier result stands"
-    write_result(connection, result)
-    return f"{_CONTENDED}, so torch serves until it is run again"
+    if write_result(connection, result).contended:
+        return f"{_CONTENDED}, so torch serves until it is run again"
+    return f"{_CONTENDED}, so the earlier result stands" if result.contended else ""
 
 
 def _count_failure(connection: Connection, task: Any, error: str) -> None:

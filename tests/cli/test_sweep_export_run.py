@@ -133,10 +133,12 @@ def test_allowing_atomics_reaches_the_stored_result(store):
     assert [entry.problem for entry in store.table().entries if entry.allow_atomics] == [OURS]
 
 
-def test_a_contended_result_is_flagged_in_show(store):
-    for result in store.table().entries:
-        store.put_result(replace(result, contended=True, no_vendor=False))
-    done = call("cubek-tune show")
+def test_a_contended_result_is_flagged_in_show(store, tmp_path):
+    table, busy = store.table(), Store(tmp_path / "busy.db")
+    busy.add_device(*table.devices.values())
+    for result in table.entries:
+        busy.put_result(replace(result, contended=True, no_vendor=False))
+    done = call("cubek-tune show --db", busy.path)
     assert done.out.count("vendor (contended)") == 2
     assert "2 of 2 contended" in done.err
 

@@ -1,0 +1,27 @@
+"""What stands once a problem has been raced again. `verify` asks too, as a table has no store."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+from cubek.core.blueprint import Blueprint
+from cubek.core.result import Result
+
+
+def standing(earlier: Result, raced: Result, failed: Container[Blueprint]) -> Result:
+    """`raced`, unless it is contended and would hand a sound result over to the vendor.
+
+    Flags and failures owe nothing to the times, so they hold either way.
+    """
+    if not raced.contended or earlier.contended or earlier.toolchain != raced.toolchain:
+        return raced
+    kept = without(earlier, failed)
+    return replace(kept, no_vendor=raced.no_vendor, allow_atomics=raced.allow_atomics)
+
+
+def without(result: Result, failed: Container[Blueprint]) -> Result:
+    sound = tuple(each for each in result.finalists if each.blueprint not in failed)
+    if sound == result.finalists:
+        return result
+    # A merge prefers the renewed copy. With nothing left of the search, a sweep repeats it.
+    trials = result.trials if sound else 0
+    return replace(result, finalists=sound, renewals=result.renewals + 1, trials=trials)
