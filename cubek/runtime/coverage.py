@@ -18,6 +18,7 @@ from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.lookup.borrowing import BORROW_RATIO
 from cubek.lookup.nearness import family, size_ratio
+from cubek.lookup.table import Table
 from cubek.runtime.planner import Planner
 
 _MOST_LOOKUPS = 32  # for one family of entries; a layer with more neighbours is taken to be served
@@ -83,6 +84,7 @@ def _agree(layer: Layer, tuned: Problem, names: tuple[str, ...]) -> bool:
 
 @dataclass
 class _Findings:
+    table: Table | None = None
     families: dict[str, list[list[Result]]] = field(default_factory=dict)
     answers: dict[tuple[str, Layer], bool] = field(default_factory=dict)
 
@@ -91,7 +93,9 @@ _findings: WeakKeyDictionary[Planner, _Findings] = WeakKeyDictionary()
 
 
 def _may_win(planner: Planner, layer: Layer, place: str) -> bool:
-    found = _findings.setdefault(planner, _Findings())
+    found = _findings.get(planner)
+    if found is None or found.table is not planner.table:  # a built-in table may have joined it
+        found = _findings[planner] = _Findings(planner.table)
     if (answer := found.answers.get((place, layer))) is None:
         if place not in found.families:
             found.families[place] = _families(planner, place)

@@ -120,7 +120,7 @@ class Planner:
         try:
             return self._source()
         except Exception as error:  # only the default store is read this late, and unasked
-            self._warn("table", f"{error}. Torch serves every call")
+            self._warn("table", f"{error}. None of its results serves")
             return Table()
 
     def _warn(self, topic: object, message: str) -> None:

@@ -17,6 +17,7 @@ from cubek.kernels.discovery import find_device
 from cubek.lookup.table import Table
 from cubek.runtime import coverage
 from cubek.runtime import planner as planning
+from cubek.runtime.built_in import DefaultPlanner
 from cubek.runtime.planner import Planner, is_disabled
 from cubek.runtime.remote import options
 from cubek.runtime.remote.transport import is_service
@@ -55,7 +56,7 @@ class Serving:
         return launch, tally
 
 
-current = Serving(Planner(default_table), {})
+current = Serving(DefaultPlanner(default_table), {})
 
 _switching = threading.Lock()  # calls never take it
 
@@ -90,6 +91,8 @@ def use(
 ) -> None:
     """Serve from a table, its file, a bundle, a database or a service; else the default store.
 
+    Only the default store has a card's built-in table beneath it.
+
     Entries that another toolchain measured go to torch with one warning. `stale="serve"` runs
     them, and `stale="error"` raises an InputError. After any error, what served still serves.
 
@@ -117,9 +120,15 @@ def use(
     table = default_table() if source is None else read_table(source)
     if stale == "error":
         require_fresh(table, host)
-    _replace(Serving(Planner(table, host, stale), {}))
-    if source is None and not table and not store_exists():
-        message = f"there is no store at {locate()}, so torch serves; run `cubek-tune sweep`"
+    if source is not None:
+        _replace(Serving(Planner(table, host, stale), {}))
+        return
+    _replace(Serving(planner := DefaultPlanner(table, host, stale), {}))
+    if planner.is_idle(None) and not store_exists():
+        unless = " where no built-in table does" * planner.awaits_cuda
+        message = (
+            f"there is no store at {locate()}, so torch serves{unless}; run `cubek-tune sweep`"
+        )
         warnings.warn(message, CubekWarning, stacklevel=2)
 
 

@@ -18,12 +18,12 @@ def fresh_runtime(monkeypatch):
 
     from cubek.kernels.discovery import current_toolchain, find_device
     from cubek.runtime import serving
-    from cubek.runtime.planner import Planner
+    from cubek.runtime.built_in import DefaultPlanner
     from cubek.runtime.sources import default_table
 
     if not find_device("cpu").hardware.features:
         pytest.skip("this CPU has no AVX2, AVX-512 or NEON")
-    monkeypatch.setattr(serving, "current", serving.Serving(Planner(default_table), {}))
+    monkeypatch.setattr(serving, "current", serving.Serving(DefaultPlanner(default_table), {}))
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     with warnings.catch_warnings():
