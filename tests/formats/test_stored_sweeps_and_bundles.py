@@ -1,0 +1,61 @@
+"""Sweep files and bundles of each released version. Never rewrite the samples beside this file."""
+
+import shutil
+from dataclasses import replace
+from hashlib import sha256
+from pathlib import Path
+
+import pytest
+
+import cubek
+from cubek import ConvProblem, MatmulProblem
+from cubek.lookup.bundle import binaries_of
+from cubek.workloads.sources import read_source
+
+SAMPLES = Path(__file__).parent
+UP = MatmulProblem(1, 512, 256, "bf16", b_layout="col", epilogue="bias_silu")
+BATCHED = MatmulProblem(48, 64, 80, batch=3, a_layout="col", align_bytes=4, precision="tf32")
+SCALED = MatmulProblem(4, 128, 64, "fp8", out_dtype="fp16", b_layout="col", scaling="row")
+STEM = ConvProblem(
+    (8, 64, 56, 40),
+    (128, 32, 3, 5),
+    "bf16",
+    stride=(2, 1),
+    padding=(1, 2),
+    dilation=(1, 2),
+    groups=2,
+    layout="channels_last",
+    weight_layout="contiguous",
+)
+# No machine code: a bundle's reader checks only that a file has the hash in its name.
+BINARIES = {".so": b"library", ".cubin": b"kernel", ".json": b"{}"}
+
+
+@pytest.mark.parametrize("name", ["sweep_v1.toml", "sweep_v1.csv"])
+def test_a_sweep_file_of_version_1_opens_whole(name):
+    works = read_source(str(SAMPLES / name), {})
+    assert [(work.problem, work.calls, work.labels, bool(work.ranges)) for work in works] == [
+        (UP, 32, ("up",), False),
+        (replace(UP, m=16), 32, ("up",), False),
+        (BATCHED, 1, (), False),
+        (SCALED, 1, (), True),
+        (replace(SCALED, m=16), 1, (), True),
+        (STEM, 2, ("stem",), False),
+        (replace(STEM, pass_="data_grad"), 2, ("stem",), False),
+    ]
+
+
+def test_a_bundle_of_version_1_opens_whole(tmp_path):
+    shutil.copy(SAMPLES / "bundle_v1.json", tmp_path / "bundle.json")
+    shutil.copy(SAMPLES / "table_v1.json", tmp_path / "table.json")
+    (tmp_path / "binaries").mkdir()
+    for suffix, content in BINARIES.items():
+        (tmp_path / "binaries" / (sha256(content).hexdigest() + suffix)).write_bytes(content)
+
+    bundle = cubek.load(tmp_path)
+    assert bundle.entries == cubek.load(SAMPLES / "table_v1.json").entries
+    cpu, gpu = binaries_of(bundle, "made-up-cpu"), binaries_of(bundle, "stand-in")
+    assert (cpu.build.source, cpu.build.compiler) == ("made-up", "cc 1")
+    assert (gpu.build.source, gpu.build.compiler) == ("made-up too", "triton 1")
+    assert [file.read_bytes() for file in cpu.find("a library")] == [b"library"]
+    assert [file.read_bytes() for file in gpu.find("a kernel")] == [b"kernel", b"{}"]
