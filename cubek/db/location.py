@@ -71,14 +71,6 @@ def _server_url(rest: str) -> ServerUrl:
     return ServerUrl(name, f"postgresql:{rest}")
 
 
-def store_path(given: Given = None) -> Path:
-    """`locate`, for a caller that needs a file."""
-    location = locate(given)
-    if isinstance(location, ServerUrl):
-        raise InputError(f"{location} is not a file")
-    return location
-
-
 def store_exists(given: Given = None) -> bool:
     """Whether a sweep has made the store yet. A server has to be asked, which may raise."""
     location = locate(given)

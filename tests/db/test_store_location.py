@@ -4,17 +4,17 @@ import platformdirs
 import pytest
 
 from cubek import InputError
-from cubek.db.location import store_path
+from cubek.db.location import locate
 from cubek.db.store import Store
 from tests.db.stocked import assert_stocked, stocked_store
 
 
 def test_an_argument_beats_the_environment_which_beats_the_data_folder(monkeypatch):
     monkeypatch.setenv("CUBEK_DB", "from-env.db")
-    assert store_path("given.db") == Path("given.db")
-    assert store_path() == Path("from-env.db")
+    assert locate("given.db") == Path("given.db")
+    assert locate() == Path("from-env.db")
     monkeypatch.setenv("CUBEK_DB", "")
-    assert store_path() == platformdirs.user_data_path("cubek") / "tuning.db"
+    assert locate() == platformdirs.user_data_path("cubek") / "tuning.db"
 
 
 @pytest.mark.parametrize(
@@ -28,13 +28,13 @@ def test_an_argument_beats_the_environment_which_beats_the_data_folder(monkeypat
     ids=["relative", "absolute", "driver", "home"],
 )
 def test_urls_and_the_home_folder(given, path):
-    assert store_path(given) == path
+    assert locate(given) == path
 
 
 @pytest.mark.parametrize("given", [":memory:", "sqlite://", "sqlite:///", "mysql://me:secret@/db"])
 def test_what_is_not_a_file_is_refused_without_showing_a_password(given):
     with pytest.raises(InputError, match="give a SQLite file's path") as caught:
-        store_path(given)
+        locate(given)
     assert "secret" not in str(caught.value)
 
 
