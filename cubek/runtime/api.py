@@ -9,7 +9,6 @@ from cubek.core.conv import PerAxis
 from cubek.kernels.launch import Fused
 from cubek.runtime import eager, traced
 from cubek.runtime.arguments import activation_name, read_scaled
-from cubek.runtime.planner import Strategy
 
 
 def matmul(a: Tensor, b: Tensor, strategy: str | Blueprint | None = None) -> Tensor:
@@ -72,9 +71,9 @@ def conv1d(
     activation: str | None = None,
 ) -> Tensor:
     """`activation(F.conv1d(...))`, as `conv2d` is for two dimensions."""
-    return _convolve(
-        1, input, weight, bias, (stride, padding, dilation, groups), strategy, activation
-    )
+    serve = traced.convolve if is_dynamo_compiling() else eager.convolve
+    named = "none" if activation is None else activation_name(activation)
+    return serve(input, weight, bias, 1, (stride, padding, dilation, groups), named, strategy)
 
 
 def conv2d(
@@ -94,9 +93,9 @@ def conv2d(
     `activation` is as for `linear`, and `strategy` as for `matmul`. Torch computes the gradients
     that a named strategy cannot.
     """
-    return _convolve(
-        2, input, weight, bias, (stride, padding, dilation, groups), strategy, activation
-    )
+    serve = traced.convolve if is_dynamo_compiling() else eager.convolve
+    named = "none" if activation is None else activation_name(activation)
+    return serve(input, weight, bias, 2, (stride, padding, dilation, groups), named, strategy)
 
 
 def conv3d(
@@ -112,19 +111,6 @@ def conv3d(
     activation: str | None = None,
 ) -> Tensor:
     """`activation(F.conv3d(...))`, as `conv2d` is for two dimensions."""
-    return _convolve(
-        3, input, weight, bias, (stride, padding, dilation, groups), strategy, activation
-    )
-
-
-def _convolve(
-    rank: int,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    window: eager.Window,
-    strategy: Strategy,
-    activation: str | None,
-) -> Tensor:
-    convolve = traced.convolve if is_dynamo_compiling() else eager.convolve
-    return convolve(x, w, bias, rank, window, activation_name(activation), strategy)
+    serve = traced.convolve if is_dynamo_compiling() else eager.convolve
+    named = "none" if activation is None else activation_name(activation)
+    return serve(input, weight, bias, 3, (stride, padding, dilation, groups), named, strategy)

@@ -1,6 +1,7 @@
 """Reading a convolution's arguments as a problem, with the memory format that torch would give."""
 
 import reprlib
+from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 from operator import index
@@ -30,10 +31,22 @@ class ConvCall(NamedTuple):
     groups: int
     activation: str
 
-    def by_torch(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-        rank, stride, padding, dilation, groups, activation = self
-        sums = CONVOLUTIONS[rank](x, w, bias, stride, padding, dilation, groups)
-        return IN_PLACE[activation](sums)
+    @property
+    def by_torch(self) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+        """With as little as can be left to each call: torch reads a number faster than a tuple."""
+        convolve, activate = CONVOLUTIONS[self.rank], IN_PLACE[self.activation]
+        stride, padding, dilation = map(self._briefly, (self.stride, self.padding, self.dilation))
+        groups = self.groups
+
+        def sums(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+            return convolve(x, w, bias, stride, padding, dilation, groups)
+
+        return sums if self.activation == "none" else lambda x, w, bias: activate(sums(x, w, bias))
+
+    def _briefly(self, value: _PerAxis | str) -> _PerAxis | str:
+        if isinstance(value, tuple) and len(value) == self.rank and len(set(value)) == 1:
+            return value[0]
+        return value
 
     def gradient_by_torch(self, pass_: str, dy: Tensor, x: Tensor, w: Tensor) -> Tensor:
         """For a call that gives a number for each axis."""
