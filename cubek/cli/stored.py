@@ -16,6 +16,7 @@ from cubek.kernels.discovery import current_toolchain, expected_toolchain
 from cubek.lookup.bundle_writing import check_outside_bundles
 from cubek.lookup.reading import is_database, load
 from cubek.lookup.table import Table
+from cubek.lookup.writing import check_not_a_program
 
 if TYPE_CHECKING:
     from cubek.db.store import Store
@@ -77,6 +78,7 @@ def check_table_output(path: Path) -> None:
     if path.suffix.lower() not in TABLE_SUFFIXES:
         raise InputError(f"cannot write a table to {path.name!r}; end it in .json or .py")
     check_writable(path)
+    check_not_a_program(path)
 
 
 def changes_since(table: Table, result: Result) -> list[str]:

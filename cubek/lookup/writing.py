@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from cubek.core.codec import Json
@@ -23,6 +24,7 @@ from cubek import Table
 
 table = Table.from_json({})
 '''
+_EXPORTED = re.compile(rb"written by `cubek-tune export`|^table = Table\.from_json\(\s*\{", re.M)
 
 
 def _one_item_a_line(data: Json, literal: Callable[[object], str]) -> str:
@@ -97,9 +99,19 @@ def check_suffix(path: Path) -> None:
         raise InputError(f"cannot tell a format from {path.name!r}; end it in .json, .py or .csv")
 
 
+def check_not_a_program(path: Path) -> None:
+    """`export serve.py` is easily meant as a table for that program, not in place of it."""
+    with suppress(OSError):  # writing it has the message
+        if path.suffix.lower() == ".py" and path.is_file():
+            source = path.read_bytes()
+            if source.strip() and not _EXPORTED.search(source):
+                raise InputError(f"{path} is not an exported table; choose another name")
+
+
 def export(table: Table, path: Path) -> None:
     """Write `table` in the format that the suffix names. On failure the old file is untouched."""
     check_suffix(path)
+    check_not_a_program(path)
     try:
         if not path.parent.is_dir() or path.is_dir():
             raise InputError(f"cannot write {path}; name a file in a folder that exists")

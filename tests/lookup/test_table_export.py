@@ -198,3 +198,14 @@ def test_a_bad_destination_is_bad_input(tmp_path, name):
     with pytest.raises(InputError):
         export(varied_table(), tmp_path / name)
     assert list(tmp_path.rglob("*")) == [tmp_path / "folder.json"]
+
+
+def test_a_module_replaces_an_export_but_never_a_program(tmp_path):
+    (path := tmp_path / "serve.py").touch()
+    export(mixed_table(), path)
+    export(varied_table(), path)
+    assert contents(cubek.load(path)) == contents(varied_table())
+    path.write_text(program := "import cubek\n\ncubek.use('tuned.json')\n")
+    with pytest.raises(InputError, match="is not an exported table"):
+        export(varied_table(), path)
+    assert path.read_text() == program
