@@ -76,12 +76,13 @@ def microseconds(time_us: float | None) -> str | None:
 RESULT_HEADERS = ("problem", "winner", ">time us", ">vendor us", ">ratio", ">TFLOP/s", ">ours us")
 
 
-def result_row(result: Result, remarks: str = "") -> list[object]:
+def result_row(result: Result, *remarks: str) -> list[object]:
     """The ratio is the vendor's time over the winner's: above 1 is a gain."""
     figures = summarize(result)
+    marks = ", ".join(filter(None, (*remarks, "contended" * result.contended)))
     return [
         result.problem,
-        f"{figures['strategy']} ({remarks})" if remarks else figures["strategy"],
+        f"{figures['strategy']} ({marks})" if marks else figures["strategy"],
         microseconds(figures["time_us"]),
         microseconds(figures["vendor_us"]),
         f"{figures['vendor_us'] / figures['time_us']:.2f}x",
@@ -102,9 +103,8 @@ def result_document(result: Result) -> Json:
 
 def caveats(results: Sequence[Result]) -> list[str]:
     """What a reader of these results could be misled by."""
-    users = [
-        isinstance(r.problem, KernelProblem) for r in results if r.winner().blueprint.is_vendor
-    ]
+    lost = (r for r in results if r.winner().blueprint.is_vendor and not r.contended)
+    users = [isinstance(result.problem, KernelProblem) for result in lost]
     counts = {
         "won by the vendor: torch's own call serves there": users.count(False),
         "won by the vendor, which for your own kernel is its first config": users.count(True),

@@ -27,12 +27,10 @@ def show_command(
     tuned = {(entry.device, entry.problem) for entry in table.entries}
     unfinished = sorted(states.keys() - tuned, key=lambda key: table_order(*key))
 
-    def remarks(entry: Result) -> str:
-        stale = stale_mark(table, entry)
-        flags = {stale: bool(stale), "no-vendor": entry.no_vendor, "contended": entry.contended}
-        words = [word for word, applies in flags.items() if applies]
+    def remarks(entry: Result) -> list[str]:
         ended = states.get((entry.device, entry.problem), Counter())
-        return ", ".join(words + [f"{n} {state}" for state, n in ended.items() if state != "ok"])
+        failures = (f"{n} {state}" for state, n in ended.items() if state != "ok")
+        return [stale_mark(table, entry), "no-vendor" * entry.no_vendor, *failures]
 
     if as_json:
         results = [
@@ -50,7 +48,7 @@ def show_command(
         display.print_json({"results": results, "unfinished": partial})
     else:
         for device, entries in groupby(table.entries, lambda entry: entry.device):
-            rows = ([*display.result_row(entry, remarks(entry)), entry.trials] for entry in entries)
+            rows = ([*display.result_row(each, *remarks(each)), each.trials] for each in entries)
             display.print_table((*display.RESULT_HEADERS, ">trials"), rows, title=device)
     say_caveats(table)
     for device, problem in unfinished:

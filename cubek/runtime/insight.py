@@ -11,7 +11,7 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.conv import ConvProblem
 from cubek.core.errors import InputError
 from cubek.core.matmul import MatmulProblem
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem, Problem
 from cubek.core.result import Result
 from cubek.kernels import cuda
 from cubek.kernels.device import Device
@@ -83,24 +83,28 @@ def explain(problem: Problem, device: str | None = None) -> Explanation:
     planner = serving.current.planner
     name = str(device or ("cuda:0" if cuda.count() and not planner.host else "cpu"))
     target = planner.host if planner.host and name == "cpu" else find_device(name)
-    deterministic = target.hardware.kind == "gpu" and planner.is_deterministic(problem)
+    deterministic = _is_deterministic(planner, target, problem)
     plan = planner.choose(
         target, problem, Geometry.dense(problem), None, deterministic=deterministic
     )
     return Explanation(
         problem, target.hardware.id, plan.outcome.kind, plan.blueprint, plan.match, plan.sources,
-        _reason(planner, target, problem, plan, deterministic),
+        reason(planner, target, problem, plan),
     )  # fmt: skip
 
 
-def _reason(
-    planner: Planner, device: Device, problem: Problem, plan: Plan, deterministic: bool
-) -> str:
+def _is_deterministic(planner: Planner, device: Device, problem: GemmProblem) -> bool:
+    return device.hardware.kind == "gpu" and planner.is_deterministic(problem)
+
+
+def reason(planner: Planner, device: Device, problem: GemmProblem, plan: Plan) -> str:
+    """Why the table gave `plan`."""
+    deterministic = _is_deterministic(planner, device, problem)
     if is_disabled():
         return "CUBEK_DISABLE is set"
     table = planner.table
     if not table:
-        return "the table is empty; run `cubek-tune sweep`, or name a table with `cubek.use`"
+        return "the table is empty; run `cubek-tune sweep`, or serve from another"
     if device.hardware.id not in table.devices:
         return f"the table is only for {', '.join(table.devices)}"
     hit = table.lookup(problem, device.hardware.id, deterministic=deterministic)

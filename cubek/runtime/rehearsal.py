@@ -22,6 +22,7 @@ from cubek.kernels.launch import UNFUSED, Fused, Geometry, Launch
 from cubek.kernels.vendor.fusion import Fusion
 from cubek.kernels.vendor.launcher import race_settings, vendor_for
 from cubek.lookup.table import Table
+from cubek.runtime.insight import reason
 from cubek.runtime.planner import Plan, Planner, Strategy, check_strategy
 from cubek.runtime.staleness import Stale
 
@@ -96,6 +97,8 @@ def rehearse(
     try:
         with race_settings(problem), ExitStack() as held:
             plan = _plan(planner, device, problem, strategy)
+            if strategy is None and plan.blueprint.is_vendor and not plan.stale:  # that has warned
+                tell(f"torch serves: {reason(planner, device, problem, plan)}")
             try:
                 held.enter_context(turns.turn(device, tell))
             except OSError as error:  # a server may have nothing writable

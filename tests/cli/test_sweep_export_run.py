@@ -96,7 +96,8 @@ def test_a_run_says_where_a_borrowed_blueprint_came_from(store):
 
 
 def test_with_no_evidence_the_vendor_serves():
-    run = call("cubek-run matmul 9x9x9 --json").json
+    run = (done := call("cubek-run matmul 9x9x9 --json")).json
+    assert "torch serves: the table is empty" in done.err
     assert (run["strategy"], run["match"]) == ("vendor", "default")
     assert run["time_us"] == run["vendor_us"]
 

@@ -11,7 +11,7 @@ from rich.console import Console
 from cubek.cli import display, progress
 from cubek.core.matmul import MatmulProblem
 from tests.autotune.planted import PlantedDevice
-from tests.lookup.made_up import CONV
+from tests.lookup.made_up import CONV, result
 
 HEADERS = (*display.RESULT_HEADERS, ">trials")
 ROW = [
@@ -70,3 +70,11 @@ def test_the_bar_keeps_its_place_and_ends_full_with_no_time_left(monkeypatch):
     assert max(map(len, frames)) <= 80
     assert any(frame.startswith(str(problems[1])) for frame in frames)
     assert re.fullmatch(r"done +━+ 100% \S+ 0:00:00 left", frames[-1])
+
+
+def test_a_contended_race_is_marked_and_is_no_win_for_the_vendor():
+    contended = replace(result(), contended=True)
+    assert display.result_row(contended)[1] == "vendor (contended)"
+    assert display.result_row(contended, "stale", "")[1] == "vendor (stale, contended)"
+    (caveat,) = display.caveats([contended])
+    assert caveat.startswith("1 of 1 contended")
