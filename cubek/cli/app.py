@@ -35,8 +35,25 @@ _PART = rf"({_COUNT}) *([a-z]*)"
 _DURATION = rf"{_COUNT}|(?:{_COUNT} *(?:h|min|m|s) *)+"
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version  # slow to import
+
+        print(f"cubek-tune {version('cubek-tune')}")
+        raise typer.Exit
+
+
+def _common_options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def new_app(summary: str) -> typer.Typer:
     return typer.Typer(
+        callback=_common_options,
         help=summary,
         add_completion=False,
         no_args_is_help=True,

@@ -36,7 +36,7 @@ def capture_command(
     with _relaying() as relay:
         with capture_children() as (seen, variables):
             status = relay.run(command, os.environ | variables)
-        written = _write(seen, output)
+        written = _write(seen, output, status)
     if status < 0:
         del seen  # its folder goes with it, and there will be no exit hooks
         _die_of(-status)
@@ -86,7 +86,7 @@ def _is_in_the_foreground() -> bool:
     return False
 
 
-def _write(seen: Capture, path: Path) -> bool:
+def _write(seen: Capture, path: Path, status: int) -> bool:
     """False if there were calls, and they are not in `path`."""
     calls, written = seen.calls, True
     notes = [f"left out {counted(count, 'call')}: {why}" for why, count in seen.skipped.items()]
@@ -100,10 +100,9 @@ def _write(seen: Capture, path: Path) -> bool:
         problems, total = counted(len(calls), "problem"), counted(sum(calls.values()), "call")
         notes.append(f"wrote {problems} and {total} to {path}")
     else:
-        notes.append(
-            f"saw no product or convolution, so {path} was not written; capture needs a Python "
-            "that has cubek and heeds PYTHONPATH"
-        )
+        unreached = "capture needs a Python that has cubek and heeds PYTHONPATH"
+        cause = "the program failed" if status else unreached
+        notes.append(f"saw no product or convolution, so {path} was not written; {cause}")
     with suppress(OSError):  # the terminal may have hung up
         for note in notes:
             display.say(f"capture: {note}")

@@ -1,5 +1,6 @@
 """From a suite's name or a file's path to the work in it."""
 
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -57,5 +58,7 @@ def _path_of(name: str) -> Path:
         return path / _MODEL_CONFIG
     if path.is_dir() or not path.exists():
         cause = f"a folder with no {_MODEL_CONFIG}" if path.is_dir() else "no such suite or file"
+        if re.fullmatch(r"[\d.]+(x[\d.]+){2}", name, re.IGNORECASE):
+            raise InputError(f"{cause}; for a shape, write --matmul {name}")
         raise InputError(f"{cause}; the suites are {', '.join(suite_names())}")
     return path

@@ -81,6 +81,7 @@ def test_an_unknown_strategy(command):
         ("cubek-tune sweep", "no problems given", "name a suite"),
         ("cubek-tune sweep no-such-suite", "no-such-suite", "demo"),
         ("cubek-tune sweep demo --trials 0", "--trials is 0", "give 1 or more"),
+        ("cubek-tune sweep 64x256x128", "no such suite or file", "write --matmul 64x256x128"),
         ("cubek-tune sweep demo --budget soon", "--budget 'soon'", "write it as 90s"),
         ("cubek-tune sweep demo --run-timeout 0s", "--run-timeout '0s'", "write it as 90s"),
         ("cubek-tune sweep demo --device cpu,stand-in", "only GPUs", "one at a time"),

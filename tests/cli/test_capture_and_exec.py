@@ -99,6 +99,12 @@ def test_a_python_without_cubek_runs_with_one_warning_and_the_old_file_stays(tmp
     assert "was not written" in done.err and shapes.read_text() == "earlier"
 
 
+def test_a_program_that_fails_at_once_is_given_as_the_cause(tmp_path):
+    done = call("cubek-tune capture -o shapes.toml", sys.executable, tmp_path / "mistyped.py")
+    assert done.status == 2
+    assert "was not written; the program failed" in done.err
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

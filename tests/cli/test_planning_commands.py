@@ -1,6 +1,7 @@
 """`devices`, `problems` and `candidates`."""
 
 import re
+import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -120,3 +121,10 @@ def test_compile_takes_the_best_of_each_strategy_and_says_why_one_is_refused():
     text = call(f"{LARGE} --compile").out
     assert re.search(r"name=z/best +33.0 +4096 +168 +24", text)
     assert re.search(r"name=y/best +refused: too large", text)
+
+
+@pytest.mark.parametrize("program", ["cubek-tune", "cubek-run"])
+def test_both_programs_give_the_packages_version(program):
+    project = tomllib.loads(Path(__file__).parents[2].joinpath("pyproject.toml").read_text())
+    done = call(f"{program} --version")
+    assert (done.status, done.out) == (0, f"cubek-tune {project['project']['version']}\n")
