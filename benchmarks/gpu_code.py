@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-# A card's machine may have a checkout and nothing installed.
+# So that it runs from a checkout that is not installed.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from card_cases import llama_matmuls, resnet_layers

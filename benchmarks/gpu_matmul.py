@@ -9,7 +9,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-# A card's machine may have a checkout and nothing installed.
+# So that it runs from a checkout that is not installed.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch

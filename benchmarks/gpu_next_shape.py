@@ -18,7 +18,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-# A card's machine may have a checkout and nothing installed.
+# So that it runs from a checkout that is not installed.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from card_cases import TINY
@@ -91,7 +91,7 @@ def main() -> int:
         if seconds := [row["seconds"] for row in rows.values() if row["way"] == way]:
             print(
                 f"{way}, on {piece.report['cores']} cores: geomean "
-                f"{statistics.geometric_mean(seconds):.1f} s (required: {REQUIRED_S} s); "
+                f"{statistics.geometric_mean(seconds):.1f} s (target: {REQUIRED_S} s); "
                 f"worst {max(seconds):.1f} s"
             )
     return piece.finish("CUDA graphs")

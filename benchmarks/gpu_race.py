@@ -193,7 +193,7 @@ class Piece:
             for name in sorted(due, key=lambda name: "fault" in self.rows.get(name, {})):
                 try:
                     self.rows[name] = measure(cases[name]) | {"trials": trials(name)}
-                except Exception:  # from any peer; it should cost one row of a short loan
+                except Exception:  # from any peer; it should cost one row, not the run
                     self.rows[name] = {"fault": traceback.format_exc()[-1500:]}
                 save(self._path, self.report)
 
@@ -217,7 +217,7 @@ class Piece:
                 self.report["ratios"][f"{ours} over {peer}"] = found | {"required": least}
                 print(
                     f"{ours} over {peer}: geomean {found['geomean']:.2f}x"
-                    + (f" (required: {least:.2f}x)" if least else "")
+                    + (f" (target: {least:.2f}x)" if least else "")
                     + f"; worst {found['worst']:.2f}x at {found['worst_row']}"
                 )
 

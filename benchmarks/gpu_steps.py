@@ -19,7 +19,7 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
-# A card's machine may have a checkout and nothing installed.
+# So that it runs from a checkout that is not installed.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-# A card's machine may have a checkout and nothing installed.
+# So that it runs from a checkout that is not installed.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch
@@ -109,7 +109,7 @@ def main() -> int:
     totals = {tuner: sum(row["tuning_s"][tuner] for row in rows) for tuner in TUNERS}
     piece.report["tuning_s"] = totals
     spent = ", ".join(f"{tuner} {seconds:.0f} s" for tuner, seconds in totals.items())
-    print(f"tuning these {len(rows)} rows: {spent} (required: ours the least)")
+    print(f"tuning these {len(rows)} rows: {spent} (target: ours the least)")
     return piece.finish("CUDA graphs, Inductor's Triton templates and Triton's do_bench")
 
 

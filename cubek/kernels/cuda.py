@@ -19,6 +19,10 @@ def count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
+def is_initialized() -> bool:
+    return bool(torch.cuda.is_initialized())
+
+
 class Properties(NamedTuple):
     name: str
     arch: str

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-
 from cubek.core.errors import InputError
 from cubek.core.problem import Problem
 from cubek.core.result import Result
@@ -38,7 +36,7 @@ class DefaultPlanner(Planner):
     def is_idle(self, strategy: Strategy) -> bool:
         """Whatever decides a call asks this before it reads the table."""
         waits = self.awaits_cuda and strategy is None
-        if waits and torch.cuda.is_initialized() and not is_disabled():
+        if waits and cuda.is_initialized() and not is_disabled():
             self._add({describe_gpu(*cuda.probe(index)).id for index in range(cuda.count())})
             self.awaits_cuda = False  # last, or another thread could keep a plan made without it
         return super().is_idle(strategy)
