@@ -23,6 +23,7 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.matmul import MatmulProblem, parse_shape
 
 SHAPES = ("1x2048x1024", "8x1024x1024", "96x768x768", "300x200x500", "512x1024x512", "700x35x2048")
+TRIVIAL = "8x8x8"
 TRIALS = (4, 8, 16, 32)
 RACE_S, SAMPLE_S = 2.0, 2e-3
 
@@ -73,7 +74,9 @@ def main() -> None:
         share = searched.tuning_s / everything.tuning_s
         rows.append((trials, f"{searched.tuning_s:.1f}", f"{share:.3f}x", summary(speeds, 3)))
     candidates = sum(entry.trials for entry in everything.ours.entries)
-    print(f"{everything.heading()} for all {candidates:,} candidates", end="\n\n")
+    least_s = from_cold([f"--matmul={TRIVIAL}"], None, 1).tuning_s
+    print(f"{everything.heading()} for all {candidates:,} candidates")
+    print(f"one trial of {TRIVIAL}, the least that any sweep takes: {least_s:.1f} s", end="\n\n")
     print_table((">trials", ">seconds", ">share", "speed over the exhaustive winners"), rows)
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import faulthandler
+import gc
 import os
 import resource
 import sys
@@ -9,6 +10,7 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
+from cubek.core.collector import collector_paused
 from cubek.core.errors import Refusal
 
 # An assembler or a linker reports these only in words.
@@ -37,8 +39,10 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and cores are large
     faulthandler.enable(all_threads=False)
     connection = Connection(int(sys.argv[1]))
-    for preloaded in sys.argv[2:]:
-        import_module(preloaded)
+    with collector_paused():
+        for preloaded in sys.argv[2:]:
+            import_module(preloaded)
+        gc.freeze()  # or a full collection would walk all of torch in the middle of a timing
     module, name, arguments = connection.recv()
     outcome, hosted = _answer(getattr(import_module(module), name), arguments)
     connection.send((outcome, None if outcome == "returned" else hosted))

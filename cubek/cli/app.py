@@ -1,5 +1,7 @@
 """What both commands share: their options, and how an error becomes an exit status."""
 
+import atexit
+import gc
 import io
 import math
 import re
@@ -83,6 +85,7 @@ def run(app: typer.Typer) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+    atexit.register(gc.freeze)  # or leaving spends half a second searching torch for cycles
     try:
         app()
     except (CubekError, OSError) as error:
