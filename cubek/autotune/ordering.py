@@ -10,6 +10,7 @@ from cubek.autotune.screening import has_spilled
 from cubek.autotune.searching.method import Method
 from cubek.autotune.searching.search import Search
 from cubek.core.blueprint import Blueprint
+from cubek.core.result import Finalist
 from cubek.core.routine import Candidate
 from cubek.core.trial import State, Trial
 
@@ -17,6 +18,8 @@ FINALISTS = 4
 BATCH = 8  # compiled together; each batch waits for the times of the one before
 
 _CONTENDER = 1.35  # times the leader's: what a clock 15% off each way could hide
+# Among many short trials, the fastest few are mostly the luckiest.
+_HEAT_AFTER, _MOST_IN_HEAT = 64, 24
 
 
 class BlueprintSearch:
@@ -40,6 +43,7 @@ class BlueprintSearch:
         self.trials: dict[Blueprint, Trial] = {}
         self.spent = 0  # the trials that count
         self._leader: float | None = None
+        self._promoted: set[Blueprint] = set()
 
     @cached_property
     def _search(self) -> Search:
@@ -110,6 +114,19 @@ class BlueprintSearch:
         """The best undisturbed time so far, as a share of the vendor's."""
         return self._leader
 
+    def heat(self) -> list[Trial]:
+        """After a long search, those who should race for further places in the final."""
+        ranking = self._ranking()
+        if len(ranking) < _HEAT_AFTER:
+            return []
+        limit = _CONTENDER * ranking[0].relative_time
+        close = [trial for trial in ranking[:_MOST_IN_HEAT] if trial.relative_time <= limit]
+        return close if len(close) > FINALISTS else []
+
+    def promote(self, heat: Iterable[Finalist]) -> None:
+        fastest = sorted(heat, key=lambda each: each.timing.time_us)[:FINALISTS]
+        self._promoted = {each.blueprint for each in fastest}
+
     def finalists(self) -> list[Trial]:
         """The best few, and the best of each sort that may yet serve.
 
@@ -130,4 +147,5 @@ class BlueprintSearch:
             if not trial.contended:
                 sorts.setdefault("undisturbed", trial)
         varied = list(strategies.values())[:FINALISTS]  # dozens may be close
-        return list(dict.fromkeys([*ranking[:FINALISTS], *varied, *sorts.values()]))
+        promoted = (trial for trial in ranking if trial.blueprint in self._promoted)
+        return list(dict.fromkeys([*ranking[:FINALISTS], *promoted, *varied, *sorts.values()]))

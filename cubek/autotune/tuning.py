@@ -304,9 +304,16 @@ class Tuner:
             run(search.owed)
         run(last_resort, on_budget=False)
         new_trials = len(new)
-        while not isinstance(race := self._executor.race(problem, entrants()), Race):
-            for trial in race:
-                record(trial)
+
+        def race_of(rivals: Callable[[], list[Trial]]) -> Race:
+            while not isinstance(race := self._executor.race(problem, rivals()), Race):
+                for trial in race:
+                    record(trial)
+            return race
+
+        if not cut_short and search.heat():
+            search.promote(race_of(search.heat).finalists)
+        race = race_of(entrants)
         complete = renewing and all(blueprint in search.trials for blueprint in inherited)
         result = self._store(problem, race, max(search.spent, inherited_trials * complete))
         return Outcome(result, new_trials, _failures(new.values()), cut_short)

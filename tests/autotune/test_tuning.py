@@ -10,7 +10,7 @@ from cubek.autotune.sweep import sweep
 from cubek.autotune.tuning import Options
 from cubek.core.errors import Cause, Refusal
 from cubek.core.matmul import MatmulProblem
-from cubek.core.trial import State
+from cubek.core.trial import State, Trial
 from tests.autotune.planted import TOOLCHAIN, name_of
 from tests.autotune.scripted import PROBLEM, MemorySink, Notes, ScriptedExecutor, tune, winner
 
@@ -209,3 +209,19 @@ def test_a_cpu_on_a_budget_does_not_spend_it_compiling_what_it_will_never_time(s
     outcome = tune(executor, sink, trials=200, budget_s=9.5)
     assert outcome.new_trials == 10
     assert sum(executor.batches) <= 20
+
+
+def test_after_a_long_search_lucky_trials_do_not_keep_the_best_out_of_the_race():
+    times = {f"lucky {i}": 55.0 for i in range(10)} | {"best": 50.0}
+    executor = ScriptedExecutor(times | {f"slow {i}": 90.0 for i in range(60)})
+    timed = executor.trials
+
+    def with_luck(*arguments):
+        for trial in timed(*arguments):
+            lucky = name_of(trial.blueprint).startswith("lucky")
+            yield Trial(trial.blueprint, State.OK, "", (45.0,), (100.0,)) if lucky else trial
+
+    executor.trials = with_luck
+    assert winner(tune(executor, MemorySink(), trials=100)) == "best"
+    assert [set(race) <= set(times) for race in executor.races] == [True, True]
+    assert len(executor.races[-1]) <= 8
