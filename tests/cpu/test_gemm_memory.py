@@ -1,5 +1,7 @@
 """What the kernel reads, writes and allocates, on every ISA that can be run or emulated."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,7 +11,16 @@ from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import Level, Size
 from cubek.kernels.cpu.isa import ISAS
 from cubek.kernels.launch import Geometry
-from tests.cpu.gemm_cases import Case, blueprint_of, both_forms, cases, exact_product, tile_name
+from tests.cpu.gemm_cases import (
+    HOST_ISAS,
+    Case,
+    blueprint_of,
+    both_forms,
+    cases,
+    exact_product,
+    shipped_tiles,
+    tile_name,
+)
 from tests.cpu.gemm_driver import Driver
 
 pytestmark = pytest.mark.torch
@@ -38,6 +49,23 @@ def test_sums_are_exact_and_nothing_is_touched_past_an_edge(driver, data):
     for answer in driver.run(case, a, b):
         assert answer.status == 0
         assert torch.equal(answer.out, exact_product(a, b))
+
+
+def tiles_along_n():
+    tiles = [tile for isa in HOST_ISAS[:1] for tile in shipped_tiles(isa) if not tile.along_k]
+    return [*tiles, *(replace(tile, cols=tile.isa.lanes) for tile in tiles[:1])]
+
+
+@pytest.mark.parametrize("tile", tiles_along_n(), ids=tile_name)
+def test_b_of_any_width_is_read_in_place_and_only_within_its_edges(tile, tmp_path):
+    driver, blueprint = Driver(tile, tmp_path), blueprint_of(tile, pack="none")
+    for n in range(1, 2 * tile.cols + tile.isa.lanes + 2):
+        problem = MatmulProblem(tile.rows + 1, n, 19)
+        case = Case(problem, blueprint, Geometry.dense(problem))
+        a, b = case.operands()
+        for answer in driver.run(case, a, b):
+            assert torch.equal(answer.out.flatten(), exact_product(a, b).flatten())
+            assert (answer.scratch_bytes == 0) == (n >= tile.isa.lanes)
 
 
 def test_scratch_is_bounded_by_the_cache_blocks(driver):

@@ -173,8 +173,11 @@ INLINE i64 thin_cols(i64 cols, i64 depth) {
     return CONV && cols % LANES <= LANES / 4 && depth >= 4 * LANES ? cols % LANES : 0;
 }
 
+// Read in place, a partial vector would run past the end of B. It is moved back if there is room.
+INLINE int packs_panels(const struct plan *plan) { return plan->pack_b || plan->n < LANES; }
+
 INLINE i64 b_scratch_floats(const struct plan *plan, i64 nc, i64 kc) {
-    i64 panels = (plan->pack_b ? nc : plan->n % LANES ? NR : 0) * kc;
+    i64 panels = (plan->pack_b ? nc : packs_panels(plan) ? NR : 0) * kc;
     return panels + thin_cols(plan->n, kc) * packed_row(kc);
 }
 
@@ -182,22 +185,23 @@ static void multiply_block(const struct plan *plan, struct block block, float *a
                            float *scratch) {
     i64 thin = thin_cols(block.cols, block.depth), line = packed_row(block.depth);
     float *panels = scratch + thin * line;
-    // Read in place, a partial vector would run past the end of B, so that one is packed.
-    i64 ragged = plan->pack_b || thin ? 0 : block.cols % LANES, cols = block.cols - ragged - thin;
+    int packed = packs_panels(plan);
+    i64 cols = block.cols - thin, back = packed ? 0 : round_up(cols, LANES) - cols;
     if (!block.b_is_packed) {
-        if (thin) pack_b_lines(scratch, plan, &block, block.cols - thin, thin);
-        if (plan->pack_b) pack_b_panels(panels, plan, &block, 0, cols);
-        if (ragged) pack_b_panels(panels, plan, &block, cols, ragged);
+        if (thin) pack_b_lines(scratch, plan, &block, cols, thin);
+        if (packed && cols) pack_b_panels(panels, plan, &block, 0, cols);
     }
-    const float *b = plan->pack_b ? panels : block.b;
-    i64 b_stride = plan->pack_b ? NR : plan->b_depth, per_col = plan->pack_b ? block.depth : 1;
+    const float *b = packed ? panels : block.b;
+    i64 b_stride = packed ? NR : plan->b_depth, per_col = packed ? block.depth : 1;
+    // Only narrow tiles move a vector back, so a full one that must is cut in two.
+    i64 full = (cols + (back ? 0 : LANES - 1)) / NR * NR;
+    i64 cut = full + (cols - full > NR - LANES ? NV / 2 * LANES : 0);
     for (i64 row = 0; row < block.rows; row += MR) {
         struct sliver sliver = sliver_at(plan, &block, row, a_scratch);
-        i64 col = 0;
-        for (; col + NR - LANES < cols; col += NR)
-            panel_tile(&sliver, b + col * per_col, b_stride, col, min(NR, cols - col), NV);
-        if (col < cols) narrow_tile(&sliver, b + col * per_col, b_stride, col, cols - col);
-        if (ragged) narrow_tile(&sliver, panels, NR, cols, ragged);
+        for (i64 col = 0; col < full; col += NR)
+            panel_tile(&sliver, b + col * per_col, b_stride, col, min(NR, cols - col), 0, NV);
+        if (full < cut) narrow_tile(&sliver, b + full * per_col, b_stride, full, cut - full, 0);
+        if (cut < cols) narrow_tile(&sliver, b + cut * per_col, b_stride, cut, cols - cut, back);
         for (i64 j = 0; j < thin; j++) dot_tile(&sliver, scratch + j * line, line, cols + j, 1);
         finish_sliver(plan, &block, row);
     }

@@ -114,7 +114,7 @@ class RegisterTile(Microkernel[MatmulProblem, TileSettings]):
             yield tile
 
     def vectorize(self, cube_space: Size, vectorization: Vectorization) -> None:
-        # Loads need no alignment and edges are packed, so only the register's width binds.
+        # Loads need no alignment and edges overlap, so only the register's width binds.
         vectorization.divides("b", self.isa.lanes)
         if self.along_k:
             vectorization.match("a", "b")

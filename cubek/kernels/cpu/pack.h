@@ -30,13 +30,16 @@ INLINE void transpose_square(float *to, i64 to_row, const float *from, i64 from_
 // to[j][i] = from[i][j], for a source of `rows` by `cols`.
 static void copy_transposed(float *to, i64 to_row, const float *from, i64 from_row, i64 rows,
                             i64 cols) {
-    i64 whole_rows = rows / LANES * LANES, whole_cols = cols / LANES * LANES;
-    for (i64 i = 0; i < whole_rows; i += LANES)
-        for (i64 j = 0; j < whole_cols; j += LANES)
+    if (rows < LANES || cols < LANES) {
+        for (i64 i = 0; i < rows; i++)
+            for (i64 j = 0; j < cols; j++) to[j * to_row + i] = from[i * from_row + j];
+        return;
+    }
+    for (i64 top = 0; top < rows; top += LANES)
+        for (i64 left = 0; left < cols; left += LANES) {
+            i64 i = min(top, rows - LANES), j = min(left, cols - LANES);  // the last ones overlap
             transpose_square(to + j * to_row + i, to_row, from + i * from_row + j, from_row);
-    for (i64 i = 0; i < rows; i++)
-        for (i64 j = i < whole_rows ? whole_cols : 0; j < cols; j++)
-            to[j * to_row + i] = from[i * from_row + j];
+        }
 }
 
 // One cache line more than a whole number of them, so that rows fall in different cache sets.
@@ -57,10 +60,9 @@ static void pack_lines(float *to, const float *from, i64 line_stride, i64 depth_
 OUTLINE void pack_panels(float *to, const float *from, i64 col_stride, i64 depth_stride, i64 cols,
                          i64 depth) {
     i64 whole = cols / NR * NR, rest = cols - whole;
-    if (rest % LANES)
-        for (i64 k = 0; k < depth; k++)
-            store(to + whole * depth + k * NR + rest / LANES * LANES, (vec){0});
     if (col_stride != 1) {
+        for (i64 k = 0; rest % LANES && k < depth; k++)
+            store(to + whole * depth + k * NR + rest / LANES * LANES, (vec){0});
         for (i64 j = 0; j < cols; j += NR)
             copy_transposed(to + j * depth, NR, from + j * col_stride, col_stride,
                             min(NR, cols - j), depth);
@@ -71,6 +73,8 @@ OUTLINE void pack_panels(float *to, const float *from, i64 col_stride, i64 depth
         for (i64 j = 0; j < cols; j += LINE) __builtin_prefetch(from + 4 * depth_stride + j);
         for (i64 j = 0; j < whole; j += NR)
             UNROLL for (int v = 0; v < NR; v += LANES) store(to + j * depth + v, load(from + j + v));
-        if (rest) memcpy(to + whole * depth, from + whole, rest * sizeof(float));
+        for (i64 v = 0; v < rest; v += LANES)
+            store(to + whole * depth + v,
+                  load_lanes((vec){0}, from + whole + v, lanes_below(rest - v)));
     }
 }

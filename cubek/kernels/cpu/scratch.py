@@ -37,7 +37,7 @@ def _thread_bytes(kernel: BlockedGemm, n: int, cols: int, depth: int) -> int:
     floats = (tile.rows * kernel.pack_a + thin_cols(tile, n, depth)) * line
     if kernel.pack_b:
         floats += cols * (line if tile.along_k else depth)
-    elif n % tile.isa.lanes and not tile.along_k:
+    elif n < tile.isa.lanes and not tile.along_k:
         floats += tile.cols * depth
     return allocated_bytes(floats)
 

@@ -62,12 +62,13 @@ INLINE void dot_tile(const struct sliver *sliver, const float *lines, i64 b_stri
 // ------------------------------------------------------------------ vectors along N
 
 #define NV (NR / LANES)
+#define EDGE_ROW (LANES + NR)  // with room on the left for a vector that was moved back
 
 // The part of a tile that lies inside C. A copy in every microkernel would slow each build.
 OUTLINE void write_edge(float *c, i64 c_row, const float *sums, i64 rows, i64 cols, int first) {
     i64 whole = cols / LANES * LANES;
     lanes rest = lanes_below(cols - whole);
-    for (i64 i = 0; i < rows; i++, c += c_row, sums += NR) {
+    for (i64 i = 0; i < rows; i++, c += c_row, sums += EDGE_ROW) {
         for (i64 j = 0; j < whole; j += LANES)
             store(c + j, first ? load(sums + j) : load(c + j) + load(sums + j));
         if (!rest) continue;
@@ -76,8 +77,9 @@ OUTLINE void write_edge(float *c, i64 c_row, const float *sums, i64 rows, i64 co
     }
 }
 
+// The last vector is read `back` columns early, so that it can end where B does.
 INLINE void panel_tile(const struct sliver *sliver, const float *b, i64 b_stride, i64 col, i64 cols,
-                       const int vectors) {
+                       i64 back, const int vectors) {
     i64 rows = sliver->rows, depth = sliver->depth, c_row = sliver->c_row;
     int first = sliver->first;
     float *c = sliver->c + col;
@@ -90,7 +92,8 @@ INLINE void panel_tile(const struct sliver *sliver, const float *b, i64 b_stride
     }
     _Pragma("GCC unroll 2") for (i64 k = 0; k < depth; k++, b += b_stride) {
         vec right[NV];
-        UNROLL for (int v = 0; v < vectors; v++) right[v] = load(b + v * LANES);
+        UNROLL for (int v = 0; v < vectors; v++)
+            right[v] = load(b + v * LANES - (v == vectors - 1) * back);
         UNROLL for (int i = 0; i < MR; i++) UNROLL for (int v = 0; v < vectors; v++)
             sums[i][v] += a[i][k] * right[v];
     }
@@ -101,16 +104,17 @@ INLINE void panel_tile(const struct sliver *sliver, const float *b, i64 b_stride
         }
         return;
     }
-    float edge[MR][NR];
+    float edge[MR * EDGE_ROW], *corner = edge + LANES;
     UNROLL for (int i = 0; i < MR; i++) UNROLL for (int v = 0; v < vectors; v++)
-        store(&edge[i][v * LANES], sums[i][v]);
-    write_edge(c, c_row, edge[0], rows, cols, first);
+        store(corner + i * EDGE_ROW + v * LANES - (v == vectors - 1) * back, sums[i][v]);
+    write_edge(c, c_row, corner, rows, cols, first);
 }
 
 // A last panel with fewer vectors runs a copy of the microkernel with only as many as it needs.
 static void narrow_tile(const struct sliver *sliver, const float *b, i64 b_stride, i64 col,
-                        i64 cols) {
+                        i64 cols, i64 back) {
     UNROLL for (int vectors = 1; vectors <= (NV > 1 ? NV - 1 : 1); vectors++)
-        if (ceil_div(cols, LANES) == vectors) panel_tile(sliver, b, b_stride, col, cols, vectors);
+        if (ceil_div(cols, LANES) == vectors)
+            panel_tile(sliver, b, b_stride, col, cols, back, vectors);
 }
 #endif
