@@ -59,6 +59,14 @@ def test_every_sum_of_a_tile_is_a_vector_fma(tile):
     assert ("%zmm" in assembly) == (tile.isa.name == "avx512")
 
 
+@pytest.mark.parametrize("isa", ISAS)
+def test_a_tile_has_one_loop_that_prefetches_b_and_one_that_does_not(isa):
+    tile = RegisterTile(ISAS[isa], 6, 2 * ISAS[isa].lanes, along_k=False)
+    runs = re.split(r"(?m)^\.?L\w+:", compiler_for(isa).assembly(tile))
+    whole = [run for run in runs if len(re.findall(VECTOR_FMA[isa], run)) >= 2 * 12]  # unrolled
+    assert {bool(re.search(r"prefetcht0|pldl1keep", run, re.I)) for run in whole} == {False, True}
+
+
 @pytest.mark.parametrize("tile", both_forms(ISAS), ids=tile_name)
 def test_no_flag_loosens_arithmetic_or_ties_a_build_to_its_host(tile):
     flags = " ".join(compiler.Compiler(("cc",), "", openmp=True).arguments(tile))

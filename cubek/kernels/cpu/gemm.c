@@ -198,6 +198,7 @@ static void multiply_block(const struct plan *plan, struct block block, float *a
     i64 cut = full + (cols - full > NR - LANES ? NV / 2 * LANES : 0);
     for (i64 row = 0; row < block.rows; row += MR) {
         struct sliver sliver = sliver_at(plan, &block, row, a_scratch);
+        sliver.cold = !packed && row == 0 && !block.b_is_packed;
         for (i64 col = 0; col < full; col += NR)
             panel_tile(&sliver, b + col * per_col, b_stride, col, min(NR, cols - col), 0, NV);
         if (full < cut) narrow_tile(&sliver, b + full * per_col, b_stride, full, cut - full, 0);

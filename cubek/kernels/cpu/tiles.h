@@ -9,6 +9,7 @@ struct sliver {
     i64 a_row, c_row;
     i64 rows, depth;
     int first;  // the first block along K overwrites C, and the rest add to it
+    int cold;   // B is read in place, and for the first time
 };
 
 // The lines of a tile. Past the edge they repeat the last one, whose results are dropped.
@@ -77,7 +78,23 @@ OUTLINE void write_edge(float *c, i64 c_row, const float *sums, i64 rows, i64 co
     }
 }
 
+// Hardware prefetchers lose track of B's rows at some strides, and a product can take ten times as
+// long. So a tile that reads a cold B asks for a later tile's columns. A warm one would lose 4%.
+#define COLS_AHEAD (4 * LINE)
+
 // The last vector is read `back` columns early, so that it can end where B does.
+INLINE void add_products(vec sums[MR][NV], const float *a[MR], const float *b, i64 b_stride,
+                         i64 depth, i64 back, const int vectors, const int cold) {
+    _Pragma("GCC unroll 2") for (i64 k = 0; k < depth; k++, b += b_stride) {
+        UNROLL for (int j = 0; j < cold * NR; j += LINE) __builtin_prefetch(b + COLS_AHEAD + j);
+        vec right[NV];
+        UNROLL for (int v = 0; v < vectors; v++)
+            right[v] = load(b + v * LANES - (v == vectors - 1) * back);
+        UNROLL for (int i = 0; i < MR; i++) UNROLL for (int v = 0; v < vectors; v++)
+            sums[i][v] += a[i][k] * right[v];
+    }
+}
+
 INLINE void panel_tile(const struct sliver *sliver, const float *b, i64 b_stride, i64 col, i64 cols,
                        i64 back, const int vectors) {
     i64 rows = sliver->rows, depth = sliver->depth, c_row = sliver->c_row;
@@ -90,13 +107,9 @@ INLINE void panel_tile(const struct sliver *sliver, const float *b, i64 b_stride
         sums[i][v] = (vec){0};
         if (MR > 1) __builtin_prefetch(c + i * c_row + v * LANES, 1);
     }
-    _Pragma("GCC unroll 2") for (i64 k = 0; k < depth; k++, b += b_stride) {
-        vec right[NV];
-        UNROLL for (int v = 0; v < vectors; v++)
-            right[v] = load(b + v * LANES - (v == vectors - 1) * back);
-        UNROLL for (int i = 0; i < MR; i++) UNROLL for (int v = 0; v < vectors; v++)
-            sums[i][v] += a[i][k] * right[v];
-    }
+    // Two loops, because a branch inside one costs up to a third of its speed.
+    if (vectors == NV && sliver->cold) add_products(sums, a, b, b_stride, depth, back, vectors, 1);
+    else add_products(sums, a, b, b_stride, depth, back, vectors, 0);
     if (rows == MR && cols == vectors * LANES) {
         UNROLL for (int i = 0; i < MR; i++) UNROLL for (int v = 0; v < vectors; v++) {
             float *to = c + i * c_row + v * LANES;
