@@ -20,7 +20,7 @@ MAX_ROWS = 12  # each row of a tile takes a general register, of which x86 has 1
 # (rows, vectors across) and, along K, (rows, columns); by the number of vector registers.
 _TILES_ALONG_N = {
     32: ((6, 4), (8, 3), (12, 2), (4, 6), (2, 8), (1, 8), (1, 4)),
-    16: ((6, 2), (4, 3), (2, 5), (1, 8)),
+    16: ((6, 2), (4, 3), (2, 5), (1, 4)),  # one row is bound by B, which streams faster if narrow
 }
 _TILES_ALONG_K = {
     32: ((4, 6), (5, 5), (2, 8), (1, 8), (1, 4), (8, 1)),
