@@ -1,6 +1,7 @@
 """Keeps every test away from the user's own store, caches and device locks."""
 
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -24,6 +25,13 @@ def kernel_caches(pytestconfig):
     folder = pytestconfig.rootpath / ".pytest_cache" / "kernels"
     os.environ["CUBEK_CACHE"] = str(folder / "cpu")
     os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    """So that random operands are the same on every run, and in any order of tests."""
+    if torch := sys.modules.get("torch"):  # some tests run without it
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

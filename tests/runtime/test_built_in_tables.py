@@ -200,7 +200,7 @@ def test_what_a_store_exports_serves_its_card(folder, runs, tmp_path):
     store = (tmp_path / "default.db").rename(tmp_path / "store.db")
     assert call("cubek-tune export", folder / "stand-in.json", "--db", store).status == 0
     cubek.use(device="stand-in")
-    a, b = torch.randn(2, 16, 16).half()
+    a, b = pair(16, 16, 16, torch.float16)
     assert_is_product(cubek.matmul(a, b), a, b)
     assert runs == [(problem, blueprint)]
 
