@@ -4,6 +4,7 @@ They load on first use, so that importing `cubek` and reading a table import no 
 """
 
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -79,13 +80,30 @@ _HOMES = {
     "tunable": "runtime.own_kernels.decorator",
     "use": "runtime.serving",
 }
+_loading: list[str] = []
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'cubek' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"cubek.{_HOMES[name]}"), name)
+    home = f"cubek.{_HOMES[name]}"
+    module = _load_runtime(home) if home.startswith("cubek.runtime.") else import_module(home)
+    value = globals()[name] = getattr(module, name)
     return value
+
+
+def _load_runtime(home: str) -> ModuleType:
+    """It takes seconds, in which another thread may fork."""
+    from cubek.core import errors, forks
+
+    if forks.is_torn and _loading:
+        raise errors.CubekError("this process was forked while cubek was loading; use spawn")
+    with forks.uninterrupted():
+        _loading.append(home)
+        try:
+            return import_module(home)
+        finally:
+            _loading.remove(home)
 
 
 def __dir__() -> list[str]:

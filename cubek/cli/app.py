@@ -80,12 +80,18 @@ def parse_duration(option: str, text: str | None) -> float:
     return seconds
 
 
+def _skip_the_last_collection() -> None:
+    """It takes half a second with torch loaded. Triton reports what it leaves as leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def run(app: typer.Typer) -> None:
     """A user's mistake gets one message and no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
-    atexit.register(gc.freeze)  # or leaving spends half a second searching torch for cycles
+    atexit.register(_skip_the_last_collection)
     try:
         app()
     except (CubekError, OSError) as error:

@@ -4,9 +4,9 @@ import math
 import reprlib
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cached_property
 from typing import ClassVar
 
+from cubek.core.cached import cached_property
 from cubek.core.codec import Coded, canonical_key
 from cubek.core.conv import DATA_GRAD, WEIGHT_GRAD, ConvProblem
 from cubek.core.errors import Cause, InputError, Refusal

@@ -3,11 +3,11 @@
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
 from math import gcd, prod
 from operator import attrgetter
 from typing import Any, ClassVar
 
+from cubek.core.cached import cached_property
 from cubek.core.codec import Coded
 from cubek.core.errors import InputError
 from cubek.core.fields import (

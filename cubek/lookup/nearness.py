@@ -29,7 +29,7 @@ def family(problem: Problem) -> Hashable:
     return (*shared, problem.scaling, problem.a_layout, problem.b_layout)
 
 
-def _sizes(problem: Problem) -> tuple[int, ...]:
+def sizes(problem: Problem) -> tuple[int, ...]:
     if isinstance(problem, KernelProblem):
         return problem.sizes or (1,)
     if isinstance(problem, ConvProblem):
@@ -39,18 +39,18 @@ def _sizes(problem: Problem) -> tuple[int, ...]:
 
 def size_ratio(one: Problem, other: Problem) -> float:
     """The largest factor by which two problems of one family differ in any size."""
-    return max(max(pair) / min(pair) for pair in zip(_sizes(one), _sizes(other), strict=True))
+    return max(max(pair) / min(pair) for pair in zip(sizes(one), sizes(other), strict=True))
 
 
 def point(problem: Problem, device_kind: str) -> Point:
     """Where a problem lies in its family. One unit is a doubling of one size."""
     if isinstance(problem, KernelProblem):
-        sizes = _sizes(problem)
-        return (*map(math.log2, sizes), *(_ODD_SIZE * bool(size % 16) for size in sizes))
+        own = sizes(problem)
+        return (*map(math.log2, own), *(_ODD_SIZE * bool(size % 16) for size in own))
     narrows = device_kind == "gpu" and isinstance(problem, MatmulProblem)
     weight, gemm = _GPU_MATMUL_ALIGNMENT if narrows else _OTHER_ALIGNMENT, problem.gemm
     return (
-        *map(math.log2, _sizes(problem)),
+        *map(math.log2, sizes(problem)),
         weight * math.log2(gemm.a_align_bytes),
         weight * math.log2(gemm.b_align_bytes),
     )

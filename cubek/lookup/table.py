@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Literal
 
 from cubek.core.blueprint import VENDORS, Blueprint
+from cubek.core.cached import cached_property
 from cubek.core.codec import Json
 from cubek.core.collector import collector_paused
 from cubek.core.errors import InputError

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from cubek.core import forks
 from cubek.core.errors import InputError
 from cubek.core.problem import Problem
 from cubek.core.result import Result
@@ -28,7 +29,8 @@ class DefaultPlanner(Planner):
     ) -> None:
         super().__init__(table, host, stale)
         self._files = {file.stem: file for file in FOLDER.glob("*.json")}
-        self._built_in: set[tuple[str, Problem]] = set()
+        self._built_in: set[int] = set()  # the ids of the entries of `_shipped`
+        self._shipped: dict[str, Table] = {}
         self.awaits_cuda = bool(self._files)
         if host:
             self._add({host.hardware.id})
@@ -41,6 +43,7 @@ class DefaultPlanner(Planner):
             self.awaits_cuda = False  # last, or another thread could keep a plan made without it
         return super().is_idle(strategy)
 
+    @forks.uninterrupted()
     def _add(self, devices: set[str]) -> None:
         for device in devices & self._files.keys():
             try:
@@ -48,34 +51,51 @@ class DefaultPlanner(Planner):
             except InputError:
                 self._warn(self._files[device], f"{self._files[device]} is damaged; reinstall")
                 continue
-            own = self.table
-            tuned = {entry.problem for entry in own.entries if entry.device == device}
             # The user cannot renew a stale one, so it is left out and torch serves in silence.
             # Fingerprints take time, so they are compared only once a call finds the entry.
-            added = [
-                entry
-                for entry in shipped.entries
-                if entry.device == device
-                and entry.problem not in tuned
-                and (self._stale == "serve" or staleness.may_be_fresh(shipped, entry))
+            usable = [
+                e for e in shipped.entries if e.device == device and self._seems_sound(shipped, e)
             ]
-            if added:
-                self._built_in.update((device, entry.problem) for entry in added)
-                known = {device: shipped.devices[device]} | own.devices
-                self.table = Table(known.values(), [*own.entries, *added])
+            if not usable:
+                continue
+            self._shipped[device] = Table(shipped.devices.values(), usable)
+            own = self.table
+            entries = {(entry.device, entry.problem): entry for entry in own.entries}
+            for entry in usable:
+                tuned = entries.get((device, entry.problem))
+                if tuned is None or not self._seems_sound(own, tuned):
+                    entries[device, entry.problem] = entry
+            self._built_in.update(map(id, usable))
+            known = {device: shipped.devices[device]} | own.devices
+            self.table = Table(known.values(), entries.values())
+
+    def _seems_sound(self, table: Table, entry: Result) -> bool:
+        is_quiet = entry.no_vendor or not entry.contended
+        return is_quiet and (self._stale == "serve" or staleness.may_be_fresh(table, entry))
+
+    def _is_sound(self, table: Table, entry: Result) -> bool:
+        is_fresh = self._stale == "serve" or not staleness.changes(table, entry)
+        return is_fresh and self._seems_sound(table, entry)
 
     def _find(self, device: Device, problem: Problem, deterministic: bool, captured: bool) -> Hit:
-        while True:
-            hit, table = super()._find(device, problem, deterministic, captured), self.table
-            if hit.entry is None or self._stale == "serve" or not self._is_built_in(hit.entry):
-                return hit
-            if not staleness.changes(table, hit.entry):
-                return hit
+        hit, table = super()._find(device, problem, deterministic, captured), self.table
+        while hit.entry and self._is_built_in(hit.entry) and not self._is_sound(table, hit.entry):
             rest = (entry for entry in table.entries if entry is not hit.entry)
-            self.table = Table(table.devices.values(), rest)
+            self.table = table = Table(table.devices.values(), rest)
+            hit = super()._find(device, problem, deterministic, captured)
+        model = device.hardware.id
+        if (
+            (shipped := self._shipped.get(model))
+            and hit.entry
+            and not self._is_sound(table, hit.entry)
+        ):
+            spare = shipped.lookup(problem, model, captured=captured, deterministic=deterministic)
+            if spare.entry and self._is_sound(shipped, spare.entry):
+                return spare
+        return hit
 
     def _is_built_in(self, entry: Result) -> bool:
-        return (entry.device, entry.problem) in self._built_in
+        return id(entry) in self._built_in
 
     def _was_swept_here(self, device: Device, entry: Result) -> bool:
         return not self._is_built_in(entry) and super()._was_swept_here(device, entry)

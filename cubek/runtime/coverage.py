@@ -3,26 +3,30 @@
 A layer that they could not is left as torch's own operation, which a compiler can fuse.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
-from typing import NamedTuple
+from itertools import compress, islice
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from cubek.core import forks
 from cubek.core.conv import FORWARD, ConvProblem
 from cubek.core.errors import InputError
 from cubek.core.matmul import MatmulProblem
 from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.lookup.borrowing import BORROW_RATIO
-from cubek.lookup.nearness import family, size_ratio
+from cubek.lookup.nearness import family, sizes
 from cubek.lookup.table import Table
 from cubek.runtime.planner import Planner
 
 _MOST_LOOKUPS = 32  # for one family of entries; a layer with more neighbours is taken to be served
 _MOST_ANSWERS = 4096
+
+_Sized = tuple[tuple[int, ...], Result]
 
 
 class Product(NamedTuple):
@@ -36,11 +40,19 @@ class Product(NamedTuple):
     epilogue: str = ""
     precision: str = ""
 
-    def as_if(self, tuned: Problem) -> Problem | None:
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.m, self.n, self.k, 0
+
+    def may_join(self, tuned: Problem) -> bool:
+        return isinstance(tuned, MatmulProblem) and _agree(self, tuned, self._fields[3:])
+
+    def as_if(self, tuned: Any) -> Problem | None:
         """This layer's problem, with what it leaves open taken from a tuned one."""
-        if not isinstance(tuned, MatmulProblem) or not _agree(self, tuned, self._fields[3:]):
-            return None
-        return replace(tuned, m=self.m or tuned.m, n=self.n or tuned.n, k=self.k or tuned.k)
+        problem: Problem = replace(
+            tuned, m=self.m or tuned.m, n=self.n or tuned.n, k=self.k or tuned.k
+        )
+        return problem
 
 
 class Convolution(NamedTuple):
@@ -54,19 +66,29 @@ class Convolution(NamedTuple):
     epilogue: str = ""
     trains: bool = True
 
-    def as_if(self, tuned: Problem) -> Problem | None:
-        if not isinstance(tuned, ConvProblem) or len(tuned.weight) != len(self.weight):
-            return None
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return *self.input, self.weight[0]
+
+    def may_join(self, tuned: Problem) -> bool:
+        if not isinstance(tuned, ConvProblem):
+            return False
+        taps = zip(self.weight[2:], tuned.weight[2:], strict=False)
         forward = tuned.pass_ == FORWARD
-        if not (forward or self.trains) or not _agree(
-            self, tuned, ("dtype", "epilogue")[: 1 + forward]
-        ):
-            return None
-        sizes = tuple(own or other for own, other in zip(self.input, tuned.input, strict=True))
+        return (
+            tuned.stride == self.stride
+            and all(own in (0, other) for own, other in taps)
+            and (tuned.groups > 1) == (self.groups > 1)
+            and (forward or self.trains)
+            and _agree(self, tuned, ("dtype", "epilogue")[: 1 + forward])
+        )
+
+    def as_if(self, tuned: Any) -> Problem | None:
+        input = tuple(own or other for own, other in zip(self.input, tuned.input, strict=True))
         weight = tuple(own or other for own, other in zip(self.weight, tuned.weight, strict=True))
         with suppress(InputError):
             problem = replace(
-                tuned, input=sizes, weight=weight, stride=self.stride, groups=self.groups
+                tuned, input=input, weight=weight, stride=self.stride, groups=self.groups
             )
             return problem if family(problem) == family(tuned) else None
         return None
@@ -86,13 +108,14 @@ def _agree(layer: Layer, tuned: Problem, names: tuple[str, ...]) -> bool:
 @dataclass
 class _Findings:
     table: Table | None = None
-    families: dict[str, list[list[Result]]] = field(default_factory=dict)
+    families: dict[str, list["_Family"]] = field(default_factory=dict)
     answers: dict[tuple[str, Layer], bool] = field(default_factory=dict)
 
 
 _findings: WeakKeyDictionary[Planner, _Findings] = WeakKeyDictionary()
 
 
+@forks.uninterrupted()
 def _may_win(planner: Planner, layer: Layer, place: str) -> bool:
     found = _findings.get(planner)
     if found is None or found.table is not planner.table:  # a built-in table may have joined it
@@ -114,7 +137,44 @@ def may_win(planner: Planner, layer: Layer, place: str = "") -> bool:
     return not planner.is_idle(None) and _may_win(planner, layer, place)
 
 
-def _families(planner: Planner, place: str) -> list[list[Result]]:
+class _Family:
+    """Entries that lend to each other, indexed by the octaves of the sizes that a layer knows."""
+
+    def __init__(self, entries: list[Result]) -> None:
+        self.first = entries[0]
+        self._sized = [(sizes(entry.problem), entry) for entry in entries]
+        self._lends_far = [entry for entry in entries if entry.no_vendor]
+        self._octaves: dict[tuple[bool, ...], dict[tuple[int, ...], list[_Sized]]] = {}
+
+    def _index(self, wanted: tuple[int, ...]) -> dict[tuple[int, ...], list[_Sized]]:
+        if (known := tuple(map(bool, wanted))) not in self._octaves:
+            index = defaultdict(list)
+            for own, entry in self._sized:
+                shown = tuple(compress(own, known))
+                index[tuple(map(int.bit_length, shown))].append((shown, entry))
+            self._octaves[known] = index
+        return self._octaves[known]
+
+    def at(self, wanted: tuple[int, ...]) -> list[Result]:
+        given = tuple(filter(None, wanted))
+        alike = self._index(wanted).get(tuple(map(int.bit_length, given)), ())
+        return [entry for shown, entry in alike if shown == given]
+
+    def near(self, wanted: tuple[int, ...]) -> Iterator[Result]:
+        given = tuple(filter(None, wanted))
+        centre, reach = [size.bit_length() for size in given], math.log2(BORROW_RATIO)
+        yield from self._lends_far
+        for octaves, members in self._index(wanted).items():
+            if all(abs(own - other) <= reach for own, other in zip(octaves, centre, strict=True)):
+                for shown, entry in members:
+                    if all(
+                        max(pair) <= BORROW_RATIO * min(pair)
+                        for pair in zip(shown, given, strict=True)
+                    ):
+                        yield entry
+
+
+def _families(planner: Planner, place: str) -> list[_Family]:
     """The entries that could serve there, in groups that lend to each other."""
     groups: dict[Hashable, list[Result]] = defaultdict(list)
     devices, host = planner.table.devices, planner.host
@@ -123,26 +183,23 @@ def _families(planner: Planner, place: str) -> list[list[Result]]:
         lies = "cpu" if simulated or devices[entry.device].kind == "cpu" else "cuda"
         if place in ("", lies):
             groups[entry.device, family(entry.problem)].append(entry)
-    return [entries for entries in groups.values() if any(map(Result.served, entries))]
+    return [_Family(entries) for entries in groups.values() if any(map(Result.served, entries))]
 
 
-def _wins(planner: Planner, layer: Layer, entries: list[Result]) -> bool:
-    if isinstance(layer, Product) and not layer.as_if(entries[0].problem):
+def _wins(planner: Planner, layer: Layer, entries: _Family) -> bool:
+    if not layer.may_join(entries.first.problem):
         return False
-    pairs = [(entry, layer.as_if(entry.problem)) for entry in entries]
-    if own := [entry for entry, problem in pairs if problem == entry.problem]:
+    if own := [e for e in entries.at(layer.sizes) if layer.as_if(e.problem) == e.problem]:
         return any(map(Result.served, own))
-
-    def borrowers() -> Iterator[Problem]:
-        for entry, problem in pairs:
-            near = problem and size_ratio(problem, entry.problem) <= BORROW_RATIO
-            if problem and (near or entry.no_vendor) and entry.served():
-                yield problem
-
-    problems = list(islice(dict.fromkeys(borrowers()), _MOST_LOOKUPS + 1))
-    return len(problems) > _MOST_LOOKUPS or any(
-        not planner.table.lookup(problem, entries[0].device, captured=captured).blueprint.is_vendor
-        for problem in problems
+    lenders = filter(Result.served, entries.near(layer.sizes))
+    borrowers = filter(None, (layer.as_if(entry.problem) for entry in lenders))
+    if len(problems := list(islice(borrowers, _MOST_LOOKUPS + 1))) > _MOST_LOOKUPS:
+        return True
+    return any(
+        not planner.table.lookup(
+            problem, entries.first.device, captured=captured
+        ).blueprint.is_vendor
+        for problem in dict.fromkeys(problems)
         for captured in (False, True)
     )
 

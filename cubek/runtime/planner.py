@@ -6,12 +6,14 @@ import traceback
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from cubek.core import forks
 from cubek.core.blueprint import VENDOR, VENDORS, Blueprint
+from cubek.core.cached import cached_property
 from cubek.core.conv import ConvProblem
 from cubek.core.errors import Cause, CubekWarning, InputError, Refusal
 from cubek.core.kernel import KernelProblem
@@ -69,13 +71,8 @@ watch = unwatched
 
 
 def is_disabled() -> bool:
-    return os.environ.get("CUBEK_DISABLE", "").strip().lower() not in (
-        "",
-        "0",
-        "false",
-        "no",
-        "off",
-    )
+    switch = os.environ.get("CUBEK_DISABLE", "").strip().lower()
+    return forks.is_torn or switch not in ("", "0", "false", "no", "off")
 
 
 def gpu_settings(a: Tensor) -> tuple[bool, bool, str]:
@@ -117,6 +114,7 @@ class Planner:
         self._works: dict[Hashable, bool] = {}  # for each build that a table's winner has needed
 
     @cached_property
+    @forks.uninterrupted()
     def table(self) -> Table:
         if isinstance(self._source, Table):
             return self._source
@@ -134,6 +132,7 @@ class Planner:
     def warn_once(self, topic: object, message: str) -> None:
         self._warn(topic, message)
 
+    @forks.uninterrupted()
     def config_for(
         self, device: Device, problem: KernelProblem, source: str
     ) -> tuple[Blueprint, Kind, str]:
@@ -152,6 +151,7 @@ class Planner:
             return VENDORS[problem.op], "stale", f"{stale}, so its first config runs; {remedy}"
         return hit.blueprint, "exact" if hit.match == "exact" else "nearest", ""
 
+    @forks.uninterrupted()
     def device(self, a: Tensor) -> Device | Refusal:
         if not (a.is_cpu or a.is_cuda):
             return Refusal(Cause.FEATURE, f"our kernels do not run on {a.device.type}")
@@ -192,6 +192,7 @@ class Planner:
         assert isinstance(device, Device)
         return self.choose(device, *call, strategy, captured=captured, deterministic=deterministic)
 
+    @forks.uninterrupted()
     def choose(
         self,
         device: Device,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
 
-import cubek.kernels.cpu.launcher  # noqa: F401  (it can tell only of forks after its import)
+from cubek.core import forks
 from cubek.core.errors import CubekWarning, InputError
 from cubek.core.hardware import Origin
 from cubek.db.location import locate, store_exists
@@ -81,6 +81,7 @@ def _replace(serving: Serving) -> None:
         previous.subscription.stop()
 
 
+@forks.uninterrupted()
 def use(
     source: Source | None = None,
     *,

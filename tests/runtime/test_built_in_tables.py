@@ -236,3 +236,14 @@ def test_after_an_edit_an_entry_is_judged_only_when_a_call_finds_it(card, runs, 
     )
     assert (served(runs), judged) == ([cpu_blueprint()], [PROBLEM])
     assert (served(runs, FAR.m), cubek.stats().stale) == ([], 0)
+
+
+@pytest.mark.parametrize("fault", ["contended", "torch", "source"])
+@pytest.mark.parametrize("m", [PROBLEM.m, PROBLEM.m + 1])
+def test_an_unsound_result_of_the_users_hides_no_built_in_one(card, runs, fault, m):
+    older = {"toolchain": replace(current_toolchain(card.hardware), torch="1.0")}
+    edited = {"toolchain": replace(current_toolchain(card.hardware), source="edited")}
+    fields = {"contended": {"contended": True}, "torch": older, "source": edited}[fault]
+    user_tunes(table_of("cpu", replace(PROBLEM, m=m), cpu_blueprint((1, 1, 8)), **fields))
+    card.ships(PROBLEM)
+    assert served(runs, m) == [cpu_blueprint()]

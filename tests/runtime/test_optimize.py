@@ -6,6 +6,7 @@ import io
 import pickle
 import pickletools
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 import torch
@@ -15,7 +16,10 @@ from torch.utils.checkpoint import checkpoint
 
 import cubek
 from cubek import MatmulProblem
+from cubek.kernels.discovery import find_device
+from cubek.runtime import coverage, serving
 from tests.runtime.models import Mixer, Net, images, problems_of, seeded, table_winning, tune_for
+from tests.runtime.tables import cpu_blueprint, result
 
 pytestmark = pytest.mark.torch
 
@@ -271,3 +275,15 @@ def test_weights_mapped_at_an_odd_address_are_captured_and_served(runs):
     cubek.use(table_winning(seen.calls))
     assert_close(cubek.optimize(model)(images()), expected)
     assert cubek.stats().exact >= len(runs) == Net.PRODUCTS
+
+
+def test_a_layer_is_compared_with_few_entries_of_a_large_table(monkeypatch):
+    hardware, blueprint = find_device("cpu").hardware, cpu_blueprint()
+    sizes = product(range(1, 400, 40), range(8, 2000, 100), range(8, 2000, 100))
+    problems = (cubek.MatmulProblem(*each, b_layout="col", epilogue="bias") for each in sizes)
+    cubek.use(cubek.Table([hardware], (result(hardware, each, blueprint) for each in problems)))
+    compared, as_if = [], coverage.Product.as_if
+    monkeypatch.setattr(coverage.Product, "as_if", lambda *a: compared.append(a) or as_if(*a))
+    model = cubek.optimize(nn.Sequential(nn.Linear(300, 500), nn.Linear(9000, 500, device="meta")))
+    assert ["forward" in vars(layer) for layer in model] == [True, False]
+    assert 0 < len(compared) < len(serving.current.planner.table) // 2

@@ -19,13 +19,28 @@ from cubek.kernels.launch import BY_ADDRESS, UNFUSED, Fused, Geometry, Launch
 # The struct of team.h. ctypes passes bytes as a pointer faster than it converts integers.
 _CALL = struct.Struct("PPPqP")
 
-_IMPORTING_PROCESS = os.getpid()
+_FORKED_WITHOUT_EXEC = 0x40  # among the flags of /proc/PID/stat
+
+
+def _may_have_lost_threads() -> bool:
+    """Whether this process is a fork of one that had loaded OpenMP. Asking OpenMP would hang."""
+    own, parent = Path("/proc/self"), Path(f"/proc/{os.getppid()}")
+    try:
+        if (
+            not int((own / "stat").read_bytes().rpartition(b")")[2].split()[6])
+            & _FORKED_WITHOUT_EXEC
+        ):
+            return False
+        was_adopted = (own / "auxv").read_bytes() != (parent / "auxv").read_bytes()
+        return was_adopted or b"libgomp" in (parent / "maps").read_bytes()
+    except OSError:
+        return True
 
 
 @cache
 def _entry_point(library: Path) -> Callable[[bytes, bytes], int]:
     loaded = ctypes.CDLL(str(library))
-    if os.getpid() != _IMPORTING_PROCESS:
+    if _may_have_lost_threads():
         loaded.note_fork()
     return loaded.launch
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from cubek.core import forks
 from cubek.core.problem import Problem, problem_from_json
 from cubek.runtime.capturing import environment, recorder, spool
 
@@ -90,7 +91,7 @@ def capture() -> Iterator[Capture]:
     from cubek.runtime.capturing import hooks
 
     seen, owner = Capture(), os.getpid()
-    with _lock:
+    with forks.uninterrupted(), _lock:
         hooks.watch(True)
         if not _open:
             _hidden.update({name: os.environ.get(name) for name in environment.for_capture([])})
@@ -100,7 +101,7 @@ def capture() -> Iterator[Capture]:
     try:
         yield seen
     finally:
-        with _lock:
+        with forks.uninterrupted(), _lock:
             _open.remove(seen)
             recorder.leave(seen._folder)
             os.environ.update(environment.for_capture(recorder.folders()))

@@ -14,6 +14,7 @@ import torch
 from torch._C import DisableTorchFunction, DispatchKey, DispatchKeySet
 from torch.library import Library
 
+from cubek.core import forks
 from cubek.runtime.capturing import applying, aten, describing, own_calls, recorder
 from cubek.runtime.capturing.own_calls import thread
 
@@ -41,6 +42,7 @@ def serve(names: Iterable[str]) -> None:
     _update()
 
 
+@forks.uninterrupted()
 def _update() -> None:
     with _lock:
         wanted = set(aten.READERS) if _watching else _served

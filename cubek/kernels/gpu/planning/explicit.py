@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, ClassVar, Self
 
 from cubek.core.blueprint import Blueprint, Requirements
+from cubek.core.cached import cached_property
 from cubek.core.errors import Cause, Refusal
 from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.hardware import Hardware

@@ -3,10 +3,10 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar, Self
 
 from cubek.core.blueprint import Blueprint, Requirements
+from cubek.core.cached import cached_property
 from cubek.core.errors import Cause, Refusal
 from cubek.core.fields import DTYPE_BYTES, FULL_ALIGN_BYTES
 from cubek.core.hardware import Hardware

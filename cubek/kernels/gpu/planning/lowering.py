@@ -6,10 +6,11 @@ strides are dealt out into planes as well.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import product
 from math import gcd, prod
 
+from cubek.core.cached import cached_property
 from cubek.core.conv import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem
 from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.matmul import MatmulProblem

@@ -1,0 +1,95 @@
+"""A child finishes its call, whatever the other threads of its parent were doing."""
+
+import subprocess
+import sys
+
+import pytest
+
+from cubek.lookup.writing import export
+from tests.runtime.tables import cpu_table_for_any_shape
+
+pytestmark = pytest.mark.torch
+
+_START = """
+import os, signal, sys, threading, time, warnings
+import torch
+torch.set_num_threads(int(sys.argv[2]))
+a, b = torch.ones(8, 16), torch.ones(16, 24)
+
+def in_a_child(work=lambda: None):
+    if not (pid := os.fork()):
+        signal.alarm(60)
+        work()
+        import cubek
+        right = cubek.matmul(a, b).tolist() == [[16] * 24] * 8
+        print(right, "ours" if cubek.stats().exact else "torch", flush=True)
+        os._exit(0)
+    os.waitpid(pid, 0)
+
+def meanwhile(work, has_begun):
+    (thread := threading.Thread(target=work, daemon=True)).start()
+    while thread.is_alive() and not has_begun():
+        time.sleep(0.001)
+
+def use():
+    import cubek
+    cubek.use(sys.argv[1])
+"""
+
+_PROGRAMS = {
+    "while cubek loads": """
+import cubek, cubek.core.forks
+cubek.core.forks.PATIENCE_S = 60
+meanwhile(lambda: cubek.matmul, lambda: "cubek.runtime.api" in sys.modules)
+in_a_child(use)
+""",
+    "while a kernel is prepared": """
+import cubek
+from cubek.kernels import selection
+use()
+held, prepare = threading.Lock(), selection.prepare
+def slowly(*arguments):
+    with held:
+        time.sleep(0.3)
+    return prepare(*arguments)
+selection.prepare, matmul = slowly, cubek.matmul
+meanwhile(lambda: matmul(a, b), held.locked)
+in_a_child()
+""",
+    "before cubek is imported, from a parent with threads": """
+torch.ones(2**20).add_(1)
+in_a_child(use)
+""",
+}
+
+_STUCK = """
+import cubek
+from cubek.core import forks
+from cubek.kernels import selection
+use()
+held, matmul, forks.PATIENCE_S = threading.Lock(), cubek.matmul, 0.1
+selection.prepare = lambda *_: held.acquire() and time.sleep(600)
+meanwhile(lambda: matmul(a, b), held.locked)
+in_a_child()
+"""
+
+
+def run(program, tmp_path):
+    import torch
+
+    torch.set_num_threads(2)
+    export(cpu_table_for_any_shape(), tmp_path / "table.json")
+    command = [sys.executable, "-c", _START + program, tmp_path / "table.json", "2"]
+    return subprocess.run(command, capture_output=True, text=True, timeout=180)
+
+
+@pytest.mark.parametrize("moment", _PROGRAMS)
+def test_the_child_is_served_by_our_kernel(moment, tmp_path):
+    done = run(_PROGRAMS[moment], tmp_path)
+    assert done.stdout == "True ours\n", done.stderr
+
+
+def test_torch_serves_the_child_of_a_step_that_never_ends(tmp_path):
+    done = run(_STUCK, tmp_path)
+    assert done.stdout == "True torch\n", done.stderr
+    assert "forked while another thread" in done.stderr
