@@ -6,13 +6,13 @@ from math import prod
 
 from cubek.core.blueprint import Blueprint, Schedule
 from cubek.core.codec import Json
-from cubek.core.conv import PASSES, ConvProblem
 from cubek.core.hardware import Origin
-from cubek.core.matmul import MatmulProblem
 from cubek.core.problem import GemmProblem
 from cubek.kernels import selection
 from cubek.kernels.device import Device
 from cubek.kernels.gpu.planning.placement import Placement
+from cubek.ops.conv.problem import PASSES, ConvProblem
+from cubek.ops.matmul.problem import MatmulProblem
 from cubek.workloads.sources import read_source
 
 RESNET_BATCH = 64

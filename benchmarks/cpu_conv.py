@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn import functional
 
 import cubek
-from cubek.autotune.operands import random_fused, random_operands
+from cubek.autotune.operands import random_operands
 from cubek.cli.display import print_table
-from cubek.core.conv import FORMATS, FORWARD, ConvProblem
+from cubek.ops.conv.problem import FORMATS, FORWARD, ConvProblem
 from cubek.workloads.sources import merge, read_source
 
 
@@ -40,10 +40,10 @@ def forward_calls(sources: list[str], layout: str) -> dict[ConvProblem, int]:
 
 
 def compare(problem: ConvProblem, tuned: Tuned, rounds: int) -> dict[str, float]:
-    x, weight, _ = random_operands(problem, "cpu")[0]
+    x, weight, *extras = random_operands(problem, "cpu")
     padding = "same" if any(problem.extra_padding) else problem.padding
     window = (problem.stride, padding, problem.dilation, problem.groups)
-    arguments = (x, weight, random_fused(problem, "cpu").bias, *window)
+    arguments = (x, weight, extras[0] if extras else None, *window)
     ours, theirs = (getattr(module, f"conv{problem.rank}d") for module in (cubek, functional))
     if problem.activation != "none":
         ours, plain = partial(ours, activation=problem.activation), theirs

@@ -17,14 +17,14 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import cubek
 from cubek.autotune.operands import random_operands
 from cubek.cli.display import print_table
-from cubek.core.matmul import MatmulProblem
+from cubek.ops.matmul.problem import MatmulProblem
 from cubek.workloads.sources import merge, read_source
 from cubek.workloads.work import Work
 from cubek.workloads.writing import write_sweep_file
 
 
 def compare(problem: MatmulProblem, tuned: Tuned, rounds: int) -> dict[str, float]:
-    a, b, _ = random_operands(problem, "cpu")[0]
+    a, b = random_operands(problem, "cpu")[:2]
     tuned.use_ours(problem)
     torch.testing.assert_close(cubek.matmul(a, b), a @ b, rtol=1e-4, atol=1e-4 * problem.k**0.5)
     sides = {

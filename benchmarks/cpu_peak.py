@@ -19,10 +19,10 @@ import cubek
 from cubek.autotune.operands import random_operands
 from cubek.cli.display import print_table
 from cubek.core.errors import Refusal
-from cubek.core.matmul import MatmulProblem, parse_shape
 from cubek.kernels.cpu.compiler import find_compiler
 from cubek.kernels.cpu.device import probe
 from cubek.kernels.cpu.isa import ISAS
+from cubek.ops.matmul.problem import MatmulProblem, parse_shape
 
 SHAPES = ("2048x2048x2048", "4096x4096x4096", "3000x5000x2500")
 STEPS = 5_000_000
@@ -65,7 +65,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         spin, spun = peak_loop(Path(folder))
         for problem in problems:
-            a, b, _ = random_operands(problem, "cpu")[0]
+            a, b = random_operands(problem, "cpu")[:2]
             tuned.use_ours(problem)
             sides = {
                 "ours": Side(tuned.ours, cubek.matmul, (a, b)),

@@ -21,16 +21,15 @@ from pathlib import Path
 
 from cpu_conv import forward_calls
 
-from cubek.autotune.operands import random_fused, random_operands, with_fused
+from cubek.autotune.operands import random_calls
 from cubek.cli.display import print_table
 from cubek.core.blueprint import Blueprint
-from cubek.core.conv import FORMATS, ConvProblem
-from cubek.core.matmul import MatmulProblem
 from cubek.core.problem import GemmProblem
 from cubek.kernels import selection
 from cubek.kernels.cpu.plans import conv_scratch_bytes
 from cubek.kernels.discovery import find_device
-from cubek.kernels.launch import Geometry
+from cubek.ops.conv.problem import FORMATS, ConvProblem
+from cubek.ops.matmul.problem import MatmulProblem
 
 SIDES = (1024, 2048, 4096, 8192)
 KIB, MIB = 2**10, 2**20
@@ -49,9 +48,9 @@ def growth_bytes(call: Callable[[], object]) -> int:
 
 
 def ready_call(problem: GemmProblem, blueprint: Blueprint) -> Callable[[], object]:
-    launch = selection.prepare(find_device("cpu"), problem, blueprint, Geometry.dense(problem))
-    a, b, out = random_operands(problem, "cpu")[0]
-    return partial(with_fused(launch, random_fused(problem, "cpu")), a, b, out.zero_())
+    launch = selection.prepare(find_device("cpu"), problem, blueprint, problem.geometry)
+    operands, out = random_calls(problem, "cpu")[0]
+    return partial(launch, *operands, out=out.zero_())
 
 
 def matmul_bytes(problem: MatmulProblem, strategy: str) -> int:

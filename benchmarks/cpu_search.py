@@ -20,7 +20,7 @@ from cubek.autotune import sampling
 from cubek.autotune.operands import random_operands
 from cubek.cli.display import print_table
 from cubek.core.blueprint import Blueprint
-from cubek.core.matmul import MatmulProblem, parse_shape
+from cubek.ops.matmul.problem import MatmulProblem, parse_shape
 
 SHAPES = ("1x2048x1024", "8x1024x1024", "96x768x768", "300x200x500", "512x1024x512", "700x35x2048")
 TRIVIAL = "8x8x8"
@@ -38,7 +38,7 @@ def from_cold(arguments: list[str], db: str | None, trials: int | None) -> Tuned
 
 
 def slowdown(problem: MatmulProblem, found: Blueprint, best: Blueprint) -> float:
-    a, b, _ = random_operands(problem, "cpu")[0]
+    a, b = random_operands(problem, "cpu")[:2]
 
     def sampler(blueprint: Blueprint) -> Callable[[], float]:
         def sample() -> float:

@@ -31,7 +31,6 @@ import gpu_trials
 from cubek.cli.display import print_table
 from cubek.core.errors import Refusal
 from cubek.core.hardware import GIB, Hardware, Origin
-from cubek.core.matmul import MatmulProblem, parse_shape
 from cubek.core.microkernel import KernelEstimate
 from cubek.core.tiling import Size
 from cubek.kernels import selection
@@ -43,6 +42,7 @@ from cubek.kernels.gpu.planning.placement import Placement
 from cubek.kernels.gpu.planning.product import StageProduct
 from cubek.kernels.gpu.planning.routine import GPU_ROUTINES
 from cubek.kernels.gpu.planning.staging import StagedMatmul
+from cubek.ops.matmul.problem import MatmulProblem, parse_shape
 
 TOP = 10
 TOP_OF_TRIED = 4  # a sweep tries only a few dozen

@@ -19,11 +19,11 @@ from pathlib import Path
 
 from cubek.cli.display import print_table
 from cubek.core.hardware import Hardware
-from cubek.core.matmul import MatmulProblem
 from cubek.core.routine import gather
 from cubek.kernels.gpu.catalogue import CATALOGUE, MIB
 from cubek.kernels.gpu.planning import cost
 from cubek.kernels.gpu.planning.routine import GPU_ROUTINES
+from cubek.ops.matmul.problem import MatmulProblem
 
 SAMPLE = 6
 FLOOR_ROWS = 16  # one row goes to another of the vendor's kernels

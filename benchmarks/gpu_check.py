@@ -22,6 +22,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from cubek.autotune.operands import random_calls
+
 # So that it runs from a checkout that is not installed.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
@@ -46,12 +48,11 @@ from card_cases import (
 from cubek.core.codec import Json, encode
 from cubek.core.errors import Refusal
 from cubek.core.files import replacing
-from cubek.core.matmul import MatmulProblem
 from cubek.core.trial import State
 from cubek.kernels import selection
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import find_device
-from cubek.kernels.launch import UNFUSED, Fused, Geometry
+from cubek.ops.matmul.problem import MatmulProblem
 
 ROW_KEYS = ("strategy", "time_us", "own_us", "vendor_us", "own_host_us", "vendor_host_us")
 
@@ -78,17 +79,15 @@ def timer(device: Device, found: Json, run: argparse.Namespace) -> None:
     from torch import Tensor
 
     from cubek.autotune.timers import timer_for
-    from cubek.kernels.vendor.launcher import vendor_launch
+    from cubek.ops.matmul.vendor import vendor_launch
 
-    def twice(a: Tensor, b: Tensor, out: Tensor | None = None, fused: Fused = UNFUSED) -> Tensor:
-        vendor_launch(a, b, out)
-        return vendor_launch(a, b, out)
+    def twice(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+        vendor_launch(a, b, out=out)
+        return vendor_launch(a, b, out=out)
 
-    def slow_host(
-        a: Tensor, b: Tensor, out: Tensor | None = None, fused: Fused = UNFUSED
-    ) -> Tensor:
+    def slow_host(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         time.sleep(1e-3)
-        return vendor_launch(a, b, out)
+        return vendor_launch(a, b, out=out)
 
     device.activate()
     problem = MatmulProblem(2048, 2048, 2048, "fp16") if is_real(device) else TINY[1]
@@ -107,12 +106,11 @@ def timer(device: Device, found: Json, run: argparse.Namespace) -> None:
 def launch(device: Device, found: Json, run: argparse.Namespace) -> None:
     """`cubek.matmul` as a program calls it: eagerly, and captured in a graph."""
     import cubek
-    from cubek.autotune.operands import random_operands
 
     device.activate()
     cubek.use(cubek.Table(), device=None if is_real(device) else device.name)
     problem = MatmulProblem(*((200, 264, 520) if is_real(device) else (20, 24, 40)), "fp16")
-    a, b, out = random_operands(problem, device.torch_device)[0]
+    (a, b, *_), out = random_calls(problem, device.torch_device)[0]
     expected = a.double() @ b.double()
     eager = cubek.matmul(a, b, strategy="matmul_pipelined")
     assert device.card is not None
@@ -197,7 +195,7 @@ def wide_offsets(device: Device, found: Json, run: argparse.Namespace) -> None:
     rows = torch.empty(problem.m * lead, dtype=torch.float16, device=device.torch_device)
     a = rows.view(problem.m, lead)[:, : problem.k].normal_()
     b = a.new_empty(problem.k, problem.n).normal_()
-    expected, geometry = a.double() @ b.double(), replace(Geometry.dense(problem), a_lead=lead)
+    expected, geometry = a.double() @ b.double(), replace(problem.geometry, a_lead=lead)
     for name in LIKELIEST:
         for blueprint in first_choice(device, problem, name):
             result = selection.prepare(device, problem, blueprint, geometry)(a, b)
@@ -246,7 +244,7 @@ def serve(device: Device, found: Json, run: argparse.Namespace) -> None:
 
     import cubek
     from cubek.autotune.operands import random_operands
-    from cubek.runtime.planner import Planner
+    from cubek.runtime.dispatch.planner import Planner
 
     warnings.simplefilter("error", cubek.CubekWarning)  # each means that torch served instead
     device.activate()
@@ -258,7 +256,7 @@ def serve(device: Device, found: Json, run: argparse.Namespace) -> None:
     tuned = (LLAMA if is_real(device) else TINY)[0]
     assert device.card is not None
     for match, problem in (("exact", tuned), ("nearest", replace(tuned, m=tuned.m + 3))):
-        a, b, out = random_operands(problem, device.torch_device)[0]
+        (a, b, *_), out = random_calls(problem, device.torch_device)[0]
         plan, expected = planner.plan(a, b), a.double() @ b.double()
         expect(plan.match == match and not plan.blueprint.is_vendor, f"ours to serve as {match}")
         eager = cubek.matmul(a, b)

@@ -24,7 +24,6 @@ from code_faults import CHECKS, Faults, faults_of
 from cubek.autotune.ordering import BATCH, BlueprintSearch
 from cubek.cli.display import print_table
 from cubek.core.blueprint import Blueprint
-from cubek.core.conv import ConvProblem
 from cubek.core.errors import Refusal
 from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.problem import GemmProblem
@@ -32,7 +31,7 @@ from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu.signature import plan_launches
 from cubek.kernels.gpu.steps import Launches
-from cubek.kernels.launch import Geometry
+from cubek.ops.conv.problem import ConvProblem
 
 CARDS = ("h100", "b200")
 
@@ -54,7 +53,7 @@ GROUPS: dict[str, Callable[[], Sequence[GemmProblem]]] = {
 
 
 def launches_of(card: str, problem: GemmProblem, blueprint: Blueprint) -> Launches:
-    return plan_launches(find_device(card).hardware, problem, blueprint, Geometry.dense(problem))
+    return plan_launches(find_device(card).hardware, problem, blueprint, problem.geometry)
 
 
 def opening(card: str, problem: GemmProblem) -> list[Blueprint]:
@@ -95,7 +94,7 @@ def main() -> int:
             problems, device = GROUPS[group](), find_device(card)
             batches = pool.map(partial(opening, card), problems)
             codes = {
-                (problem, blueprint): device.code_key(problem, blueprint, Geometry.dense(problem))
+                (problem, blueprint): device.code_key(problem, blueprint, problem.geometry)
                 for problem, batch in zip(problems, batches, strict=True)
                 for blueprint in batch[: given.top]
             }

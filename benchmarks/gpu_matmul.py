@@ -11,6 +11,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from cubek.core.types import TYPES
+
 # So that it runs from a checkout that is not installed.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
@@ -20,13 +22,12 @@ from gpu_race import Call, Piece, argument_parser
 from gpu_reports import speeds
 
 import cubek
-from cubek.core.fields import FP8_DTYPES
 
 TARGETS = {("own", "torch"): 1.0, ("served", "torch"): 1.08}
 
 
 def in_fp8(piece: Piece, problems: list[cubek.MatmulProblem]) -> list[cubek.MatmulProblem]:
-    kinds = [dtype for dtype in FP8_DTYPES if dtype in piece.device.hardware.features]
+    kinds = [name for name in piece.device.hardware.features if name in TYPES]
     if not kinds:
         raise SystemExit(f"{piece.device.hardware.name} has no fp8")
     return [replace(each, dtype=kinds[0], scaling="tensor") for each in problems]
@@ -35,7 +36,7 @@ def in_fp8(piece: Piece, problems: list[cubek.MatmulProblem]) -> list[cubek.Matm
 def sides_of(piece: Piece, problem: cubek.MatmulProblem) -> dict[str, Call]:
     ours: partial[torch.Tensor] = partial(cubek.matmul)
     vendor: Call = torch.matmul
-    if problem.dtype in FP8_DTYPES:
+    if problem.in_type.has_short_sums:
         a, b = (torch.tensor(each, device=piece.device.torch_device) for each in (0.5, 0.25))
         ours = partial(cubek.scaled_matmul, a_scale=a, b_scale=b)
         vendor = partial(torch._scaled_mm, scale_a=a, scale_b=b, out_dtype=torch.bfloat16)

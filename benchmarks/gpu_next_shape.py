@@ -30,10 +30,10 @@ from cubek.autotune.sweep import sweep
 from cubek.autotune.tuning import Observer, Options
 from cubek.cli.display import print_table
 from cubek.core.codec import Json
-from cubek.core.matmul import MatmulProblem
 from cubek.core.problem import Problem
 from cubek.db.store import Store
 from cubek.kernels.device import Device
+from cubek.ops.matmul.problem import MatmulProblem
 
 CORES = 16
 REQUIRED_S = 10.0

@@ -26,7 +26,7 @@ from cubek.core.codec import Json, encode
 from cubek.core.problem import GemmProblem, Problem
 from cubek.core.result import Result
 from cubek.kernels.discovery import find_device
-from cubek.kernels.launch import UNFUSED, Fused, Launch
+from cubek.kernels.launch import Launch
 
 MOST_ERROR = 0.01  # between two sides' 16-bit results, as a share of the norm
 REHEARSAL = "This was a rehearsal: its times mean nothing. Unrehearsed: "
@@ -138,7 +138,7 @@ class Piece:
 
     def race(self, problem: GemmProblem, sides: Mapping[str, Call]) -> Json:
         """Check each side against "torch", then time them in turn, in graphs, with L2 cold."""
-        a, b, _ = random_operands(problem, self.device.torch_device)[0]
+        a, b = random_operands(problem, self.device.torch_device)[:2]
         expected = sides["torch"](a, b)
         errors = {name: require_close(name, call(a, b), expected) for name, call in sides.items()}
         del a, b, expected
@@ -245,7 +245,7 @@ def require_close(side: str, got: Tensor, expected: Tensor, most: float = MOST_E
 def _launch(call: Call) -> Launch:
     """Every side allocates its result, as a program's call does."""
 
-    def launch(a: Tensor, b: Tensor, out: Tensor | None = None, fused: Fused = UNFUSED) -> Tensor:
+    def launch(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         return call(a, b)
 
     return launch

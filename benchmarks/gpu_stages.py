@@ -9,9 +9,9 @@ from gpu_check import STEPS
 from gpu_reports import UNFINISHED, read, short_rows
 
 from cubek.core.codec import Json
-from cubek.core.fields import FP8_DTYPES
 from cubek.core.hardware import Hardware
 from cubek.core.trial import State
+from cubek.core.types import TYPES
 from cubek.db.store import Store
 
 
@@ -137,7 +137,7 @@ def stages(device: str, hardware: Hardware, results: Path, work: Path, rounds: i
         benchmark("matmul", "Llama-3-8B's matmuls in bf16, beside cuBLAS", "gpu_matmul.py"),
         benchmark("conv", "ResNet-50's layers, beside cuDNN", "gpu_conv.py"),
     ]
-    if set(FP8_DTYPES) & set(hardware.features):
+    if any(TYPES[name].has_short_sums for name in TYPES.keys() & hardware.features):
         title = "Llama-3-8B's matmuls in fp8, beside cuBLASLt"
         main_job.append(benchmark("fp8", title, "gpu_matmul.py", "--fp8"))
     further: list[Stage] = [

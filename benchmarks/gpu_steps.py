@@ -32,9 +32,9 @@ from torch import Tensor, nn
 import cubek
 from cubek.autotune import sampling
 from cubek.core.codec import Json, encode
-from cubek.core.conv import DATA_GRAD, PASSES
 from cubek.core.problem import GemmProblem
 from cubek.kernels.device import Card
+from cubek.ops.conv.problem import DATA_GRAD, PASSES
 
 MODES = ("eager", "graph", "compiled graph")
 ROUNDS = 21

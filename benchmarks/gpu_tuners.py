@@ -104,7 +104,7 @@ def main() -> int:
     usual = usual_matmul(piece)
 
     def measure(problem: cubek.MatmulProblem) -> Json:
-        a, b, _ = random_operands(problem, piece.device.torch_device)[0]
+        a, b = random_operands(problem, piece.device.torch_device)[:2]
         compiled, inductor_s = timed(piece, partial(max_autotuned, piece, a, b))
         _, autotune_s = timed(piece, partial(usual, a, b))
         # A row that is raced again finds the peers' caches full, so their first times stand.

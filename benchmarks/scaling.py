@@ -24,7 +24,6 @@ from cubek.autotune.sweep import sweep
 from cubek.autotune.tuning import Options
 from cubek.cli.display import print_table
 from cubek.core.blueprint import Blueprint
-from cubek.core.matmul import MatmulProblem
 from cubek.core.problem import Problem
 from cubek.core.result import Finalist, Timing
 from cubek.core.trial import State, Trial
@@ -32,6 +31,7 @@ from cubek.db.store import Store, write_result, write_trial
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.kernels.launch import Built
+from cubek.ops.matmul.problem import MatmulProblem
 
 TRIALS = 16
 VENDOR_US = 1e4

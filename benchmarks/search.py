@@ -26,10 +26,10 @@ import estimate
 
 from cubek.autotune import search
 from cubek.cli.display import print_table
-from cubek.core.matmul import MatmulProblem
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu.planning import cost
+from cubek.ops.matmul.problem import MatmulProblem
 
 MARKS = (25, 50, 100)
 NOT_KNOBS = ("time_ms", "status", "compile_s")

@@ -19,7 +19,7 @@ from cubek import MatmulProblem, Table
 from cubek.autotune.operands import random_operands
 from cubek.cli.display import print_table
 from cubek.cli.problem_options import typed_works
-from cubek.core.matmul import LAYOUTS
+from cubek.ops.matmul.problem import LAYOUTS
 from cubek.workloads.ranges import ShapeRange
 
 RANGES = ("1..1024x768x768", "1..2048x512x128")
@@ -67,7 +67,7 @@ def main() -> None:
     )
     rows, losses, gains = [], [], []
     for problem in problems:
-        operands = random_operands(problem, "cpu")[0][:2]
+        operands = random_operands(problem, "cpu")[:2]
         borrowed = Side(ranged.served, cubek.matmul, operands)
         sides = {
             "borrowed": borrowed,

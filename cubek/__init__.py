@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cubek.core.blueprint import Blueprint
-    from cubek.core.conv import ConvProblem
     from cubek.core.errors import CubekError, CubekWarning, InputError, Refusal
-    from cubek.core.matmul import MatmulProblem
     from cubek.lookup.reading import load
     from cubek.lookup.table import Hit, Table
-    from cubek.runtime.api import conv1d, conv2d, conv3d, linear, matmul, scaled_matmul
-    from cubek.runtime.capturing.captures import Capture, capture
+    from cubek.ops.conv.call import conv1d, conv2d, conv3d
+    from cubek.ops.conv.problem import ConvProblem
+    from cubek.ops.matmul.call import linear, matmul, scaled_matmul
+    from cubek.ops.matmul.problem import MatmulProblem
+    from cubek.runtime.dispatch.serving import refresh, use
     from cubek.runtime.insight import Explanation, Stats, explain, stats
-    from cubek.runtime.optimizing import optimize, restore
+    from cubek.runtime.intercept.captures import Capture, capture
+    from cubek.runtime.intercept.optimize import optimize, restore
     from cubek.runtime.own_kernels.decorator import tunable
-    from cubek.runtime.serving import refresh, use
 
 __all__ = [
     "Blueprint",
@@ -53,32 +54,32 @@ __all__ = [
 
 _HOMES = {
     "Blueprint": "core.blueprint",
-    "Capture": "runtime.capturing.captures",
-    "ConvProblem": "core.conv",
+    "Capture": "runtime.intercept.captures",
+    "ConvProblem": "ops.conv.problem",
     "CubekError": "core.errors",
     "CubekWarning": "core.errors",
     "Explanation": "runtime.insight",
     "Hit": "lookup.table",
     "InputError": "core.errors",
-    "MatmulProblem": "core.matmul",
+    "MatmulProblem": "ops.matmul.problem",
     "Refusal": "core.errors",
     "Stats": "runtime.insight",
     "Table": "lookup.table",
-    "capture": "runtime.capturing.captures",
-    "conv1d": "runtime.api",
-    "conv2d": "runtime.api",
-    "conv3d": "runtime.api",
+    "capture": "runtime.intercept.captures",
+    "conv1d": "ops.conv.call",
+    "conv2d": "ops.conv.call",
+    "conv3d": "ops.conv.call",
     "explain": "runtime.insight",
-    "linear": "runtime.api",
+    "linear": "ops.matmul.call",
     "load": "lookup.reading",
-    "matmul": "runtime.api",
-    "optimize": "runtime.optimizing",
-    "refresh": "runtime.serving",
-    "restore": "runtime.optimizing",
-    "scaled_matmul": "runtime.api",
+    "matmul": "ops.matmul.call",
+    "optimize": "runtime.intercept.optimize",
+    "refresh": "runtime.dispatch.serving",
+    "restore": "runtime.intercept.optimize",
+    "scaled_matmul": "ops.matmul.call",
     "stats": "runtime.insight",
     "tunable": "runtime.own_kernels.decorator",
-    "use": "runtime.serving",
+    "use": "runtime.dispatch.serving",
 }
 _loading: list[str] = []
 
@@ -87,20 +88,23 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'cubek' has no attribute {name!r}")
     home = f"cubek.{_HOMES[name]}"
-    module = _load_runtime(home) if home.startswith("cubek.runtime.") else import_module(home)
+    needs_torch = home.startswith("cubek.runtime.") or home.endswith(".call")
+    module = _load_runtime(home) if needs_torch else import_module(home)
     value = globals()[name] = getattr(module, name)
     return value
 
 
 def _load_runtime(home: str) -> ModuleType:
     """It takes seconds, in which another thread may fork."""
-    from cubek.core import errors, forks
+    from cubek.core import errors, forks, operation
 
     if forks.is_torn and _loading:
         raise errors.CubekError("this process was forked while cubek was loading; use spawn")
     with forks.uninterrupted():
         _loading.append(home)
         try:
+            if home.endswith(".call"):
+                operation.parts("call")  # so that all of `torch.ops.cubek` is there
             return import_module(home)
         finally:
             _loading.remove(home)

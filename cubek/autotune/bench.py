@@ -11,14 +11,13 @@ from cubek.autotune.interfaces import CHECK_ONLY, Race
 from cubek.autotune.sampling import Yardstick, is_clear_loser
 from cubek.autotune.timers import TRIAL_ROUNDS, Timer, timer_for
 from cubek.core.blueprint import Blueprint
-from cubek.core.kernel import KernelProblem
 from cubek.core.problem import Problem
 from cubek.core.result import Finalist
 from cubek.core.trial import State, Trial
 from cubek.kernels import selection
 from cubek.kernels.device import Device
-from cubek.kernels.launch import Geometry
-from cubek.kernels.vendor.launcher import race_settings, vendor_for
+from cubek.kernels.vendor import race_settings, vendor_for
+from cubek.ops.user.problem import KernelProblem
 
 _ATTEMPTS = 3  # at timing while another process uses the device
 
@@ -56,7 +55,7 @@ class ProblemBench:
         """What the checker and the timer take."""
         if isinstance(self._problem, KernelProblem):
             return selection.force(self._device, self._problem, blueprint)
-        geometry = Geometry.dense(self._problem)
+        geometry = self._problem.geometry
         return selection.prepare(self._device, self._problem, blueprint, geometry)
 
     def trial(self, blueprint: Blueprint, leader: float | None) -> Trial:

@@ -1,9 +1,9 @@
 """Where more trials could save a workload the most time."""
 
 from cubek.core.hardware import Hardware
-from cubek.core.kernel import KernelProblem
 from cubek.core.problem import Problem
 from cubek.core.result import Result
+from cubek.ops.user.problem import KernelProblem
 
 FIRST_TRIALS = 4  # every problem gets these before any gets more
 FIRST_SHARE = 0.5  # of the budget, at most, for those

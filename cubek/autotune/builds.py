@@ -16,12 +16,12 @@ from cubek.autotune.worker import (
 )
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import CubekError, Refusal
-from cubek.core.kernel import KernelProblem
 from cubek.core.problem import GemmProblem, Problem
 from cubek.core.trial import State
 from cubek.kernels import plugins, selection
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Built, Compiled
+from cubek.ops.user.problem import KernelProblem
 
 COMPILE_TIMEOUT_S = 60.0
 _MAX_WORKERS = 32

@@ -1,44 +1,27 @@
 """Refusing a problem that cannot be tuned here, before anything is allocated for it."""
 
-from math import prod
 from pathlib import Path
 
 import psutil
 
-from cubek.core.conv import ConvProblem
+from cubek.autotune.reference import check_of
 from cubek.core.errors import InputError
 from cubek.core.hardware import GIB, Origin
-from cubek.core.kernel import KernelProblem
 from cubek.core.problem import GemmProblem, Problem
-from cubek.core.routine import operation_refusal
 from cubek.kernels.device import Device
-from cubek.kernels.launch import Geometry
 from cubek.kernels.user.recording import Recording
+from cubek.ops.user.problem import KernelProblem
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def image_elements(problem: ConvProblem) -> int:
-    """The most that one image has: as input, as output, or as what one tap reads of it."""
-    (_, channels, *pixels), (_, filters, *out_pixels) = problem.input, problem.output
-    return max(channels * prod(pixels), max(channels, filters) * prod(out_pixels))
-
-
 def needed_bytes(problem: GemmProblem) -> int:
     """Two sets of inputs and references to check with, a set to run on and a set to time on."""
-    outputs = prod(Geometry.dense(problem).out_shape)
+    outputs = problem.result.elements
     needed = 4 * problem.operand_bytes + 4 * outputs
     if problem.activation in ("gelu", "silu"):  # both references are then kept in fp32
         needed += 4 * outputs
-    if isinstance(problem, ConvProblem):
-        # Torch's own result and the copies that kernels repack; then the reference, which holds
-        # at least a whole image and the weight in float64, each with its temporaries.
-        wide = 4 * image_elements(problem) + 2 * prod(problem.weight)
-        needed += 2 * problem.operand_bytes + 8 * wide
-    elif problem.element_bytes == 1:  # where torch has no 8-bit product, it widens all three
-        inputs = problem.batch * (problem.m + problem.n) * problem.k
-        needed += (8 if problem.dtype == "int8" else 4) * (inputs + 2 * outputs)
-    return needed
+    return needed + check_of(problem).scratch_bytes(problem)
 
 
 def available_bytes(device: Device) -> int:
@@ -74,7 +57,7 @@ def require_runnable(device: Device, problems: list[Problem]) -> None:
                 )
             Recording.find(device.recordings, problem)
             continue
-        if refusal := operation_refusal(problem):
+        if refusal := problem.impossibility():
             raise InputError(
                 f"{problem}: {refusal}; change the dtype, or leave that field at its default"
             )

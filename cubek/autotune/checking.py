@@ -2,15 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cubek.autotune.conv_reference import conv_reference
 from cubek.autotune.inputs import write_integers, write_random
-from cubek.autotune.operands import CHUNK, allocate, allocate_fused, with_fused
-from cubek.autotune.reference import EXACT, Bound, epilogue_bound, error_bound, reference
-from cubek.core.conv import ConvProblem
+from cubek.autotune.operands import CHUNK, allocate
+from cubek.autotune.reference import EXACT, Bound, check_of, epilogue_bound, error_bound
 from cubek.core.problem import GemmProblem
 from cubek.kernels.launch import Launch
 
@@ -50,14 +49,15 @@ class Checker:
 
     def __init__(self, problem: GemmProblem, device: str) -> None:
         self._problem = problem
-        self._a, self._b, self._out = allocate(problem, device)
-        extras = allocate_fused(problem, device)
-        self._fused = extras.view()
-        self._inputs = [slots.buffer for slots in (self._a, self._b, *extras) if slots]
+        a, b, *_ = slots = [each and allocate(each, device) for each in problem.operands]
+        assert a and b
+        self._operands = [each and each.view() for each in slots]
+        self._inputs = [each.buffer for each in slots if each]
+        self._out = allocate(problem.result, device)
         # A read past an operand that reaches the result spoils it.
         for buffer in self._inputs:
             buffer.fill_(math.nan if buffer.is_floating_point() else _INT8_POISON)
-        operands = (self._a, self._b, self._fused, torch.Generator(device).manual_seed(1))
+        operands: Any = (torch.Generator(device).manual_seed(1), a, b, *self._operands[2:])
         write_integers(problem, *operands)
         smooth = problem.activation in ("gelu", "silu")
         self._integers = self._snapshot(epilogue_bound(problem) if smooth else EXACT)
@@ -66,11 +66,7 @@ class Checker:
 
     def _snapshot(self, bound: Bound) -> _Case:
         dtype = self._out.buffer.dtype if bound == EXACT else torch.float32
-        problem, a, b = self._problem, self._a.view(), self._b.view()
-        if isinstance(problem, ConvProblem):
-            expected = conv_reference(problem, a, b, dtype, self._fused.bias)
-        else:
-            expected = reference(a, b, dtype, self._fused, problem.activation)
+        expected = check_of(self._problem).reference(self._problem, dtype, *self._operands)
         as_stored = expected.as_strided((expected.numel(),), (1,))
         return _Case(tuple(buffer.clone() for buffer in self._inputs), as_stored, bound)
 
@@ -81,7 +77,7 @@ class Checker:
             buffer.copy_(original)
         self._out.buffer.fill_(_GUARD)
         self._out.flat().fill_(math.nan if self._out.buffer.is_floating_point() else _INT32_POISON)
-        with_fused(launch, self._fused)(self._a.view(), self._b.view(), self._out.view())
+        launch(*self._operands, out=self._out.view())
         if not all(bool((guard == _GUARD).all()) for guard in self._out.guards()):
             return "it wrote outside the output"
         if not all(torch.equal(_bits(buffer), _bits(original)) for buffer, original in inputs):

@@ -1,18 +1,15 @@
 """The two sets of inputs that a candidate is checked on, each shaped to show certain faults."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from cubek.autotune.conv_terms import longest_sum
 from cubek.autotune.operands import CHUNK, Slots, fill
-from cubek.core.conv import ConvProblem
-from cubek.core.matmul import MatmulProblem
+from cubek.autotune.reference import check_of
 from cubek.core.problem import GemmProblem
-from cubek.kernels.launch import Fused
+from cubek.ops.matmul.problem import MatmulProblem
 
 _BEYOND_TF32 = 2049  # the first integer that TF32 cannot hold
 _SWAMPING = 128  # squared, fp16 still holds it, but not with 1 or 2 added
@@ -32,22 +29,13 @@ def _wander(like: Tensor, values: int, generator: torch.Generator) -> Tensor:
     return steps.cumsum(0) % values
 
 
-def _edit_first_output(
-    problem: GemmProblem, a: Tensor, b: Tensor, edit: Callable[[Tensor, Tensor], None]
-) -> None:
-    """`edit` takes matrices. A convolution's longest sum is lent to it as a row and a column."""
-    if not isinstance(problem, ConvProblem):
-        edit(a, b)
-        return
-    in_a, in_b = longest_sum(problem, a.device)
-    row, column = a[in_a].contiguous(), b[in_b].contiguous()
-    if row.numel():  # a stride can step over every input, and leave only padding
-        edit(row.view(1, -1), column.view(-1, 1))
-        a[in_a], b[in_b] = row, column
-
-
 def write_integers(
-    problem: GemmProblem, a: Slots, b: Slots, fused: Fused, generator: torch.Generator
+    problem: GemmProblem,
+    generator: torch.Generator,
+    a: Slots,
+    b: Slots,
+    bias: Tensor | None = None,
+    *scales: Tensor,
 ) -> None:
     """Inputs on which every step before the activation is exact."""
     for operand in (a, b):
@@ -55,16 +43,19 @@ def write_integers(
     if problem.precision == "fast" and problem.gemm.k > _FAST_MOST_TERMS:
         for operand in (a, b):
             _thin(operand.flat(), _FAST_MOST_TERMS / problem.gemm.k, generator)
-    _edit_first_output(problem, a.view(), b.view(), partial(_sharpen_first_output, problem))
+    check_of(problem).edit_first_output(
+        problem, a.view(), b.view(), partial(_sharpen_first_output, problem)
+    )
     # For the first output, the bias is 1 and the scales are 1/4 and 2. So it stays small and
     # positive, where the activations differ and none hides a lost term.
-    if fused.bias is not None:
+    if bias is not None:
         half = _BIAS_VALUES // 2
-        steps = _wander(fused.bias, _BIAS_VALUES, generator)
-        fused.bias.copy_((steps + half + 1) % _BIAS_VALUES - half)
-    if fused.a_scale is not None and fused.b_scale is not None:
-        fused.a_scale.copy_((1 << (_wander(fused.a_scale, 3, generator) + 1) % 3) / 8)
-        fused.b_scale.copy_(2 << _wander(fused.b_scale, 3, generator))
+        steps = _wander(bias, _BIAS_VALUES, generator)
+        bias.copy_((steps + half + 1) % _BIAS_VALUES - half)
+    if scales:
+        a_scale, b_scale = scales
+        a_scale.copy_((1 << (_wander(a_scale, 3, generator) + 1) % 3) / 8)
+        b_scale.copy_(2 << _wander(b_scale, 3, generator))
 
 
 def _thin(flat: Tensor, share: float, generator: torch.Generator) -> None:
@@ -82,7 +73,9 @@ def _sharpen_first_output(problem: GemmProblem, a: Tensor, b: Tensor) -> None:
     column = row.clone()
     column[..., 1::2] *= -1
     must_be_ieee = problem.dtype == "fp32" and problem.precision == "ieee"
-    swamps = problem.element_bytes > 1  # a right sum of fp8 is short, and int8 cannot hold 128
+    swamps = (
+        not problem.in_type.is_quantized
+    )  # a right sum of fp8 is short, and int8 cannot hold 128
     if k > 1 and not must_be_ieee and (swamps or k % 2 == 0):
         column[..., 1] *= 2  # keeps the terms from adding up to 0
     if k > 2 and not must_be_ieee:
@@ -106,26 +99,32 @@ def _sign_first_output(a: Tensor, b: Tensor, sign: int) -> None:
 
 
 def write_random(
-    problem: GemmProblem, a: Slots, b: Slots, fused: Fused, generator: torch.Generator
+    problem: GemmProblem,
+    generator: torch.Generator,
+    a: Slots,
+    b: Slots,
+    bias: Tensor | None = None,
+    *scales: Tensor,
 ) -> float:
     """Random inputs. Returns the most that a scaled product's deviation can be."""
     # Sums near 1 are where the activations differ.
     deviation = 1.0 if problem.activation == "none" else 1 / math.sqrt(math.sqrt(problem.gemm.k))
     scale_unit = 1.0
-    if problem.dtype == "int8":
+    if not problem.in_type.is_float:
         _write_random_int8(problem.gemm, a, b, generator)
         scale_unit = deviation / _INT8_DEVIATION
     else:
         for operand in (a, b):
             fill(operand.flat(), lambda part: part.normal_(0, deviation, generator=generator))
-    for scale in (fused.a_scale, fused.b_scale):
-        if scale is not None:
-            scale.uniform_(scale_unit / 2, scale_unit, generator=generator)
-    if fused.bias is not None:
-        fused.bias.normal_(generator=generator)
-        fused.bias[:1].abs_().neg_()
+    for scale in scales:
+        scale.uniform_(scale_unit / 2, scale_unit, generator=generator)
+    if bias is not None:
+        bias.normal_(generator=generator)
+        bias[:1].abs_().neg_()
     # However few the outputs, one shows a ReLU.
-    _edit_first_output(problem, a.view(), b.view(), partial(_sign_first_output, sign=-1))
+    check_of(problem).edit_first_output(
+        problem, a.view(), b.view(), partial(_sign_first_output, sign=-1)
+    )
     return deviation**2
 
 

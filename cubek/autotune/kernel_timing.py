@@ -27,7 +27,7 @@ class KernelTimer(Timer):
     """A launch is a blueprint here. Inputs that it changes are put back, outside its time."""
 
     def __init__(self, replay: Replay, checker: KernelChecker) -> None:
-        super().__init__(device := replay.device, None)
+        super().__init__(device := replay.device)
         self._replay, self._checker, self._card = replay, checker, device.card
         size = max(replay.manifest.size_bytes, 1)
         fewest = _COPIES[0] if size < _LARGE_BYTES else 1

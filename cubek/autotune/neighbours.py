@@ -9,11 +9,10 @@ from collections.abc import Hashable, Iterable
 from cubek.autotune.interfaces import Sink
 from cubek.core.blueprint import Blueprint
 from cubek.core.hardware import Hardware
-from cubek.core.problem import Problem
+from cubek.core.problem import Point, Problem
 from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
 from cubek.lookup.borrowing import BORROW_RATIO
-from cubek.lookup.nearness import Point, family, point, size_ratio
 
 _CHANGE = 1.03  # a winner that loses less than this on another problem is as good as its own
 
@@ -29,20 +28,20 @@ class Neighbours:
 
     def add(self, problem: Problem) -> None:
         with self._lock:
-            self._families[family(problem)][problem] = point(problem, self._hardware.kind)
+            self._families[problem.family][problem] = problem.point(self._hardware.kind)
 
     def near(self, problem: Problem, count: int) -> list[Result]:
         """Of the `count` nearest other problems, those near enough to lend. Nearest first."""
-        here = point(problem, self._hardware.kind)
+        here = problem.point(self._hardware.kind)
         with self._lock:
             for stored in self._sink.problems(self._hardware.id) if self._unread else ():
                 self.add(stored)
             self._unread = False
-            places = self._families[family(problem)].items()
+            places = self._families[problem.family].items()
             # Ties go by place, so that the order of tuning does not matter.
             others = ((math.dist(here, at), at, each) for each, at in places if each != problem)
             nearest = heapq.nsmallest(count, others, key=lambda other: other[:2])
-        close = (each for *_, each in nearest if size_ratio(each, problem) <= BORROW_RATIO)
+        close = (each for *_, each in nearest if each.size_ratio(problem) <= BORROW_RATIO)
         return [
             min(results, key=lambda result: result.toolchain != self._toolchain)
             for each in close

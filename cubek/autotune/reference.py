@@ -1,16 +1,17 @@
 """The right answer, worked out in float64, and how far from it a right kernel may be."""
 
 import math
-from itertools import product
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from cubek.core.operation import part
 from cubek.core.problem import GemmProblem
-from cubek.kernels.launch import UNFUSED, Fused
+from cubek.core.types import TYPES
 
-_ROUNDOFF = {"fp16": 2.0**-11, "bf16": 2.0**-8, "fp32": 2.0**-24}
+_ULP = TYPES["fp32"].roundoff
 _TF32_ROUNDOFF = 2.0**-9  # of a product of two inputs, each cut to 10 bits
 # Hopper's tensor cores sum fp8 products in 14 bits, and truncate. A kernel must move that sum
 # into fp32 at least this often, unless the caller has asked for fast accumulation.
@@ -18,7 +19,6 @@ _FP8_SUM_ROUNDOFF = 2.0**-13
 _FP8_RUN = 256
 _FP8_STEP = 32  # the terms of one instruction
 _STEEPEST_ACTIVATION = 1.13  # GELU's slope, at sqrt(2)
-_SIDE = 2048  # float64 is worked out in blocks, so that it adds little memory
 
 
 class Bound(NamedTuple):
@@ -36,8 +36,7 @@ def epilogue_bound(problem: GemmProblem) -> Bound:
 
     The absolute part is for where a bias cancels the sum, or erf cancels 1.
     """
-    ulp = _ROUNDOFF["fp32"]
-    return Bound(_ROUNDOFF[problem.out_dtype] + 8 * ulp, 64 * ulp)
+    return Bound(problem.out_type.roundoff + 8 * _ULP, 64 * _ULP)
 
 
 def _sum_error(problem: GemmProblem) -> float:
@@ -46,12 +45,12 @@ def _sum_error(problem: GemmProblem) -> float:
     They cancel where they go to nearest, and add up where tensor cores truncate.
     """
     k = problem.gemm.k
-    if problem.dtype == "int8":
+    if not problem.in_type.is_float:
         return 0.0
-    error = _ROUNDOFF["fp32"] * (64 + 16 * k + k * math.sqrt(k))
+    error = _ULP * (64 + 16 * k + k * math.sqrt(k))
     if problem.precision == "tf32":
         error += _TF32_ROUNDOFF * 8 * math.sqrt(k)
-    if problem.is_fp8:
+    if problem.in_type.has_short_sums:
         # Each term is cut towards zero beside a running sum of up to 4 deviations; 4 more
         # deviations allow for how K such errors add.
         run = k if problem.precision == "fast" else min(k, _FP8_RUN)
@@ -64,12 +63,12 @@ def _sum_error(problem: GemmProblem) -> float:
 
 def error_bound(problem: GemmProblem, gain: float = 1.0) -> Bound:
     """For random inputs whose products, once scaled, are `gain` times standard normal ones."""
-    if problem.out_dtype == "int32":
+    if not problem.out_type.is_float:
         return EXACT
     relative = _TF32_ROUNDOFF if problem.precision == "tf32" else 0.0
     absolute = gain * _sum_error(problem)
     if not problem.is_fused:  # the output is rounded, and so is the reference
-        return Bound(relative + _ROUNDOFF[problem.out_dtype] + 2 * _ROUNDOFF["fp32"], absolute)
+        return Bound(relative + problem.out_type.roundoff + 2 * _ULP, absolute)
     last = epilogue_bound(problem)
     return Bound(relative + last.relative, _STEEPEST_ACTIVATION * absolute + last.absolute)
 
@@ -85,28 +84,21 @@ def activate(values: Tensor, activation: str) -> Tensor:
     return values
 
 
-def reference(
-    a: Tensor, b: Tensor, dtype: torch.dtype, fused: Fused = UNFUSED, activation: str = "none"
-) -> Tensor:
-    """`activation(a @ b * scales + bias)`, rounded to `dtype`. Both are 2-D, or both 3-D."""
-    (m, k), n, side = a.shape[-2:], b.shape[-1], _SIDE
-    out = a.new_empty((*a.shape[:-1], n), dtype=dtype)
-    a, b, batched = a.view(-1, m, k), b.view(-1, k, n), out.view(-1, m, n)
-    together = max(1, side * side // max(m * k, k * n, m * n))
+class Check(Protocol):
+    """What an operation's `check` module has, for a problem that comes down to a product."""
 
-    def blocks(length: int, size: int) -> list[slice]:
-        return [slice(start, start + size) for start in range(0, length, size)]
+    def reference(self, problem: Any, dtype: torch.dtype, *operands: Tensor | None) -> Tensor:
+        """The result in float64, rounded to `dtype` and laid out as `problem.result`."""
 
-    for z, rows, cols in product(blocks(len(a), together), blocks(m, side), blocks(n, side)):
-        parts = (a[z, rows, ks].double() @ b[z, ks, cols].double() for ks in blocks(k, side))
-        values = sum(parts, start=next(parts))
-        if fused.a_scale is not None and fused.b_scale is not None:
-            values *= fused.a_scale.expand(m)[rows, None]
-            values *= fused.b_scale.expand(n)[cols]
-        if fused.bias is not None:
-            values += fused.bias[cols]
-        # Through int64, a sum that overflows wraps, as a kernel's does.
-        batched[z, rows, cols] = (
-            activate(values, activation) if dtype.is_floating_point else values.long()
-        )
-    return out
+    def edit_first_output(
+        self, problem: Any, a: Tensor, b: Tensor, edit: Callable[[Tensor, Tensor], None]
+    ) -> None:
+        """Call `edit` on matrices whose first row and first column are that output's terms."""
+
+    def scratch_bytes(self, problem: Any) -> int:
+        """What the reference, torch and our kernels may allocate besides the operands."""
+
+
+def check_of(problem: GemmProblem) -> Check:
+    check: Check = part(problem.op, "check")
+    return check

@@ -11,15 +11,14 @@ from itertools import cycle, islice
 import psutil
 
 from cubek.autotune import sampling
-from cubek.autotune.operands import random_fused, random_operands, with_fused
+from cubek.autotune.operands import random_calls, random_operands
 from cubek.autotune.sampling import Sampler
 from cubek.core.hardware import Origin
 from cubek.core.problem import GemmProblem
 from cubek.core.result import Timing
 from cubek.core.tiling import ceil_div
 from cubek.kernels.device import Card, Device
-from cubek.kernels.launch import UNFUSED, Launch
-from cubek.kernels.vendor.conv import VendorConv
+from cubek.kernels.launch import Launch
 
 # Rounds: at least, at most, and the seconds after which the least will do.
 TRIAL_ROUNDS = (3, 7, 0.1)
@@ -41,8 +40,7 @@ _TOLERATED_CORES = 0.35
 class Timer(ABC):
     """Times launches of one problem, on operands of its own."""
 
-    def __init__(self, device: Device, problem: GemmProblem | None) -> None:
-        self._fused = random_fused(problem, device.torch_device) if problem else UNFUSED
+    def __init__(self, device: Device) -> None:
         self._hardware = device.hardware
         # A simulation is slow, and its times rank nothing: one sample of each thing will do.
         self._simulated = device.hardware.origin == Origin.SIMULATED
@@ -85,16 +83,16 @@ class WallTimer(Timer):
     """Whole calls, allocation included, on operands that stay in cache if they fit."""
 
     def __init__(self, device: Device, problem: GemmProblem) -> None:
-        super().__init__(device, problem)
-        self._a, self._b, _ = random_operands(problem, device.torch_device)[0]
+        super().__init__(device)
+        self._operands = random_operands(problem, device.torch_device)
 
     def sampler(self, launch: Launch) -> Sampler:
-        a, b, launch = self._a, self._b, with_fused(launch, self._fused)
+        operands = self._operands
 
         def seconds_each(calls: int) -> float:
             start = time.perf_counter()
             for _ in range(calls):
-                launch(a, b)
+                launch(*operands)
             return (time.perf_counter() - start) / calls
 
         if self._simulated:
@@ -107,7 +105,9 @@ class WallTimer(Timer):
             if unused:
                 return unused.pop()
             if each_s < _COLD_SHOWS_S:
-                launch(a, b)  # the rival before may have left the operands in another core's cache
+                launch(
+                    *operands
+                )  # the rival before may have left the operands in another core's cache
             # Checked at every sample: after one slow call, the rest would be timed singly and cold.
             while (each_s := seconds_each(calls)) * calls < _SAMPLE_S / 2:
                 calls *= 4
@@ -146,7 +146,7 @@ class GraphTimer(Timer):
     """
 
     def __init__(self, device: Device, problem: GemmProblem, card: Card) -> None:
-        super().__init__(device, problem)
+        super().__init__(device)
         self._card = card
         copies = min(ceil_div(2 * device.hardware.l2_bytes, problem.operand_bytes), _MAX_COPIES)
         short = problem.operations < _SHORT_KERNEL_OPERATIONS
@@ -154,32 +154,31 @@ class GraphTimer(Timer):
         if self._simulated:
             copies, passes = min(copies, 2), 1
         self._copies = copies
-        self._operands = random_operands(problem, device.torch_device, copies) * passes
+        self._calls = random_calls(problem, device.torch_device, copies) * passes
 
     def sampler(self, launch: Launch) -> Sampler:
-        # Torch's convolution can only allocate its result. No program would then copy it.
-        allocates = isinstance(launch, VendorConv)
-        calls = [(a, b, None if allocates else out) for a, b, out in self._operands]
-        launch = with_fused(launch, self._fused)
+        # No program would copy a result that torch can only allocate.
+        allocates = getattr(launch, "always_allocates", False)
+        calls = [(operands, None if allocates else out) for operands, out in self._calls]
 
         def rotation() -> None:
             # Results are held a while, so that allocated ones rotate as the others do.
             held: deque[object] = deque(maxlen=self._copies - 1)
-            for a, b, out in calls:
-                held.append(launch(a, b, out))
+            for operands, out in calls:
+                held.append(launch(*operands, out=out))
 
         # Libraries set themselves up on a first call, and cuDNN searches: neither can be captured.
-        launch(*calls[0])
+        launch(*calls[0][0], out=calls[0][1])
         self._card.synchronize()
         replay_us = self._card.capture(rotation)
-        return lambda: replay_us() / len(self._operands)
+        return lambda: replay_us() / len(calls)
 
     def host_us(self, launch: Launch) -> float:
         self._card.synchronize()  # an empty queue, so that no launch waits for room in it
-        launch, seconds = with_fused(launch, self._fused), []
-        for a, b, _ in islice(cycle(self._operands), 1 if self._simulated else _HOST_CALLS):
+        seconds = []
+        for operands, _ in islice(cycle(self._calls), 1 if self._simulated else _HOST_CALLS):
             start = time.perf_counter()
-            launch(a, b)
+            launch(*operands)
             seconds.append(time.perf_counter() - start)
         self._card.synchronize()
         return statistics.median(seconds) * 1e6

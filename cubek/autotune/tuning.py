@@ -16,7 +16,6 @@ from cubek.autotune.screening import Screen
 from cubek.autotune.searching.method import Method
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Refusal
-from cubek.core.kernel import KernelProblem
 from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.core.routine import Candidate
@@ -24,6 +23,7 @@ from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
 from cubek.kernels import selection
 from cubek.kernels.device import Device
+from cubek.ops.user.problem import KernelProblem
 
 DEFAULT_TRIALS = 32
 

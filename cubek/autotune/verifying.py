@@ -12,11 +12,11 @@ from cubek.autotune.interfaces import Executor, StoppedError
 from cubek.autotune.renewal import Renewal, Verdict, Verified, forced_now, shortlist, winners
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import InputError, Refusal
-from cubek.core.kernel import KernelProblem
 from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.kernels.device import Device
 from cubek.lookup.table import Table, table_order
+from cubek.ops.user.problem import KernelProblem
 
 DEFAULT_TOLERANCE = 0.05
 

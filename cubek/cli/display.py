@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 
 from cubek.core.codec import Json
-from cubek.core.kernel import KernelProblem
 from cubek.core.result import Result
 from cubek.lookup.writing import summarize
+from cubek.ops.user.problem import KernelProblem
 
 _UNWRAPPED = 1000  # columns, for a pipe or a file
 

@@ -12,7 +12,7 @@ import typer
 from cubek.cli import display
 from cubek.cli.stored import StalePolicy, read_results
 from cubek.core.errors import InputError
-from cubek.runtime.capturing import environment
+from cubek.runtime.intercept import environment
 
 # Options after the command's name are its own, even without `--`.
 TAKES_A_COMMAND = {"allow_interspersed_args": False}
@@ -37,7 +37,7 @@ def exec_command(
     try:
         variables = _variables(table, stale)
     except InputError:
-        from cubek.runtime.planner import is_disabled  # it imports torch
+        from cubek.runtime.dispatch.planner import is_disabled
 
         if not is_disabled():
             raise
@@ -72,7 +72,7 @@ def _variables(source: str, stale: str) -> dict[str, str]:
     else:
         table = read_results(source)
     if stale not in ("vendor", "serve"):
-        from cubek.runtime import staleness  # it imports torch
+        from cubek.runtime.dispatch import staleness
 
         staleness.parse_stale(stale)
         staleness.require_fresh(table, None)

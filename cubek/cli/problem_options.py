@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from cubek.core.errors import InputError
-from cubek.core.problem import OPS, GemmProblem
+from cubek.core.operation import OPS
+from cubek.core.problem import GemmProblem
 from cubek.workloads.conv_spec import read_conv_spec
 from cubek.workloads.defaults import (
     DEFAULT_FIELDS,

@@ -73,8 +73,8 @@ def _run(
     stale: str,
     as_json: bool,
 ) -> None:
+    from cubek.runtime.dispatch.staleness import parse_stale
     from cubek.runtime.rehearsal import rehearse
-    from cubek.runtime.staleness import parse_stale
 
     target = find_device(device, display.note)
     run = rehearse(target, problem, winners, choice, display.note, parse_stale(stale))

@@ -9,7 +9,6 @@ import typer
 from cubek.cli import display
 from cubek.core.errors import InputError
 from cubek.core.files import check_writable
-from cubek.core.kernel import KernelProblem
 from cubek.core.result import Result
 from cubek.db.location import store_exists
 from cubek.kernels.freshness import expected_toolchain, is_fresh
@@ -17,6 +16,7 @@ from cubek.lookup.bundle_writing import check_outside_bundles
 from cubek.lookup.reading import is_database, load
 from cubek.lookup.table import Table
 from cubek.lookup.writing import check_not_a_program
+from cubek.ops.user.problem import KernelProblem
 
 if TYPE_CHECKING:
     from cubek.db.store import Store

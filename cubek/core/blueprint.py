@@ -4,19 +4,19 @@ import math
 import reprlib
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from cubek.core.cached import cached_property
 from cubek.core.codec import Coded, canonical_key
-from cubek.core.conv import DATA_GRAD, WEIGHT_GRAD, ConvProblem
 from cubek.core.errors import Cause, InputError, Refusal
-from cubek.core.fields import DTYPE_BYTES, FULL_ALIGN_BYTES
 from cubek.core.hardware import Hardware
-from cubek.core.kernel import KernelProblem
 from cubek.core.mapping import CountPlan, CubeMapping, CubeOrder, PlanKind, map_cubes
-from cubek.core.matmul import MatmulProblem
-from cubek.core.problem import ALL_OPS, GemmProblem, Problem
+from cubek.core.operation import OPS
+from cubek.core.problem import GemmProblem, Problem
 from cubek.core.tiling import GlobalPartition, Level, TilingScheme, ceil_div
+
+if TYPE_CHECKING:
+    from cubek.ops.matmul.problem import MatmulProblem
 
 MAX_CUBES = 2**30  # kernels number their cubes, idle ones included, in 32 bits
 
@@ -25,19 +25,6 @@ class Schedule(StrEnum):
     TILED = "tiled"  # a cube for each global partition and split of K
     PERSISTENT = "persistent"  # a few cubes on each SM, which take the stages in turn
     STREAM_K = "stream_k"  # a few cubes on each SM, with an equal run of all the stages' K steps
-
-
-def boxed_output_refusal(problem: GemmProblem) -> Refusal | None:
-    """TMA writes boxes with no gaps, into rows that are aligned."""
-    if isinstance(problem, ConvProblem):
-        scattered = problem.pass_ == DATA_GRAD and max(problem.stride) > 1
-        if scattered or problem.pass_ == WEIGHT_GRAD or problem.groups > 1:
-            return Refusal(Cause.CALL, "writes whole boxes of pixels, in one group")
-        if not problem.operands[2].channels_last:
-            return Refusal(Cause.LAYOUT, "needs an output with channels last")
-    if problem.gemm.n * DTYPE_BYTES[problem.out_dtype] % FULL_ALIGN_BYTES:
-        return Refusal(Cause.ALIGNMENT, f"needs output rows aligned to {FULL_ALIGN_BYTES} bytes")
-    return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,11 +53,11 @@ class Requirements:
     pointwise: bool = False
 
     def refusal(self, problem: GemmProblem, hardware: Hardware) -> Refusal | None:
-        return (
-            self.device_refusal(hardware)
-            or (self._conv_refusal(problem) if isinstance(problem, ConvProblem) else None)
-            or self._call_refusal(problem.gemm)
-            or (boxed_output_refusal(problem) if self.boxed_output else None)
+        return self.device_refusal(hardware) or self.call_refusal(problem)
+
+    def call_refusal(self, problem: GemmProblem) -> Refusal | None:
+        return problem.unmet(self) or (
+            problem.boxed_output_refusal() if self.boxed_output else None
         )
 
     def device_refusal(self, hardware: Hardware) -> Refusal | None:
@@ -91,46 +78,6 @@ class Requirements:
                 Cause.THREADS,
                 f"needs {self.threads} threads; "
                 f"{hardware.name} allows {hardware.max_threads_per_cube}",
-            )
-        return None
-
-    def _conv_refusal(self, problem: ConvProblem) -> Refusal | None:
-        if self.conv_pass not in (None, problem.pass_):
-            return Refusal(Cause.CALL, f"runs the {self.conv_pass} pass, not {problem.pass_}")
-        if self.conv_layouts not in (None, problem.layouts):
-            return Refusal(
-                Cause.LAYOUT, f"needs layouts {self.conv_layouts}, not {problem.layouts}"
-            )
-        if self.max_pixels and self.max_pixels < problem.input[0] * math.prod(
-            axis.padded_size for axis in problem.axes
-        ):
-            return Refusal(Cause.GRID, f"serves padded inputs of up to {self.max_pixels:,} pixels")
-        if self.depthwise and not problem.is_depthwise:
-            return Refusal(Cause.CALL, "needs one input channel in each group")
-        if self.pointwise and not problem.is_pointwise:
-            return Refusal(Cause.CALL, "needs a filter of one tap, with no stride or padding")
-        return None
-
-    def _call_refusal(self, problem: MatmulProblem) -> Refusal | None:
-        for cause, name in (
-            (Cause.DTYPE, "dtype"),
-            (Cause.PRECISION, "precision"),
-            (Cause.LAYOUT, "a_layout"),
-            (Cause.LAYOUT, "b_layout"),
-        ):
-            needed, given = getattr(self, name), getattr(problem, name)
-            if needed not in (None, given):
-                return Refusal(cause, f"needs {name} {needed}, not {given}")
-        for name, limit in (("m", self.max_m), ("n", self.max_n), ("k", self.max_k)):
-            if limit and getattr(problem, name) > limit:
-                return Refusal(Cause.GRID, f"serves {name} of up to {limit:,}")
-        if self.max_outputs and problem.batch * problem.m * problem.n > self.max_outputs:
-            return Refusal(Cause.GRID, f"serves outputs of up to {self.max_outputs:,} elements")
-        aligned = min(problem.a_align_bytes, problem.b_align_bytes)
-        if aligned < self.align_bytes:
-            return Refusal(
-                Cause.ALIGNMENT,
-                f"needs rows aligned to {self.align_bytes} bytes; these are aligned to {aligned}",
             )
         return None
 
@@ -156,8 +103,8 @@ class Blueprint(Coded):
     requires: Requirements = Requirements()
 
     def __post_init__(self) -> None:
-        if self.op not in ALL_OPS:
-            raise InputError(f"unknown op {reprlib.repr(self.op)}; use {' or '.join(ALL_OPS)}")
+        if self.op not in OPS:
+            raise InputError(f"unknown op {reprlib.repr(self.op)}; use {' or '.join(OPS)}")
         if min(self.pipeline_depth, self.split_k) < 1:
             raise InputError("pipeline_depth and split_k must be at least 1")
         if self.atomic and self.split_k == 1:
@@ -186,7 +133,7 @@ class Blueprint(Coded):
     def is_vendor(self) -> bool:
         return self.strategy == "vendor"
 
-    def mapping(self, problem: MatmulProblem, hardware: Hardware) -> CubeMapping | Refusal:
+    def mapping(self, problem: "MatmulProblem", hardware: Hardware) -> CubeMapping | Refusal:
         """The launch grid for `problem`. The K splits of a batch lie side by side along z."""
         if self.tiling is None:
             return Refusal(Cause.BLUEPRINT, f"{self.strategy} needs a tiling")
@@ -206,12 +153,7 @@ class Blueprint(Coded):
             return None
         if self.op != problem.op:
             return Refusal(Cause.CALL, f"it is a blueprint for {self.op}, not for {problem.op}")
-        if isinstance(problem, KernelProblem):
-            return self.requires.device_refusal(hardware)
-        if refusal := self.requires.refusal(problem, hardware):
-            return refusal
-        mapping = self.mapping(problem.gemm, hardware)
-        return mapping if isinstance(mapping, Refusal) else None
+        return self.requires.device_refusal(hardware) or problem.refusal(self, hardware)
 
     @property
     def summary(self) -> str:
@@ -248,5 +190,5 @@ class Blueprint(Coded):
         return f"{self.strategy} {self.summary}".strip()
 
 
-VENDORS = {op: Blueprint(op=op, strategy="vendor") for op in ALL_OPS}
+VENDORS = {op: Blueprint(op=op, strategy="vendor") for op in OPS}
 VENDOR = VENDORS["matmul"]

@@ -99,8 +99,8 @@ def _reader(kind: Any) -> _Reader:
     if origin is UnionType and NoneType in arguments:
         present = _reader(arguments[0])
         return lambda data: None if data is None else present(data)
-    if origin is UnionType and all(map(is_dataclass, arguments)):
-        return _tagged_reader(arguments)
+    if hasattr(kind, "kinds"):
+        return _tagged_reader(kind.kinds())
     if origin is tuple:
         as_list, item = _reader(list), _reader(arguments[0])
         return lambda data: tuple(map(item, as_list(data)))
@@ -159,12 +159,13 @@ def _enum_reader(kind: type[Enum]) -> _Reader:
     return read
 
 
-def _tagged_reader(kinds: tuple[Any, ...]) -> _Reader:
+def _tagged_reader(kinds: dict[str, Any]) -> _Reader:
     """The `op` says which kind it is. With none, it is the first."""
-    readers = {kind.op: _reader(kind) for kind in kinds}
+    readers = {op: _reader(kind) for op, kind in kinds.items()}
+    usual = next(iter(kinds))
 
     def read(data: Any) -> Any:
-        op = data.get("op", kinds[0].op) if type(data) is dict else kinds[0].op
+        op = data.get("op", usual) if type(data) is dict else usual
         if type(op) is not str or op not in readers:
             raise _mismatch(f"op {' or '.join(map(repr, readers))}", op)
         return readers[op](data)

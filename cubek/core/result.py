@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from cubek.core.blueprint import VENDORS, Blueprint
 from cubek.core.errors import InputError
-from cubek.core.kernel import KernelProblem
 from cubek.core.problem import Problem
 from cubek.core.toolchain import Toolchain
 
@@ -128,8 +127,9 @@ class Result:
 
     def toolchain_in(self, later: "Result") -> Toolchain:
         """As `expected`, by the evidence of another race of the same problem."""
-        is_ours = self.problem.op != KernelProblem.op
-        return self.expected(later.toolchain, later.fingerprint_of) if is_ours else later.toolchain
+        if self.problem.product:
+            return self.expected(later.toolchain, later.fingerprint_of)
+        return later.toolchain
 
     def served(self) -> set[Blueprint]:
         """Those of our blueprints that win for some kind of call."""

@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.collector import collector_paused
-from cubek.core.conv import ConvProblem
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.microkernel import Microkernel
@@ -31,20 +30,6 @@ class Offer:
 
     candidates: tuple[Candidate, ...]
     refusals: tuple[tuple[str, Refusal], ...]
-
-
-def operation_refusal(problem: GemmProblem) -> Refusal | None:
-    """What a problem can describe but nothing here runs, the vendor included."""
-    if isinstance(problem, ConvProblem):
-        return None
-    if problem.element_bytes > 1:
-        if problem.scaling != "none":
-            return Refusal(Cause.DTYPE, "only fp8 and int8 inputs take scales")
-        if problem.out_dtype != problem.dtype:
-            return Refusal(Cause.DTYPE, "only fp8 and int8 inputs take another out_dtype")
-    elif problem.out_dtype == "int32" and (problem.dtype != "int8" or problem.is_fused):
-        return Refusal(Cause.DTYPE, "an int32 output takes int8 inputs, and no scale or epilogue")
-    return None
 
 
 class Routine(ABC, Generic[Op, Kernel]):
@@ -72,7 +57,7 @@ class Routine(ABC, Generic[Op, Kernel]):
 
     def refusal(self, hardware: Hardware, problem: Op) -> Refusal | None:
         return (
-            operation_refusal(problem)
+            problem.impossibility()
             or self.device_refusal(hardware, problem)
             or self.microkernel.admits(self.item(problem))
         )

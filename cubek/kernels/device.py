@@ -11,11 +11,12 @@ from cubek import core
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Refusal
 from cubek.core.hardware import Hardware
+from cubek.core.operand import Geometry
 from cubek.core.problem import GemmProblem
 from cubek.core.routine import Routine
 from cubek.core.toolchain import Toolchain
 from cubek.kernels import plugins
-from cubek.kernels.launch import Built, Compiled, Geometry, Launch
+from cubek.kernels.launch import Built, Compiled, Launch
 from cubek.kernels.packaging import Case, Tell
 from cubek.lookup.bundle import Binaries, Build
 from cubek.lookup.bundle_writing import Contents

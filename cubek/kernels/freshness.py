@@ -9,7 +9,6 @@ from functools import lru_cache, partial
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.hardware import Hardware
-from cubek.core.kernel import KernelProblem
 from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
@@ -17,6 +16,7 @@ from cubek.kernels import selection
 from cubek.kernels.discovery import current_toolchain, device_for
 from cubek.lookup.bundle import binaries_of
 from cubek.lookup.table import Table
+from cubek.ops.user.problem import KernelProblem
 
 _MOST_FINGERPRINTS = 2**16
 

@@ -11,12 +11,13 @@ from cubek.core.blueprint import Blueprint, Requirements
 from cubek.core.codec import text_digest
 from cubek.core.errors import Cause, CubekWarning, Refusal
 from cubek.core.hardware import Hardware
-from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import CubePlanes, KernelEstimate
+from cubek.core.operand import Geometry
 from cubek.core.routine import Candidate, Routine
 from cubek.core.tiling import Size, TilingScheme, ceil_div
 from cubek.kernels import definitions
-from cubek.kernels.launch import UNFUSED, Fused, Geometry, Launch
+from cubek.kernels.launch import Launch
+from cubek.ops.matmul.problem import MatmulProblem
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -84,7 +85,7 @@ class PluginRoutine(Routine[MatmulProblem, Any]):
         b_strides = _strides(geometry.b_batch, geometry.b_lead, problem.b_layout)
 
         def launch(
-            a: "Tensor", b: "Tensor", out: "Tensor | None" = None, fused: Fused = UNFUSED
+            a: "Tensor", b: "Tensor", bias: None = None, *, out: "Tensor | None" = None
         ) -> "Tensor":
             out = a.new_empty(geometry.out_shape) if out is None else out
             a, b = a.as_strided((batch, m, k), a_strides), b.as_strided((batch, k, n), b_strides)

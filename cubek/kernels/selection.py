@@ -7,8 +7,7 @@ from typing import Any
 
 from cubek.core.blueprint import VENDOR, VENDORS, Blueprint
 from cubek.core.errors import Cause, InputError, Refusal
-from cubek.core.kernel import KernelProblem
-from cubek.core.matmul import MatmulProblem
+from cubek.core.operand import Geometry
 from cubek.core.problem import GemmProblem, Problem
 from cubek.core.routine import Candidate, Offer, Routine, gather
 from cubek.core.toolchain import Toolchain
@@ -17,9 +16,10 @@ from cubek.kernels.cpu.routine import CPU_ROUTINES
 from cubek.kernels.device import Device
 from cubek.kernels.gpu.planning.strategy import CONV_ALGORITHMS
 from cubek.kernels.gpu.signature import ALL_GPU_ROUTINES
-from cubek.kernels.launch import Geometry, Launch
+from cubek.kernels.launch import Launch
 from cubek.kernels.user.recording import Recording
-from cubek.lookup.nearness import family
+from cubek.ops.matmul.problem import MatmulProblem
+from cubek.ops.user.problem import KernelProblem
 
 AUTO = ("matmul_auto", "conv_auto")  # our best candidate by estimate
 FORCED_SUFFIX = "_forced"
@@ -119,7 +119,7 @@ def code_key(
     """`Device.code_key` of any blueprint. A plugin may compile apart for all but the sizes."""
     if blueprint.strategy in plugins.installed():
         gemm = problem.gemm
-        return blueprint, family(problem), gemm.a_align_bytes, gemm.b_align_bytes
+        return blueprint, problem.family, gemm.a_align_bytes, gemm.b_align_bytes
     try:
         return device.code_key(problem, blueprint, geometry)
     except Exception:  # preparing it fails too, with the reason
@@ -143,7 +143,7 @@ def prepare(
 ) -> Launch:
     """A launch of any blueprint, the vendor's included."""
     if blueprint.is_vendor:
-        from cubek.kernels.vendor.launcher import vendor_for
+        from cubek.kernels.vendor import vendor_for
 
         return vendor_for(problem)
     checked = force(device, problem, blueprint)

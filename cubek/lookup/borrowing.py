@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 from cubek.core.blueprint import VENDORS, Blueprint
 from cubek.core.hardware import Hardware
-from cubek.core.kernel import KernelProblem
 from cubek.core.problem import Problem
 from cubek.core.result import NOISE_FLOOR, Result
 from cubek.lookup.kd_tree import KdTree
-from cubek.lookup.nearness import family, point, size_ratio
 from cubek.lookup.scaling import LogTime, log_time
+from cubek.ops.user.problem import KernelProblem
 
 # A win says little about a problem that differs by more than this factor in any size.
 BORROW_RATIO = 4
@@ -44,20 +43,20 @@ class Neighbourhoods:
         self._kind = hardware.kind
         self._families: dict[Hashable, list[Result]] = defaultdict(list)
         for entry in entries:
-            self._families[family(entry.problem)].append(entry)
+            self._families[entry.problem.family].append(entry)
         self._trees = {
-            key: KdTree([point(entry.problem, self._kind) for entry in members])
+            key: KdTree([entry.problem.point(self._kind) for entry in members])
             for key, members in self._families.items()
         }
 
     def around(self, problem: Problem) -> Iterator[Neighbour]:
         """The entries of other problems that may lend to this one, nearest first."""
-        if (key := family(problem)) not in self._trees:
+        if (key := problem.family) not in self._trees:
             return
-        nearest = self._trees[key].nearest(point(problem, self._kind), _MOST_LEAVES)
+        nearest = self._trees[key].nearest(problem.point(self._kind), _MOST_LEAVES)
         for _, (distance, index) in zip(range(_MOST_EXAMINED), nearest, strict=False):
             entry = self._families[key][index]
-            in_reach = entry.no_vendor or size_ratio(entry.problem, problem) <= BORROW_RATIO
+            in_reach = entry.no_vendor or entry.problem.size_ratio(problem) <= BORROW_RATIO
             if in_reach and entry.problem != problem:
                 yield Neighbour(distance, entry)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from cubek.lookup.nearness import Point
+from cubek.core.problem import Point
 
 _LEAF_POINTS = 16
 _SAMPLED_POINTS = 16  # enough to tell which axis is the widest

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import InputError
-from cubek.core.kernel import KernelProblem
 from cubek.core.result import Result
 from cubek.lookup.table import Table
+from cubek.ops.user.problem import KernelProblem
 
 # Where the vendor is barred, a problem that loses every finalist borrows a blueprint that was not
 # timed on it. That counts as this many times its slowest finalist.

@@ -9,8 +9,8 @@ from functools import lru_cache
 
 from cubek.core.blueprint import Blueprint, Schedule
 from cubek.core.hardware import Hardware
-from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import Level, TilingScheme, ceil_div
+from cubek.ops.matmul.problem import MatmulProblem
 
 LogTime = Callable[[MatmulProblem], float]
 

@@ -10,7 +10,8 @@ from cubek.core.codec import Json
 from cubek.core.collector import collector_paused
 from cubek.core.errors import InputError
 from cubek.core.hardware import DEVICE_KINDS, Hardware
-from cubek.core.problem import ALL_OPS, Problem
+from cubek.core.operation import OPS
+from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.lookup import document
 from cubek.lookup.borrowing import Neighbourhoods, borrow
@@ -32,7 +33,7 @@ class Hit:
 
 def table_order(device: str, problem: Problem) -> tuple[str, int, Problem]:
     """A sort key. Problems compare only within an operation."""
-    return device, ALL_OPS.index(problem.op), problem
+    return device, OPS.index(problem.op), problem
 
 
 class Table:

@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from cubek.core.codec import Json
-from cubek.core.conv import shown
 from cubek.core.errors import CubekError, InputError
 from cubek.core.files import replacing
 from cubek.core.result import Result
 from cubek.lookup.table import Table
+from cubek.ops.conv.problem import shown
 
 # A spreadsheet would run a cell that starts so. In some locales it also starts one after a ";".
 _FORMULA_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[ \"]*[=+\-@])|^(?=[\t\r])")

@@ -8,13 +8,13 @@ from functools import lru_cache
 
 from cubek.core.errors import Refusal
 from cubek.core.hardware import Hardware
-from cubek.core.kernel import KernelProblem
 from cubek.core.problem import GemmProblem
 from cubek.core.result import Result
 from cubek.core.routine import Candidate
 from cubek.kernels import plugins
 from cubek.kernels.discovery import device_for
 from cubek.kernels.selection import offer
+from cubek.ops.user.problem import KernelProblem
 from cubek.report.standings import spread
 
 MAX_PLANNED = 12

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from cubek.autotune.budget import peak_tflops
 from cubek.core.hardware import Hardware
-from cubek.core.kernel import KernelProblem
+from cubek.ops.user.problem import KernelProblem
 from cubek.report.canvas import (
     INK,
     LOSS,

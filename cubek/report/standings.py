@@ -9,8 +9,8 @@ from itertools import pairwise
 from typing import TypeVar
 
 from cubek.core.hardware import Hardware, Origin
-from cubek.core.kernel import KernelProblem
 from cubek.core.result import Finalist, Result
+from cubek.ops.user.problem import KernelProblem
 
 Item = TypeVar("Item")
 StaleMark = Callable[[Result], str]  # empty for a result that is current

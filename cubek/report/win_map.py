@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from cubek.core.blueprint import Blueprint
-from cubek.core.kernel import KernelProblem
 from cubek.core.problem import Problem
+from cubek.ops.user.problem import KernelProblem
 from cubek.report.canvas import (
     INK,
     VENDOR,

@@ -12,8 +12,8 @@ from cubek.kernels.device import Device
 from cubek.kernels.gpu.catalogue import describe_gpu
 from cubek.lookup.reading import load
 from cubek.lookup.table import Hit, Table
-from cubek.runtime import staleness
-from cubek.runtime.planner import Planner, Strategy, is_disabled
+from cubek.runtime.dispatch import staleness
+from cubek.runtime.dispatch.planner import Planner, Strategy, is_disabled
 
 FOLDER = Path(__file__).parents[1] / "tables"
 
@@ -49,7 +49,7 @@ class DefaultPlanner(Planner):
             try:
                 shipped = load(self._files[device])
             except InputError:
-                self._warn(self._files[device], f"{self._files[device]} is damaged; reinstall")
+                self.warn_once(self._files[device], f"{self._files[device]} is damaged; reinstall")
                 continue
             # The user cannot renew a stale one, so it is left out and torch serves in silence.
             # Fingerprints take time, so they are compared only once a call finds the entry.

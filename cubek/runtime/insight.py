@@ -8,17 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cubek.core.blueprint import Blueprint
-from cubek.core.conv import ConvProblem
 from cubek.core.errors import InputError
-from cubek.core.matmul import MatmulProblem
 from cubek.core.problem import GemmProblem, Problem
 from cubek.core.result import Result
 from cubek.kernels import cuda
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import find_device
-from cubek.kernels.launch import Geometry
-from cubek.runtime import serving, staleness
-from cubek.runtime.planner import Plan, Planner, is_disabled
+from cubek.runtime.dispatch import serving, staleness
+from cubek.runtime.dispatch.planner import Plan, Planner, is_deterministic, is_disabled
 
 
 @dataclass(frozen=True)
@@ -76,30 +73,23 @@ def explain(problem: Problem, device: str | None = None) -> Explanation:
 
     `device` is "cpu" or "cuda:N". It defaults to the first GPU, or else the CPU.
     """
-    if not isinstance(problem, MatmulProblem | ConvProblem):
+    if not isinstance(problem, GemmProblem):
         raise InputError(
             f"explain takes a MatmulProblem or a ConvProblem, not {reprlib.repr(problem)}"
         )
     planner = serving.current.planner
     name = str(device or ("cuda:0" if cuda.count() and not planner.host else "cpu"))
     target = planner.host if planner.host and name == "cpu" else find_device(name)
-    deterministic = _is_deterministic(planner, target, problem)
-    plan = planner.choose(
-        target, problem, Geometry.dense(problem), None, deterministic=deterministic
-    )
+    plan = planner.choose(target, problem, problem.geometry, None)
     return Explanation(
         problem, target.hardware.id, plan.outcome.kind, plan.blueprint, plan.match, plan.sources,
         reason(planner, target, problem, plan),
     )  # fmt: skip
 
 
-def _is_deterministic(planner: Planner, device: Device, problem: GemmProblem) -> bool:
-    return device.hardware.kind == "gpu" and planner.is_deterministic(problem)
-
-
 def reason(planner: Planner, device: Device, problem: GemmProblem, plan: Plan) -> str:
     """Why the table gave `plan`."""
-    deterministic = _is_deterministic(planner, device, problem)
+    deterministic = is_deterministic(device, problem)
     if is_disabled():
         return "CUBEK_DISABLE is set"
     table = planner.table

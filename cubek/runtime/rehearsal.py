@@ -4,27 +4,25 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 from torch import OutOfMemoryError, Tensor
 
 from cubek.autotune import turns
 from cubek.autotune.capacity import out_of_memory, require_runnable
 from cubek.autotune.checking import Checker, Verdict
-from cubek.autotune.operands import allocate, with_fused
 from cubek.autotune.timers import timer_for
-from cubek.core.conv import ConvProblem
 from cubek.core.errors import InputError
 from cubek.core.hardware import Origin
 from cubek.core.problem import GemmProblem
 from cubek.core.result import Timing
 from cubek.kernels.device import Device
-from cubek.kernels.launch import UNFUSED, Fused, Geometry, Launch
-from cubek.kernels.vendor.fusion import Fusion
-from cubek.kernels.vendor.launcher import race_settings, vendor_for
+from cubek.kernels.launch import Launch
+from cubek.kernels.vendor import race_settings, vendor_for
 from cubek.lookup.table import Table
+from cubek.runtime.dispatch.planner import Plan, Planner, Strategy, check_strategy
+from cubek.runtime.dispatch.staleness import Stale
 from cubek.runtime.insight import reason
-from cubek.runtime.planner import Plan, Planner, Strategy, check_strategy
-from cubek.runtime.staleness import Stale
 
 
 @dataclass(frozen=True)
@@ -48,11 +46,9 @@ class _Stopwatch:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
 
-    def __call__(
-        self, a: Tensor, b: Tensor, out: Tensor | None = None, fused: Fused = UNFUSED
-    ) -> Tensor:
+    def __call__(self, *operands: Any, **out: Any) -> Tensor:
         start = time.perf_counter()
-        result = with_fused(self._launch, fused)(a, b, out)
+        result = self._launch(*operands, **out)
         self.timing = Timing(round((time.perf_counter() - start) * 1e6, 3), 0.0)
         return result
 
@@ -81,14 +77,6 @@ def _measure(
     return Rehearsal(plan, verdict, *race(plan.launch, vendor_for(problem)))
 
 
-def _plan(planner: Planner, device: Device, problem: GemmProblem, strategy: Strategy) -> Plan:
-    if isinstance(problem, ConvProblem):  # it may be any pass, which no single call would give
-        check_strategy(strategy)
-        return planner.choose(device, problem, Geometry.dense(problem), strategy)
-    a, b = (operand.view() for operand in allocate(problem, device.torch_device)[:2])
-    return planner.plan(a, b, strategy, Fusion.of(problem))
-
-
 def rehearse(
     device: Device,
     problem: GemmProblem,
@@ -103,7 +91,8 @@ def rehearse(
     planner = _RehearsalPlanner(table, host, stale)
     try:
         with race_settings(problem), ExitStack() as held:
-            plan = _plan(planner, device, problem, strategy)
+            check_strategy(strategy)
+            plan = planner.choose(device, problem, problem.geometry, strategy)
             if strategy is None and plan.blueprint.is_vendor and not plan.stale:  # that has warned
                 tell(f"torch serves: {reason(planner, device, problem, plan)}")
             try:

@@ -10,7 +10,6 @@ from sqlalchemy import Connection, delete, exists, func, insert, select, update
 
 from cubek.core.codec import digest, encode
 from cubek.core.problem import GemmProblem
-from cubek.core.routine import operation_refusal
 from cubek.db.schema import DeviceRow, JobRow, JobTaskRow, TaskRow
 from cubek.service.limits import MAX_QUEUED, RefusedError, oversize
 from cubek.service.messages import MAX_TEXT, Job, JobState, JobSummary, NewJob, Task
@@ -22,7 +21,7 @@ _KEPT_S = 30 * 86400
 
 def obstacle(problem: GemmProblem) -> str:
     """Why no worker is asked to tune `problem`; empty if one may be."""
-    refusal = operation_refusal(problem)
+    refusal = problem.impossibility()
     return f"{problem}: {refusal}" if refusal else oversize(problem)
 
 

@@ -40,6 +40,8 @@ def _schema(kind: Any) -> Json:
             "required": needed,
             "additionalProperties": False,
         }
+    if hasattr(kind, "kinds"):
+        origin, arguments = UnionType, tuple(kind.kinds().values())
     if origin is UnionType:
         return {"anyOf": [_schema(each) for each in arguments]}
     if origin is tuple:

@@ -6,9 +6,9 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from cubek.core.conv import CONTIGUOUS, FORWARD, PASSES, ConvProblem
 from cubek.core.errors import InputError
-from cubek.core.matmul import TIMES_SIGN
+from cubek.ops.conv.problem import CONTIGUOUS, FORWARD, PASSES, ConvProblem
+from cubek.ops.matmul.problem import TIMES_SIGN
 from cubek.workloads.defaults import as_list, defaults_for, means_all_passes
 from cubek.workloads.work import Work
 

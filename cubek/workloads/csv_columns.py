@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Collection, Iterable, Sequence
 
 from cubek.core.errors import InputError
-from cubek.core.problem import OPS
+from cubek.core.operation import OPS
 from cubek.workloads.conv_fields import CONV_FIELDS, SHAPES
 from cubek.workloads.csv_conv import AXES, NEEDED_SIZES, SIZE_COLUMNS
 from cubek.workloads.defaults import DEFAULT_FIELDS

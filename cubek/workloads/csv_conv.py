@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from cubek.core.conv import MAX_SIZE, MAX_STRIDE
 from cubek.core.errors import InputError
 from cubek.core.fields import parse_extent
+from cubek.ops.conv.problem import MAX_SIZE, MAX_STRIDE
 from cubek.workloads.conv_fields import OPEN_BATCH, SHAPES
 
 AXES = ("d", "h", "w")  # in torch's order, whatever the columns' is

@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 from cubek.core.errors import InputError
-from cubek.core.matmul import MatmulProblem
+from cubek.ops.matmul.problem import MatmulProblem
 from cubek.workloads.conv_fields import conv_works
 from cubek.workloads.csv_columns import MATMUL_SIZES, OP_FIELDS, SIZES, ops_of
 from cubek.workloads.csv_conv import NEEDED_SIZES, SIZE_COLUMNS, fold_size_columns

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from cubek.core.conv import CONV_PRECISIONS, ConvProblem
 from cubek.core.errors import InputError
 from cubek.core.fields import PRECISIONS, parse_choice
-from cubek.core.matmul import MatmulProblem
 from cubek.core.problem import Problem
+from cubek.ops.conv.problem import CONV_PRECISIONS, ConvProblem
+from cubek.ops.matmul.problem import MatmulProblem
 
 ALL_PASSES = "all"
 

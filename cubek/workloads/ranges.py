@@ -10,7 +10,7 @@ from typing import Any
 
 from cubek.core.errors import InputError
 from cubek.core.fields import parse_extent
-from cubek.core.matmul import TIMES_SIGN, MatmulProblem, parse_shape
+from cubek.ops.matmul.problem import TIMES_SIGN, MatmulProblem, parse_shape
 from cubek.workloads.whole_numbers import parse_whole_number
 
 AXES = ("m", "n", "k")

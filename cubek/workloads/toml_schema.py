@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from cubek.core.errors import InputError
-from cubek.core.kernel import KernelProblem
+from cubek.ops.user.problem import KernelProblem
 from cubek.workloads.conv_fields import conv_choices, conv_works
 from cubek.workloads.defaults import as_list, defaults_for
 from cubek.workloads.ranges import Span, parse_ranged_shape, parse_size, point_count

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from cubek.core.conv import ConvProblem
 from cubek.core.errors import InputError
 from cubek.core.problem import Problem
+from cubek.ops.conv.problem import ConvProblem
 from cubek.workloads.ranges import ShapeRange
 from cubek.workloads.text import without_colour
 

@@ -5,9 +5,9 @@ from hypothesis import assume
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from cubek.autotune.conv_terms import each_tap
-from cubek.core.conv import FORMATS, PASSES, ConvProblem
 from cubek.core.fields import EPILOGUES
+from cubek.ops.conv.check import each_tap
+from cubek.ops.conv.problem import FORMATS, PASSES, ConvProblem
 
 
 @st.composite
@@ -65,6 +65,6 @@ def by_autograd(problem, a, b, bias=None):
     if problem.pass_ == "forward":
         return convolved(problem, a, b, None if bias is None else wide(bias))
     with torch.enable_grad():
-        unknown = a.new_zeros(problem.operands[2].shape, requires_grad=True)
+        unknown = a.new_zeros(problem.pass_tensors[2].shape, requires_grad=True)
         x, w = (unknown, b) if problem.pass_ == "data_grad" else (b, unknown)
         return torch.autograd.grad(convolved(problem, x, w), unknown, a)[0]

@@ -7,9 +7,9 @@ from cubek.autotune import turns
 from cubek.autotune.interfaces import Race
 from cubek.autotune.sweep import sweep
 from cubek.autotune.tuning import Observer, Options
-from cubek.core.matmul import MatmulProblem
 from cubek.core.result import Finalist, Timing
 from cubek.core.trial import State, Trial
+from cubek.ops.matmul.problem import MatmulProblem
 from tests.autotune.planted import PlantedDevice, name_of
 
 PROBLEM = MatmulProblem(8, 8, 8)

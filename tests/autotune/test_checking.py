@@ -6,7 +6,7 @@ import torch
 from cubek.autotune.checking import Checker
 from cubek.autotune.operands import allocate
 from cubek.autotune.reference import reference
-from cubek.core.matmul import MatmulProblem
+from cubek.ops.matmul.problem import MatmulProblem
 
 pytestmark = pytest.mark.torch
 

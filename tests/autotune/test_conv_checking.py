@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from cubek.autotune.conv_reference import conv_reference
 from hypothesis import example, given, settings
 from torch.nn import functional
 
 from cubek.autotune.checking import Checker
-from cubek.autotune.conv_reference import conv_reference
 from cubek.autotune.operands import random_fused, random_operands
-from cubek.core.conv import PASSES, ConvProblem
 from cubek.kernels.launch import UNFUSED
-from cubek.kernels.vendor.launcher import vendor_for
+from cubek.kernels.vendor import vendor_for
+from cubek.ops.conv.problem import PASSES, ConvProblem
 from tests.autotune.conv_cases import by_autograd, conv_problems
 from tests.autotune.test_checking import beside, to_tf32
 
@@ -57,7 +57,7 @@ def test_the_vendor_gives_the_right_answer_in_the_problems_layout(problem):
     (a, b, out), fused = random_operands(problem, "cpu")[0], random_fused(problem, "cpu")
     launch, expected = vendor_for(problem), by_autograd(problem, a, b, fused.bias).float()
     own = launch(a, b, fused=fused)
-    assert own.stride() == problem.operands[2].strides
+    assert own.stride() == problem.pass_tensors[2].strides
     assert launch(a, b, out, fused) is out
     for got in (own, out):
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
@@ -67,7 +67,7 @@ def test_the_vendor_gives_the_right_answer_in_the_problems_layout(problem):
 def test_the_reference_is_the_same_when_worked_out_a_few_images_at_a_time(monkeypatch, pass_):
     monkeypatch.setattr("cubek.autotune.conv_reference.CHUNK", 700)
     problem = replace(LAYER, input=(5, 6, 7, 8), pass_=pass_)
-    a, b, _ = random_operands(problem, "cpu")[0]
+    a, b = random_operands(problem, "cpu")[:2]
     got = conv_reference(problem, a, b, torch.float64)
     torch.testing.assert_close(got, by_autograd(problem, a, b))
 
@@ -76,7 +76,7 @@ def test_the_reference_is_the_same_when_worked_out_a_few_images_at_a_time(monkey
 @pytest.mark.parametrize("pass_", PASSES)
 def test_one_dropped_term_of_a_long_sum_is_caught(pass_, dtype):
     problem = replace(LONG_SUMS[pass_], dtype=dtype)
-    checker, k = Checker(problem, "cpu"), problem.operands[0].elements
+    checker, k = Checker(problem, "cpu"), problem.pass_tensors[0].elements
     assert checker.check(right(problem)).fault is None
     for dropped in (0, 1, k // 2, k - 1):
 
@@ -132,7 +132,7 @@ def test_padding_read_as_data_is_caught(pass_, x_at, mode):
 @pytest.mark.parametrize("pass_", PASSES)
 def test_an_operand_taken_for_the_other_layout_is_caught(pass_, layout, operand):
     problem = replace(LAYER, pass_=pass_, layout=layout)
-    stated = problem.operands[operand]
+    stated = problem.pass_tensors[operand]
     other = replace(stated, channels_last=not stated.channels_last)
 
     def mistakes(*tensors):

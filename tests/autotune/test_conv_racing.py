@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from cubek.kernels.vendor.conv import conv_precision, cudnn_at_its_best
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cubek.autotune.bench import Bench
@@ -12,12 +13,11 @@ from cubek.autotune.capacity import needed_bytes, require_runnable
 from cubek.autotune.sweep import sweep
 from cubek.autotune.timers import timer_for
 from cubek.autotune.tuning import Options
-from cubek.core.conv import PASSES, ConvProblem
 from cubek.core.errors import InputError
 from cubek.core.hardware import GIB
 from cubek.kernels.discovery import find_device
-from cubek.kernels.vendor.conv import conv_precision, cudnn_at_its_best
-from cubek.kernels.vendor.launcher import vendor_for
+from cubek.kernels.vendor import vendor_for
+from cubek.ops.conv.problem import PASSES, ConvProblem
 from tests.autotune.planted import PlantedDevice
 from tests.autotune.scripted import MemorySink, Notes, ScriptedExecutor
 from tests.autotune.test_graph_timing import AsynchronousCard, CardedDevice

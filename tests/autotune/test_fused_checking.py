@@ -9,10 +9,10 @@ from cubek.autotune.checking import Checker
 from cubek.autotune.reference import reference
 from cubek.autotune.timers import GraphTimer, WallTimer
 from cubek.core.fields import EPILOGUES
-from cubek.core.matmul import SCALINGS, MatmulProblem
 from cubek.kernels.gpu.device import StandInCard
 from cubek.kernels.launch import UNFUSED, Fused
-from cubek.kernels.vendor.launcher import vendor_for
+from cubek.kernels.vendor import vendor_for
+from cubek.ops.matmul.problem import SCALINGS, MatmulProblem
 from tests.autotune.planted import PlantedDevice
 from tests.autotune.test_checking import beside, fault
 

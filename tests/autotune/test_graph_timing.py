@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from cubek.kernels.vendor.launcher import vendor_precision
 
 from cubek.autotune import bench, timers
 from cubek.autotune.bench import Bench
 from cubek.autotune.timers import GraphTimer, WallTimer, timer_for
-from cubek.core.matmul import MatmulProblem
 from cubek.core.trial import State
-from cubek.kernels.vendor.launcher import vendor_precision
+from cubek.ops.matmul.problem import MatmulProblem
 from tests.autotune.planted import PlantedDevice, blueprint, name_of
 
 pytestmark = pytest.mark.torch

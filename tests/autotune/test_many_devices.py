@@ -12,7 +12,7 @@ from cubek.autotune.interfaces import ProblemFailedError, StoppedError
 from cubek.autotune.sweep import sweep
 from cubek.autotune.tuning import Options
 from cubek.core.errors import CubekError
-from cubek.core.matmul import MatmulProblem
+from cubek.ops.matmul.problem import MatmulProblem
 from tests.autotune.planted import PlantedDevice
 from tests.autotune.scripted import MemorySink, ScriptedExecutor, tune
 from tests.autotune.watching import PATIENCE_S

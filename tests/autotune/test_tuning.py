@@ -9,8 +9,8 @@ from cubek.autotune import campaign, tuning
 from cubek.autotune.sweep import sweep
 from cubek.autotune.tuning import Options
 from cubek.core.errors import Cause, Refusal
-from cubek.core.matmul import MatmulProblem
 from cubek.core.trial import State, Trial
+from cubek.ops.matmul.problem import MatmulProblem
 from tests.autotune.planted import TOOLCHAIN, name_of
 from tests.autotune.scripted import PROBLEM, MemorySink, Notes, ScriptedExecutor, tune, winner
 

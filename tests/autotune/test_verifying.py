@@ -9,10 +9,10 @@ import pytest
 from cubek.autotune.interfaces import ProblemFailedError, Race
 from cubek.autotune.renewal import Verdict
 from cubek.autotune.verifying import verify
-from cubek.core.matmul import MatmulProblem
 from cubek.core.result import Finalist, Result, Timing
 from cubek.core.trial import State, Trial
 from cubek.lookup.table import Table
+from cubek.ops.matmul.problem import MatmulProblem
 from tests.autotune.planted import HARDWARE, TOOLCHAIN, PlantedDevice, blueprint, name_of
 
 PROBLEM = MatmulProblem(8, 8, 8)

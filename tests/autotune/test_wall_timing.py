@@ -8,7 +8,7 @@ import pytest
 from cubek.autotune import bench, timers
 from cubek.autotune.sampling import Yardstick
 from cubek.autotune.timers import WallTimer
-from cubek.core.matmul import MatmulProblem
+from cubek.ops.matmul.problem import MatmulProblem
 from tests.autotune.planted import PlantedDevice, blueprint
 
 pytestmark = pytest.mark.torch

@@ -19,7 +19,7 @@ TUNE = [sys.executable, "-m", MODULES["cubek-tune"]]
 # It counts as a user's kernel would, with no torch.
 RECORD = """
 import cubek, os, signal, sys, time
-from cubek.runtime.capturing.recorder import record
+from cubek.runtime.intercept.recorder import record
 record(cubek.MatmulProblem(1, 2, 3))
 """
 

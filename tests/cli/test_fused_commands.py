@@ -2,7 +2,7 @@
 
 import pytest
 
-from cubek.core.matmul import MatmulProblem
+from cubek.ops.matmul.problem import MatmulProblem
 from tests.cli.commands import call
 
 OPTIONS = "--dtype fp8 --scaling row --epilogue bias_gelu --out-dtype fp16"

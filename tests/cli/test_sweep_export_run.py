@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 import cubek
-from cubek.core.matmul import MatmulProblem
 from cubek.db.store import Store
+from cubek.ops.matmul.problem import MatmulProblem
 from tests.cli.commands import call, spawn
 
 pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("single_threaded")]

@@ -9,7 +9,7 @@ import pytest
 from rich.console import Console
 
 from cubek.cli import display, progress
-from cubek.core.matmul import MatmulProblem
+from cubek.ops.matmul.problem import MatmulProblem
 from tests.autotune.planted import PlantedDevice
 from tests.lookup.made_up import CONV, result
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from cubek import InputError, MatmulProblem
 from cubek.core.fields import EPILOGUES, MAX_EXTENT
-from cubek.core.matmul import parse_shape
+from cubek.ops.matmul.problem import parse_shape
 
 
 class Integer:
@@ -74,8 +74,8 @@ def test_either_fp8_may_accumulate_fast(dtype):
     exact, fast = (MatmulProblem(8, 8, 8, dtype, precision=each) for each in ("ieee", "fast"))
     assert exact != fast == MatmulProblem.from_json(fast.to_json())
     assert str(fast) == f"8x8x8 {dtype} out=bf16 fast"
-    assert (fast.is_fp8, fast.element_bytes, fast.sum_dtype) == (True, 1, "fp32")
-    assert not MatmulProblem(8, 8, 8, "int8").is_fp8
+    assert (fast.in_type.has_short_sums, fast.element_bytes, fast.sum_dtype) == (True, 1, "fp32")
+    assert not MatmulProblem(8, 8, 8, "int8").in_type.has_short_sums
 
 
 def test_work_and_traffic():

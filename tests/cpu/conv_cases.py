@@ -8,7 +8,6 @@ import torch
 from torch.nn import functional
 
 from cubek.core.blueprint import Blueprint
-from cubek.core.conv import FORMATS, ConvProblem
 from cubek.core.fields import EPILOGUES
 from cubek.core.tiling import Size, TilingScheme
 from cubek.kernels import selection
@@ -16,7 +15,8 @@ from cubek.kernels.cpu.conv_microkernel import GatheringTile, ImplicitProduct
 from cubek.kernels.cpu.depthwise import DepthwiseTile
 from cubek.kernels.cpu.device import CpuDevice
 from cubek.kernels.cpu.isa import ISAS
-from cubek.kernels.launch import Fused, Geometry
+from cubek.kernels.launch import Fused
+from cubek.ops.conv.problem import FORMATS, ConvProblem
 from tests.cpu.gemm_cases import blueprint_of
 
 _ONE = Size(1, 1, 1)
@@ -145,7 +145,7 @@ def operands_of(problem: ConvProblem):
         values = torch.randint(-8, 9, shape, generator=generator) * scale
         return torch.empty_strided(shape, strides).copy_(values)
 
-    x, weight, _ = problem.operands
+    x, weight, _ = problem.pass_tensors
     bias = drawn(problem.weight[:1], (1,), 1 / 4) if problem.has_bias else None
     return drawn(x.shape, x.strides, 1 / 64), drawn(weight.shape, weight.strides, 1), bias
 
@@ -170,5 +170,5 @@ def assert_convolves(got, problem: ConvProblem, operands, blueprint=None):
 
 
 def launched(problem: ConvProblem, blueprint: Blueprint, x, weight, bias=None):
-    launch = selection.prepare(CpuDevice(), problem, blueprint, Geometry.dense(problem))
+    launch = selection.prepare(CpuDevice(), problem, blueprint, problem.geometry)
     return launch(x, weight, None, Fused(bias))

@@ -7,12 +7,12 @@ import torch
 from hypothesis import strategies as st
 
 from cubek.core.blueprint import Blueprint
-from cubek.core.matmul import MatmulProblem
+from cubek.core.operand import Geometry
 from cubek.core.tiling import Size, TilingScheme
 from cubek.kernels.cpu.compiler import Compiler, find_compiler
 from cubek.kernels.cpu.device import probe
 from cubek.kernels.cpu.microkernel import RegisterTile
-from cubek.kernels.launch import Geometry
+from cubek.ops.matmul.problem import MatmulProblem
 
 HOST_ISAS = probe().features
 _ONE_SHARE = Size(1, 1, 1)
@@ -104,7 +104,7 @@ def cases(draw, tile: RegisterTile, *, dense: bool = False) -> Case:
         pack="a" * pack_a + "b" * pack_b or "none",
     )
     if dense:
-        return Case(problem, blueprint, Geometry.dense(problem))
+        return Case(problem, blueprint, problem.geometry)
 
     def strides(elements, run):
         gaps = st.sampled_from([0, 0, 1, 7])

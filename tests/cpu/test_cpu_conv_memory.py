@@ -5,10 +5,9 @@ from random import Random
 import pytest
 import torch
 
-from cubek.core.conv import ConvProblem
 from cubek.kernels.cpu.isa import ISAS
 from cubek.kernels.cpu.plans import conv_scratch_bytes
-from cubek.kernels.launch import Geometry
+from cubek.ops.conv.problem import ConvProblem
 from tests.cpu.conv_cases import (
     assert_convolves,
     cases_for,
@@ -35,7 +34,7 @@ def one_thread():
 
 def test_sums_are_exact_within_the_buffers_and_the_planned_scratch(driver):
     for index, (problem, blueprint) in enumerate(cases_for(driver.tile, 40)):
-        case, threads = Case(problem, blueprint, Geometry.dense(problem)), 1 + index % 3
+        case, threads = Case(problem, blueprint, problem.geometry), 1 + index % 3
         operands, out = operands_of(problem), problem.tensors[2]
         for answer in driver.run(case, *operands, threads=threads):
             assert answer.status == 0
@@ -47,6 +46,6 @@ def test_sums_are_exact_within_the_buffers_and_the_planned_scratch(driver):
 def test_a_failed_allocation_is_reported(driver):
     problem = ConvProblem((1, 20, 9, 9), (20, 1, 3, 3), groups=20, layout="channels_last")
     blueprint = random_blueprint(Random(0), driver.tile, problem)
-    case = Case(problem, blueprint, Geometry.dense(problem))
+    case = Case(problem, blueprint, problem.geometry)
     answer, _ = driver.run(case, *operands_of(problem), allocations=0)
     assert answer.status == (conv_scratch_bytes(problem, blueprint, 1) > 0)

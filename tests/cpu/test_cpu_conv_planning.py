@@ -7,14 +7,13 @@ from random import Random
 import pytest
 
 from cubek.core.blueprint import Blueprint, Requirements
-from cubek.core.conv import FORMATS, ConvProblem
 from cubek.core.errors import Cause, Refusal
 from cubek.core.mapping import CubeOrder, OrderKind
 from cubek.core.tiling import Size
 from cubek.kernels import selection
 from cubek.kernels.cpu import plans
 from cubek.kernels.cpu.device import CpuDevice, probe
-from cubek.kernels.launch import Geometry
+from cubek.ops.conv.problem import FORMATS, ConvProblem
 from cubek.workloads.sources import read_source
 from tests.cpu.conv_cases import conv_blueprint, depthwise_blueprint, random_problem, small_tiles
 
@@ -31,7 +30,7 @@ def cpu_with(features=("avx2",), workers=2):
 
 
 def what_runs(device, problem, blueprint):
-    plan = plans.describe(problem, blueprint, Geometry.dense(problem), device.hardware.workers)
+    plan = plans.describe(problem, blueprint, problem.geometry, device.hardware.workers)
     return device.build_key(problem, blueprint), plan
 
 

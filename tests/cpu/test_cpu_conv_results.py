@@ -6,13 +6,13 @@ from random import Random
 import pytest
 import torch
 
-from cubek.core.conv import FORMATS, ConvProblem
 from cubek.core.errors import Refusal
 from cubek.core.tiling import Size
 from cubek.kernels import selection
 from cubek.kernels.cpu.depthwise import DepthwiseTile
 from cubek.kernels.cpu.device import CpuDevice
 from cubek.kernels.cpu.plans import tile_of
+from cubek.ops.conv.problem import FORMATS, ConvProblem
 from tests.cpu.conv_cases import (
     assert_convolves,
     cases_for,

@@ -9,7 +9,6 @@ import torch
 
 import cubek
 from cubek.core.errors import Cause, Refusal
-from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import Size
 from cubek.kernels import selection
 from cubek.kernels.cpu import compiler
@@ -17,7 +16,7 @@ from cubek.kernels.cpu.compiler import CompileError, find_compiler
 from cubek.kernels.cpu.device import CpuDevice
 from cubek.kernels.cpu.isa import ISAS
 from cubek.kernels.cpu.microkernel import RegisterTile
-from cubek.kernels.launch import Geometry
+from cubek.ops.matmul.problem import MatmulProblem
 from tests.cpu.gemm_cases import HOST_ISAS, blueprint_of, both_forms, needs_vectors, tile_name
 from tests.cpu.gemm_driver import compiler_for
 
@@ -44,7 +43,7 @@ def cache(tmp_path, monkeypatch):
 
 def launch_of(tile):
     problem, blueprint = MatmulProblem(2, 2, 2), blueprint_of(tile, shares=Size(2, 1, 1))
-    return selection.prepare(CpuDevice(), problem, blueprint, Geometry.dense(problem))
+    return selection.prepare(CpuDevice(), problem, blueprint, problem.geometry)
 
 
 def assert_multiplies(launch):

@@ -9,12 +9,11 @@ from hypothesis import strategies as st
 
 from cubek.core.errors import Cause
 from cubek.core.fields import EPILOGUES
-from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import Size
 from cubek.kernels import selection
 from cubek.kernels.cpu.device import CpuDevice
 from cubek.kernels.cpu.isa import ISAS
-from cubek.kernels.launch import Geometry
+from cubek.ops.matmul.problem import MatmulProblem
 from tests.cpu.gemm_cases import Case, blueprint_of, both_forms, cases, needs_vectors, tile_name
 from tests.cpu.gemm_driver import Driver
 from tests.runtime.fused_operands import in_float64, values
@@ -51,7 +50,7 @@ def assert_right(driver, case):
 
 def activated(driver, points, activation):
     problem = MatmulProblem(1, len(points), 1, epilogue=activation)
-    case = Case(problem, blueprint_of(driver.tile), Geometry.dense(problem))
+    case = Case(problem, blueprint_of(driver.tile), problem.geometry)
     return driver.run(case, torch.ones(1, 1), points)[0].out[0]
 
 
@@ -67,7 +66,7 @@ def test_it_is_applied_once_over_blocks_shares_and_batches(driver, splits):
     blueprint = blueprint_of(driver.tile, partition=Size(2, 1, 2), shares=Size(2, 2, splits))
     for epilogue in EPILOGUES[1:]:
         problem = MatmulProblem(13, 83, 101, batch=2, epilogue=epilogue)
-        assert_right(driver, Case(problem, blueprint, Geometry.dense(problem)))
+        assert_right(driver, Case(problem, blueprint, problem.geometry))
 
 
 @pytest.mark.parametrize("activation", ["gelu", "silu"])

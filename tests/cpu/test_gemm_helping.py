@@ -8,13 +8,12 @@ import pytest
 import torch
 
 import cubek
-from cubek.core.conv import ConvProblem
-from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import Size
 from cubek.kernels import selection
 from cubek.kernels.cpu.compiler import find_compiler
 from cubek.kernels.cpu.device import CpuDevice
-from cubek.kernels.launch import Geometry
+from cubek.ops.conv.problem import ConvProblem
+from cubek.ops.matmul.problem import MatmulProblem
 from tests.cpu.gemm_cases import (
     HOST_ISAS,
     Case,
@@ -53,7 +52,7 @@ def test_a_stalled_threads_shares_are_done_by_another(shares, tmp_path_factory, 
     torch.set_num_threads(2)
     problem, tile = MatmulProblem(400, 256, 128), first_tile(HOST_ISAS[0])
     blueprint = blueprint_of(tile, partition=Size(64, 1, 32), shares=shares)
-    launch = selection.prepare(CpuDevice(), problem, blueprint, Geometry.dense(problem))
+    launch = selection.prepare(CpuDevice(), problem, blueprint, problem.geometry)
     library, out = ctypes.CDLL(str(*folder.glob("*.so"))), torch.zeros(400, 256)
     ctypes.c_void_p.in_dll(library, "watched").value = out.data_ptr()
     ctypes.c_long.in_dll(library, "count").value = out.numel()
@@ -71,7 +70,7 @@ def test_threads_that_join_stay_inside_their_buffers(along_k, tmp_path):
         for layout, pack in (("row", "b"), ("row", "ab"), ("col", "ab")):
             problem = MatmulProblem(m, n, 1601, a_layout=layout)
             blueprint = blueprint_of(tile, partition=Size(37, 1, 9), shares=shares, pack=pack)
-            case = Case(problem, blueprint, Geometry.dense(problem))
+            case = Case(problem, blueprint, problem.geometry)
             a, b = case.operands()
             for answer in driver.run(case, a, b, threads=3):
                 assert answer.status == 0
@@ -105,6 +104,6 @@ def test_so_has_a_convolution(layout):
     best = selection.infer(CpuDevice(), problem, "cpu_conv")
     blueprint = replace(best, tiling=replace(best.tiling, stage=Size(1, 3, 1)), split_k=1)
     torch.set_num_threads(5)
-    geometry = Geometry.dense(problem)
+    geometry = problem.geometry
     launch = selection.prepare(CpuDevice(), problem, blueprint, geometry)
     assert_same_bits_on_any_threads(lambda: launch(x, w), torch.conv2d(x, w))

@@ -7,10 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import Level, Size
 from cubek.kernels.cpu.isa import ISAS
-from cubek.kernels.launch import Geometry
+from cubek.ops.matmul.problem import MatmulProblem
 from tests.cpu.gemm_cases import (
     HOST_ISAS,
     Case,
@@ -37,7 +36,7 @@ def one_thread():
 
 
 def answer_to(driver, problem, blueprint, **options):
-    case = Case(problem, blueprint, Geometry.dense(problem))
+    case = Case(problem, blueprint, problem.geometry)
     return driver.run(case, *case.operands(), **options)[0]
 
 
@@ -61,7 +60,7 @@ def test_b_of_any_width_is_read_in_place_and_only_within_its_edges(tile, tmp_pat
     driver, blueprint = Driver(tile, tmp_path), blueprint_of(tile, pack="none")
     for n in range(1, 2 * tile.cols + tile.isa.lanes + 2):
         problem = MatmulProblem(tile.rows + 1, n, 19)
-        case = Case(problem, blueprint, Geometry.dense(problem))
+        case = Case(problem, blueprint, problem.geometry)
         a, b = case.operands()
         for answer in driver.run(case, a, b):
             assert torch.equal(answer.out.flatten(), exact_product(a, b).flatten())

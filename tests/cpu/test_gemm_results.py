@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 import cubek
 from cubek.autotune.checking import Checker
 from cubek.core.errors import Refusal
-from cubek.core.matmul import MatmulProblem
+from cubek.core.operand import Geometry
 from cubek.core.tiling import Size
 from cubek.kernels import selection
 from cubek.kernels.cpu.device import CpuDevice
-from cubek.kernels.launch import Geometry
+from cubek.ops.matmul.problem import MatmulProblem
 from tests.cpu.gemm_cases import (
     HOST_ISAS,
     blueprint_of,
@@ -42,7 +42,7 @@ def one_thread():
 
 
 def fault_of(problem, blueprint):
-    launch = selection.prepare(CpuDevice(), problem, blueprint, Geometry.dense(problem))
+    launch = selection.prepare(CpuDevice(), problem, blueprint, problem.geometry)
     return Checker(problem, "cpu").check(launch).fault
 
 

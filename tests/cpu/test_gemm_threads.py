@@ -13,12 +13,11 @@ import pytest
 import torch
 
 import cubek
-from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import Size
 from cubek.kernels import selection
 from cubek.kernels.cpu.compiler import find_compiler
 from cubek.kernels.cpu.device import CpuDevice
-from cubek.kernels.launch import Geometry
+from cubek.ops.matmul.problem import MatmulProblem
 from tests.cpu.gemm_cases import HOST_ISAS, blueprint_of, first_tile, needs_openmp, needs_vectors
 
 pytestmark = [pytest.mark.torch, needs_vectors, needs_openmp]
@@ -43,7 +42,7 @@ def threads_used(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CC", shlex.join(command))
         patch.setenv("CUBEK_CACHE", str(folder))
-        launch = selection.prepare(CpuDevice(), problem, blueprint, Geometry.dense(problem))
+        launch = selection.prepare(CpuDevice(), problem, blueprint, problem.geometry)
     (library,) = folder.glob("*.so")
     took_part = (ctypes.c_int * 64).in_dll(ctypes.CDLL(str(library)), "took_part")
 

@@ -10,7 +10,7 @@ from cubek import CubekWarning, InputError
 from cubek.db.errors import StoreUnavailableError
 from cubek.db.location import locate, store_exists
 from cubek.db.store import Store, write_result
-from cubek.runtime import serving
+from cubek.runtime.dispatch import serving
 from cubek.runtime.sources import default_table, read_table
 from tests.autotune.watching import wait_until
 from tests.cli.commands import call

@@ -12,7 +12,6 @@ from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu import device as gpu_device
 from cubek.kernels.gpu.signature import plan_launches
-from cubek.kernels.launch import Geometry
 from tests.freshness.edited_tree import Tree
 from tests.gpu.blueprints import sized
 from tests.lookup.child_python import ROOT
@@ -67,7 +66,7 @@ def kernel_of(name):
     from cubek.kernels.gpu.compiler import source_of
 
     problem, blueprint = cases()[name]
-    step = plan_launches(H100.hardware, problem, blueprint, Geometry.dense(problem)).steps[0]
+    step = plan_launches(H100.hardware, problem, blueprint, problem.geometry).steps[0]
     function = source_of(step.variant).fn.fn
     return Path(inspect.getfile(function)).relative_to(ROOT / "cubek"), function.__name__
 

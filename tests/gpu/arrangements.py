@@ -14,7 +14,6 @@ from cubek.kernels import selection
 from cubek.kernels.gpu.catalogue import CATALOGUE
 from cubek.kernels.gpu.device import InterpreterDevice
 from cubek.kernels.gpu.planning import triton_release
-from cubek.kernels.launch import Geometry
 from tests.gpu.blueprints import sized
 
 TMA, COPIES = "matmul_specialized_tma_cmma", "matmul_specialized_cyclic_cmma"
@@ -67,7 +66,7 @@ class Case:
 
     def launch(self):
         device = small(self.card)
-        geometry = Geometry.dense(self.problem)
+        geometry = self.problem.geometry
         return selection.prepare(device, self.problem, self.blueprint(device), geometry)
 
     def fault(self):

@@ -11,7 +11,7 @@ from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.kernels.gpu.planning.conv_routine import GPU_CONV_ROUTINES
 from cubek.kernels.gpu.planning.placement import Placement
 from cubek.kernels.gpu.planning.strategy import Buffering
-from cubek.kernels.launch import Fused, Geometry
+from cubek.kernels.launch import Fused
 from tests.gpu.blueprints import chosen
 
 GUARD = 64
@@ -52,7 +52,7 @@ def by_torch(problem, a, b, bias):
     if problem.pass_ == "forward":
         activate = getattr(functional, problem.activation, lambda values: values)
         return activate(forward(a, b))
-    unknown = torch.zeros(problem.operands[2].shape, dtype=torch.float64, requires_grad=True)
+    unknown = torch.zeros(problem.pass_tensors[2].shape, dtype=torch.float64, requires_grad=True)
     result = forward(unknown, b) if problem.pass_ == "data_grad" else forward(b, unknown)
     return torch.autograd.grad(result, unknown, a)[0]
 
@@ -60,11 +60,11 @@ def by_torch(problem, a, b, bias):
 def check(device, problem, blueprint):
     """Small integers make every sum exact, so only the last rounding may differ."""
     dtype, generator = TORCH_DTYPES[problem.dtype], torch.Generator().manual_seed(0)
-    (_, a), (_, b), (memory, out) = (fenced(operand, dtype) for operand in problem.operands)
+    (_, a), (_, b), (memory, out) = (fenced(operand, dtype) for operand in problem.pass_tensors)
     bias = torch.empty(problem.weight[0], dtype=dtype) if problem.has_bias else None
     for tensor in (a, b, bias)[: 2 + problem.has_bias]:
         tensor.copy_(torch.randint(-3, 4, tensor.shape, generator=generator))
-    launch = selection.prepare(device, problem, blueprint, Geometry.dense(problem))
+    launch = selection.prepare(device, problem, blueprint, problem.geometry)
     assert launch(a, b, out, Fused(bias)) is out
     slack = 0 if problem.activation in ("none", "relu") else 1e-2
     expected = by_torch(problem, a, b, bias).to(dtype)

@@ -5,14 +5,13 @@ import re
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu import compiler
 from cubek.kernels.gpu.signature import plan_launches
-from cubek.kernels.launch import Geometry
 
 H100 = find_device("h100")
 WATCHED = {"HGMMA", "HMMA", "LDGSTS", "UTMALDG", "USETMAXREG", "LDG"}
 
 
 def compiled(problem, blueprint):
-    launches = plan_launches(H100.hardware, problem, blueprint, Geometry.dense(problem))
+    launches = plan_launches(H100.hardware, problem, blueprint, problem.geometry)
     return compiler.compile_variant(H100.hardware, launches.multiply.variant)
 
 

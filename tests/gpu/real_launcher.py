@@ -19,7 +19,6 @@ from cubek.autotune.operands import random_operands
 from cubek.kernels import contexts, selection
 from cubek.kernels.gpu import relaunch
 from cubek.kernels.gpu.planning import triton_release
-from cubek.kernels.launch import Geometry
 from tests.gpu import conv_cases
 from tests.gpu.arrangements import BOXED, EARLY
 from tests.gpu.blueprints import sized
@@ -151,8 +150,8 @@ def check_arrangements(driver, device):
     problem, knobs = MatmulProblem(600, 136, 72, "bf16"), {"cluster": 2} if cubes > 1 else {}
     shape = ("matmul_specialized_tma_cmma", (128, 128, 32), 8, 2, knobs)
     blueprint = sized(device, problem, *shape, **BOXED, **EARLY)
-    prepare = partial(selection.prepare, device, problem, blueprint, Geometry.dense(problem))
-    operands, before = random_operands(problem, "cpu")[0][:2], driver.tensor_maps
+    prepare = partial(selection.prepare, device, problem, blueprint, problem.geometry)
+    operands, before = random_operands(problem, "cpu")[:2], driver.tensor_maps
     [(sizes, *_)] = driver.told_by(prepare(), *operands)
     assert sizes[:4] == [12 if cubes > 1 else 10, 1, 1, 384]
     assert driver.tensor_maps - before == 3
@@ -172,8 +171,8 @@ def main():
     for strategy, split_k in json.loads(sys.argv[1]):
         problem, planned = conv if strategy.startswith("conv") else matmul
         blueprint = planned(device, problem, strategy, split_k=split_k)
-        prepare = partial(selection.prepare, device, problem, blueprint, Geometry.dense(problem))
-        operands, before = random_operands(problem, "cpu")[0][:2], driver.tensor_maps
+        prepare = partial(selection.prepare, device, problem, blueprint, problem.geometry)
+        operands, before = random_operands(problem, "cpu")[:2], driver.tensor_maps
         launches += [sizes[:4] for sizes, *_ in driver.told_by(prepare(), *operands)]
         maps += driver.tensor_maps - before
         check_against_triton(driver, prepare, *operands)

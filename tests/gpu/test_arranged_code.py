@@ -12,7 +12,6 @@ from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu import audit, compiler
 from cubek.kernels.gpu.planning import triton_release
 from cubek.kernels.gpu.signature import plan_launches
-from cubek.kernels.launch import Geometry
 from tests.gpu import conv_cases
 from tests.gpu.arrangements import BOXED, CASES, CLUSTER, STAYS, TMA, needs_clusters
 from tests.gpu.blueprints import sized
@@ -26,7 +25,7 @@ FENCES = triton_release.is_at_least(triton_release.FENCES_COPIES)
 
 
 def compiled(device, problem, blueprint):
-    launches = plan_launches(device.hardware, problem, blueprint, Geometry.dense(problem))
+    launches = plan_launches(device.hardware, problem, blueprint, problem.geometry)
     device.audit(launches)
     kernel = compiler.compile_variant(device.hardware, launches.multiply.variant)
     assert kernel.metadata.shared <= blueprint.requires.shared_bytes

@@ -9,7 +9,6 @@ from triton.runtime import interpreter
 from cubek import ConvProblem, MatmulProblem
 from cubek.kernels import selection
 from cubek.kernels.gpu.signature import plan_launches
-from cubek.kernels.launch import Geometry
 from tests.gpu import conv_cases
 from tests.gpu.arrangements import (
     BOXED,
@@ -112,6 +111,6 @@ def test_a_ticket_works_in_memory_that_held_anything_and_again_after_that(monkey
 
 def test_a_reduction_in_the_launch_takes_no_other_launch():
     case, device = CASES["swapped"], small("h100")
-    geometry = Geometry.dense(case.problem)
+    geometry = case.problem.geometry
     launches = plan_launches(device.hardware, case.problem, case.blueprint(device), geometry)
     assert (launches.steps, launches.zeroed) == ([launches.multiply], False)

@@ -20,8 +20,9 @@ from cubek.kernels.gpu.device import GpuDevice
 from cubek.kernels.gpu.planning import triton_release
 from cubek.kernels.gpu.planning.strategy import CONV_STRATEGIES, STRATEGIES
 from cubek.kernels.gpu.signature import plan_launches
-from cubek.kernels.launch import Built, Geometry
-from cubek.runtime.miniature import STAGES_EACH, miniature
+from cubek.kernels.launch import Built
+from cubek.runtime.dispatch import miniature
+from cubek.runtime.dispatch.miniature import STAGES_EACH
 from tests.gpu.blueprints import sized
 
 H100 = find_device("h100")
@@ -94,7 +95,7 @@ def test_whatever_is_offered_can_be_forced_and_planned(card, problem):
     for blueprint in offered(card, problem)[:: 1 + len(offered(card, problem)) // 150]:
         stored = Blueprint.from_json(blueprint.to_json())
         assert selection.force(device, problem, stored) == blueprint
-        assert plan_launches(device.hardware, problem, stored, Geometry.dense(problem)).steps
+        assert plan_launches(device.hardware, problem, stored, problem.geometry).steps
 
 
 def test_a_listing_of_every_strategy_keeps_the_best_estimates():
@@ -173,13 +174,13 @@ def test_no_two_candidates_read_the_same(problem):
 def test_a_first_check_gives_each_persistent_cube_four_stages(tuned, call):
     wanted = {"consumers": "ping_pong", "cluster": 2}.items()
     blueprint = next(each for each in offered("h100", tuned) if wanted <= each.knobs.items())
-    small = miniature(H100, call, blueprint, Geometry.dense(call))
+    small = miniature(H100, call, blueprint, call.geometry)
     crowded = replace(small.geometry, least_stages=STAGES_EACH)
     step = plan_launches(H100.hardware, small.problem, blueprint, crowded).multiply
     (m, n, *_), work = step.integers, step.variant.forms[0]
     assert ceil_div(m, work.block_m) * ceil_div(n, work.block_n) >= 4 * step.grid[0]
     assert H100.code_key(small.problem, blueprint, crowded) == H100.code_key(
-        call, blueprint, Geometry.dense(call)
+        call, blueprint, call.geometry
     )
 
 

@@ -9,7 +9,6 @@ from cubek import MatmulProblem, Refusal
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu import compiler
 from cubek.kernels.gpu.signature import plan_launches
-from cubek.kernels.launch import Geometry
 from tests.gpu.blueprints import sized
 
 pytestmark = [
@@ -42,7 +41,7 @@ def audit_as(strategy, problem, function, *types):
     source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)))
     made = triton.compile(source, target=compiler.target(H100.hardware), options={"num_warps": 4})
     blueprint = sized(H100, problem, strategy)
-    planned = plan_launches(H100.hardware, problem, blueprint, Geometry.dense(problem)).kernel
+    planned = plan_launches(H100.hardware, problem, blueprint, problem.geometry).kernel
     compiler.refuse_traps(planned, made)
 
 

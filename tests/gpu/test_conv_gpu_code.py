@@ -13,7 +13,6 @@ from cubek.kernels.gpu import audit, compiler
 from cubek.kernels.gpu.catalogue import CATALOGUE
 from cubek.kernels.gpu.planning.conv_routine import GPU_CONV_ROUTINES
 from cubek.kernels.gpu.signature import plan_launches
-from cubek.kernels.launch import Geometry
 from cubek.workloads.sources import read_source
 from tests.gpu.conv_cases import sized
 from tests.gpu.cubek_names import CONVOLUTIONS
@@ -25,7 +24,7 @@ LAYER = ConvProblem((8, 64, 28, 28), (128, 64, 3, 3), "fp16", padding=1, layout=
 
 
 def launches(problem, blueprint):
-    return plan_launches(H100.hardware, problem, blueprint, Geometry.dense(problem))
+    return plan_launches(H100.hardware, problem, blueprint, problem.geometry)
 
 
 @cache
@@ -86,7 +85,7 @@ def test_no_copy_is_larger_than_its_operand_and_channels_last_needs_none():
     assert [each.repack for each in launches(LAYER, blueprint).inputs] == [None, None]
     contiguous = replace(LAYER, layout="contiguous")
     copies = [each.repack.elements for each in launches(contiguous, blueprint).inputs]
-    assert copies == [operand.elements for operand in contiguous.operands[:2]]
+    assert copies == [operand.elements for operand in contiguous.pass_tensors[:2]]
 
 
 def test_images_of_any_size_share_a_few_compiles():

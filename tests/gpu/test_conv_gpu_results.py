@@ -11,11 +11,11 @@ from typer.testing import CliRunner
 from cubek import ConvProblem
 from cubek.cli.run import cli
 from cubek.core.blueprint import Schedule
-from cubek.core.conv import FORMATS, PASSES
 from cubek.core.fields import EPILOGUES
 from cubek.kernels import selection
 from cubek.kernels.gpu.device import InterpreterDevice
-from cubek.kernels.launch import Fused, Geometry
+from cubek.kernels.launch import Fused
+from cubek.ops.conv.problem import FORMATS, PASSES
 from tests.gpu.conv_cases import by_torch, check, sized
 from tests.gpu.cubek_names import CONVOLUTIONS
 
@@ -116,10 +116,10 @@ def test_a_cut_stage_is_finished_in_strips(strategy, layout, pass_):
 def test_a_nan_in_a_first_layer_reaches_only_the_outputs_whose_windows_hold_it():
     """Loading two pixels at once would multiply one past the window by zero."""
     problem = ConvProblem((1, 3, 24), (8, 3, 7), "fp16", stride=2, padding=3)
-    x, weight, out = (torch.ones(each.shape, dtype=torch.float16) for each in problem.operands)
+    x, weight, out = (torch.ones(each.shape, dtype=torch.float16) for each in problem.pass_tensors)
     x[0, 0, 4] = x[0, 2, 19] = torch.nan
     blueprint = sized(DEVICE, problem, "conv_pipelined")
-    selection.prepare(DEVICE, problem, blueprint, Geometry.dense(problem))(x, weight, out, Fused())
+    selection.prepare(DEVICE, problem, blueprint, problem.geometry)(x, weight, out, Fused())
     assert torch.equal(out.isnan(), by_torch(problem, x, weight, None).isnan())
 
 

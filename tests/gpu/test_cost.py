@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import KernelEstimate
 from cubek.kernels.gpu.catalogue import CATALOGUE
 from cubek.kernels.gpu.planning import cost
+from cubek.ops.matmul.problem import MatmulProblem
 
 H100 = CATALOGUE["h100"]
 

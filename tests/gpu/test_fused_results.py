@@ -11,7 +11,7 @@ from cubek.core.blueprint import Schedule
 from cubek.kernels import selection
 from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.kernels.gpu.device import StandInDevice
-from cubek.kernels.launch import Fused, Geometry
+from cubek.kernels.launch import Fused
 from tests.gpu.blueprints import sized
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
@@ -34,7 +34,7 @@ def launched(problem, strategy, placement, a, b, fused):
     device = StandInDevice()
     device.hardware = replace(device.hardware, workers=3)
     blueprint = sized(device, problem, strategy, **placement)
-    return selection.prepare(device, problem, blueprint, Geometry.dense(problem))(a, b, None, fused)
+    return selection.prepare(device, problem, blueprint, problem.geometry)(a, b, None, fused)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ from cubek.kernels.gpu.gluon import loader, matmul, output, ring, specialized, s
 from cubek.kernels.gpu.hazards import HazardError
 from cubek.kernels.gpu.jit import matmul as plain
 from cubek.kernels.gpu.jit import splits
-from cubek.kernels.launch import Geometry
 from tests.gpu.arrangements import CASES, reuse_scratch
 from tests.gpu.blueprints import sized
 
@@ -40,9 +39,7 @@ def plant(monkeypatch, kernel, old, new):
 
 
 def check(strategy):
-    launch = selection.prepare(
-        DEVICE, PROBLEM, sized(DEVICE, PROBLEM, strategy), Geometry.dense(PROBLEM)
-    )
+    launch = selection.prepare(DEVICE, PROBLEM, sized(DEVICE, PROBLEM, strategy), PROBLEM.geometry)
     return Checker(PROBLEM, "cpu").check(launch).fault
 
 

@@ -18,7 +18,6 @@ from cubek.kernels import selection
 from cubek.kernels.gpu.device import InterpreterDevice
 from cubek.kernels.gpu.jit.placement import flat_index, position
 from cubek.kernels.gpu.simulation import interpret
-from cubek.kernels.launch import Geometry
 from tests.gpu.blueprints import sized
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
@@ -40,7 +39,7 @@ PLANS = [
 
 
 def fault(problem, blueprint, device=DEVICE):
-    launch = selection.prepare(device, problem, blueprint, Geometry.dense(problem))
+    launch = selection.prepare(device, problem, blueprint, problem.geometry)
     return Checker(problem, "cpu").check(launch).fault
 
 
@@ -133,7 +132,7 @@ def test_rows_around_two_to_the_31_elements_are_right(strategy, rows, lead):
     a = torch.empty(rows, lead, dtype=torch.float16)[:, :32].random_(-3, 4)
     b = torch.empty(32, 16, dtype=torch.float16).random_(-3, 4)
     borrowed = sized(DEVICE, MatmulProblem(64, 16, 32, "fp16"), strategy)
-    geometry = replace(Geometry.dense(problem), a_lead=lead)
+    geometry = replace(problem.geometry, a_lead=lead)
     result = selection.prepare(DEVICE, problem, borrowed, geometry)(a, b)
     assert torch.equal(result.double(), a.double() @ b.double())
 
@@ -143,7 +142,7 @@ def test_batches_past_two_to_the_31_elements_are_right(strategy):
     problem, stride = MatmulProblem(8, 16, 32, "fp16", batch=3), 2**30 + 64
     a = torch.empty(3, stride, dtype=torch.float16)[:, :256].random_(-3, 4).view(3, 8, 32)
     b = torch.empty(32, 16, dtype=torch.float16).random_(-3, 4)
-    geometry = replace(Geometry.dense(problem), a_batch=stride, b_batch=0)
+    geometry = replace(problem.geometry, a_batch=stride, b_batch=0)
     result = selection.prepare(DEVICE, problem, sized(DEVICE, problem, strategy), geometry)(a, b)
     assert torch.equal(result.double(), a.double() @ b.double())
 
@@ -162,7 +161,7 @@ def test_an_output_past_two_to_the_31_elements_is_written_in_place():
     a = torch.empty(40960, 16, dtype=torch.float16).random_(-3, 4)
     b = torch.empty(16, 128256, dtype=torch.float16).random_(-3, 4)
     out = torch.empty(40960, 128256, dtype=torch.float16)
-    launch = selection.prepare(DEVICE, problem, blueprint, Geometry.dense(problem))
+    launch = selection.prepare(DEVICE, problem, blueprint, problem.geometry)
     builder = triton.runtime.interpreter.interpreter_builder
     with pytest.MonkeyPatch.context() as patch:
         # Of 320,640 cubes, run only the last.
@@ -184,5 +183,5 @@ def test_identity_times_large_integers_is_exact_in_fp32(strategy):
     problem = MatmulProblem(32, 32, 32)
     numbers = torch.arange(2049, 2049 + 32 * 32, dtype=torch.float32).view(32, 32)
     blueprint = sized(DEVICE, problem, strategy, (32, 32, 16))
-    launch = selection.prepare(DEVICE, problem, blueprint, Geometry.dense(problem))
+    launch = selection.prepare(DEVICE, problem, blueprint, problem.geometry)
     assert torch.equal(launch(torch.eye(32), numbers), numbers)

@@ -13,7 +13,6 @@ from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu.catalogue import CATALOGUE
 from cubek.kernels.gpu.planning.staging import StagedMatmul
 from cubek.kernels.gpu.signature import plan_launches
-from cubek.kernels.launch import Geometry
 from tests.gpu.blueprints import sized
 
 H100 = find_device("h100")
@@ -207,6 +206,6 @@ def test_m_is_not_part_of_the_compiled_form():
     variants = {
         step.variant
         for problem in problems
-        for step in plan_launches(H100.hardware, problem, blueprint, Geometry.dense(problem)).steps
+        for step in plan_launches(H100.hardware, problem, blueprint, problem.geometry).steps
     }
     assert sorted(variant.kernel for variant in variants) == ["matmul", "reduce"]

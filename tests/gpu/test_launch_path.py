@@ -15,7 +15,6 @@ from cubek import MatmulProblem, Refusal
 from cubek.autotune.checking import Checker
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
-from cubek.kernels.launch import Geometry
 from tests.gpu.blueprints import sized
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
@@ -30,7 +29,7 @@ PROBLEM = MatmulProblem(72, 40, 136, "bf16", batch=2, b_layout="col")
 )
 def test_a_compiled_kernel_is_launched_with_what_it_was_compiled_for(strategy, split_k):
     blueprint = sized(STAND_IN, PROBLEM, strategy, split_k=split_k)
-    launch = selection.prepare(STAND_IN, PROBLEM, blueprint, Geometry.dense(PROBLEM))
+    launch = selection.prepare(STAND_IN, PROBLEM, blueprint, PROBLEM.geometry)
     assert Checker(PROBLEM, "cpu").check(launch).fault is None
 
 
@@ -38,7 +37,7 @@ def test_the_stand_in_catches_a_broken_promise_of_alignment():
     blueprint = sized(STAND_IN, PROBLEM, "matmul_pipelined", split_k=2)
     a = torch.zeros(2 * 72 * 140 + 1, dtype=torch.bfloat16)
     b = torch.zeros(2, 40, 136, dtype=torch.bfloat16).mT
-    dense = Geometry.dense(PROBLEM)
+    dense = PROBLEM.geometry
     with pytest.raises(RuntimeError, match="argument a is not"):
         selection.prepare(STAND_IN, PROBLEM, blueprint, dense)(a[1:], b)
     with pytest.raises(RuntimeError, match="argument a_lead is not"):
@@ -48,9 +47,7 @@ def test_the_stand_in_catches_a_broken_promise_of_alignment():
 def test_a_catalogue_entry_launches_nothing():
     h100 = find_device("h100")
     with pytest.raises(Refusal, match="catalogue"):
-        selection.prepare(
-            h100, PROBLEM, sized(h100, PROBLEM, "matmul_pipelined"), Geometry.dense(PROBLEM)
-        )
+        selection.prepare(h100, PROBLEM, sized(h100, PROBLEM, "matmul_pipelined"), PROBLEM.geometry)
 
 
 def test_tritons_c_launcher_tells_the_driver_what_its_python_would(tmp_path):

@@ -16,7 +16,6 @@ from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu import audit, compiler
 from cubek.kernels.gpu.catalogue import CATALOGUE
 from cubek.kernels.gpu.signature import plan_launches
-from cubek.kernels.launch import Geometry
 from tests.gpu.blueprints import sized
 from tests.gpu.cubek_names import ACCELERATED, ALL, CONVOLUTIONS, PLAIN
 from tests.gpu.machine_code import H100, WATCHED, compiled, machine_code, opcodes, promised_opcodes
@@ -177,7 +176,7 @@ def test_a_kernel_that_lost_what_it_promised_is_refused_by_name(strategy, lost, 
     broken = SimpleNamespace(
         metadata=kernel.metadata, asm={"ptx": kernel.asm["ptx"].replace(lost, "")}
     )
-    planned = plan_launches(H100.hardware, PROBLEM, blueprint, Geometry.dense(PROBLEM)).kernel
+    planned = plan_launches(H100.hardware, PROBLEM, blueprint, PROBLEM.geometry).kernel
     with pytest.raises(
         Refusal, match=f"Triton {triton.__version__} miscompiles {strategy}: {trap}"
     ):

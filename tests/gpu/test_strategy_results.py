@@ -16,7 +16,6 @@ from cubek.core.tiling import GlobalPartition, Size
 from cubek.kernels import selection
 from cubek.kernels.gpu.device import InterpreterDevice
 from cubek.kernels.gpu.signature import plan_launches
-from cubek.kernels.launch import Geometry
 from tests.gpu.blueprints import sized
 from tests.gpu.cubek_names import ACCELERATED, ALL, PLAIN
 
@@ -37,7 +36,7 @@ WALKS = [
 
 
 def fault(problem, blueprint, device=DEVICE):
-    launch = selection.prepare(device, problem, blueprint, Geometry.dense(problem))
+    launch = selection.prepare(device, problem, blueprint, problem.geometry)
     return Checker(problem, "cpu").check(launch).fault
 
 
@@ -142,7 +141,7 @@ def test_a_cut_stage_is_finished_in_strips(strategy):
     device.hardware = replace(device.hardware, workers=3)  # runs of 2 steps cut both stages
     problem = MatmulProblem(72, 200, 136, "fp16", epilogue="bias")  # the last strip is ragged
     blueprint = sized(device, problem, strategy, (128, 128, 64), schedule=Schedule.STREAM_K)
-    launches = plan_launches(device.hardware, problem, blueprint, Geometry.dense(problem))
+    launches = plan_launches(device.hardware, problem, blueprint, problem.geometry)
     assert launches.reduce.grid == (2, 4, 1)
     assert fault(problem, blueprint, device) is None
 

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from cubek.core.blueprint import Blueprint, Requirements
-from cubek.core.conv import ConvProblem
 from cubek.core.hardware import GIB, Hardware, Origin
 from cubek.core.mapping import CountPlan, CubeOrder, OrderKind, PlanKind
-from cubek.core.matmul import MatmulProblem
 from cubek.core.result import Finalist, Result, Timing
 from cubek.core.tiling import Size, TilingScheme
 from cubek.core.toolchain import Toolchain
 from cubek.lookup.table import Table
+from cubek.ops.conv.problem import ConvProblem
+from cubek.ops.matmul.problem import MatmulProblem
 
 GPU = Hardware(
     id="stand-in",

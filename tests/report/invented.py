@@ -5,15 +5,15 @@ import random
 from dataclasses import replace
 
 from cubek.core.blueprint import Blueprint
-from cubek.core.conv import ConvProblem
 from cubek.core.hardware import Origin
-from cubek.core.kernel import KernelProblem
-from cubek.core.matmul import MatmulProblem
 from cubek.core.result import Timing
 from cubek.core.tiling import Size, TilingScheme
 from cubek.core.trial import State, Trial
 from cubek.kernels.gpu.catalogue import CATALOGUE
 from cubek.lookup.table import Table
+from cubek.ops.conv.problem import ConvProblem
+from cubek.ops.matmul.problem import MatmulProblem
+from cubek.ops.user.problem import KernelProblem
 from tests.lookup.made_up import CPU, CPU_BLUEPRINT, blueprint, finalist, result
 
 # Both claim to be probed, since a report draws nothing for a simulated device.

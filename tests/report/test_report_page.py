@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import pytest
 
-from cubek.core.matmul import MatmulProblem
 from cubek.core.result import Timing
 from cubek.core.trial import State, Trial
 from cubek.kernels.discovery import device_for
 from cubek.kernels.selection import offer
 from cubek.lookup.table import Table
+from cubek.ops.matmul.problem import MatmulProblem
 from cubek.report import refusals, searches, sections
 from cubek.report.page import Listing, render_listings, render_report
 from cubek.report.standings import spread

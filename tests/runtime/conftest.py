@@ -17,8 +17,8 @@ def fresh_runtime(monkeypatch):
     import torch
 
     from cubek.kernels.discovery import current_toolchain, find_device
-    from cubek.runtime import first_check, serving
     from cubek.runtime.built_in import DefaultPlanner
+    from cubek.runtime.dispatch import first_check, serving
     from cubek.runtime.sources import default_table
 
     if not find_device("cpu").hardware.features:

@@ -7,10 +7,10 @@ from torch.nn import functional
 
 import cubek
 from cubek import Blueprint, ConvProblem, Table
-from cubek.core.conv import PASSES
 from cubek.core.tiling import Size, TilingScheme
 from cubek.kernels.discovery import find_device
 from cubek.kernels.dtypes import TORCH_DTYPES
+from cubek.ops.conv.problem import PASSES
 from tests.autotune.conv_cases import activated, by_autograd, convolved, wide
 from tests.runtime.tables import result
 
@@ -22,7 +22,7 @@ def raw_launch(problem):
     """Like a real kernel, it reads memory as the problem says, whatever the tensors' strides."""
 
     def launch(a, b, out, fused):
-        *read, written = problem.operands
+        *read, written = problem.pass_tensors
         a, b = (t.as_strided(o.shape, o.strides) for t, o in zip((a, b), read, strict=True))
         bias = fused.bias.as_strided(problem.weight[:1], (1,)) if problem.has_bias else None
         out = a.new_empty_strided(written.shape, written.strides)

@@ -60,7 +60,7 @@ def _launch_as_a_card(libcuda):
 
     from cubek.kernels.gpu import device
     from cubek.kernels.gpu.simulation import StandInDriver
-    from cubek.runtime import first_check
+    from cubek.runtime.dispatch import first_check
 
     class Driver(StandInDriver):
         launcher_cls = CudaLauncher

@@ -131,6 +131,6 @@ def service(monkeypatch, tmp_path):
 
 
 def report_now():
-    from cubek.runtime import serving
+    from cubek.runtime.dispatch import serving
 
     serving.current.subscription._reporter.chore.run_now(PATIENCE_S)

@@ -14,9 +14,11 @@ from cubek.kernels import cuda, selection
 from cubek.kernels.discovery import current_toolchain, find_device
 from cubek.kernels.freshness import current_fingerprint
 from cubek.kernels.gpu.catalogue import describe_gpu
+from cubek.kernels.gpu.planning.strategy import Product
 from cubek.lookup.writing import export
-from cubek.runtime import built_in, serving
-from cubek.runtime.coverage import Product, may_win
+from cubek.runtime import built_in
+from cubek.runtime.dispatch import serving
+from cubek.runtime.dispatch.coverage import may_win
 from cubek.runtime.sources import default_table
 from tests.cli.commands import call
 from tests.runtime.operand_views import assert_is_product, pair

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import cubek
 from cubek import ConvProblem, MatmulProblem
-from cubek.runtime.capturing import recorder
+from cubek.runtime.intercept import recorder
 from cubek.workloads.sources import read_source
 from tests.runtime.tables import PROBLEM, cpu_blueprint, cpu_table_for_any_shape, table_of
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 
 import cubek
-from cubek.core.conv import FORMATS
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
+from cubek.ops.conv.problem import FORMATS
 from cubek.runtime.rehearsal import rehearse
 from tests.autotune.conv_cases import conv_problems
 from tests.runtime.conv_operands import LAYER, assert_is_torchs, ours, serve, tensors_of

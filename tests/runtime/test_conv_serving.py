@@ -5,6 +5,7 @@ from itertools import product
 
 import pytest
 import torch
+from cubek.kernels.vendor.conv import cudnn_at_its_best
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
@@ -12,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import cubek
 from cubek import ConvProblem, CubekWarning
-from cubek.core.conv import FORMATS, PASSES
-from cubek.kernels.vendor.conv import cudnn_at_its_best
-from cubek.runtime import conv_plans, eager, serving
+from cubek.ops.conv.problem import FORMATS, PASSES
+from cubek.runtime import conv_plans, eager
+from cubek.runtime.dispatch import serving
 from tests.autotune.conv_cases import conv_problems
 from tests.runtime.conv_operands import (
     LAYER,

@@ -6,9 +6,9 @@ import pytest
 
 import cubek
 from cubek import ConvProblem
-from cubek.core.conv import PASSES
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
+from cubek.ops.conv.problem import PASSES
 from tests.runtime.conv_operands import LAYER, all_passes, assert_is_torchs, tensors_of
 from tests.runtime.tables import result
 

@@ -12,8 +12,8 @@ from cubek import MatmulProblem, Table
 from cubek.core.result import Timing
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
-from cubek.kernels.vendor.conv import VendorConv
-from cubek.runtime.capturing import applying, hooks
+from cubek.ops.conv.vendor import VendorConv
+from cubek.runtime.intercept import applying, hooks
 from tests.runtime.conv_operands import RAW
 from tests.runtime.tables import (
     PROBLEM,

@@ -7,11 +7,10 @@ import pytest
 import torch
 
 import cubek
-from cubek import MatmulProblem, Table
+from cubek import MatmulProblem, Table, ops
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
-from cubek.kernels.vendor.launcher import vendor_for
-from cubek.runtime.operators import ops
+from cubek.kernels.vendor import vendor_for
 from tests.runtime.conv_operands import RAW
 from tests.runtime.fused_operands import assert_rounds, in_float64, operands_of
 from tests.runtime.tables import result

@@ -13,8 +13,7 @@ from cubek.kernels import selection
 from cubek.kernels.cpu import compiler
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu.device import InterpreterDevice
-from cubek.kernels.launch import Geometry
-from cubek.runtime import first_check, guards, miniature, planner
+from cubek.runtime.dispatch import first_check, guards, miniature, planner
 from tests.gpu.blueprints import sized
 from tests.runtime.exported import export_bundle
 from tests.runtime.mock_service import service  # noqa: F401
@@ -226,7 +225,7 @@ def test_a_huge_call_is_checked_on_a_small_one_with_the_same_code(problem):
     device = find_device("h100")
     device.torch_device = "cuda:0"
     blueprint = selection.infer(device, problem, f"{problem.op}_auto")
-    small = miniature.miniature(device, problem, blueprint, dense := Geometry.dense(problem))
+    small = miniature.miniature(device, problem, blueprint, dense := problem.geometry)
     assert 2**22 < small.problem.operand_bytes <= 2**25 and small.problem.operations <= 2**34
     code = device.code_key(small.problem, blueprint, small.geometry)
     assert code == device.code_key(problem, blueprint, dense)
@@ -234,9 +233,9 @@ def test_a_huge_call_is_checked_on_a_small_one_with_the_same_code(problem):
 
 def test_64_bit_offsets_are_checked_on_a_few_rows_or_not_at_all():
     device, problem = find_device("h100"), MatmulProblem(4096, 64, 64, "fp16")
-    blueprint, dense = sized(device, problem, "matmul_pipelined"), Geometry.dense(problem)
+    blueprint, dense = sized(device, problem, "matmul_pipelined"), problem.geometry
     wide = miniature.miniature(device, problem, blueprint, replace(dense, a_lead=2**25))
     assert wide.geometry.a_lead == 2**25 and sum(wide.spans()) < 2**26
     device.code_key = lambda problem, *_: problem
     huge = replace(problem, m=2**24)
-    assert miniature.miniature(device, huge, blueprint, Geometry.dense(huge)) is None
+    assert miniature.miniature(device, huge, blueprint, huge.geometry) is None

@@ -10,7 +10,7 @@ from torch.nn import functional
 import cubek
 from cubek.core.fields import EPILOGUES
 from cubek.kernels.discovery import find_device
-from cubek.runtime import serving
+from cubek.runtime.dispatch import serving
 from tests.runtime.fused_operands import ACTIVATIONS, assert_rounds, in_float64, values
 from tests.runtime.operand_views import assert_same, integers, pair
 from tests.runtime.tables import PROBLEM, cpu_blueprint, result, table_of

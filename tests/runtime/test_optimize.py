@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import cubek
 from cubek import MatmulProblem
 from cubek.kernels.discovery import find_device
-from cubek.runtime import coverage, serving
+from cubek.runtime.dispatch import coverage, serving
 from tests.runtime.models import Mixer, Net, images, problems_of, seeded, table_winning, tune_for
 from tests.runtime.tables import cpu_blueprint, result
 

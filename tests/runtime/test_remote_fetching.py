@@ -10,7 +10,7 @@ import pytest
 
 import cubek
 from cubek import CubekWarning, InputError, Table
-from cubek.runtime import serving
+from cubek.runtime.dispatch import serving
 from cubek.runtime.remote import subscription, transport
 from cubek.runtime.remote.copies import Copies
 from cubek.runtime.remote.parsing import Parser

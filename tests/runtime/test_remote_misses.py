@@ -11,7 +11,7 @@ import torch
 import cubek
 from cubek import CubekWarning, MatmulProblem, Table
 from cubek.kernels.discovery import find_device
-from cubek.runtime import coverage, serving
+from cubek.runtime.dispatch import coverage, serving
 from cubek.runtime.remote import reporting
 from tests.runtime import mock_service
 from tests.runtime.mock_service import PATIENCE_S, report_now

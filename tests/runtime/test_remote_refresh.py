@@ -12,7 +12,7 @@ import cubek
 from cubek import CubekError, CubekWarning, InputError, MatmulProblem, Table
 from cubek.kernels.cpu import compiler
 from cubek.kernels.discovery import current_toolchain, find_device
-from cubek.runtime import coverage, serving
+from cubek.runtime.dispatch import coverage, serving
 from tests.runtime import mock_service
 from tests.runtime.mock_service import PATIENCE_S, hang
 from tests.runtime.tables import PROBLEM, cpu_blueprint, gpu_blueprint, table_of

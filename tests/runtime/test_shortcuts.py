@@ -8,7 +8,8 @@ import torch
 from torch.nn import functional
 
 import cubek
-from cubek.runtime import eager, serving, shortcuts
+from cubek.runtime import eager
+from cubek.runtime.dispatch import serving, shortcuts
 from tests.runtime.operand_views import assert_same, integers
 from tests.runtime.tables import cpu_table_for_any_shape
 

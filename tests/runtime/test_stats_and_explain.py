@@ -11,7 +11,7 @@ import cubek
 from cubek import ConvProblem, MatmulProblem
 from cubek.core.result import Timing
 from cubek.kernels.discovery import find_device
-from cubek.runtime import tally
+from cubek.runtime.dispatch import tally
 from cubek.workloads.sources import Work, read_source
 from tests.runtime.tables import PROBLEM, cpu_blueprint, result
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import cubek
+from cubek import ops
 from cubek.core.result import Finalist, Timing
 from cubek.kernels.gpu.device import InterpreterDevice
-from cubek.runtime import guards, planner
-from cubek.runtime.operators import ops
+from cubek.runtime.dispatch import guards, planner
 from tests.runtime.tables import gpu_blueprint, table_of
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]

@@ -16,7 +16,7 @@ from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu.device import InterpreterDevice
 from cubek.lookup import table
-from cubek.runtime import planner, serving, tally
+from cubek.runtime.dispatch import planner, serving, tally
 from tests.gpu import conv_cases
 from tests.gpu.blueprints import sized
 from tests.runtime.tables import PROBLEM, cpu_blueprint, result, table_for_any_shape

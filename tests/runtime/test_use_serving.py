@@ -13,7 +13,7 @@ import cubek
 from cubek.core.result import Timing
 from cubek.kernels.cpu.compiler import CompileError, Compiler, find_compiler
 from cubek.kernels.discovery import current_toolchain, find_device
-from cubek.runtime import serving
+from cubek.runtime.dispatch import serving
 from tests.runtime.operand_views import assert_is_product, pair
 from tests.runtime.tables import PROBLEM, cpu_blueprint, cpu_table_for_any_shape, result, table_of
 

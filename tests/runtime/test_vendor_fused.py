@@ -10,13 +10,13 @@ import torch
 import cubek
 from cubek.autotune.checking import Checker
 from cubek.core.fields import EPILOGUES
-from cubek.core.matmul import SCALINGS, MatmulProblem
 from cubek.core.routine import operation_refusal
 from cubek.kernels import cuda
 from cubek.kernels.dtypes import DTYPE_NAMES, TORCH_DTYPES
 from cubek.kernels.launch import Fused
-from cubek.kernels.vendor import eight_bit
-from cubek.kernels.vendor.launcher import race_settings, vendor_for, vendor_launch
+from cubek.kernels.vendor import eight_bit, race_settings, vendor_for
+from cubek.ops.matmul.problem import SCALINGS, MatmulProblem
+from cubek.ops.matmul.vendor import vendor_launch
 from tests.runtime.fused_operands import assert_rounds, in_float64, operands_of, values
 
 pytestmark = pytest.mark.torch

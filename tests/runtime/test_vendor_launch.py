@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from cubek.kernels.vendor.launcher import gpu_precision, vendor_precision
 
-from cubek.kernels.vendor.launcher import gpu_precision, vendor_launch, vendor_precision
+from cubek.ops.matmul.vendor import vendor_launch
 from tests.runtime.operand_views import assert_is_product, pair
 
 pytestmark = pytest.mark.torch
@@ -11,7 +12,7 @@ pytestmark = pytest.mark.torch
 
 def test_it_writes_into_the_output_that_it_is_given():
     (a, b), out = pair(), torch.full((8, 24), torch.nan)
-    assert vendor_launch(a, b, out) is out
+    assert vendor_launch(a, b, out=out) is out
     assert_is_product(out, a, b)
 
 

@@ -7,8 +7,8 @@ import httpx
 import uvicorn
 
 from cubek.core.codec import encode
-from cubek.core.matmul import MatmulProblem
 from cubek.db.store import Store
+from cubek.ops.matmul.problem import MatmulProblem
 from cubek.service import server
 from cubek.service.app import create_app
 from cubek.service.calling import Service

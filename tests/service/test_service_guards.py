@@ -13,8 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from cubek import MatmulProblem, Table
 from cubek.core.codec import encode
 from cubek.core.hardware import Origin
-from cubek.core.kernel import KernelProblem
 from cubek.core.trial import State, Trial
+from cubek.ops.user.problem import KernelProblem
 from cubek.service import jobs
 from cubek.service.access import Role
 from tests.cli.commands import call

@@ -6,8 +6,8 @@ import pytest
 
 from cubek.autotune.interfaces import ProblemFailedError, StoppedError
 from cubek.core.errors import CubekError
-from cubek.core.matmul import MatmulProblem
 from cubek.core.trial import State
+from cubek.ops.matmul.problem import MatmulProblem
 from cubek.service.calling import Service
 from cubek.service.worker import DeviceWorker
 from tests.autotune.scripted import PROBLEM, ScriptedExecutor

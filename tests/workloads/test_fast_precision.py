@@ -4,7 +4,7 @@ import pytest
 
 from cubek.cli.problem_options import problem_of
 from cubek.core.errors import InputError
-from cubek.core.matmul import MatmulProblem
+from cubek.ops.matmul.problem import MatmulProblem
 from cubek.workloads.sources import read_source
 from cubek.workloads.work import Work
 from cubek.workloads.writing import write_sweep_file

@@ -1,7 +1,7 @@
 import pytest
 
 from cubek.core.errors import CubekWarning, InputError
-from cubek.core.matmul import MatmulProblem as Matmul
+from cubek.ops.matmul.problem import MatmulProblem as Matmul
 from cubek.workloads import formats, limits
 from cubek.workloads.sources import Work, read_source
 

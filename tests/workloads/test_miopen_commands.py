@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from cubek.core.conv import PASSES
-from cubek.core.conv import ConvProblem as Conv
+from cubek.ops.conv.problem import PASSES
+from cubek.ops.conv.problem import ConvProblem as Conv
 from cubek.workloads.sources import Work
 
 SHORT = "-n 2 -c 8 -H 20 -W 30 -k 12 -y 3 -x 5 -p 1 -q 2 -u 2 -v 3 -l 2 -j 1 -g 4"

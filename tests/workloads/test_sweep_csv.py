@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cubek.core.errors import InputError
-from cubek.core.matmul import MatmulProblem
+from cubek.ops.matmul.problem import MatmulProblem
 from cubek.workloads.csv_sweep import read_csv_sweep
 from cubek.workloads.reading import Reading
 from cubek.workloads.sources import Work, read_source

@@ -1,7 +1,7 @@
 import pytest
 
 from cubek.core.errors import InputError
-from cubek.core.matmul import MatmulProblem
+from cubek.ops.matmul.problem import MatmulProblem
 from cubek.workloads import suite_files
 from cubek.workloads.sources import Work, merge, read_source, suite_names
 

@@ -1,7 +1,7 @@
 import pytest
 
 from cubek.core.errors import InputError
-from cubek.core.matmul import MatmulProblem
+from cubek.ops.matmul.problem import MatmulProblem
 from cubek.workloads.sources import Work, read_source
 
 ENTRY = '[[matmul]]\nshape = "2x3x4"\n'

@@ -6,11 +6,9 @@ from functools import lru_cache
 from itertools import product
 from typing import ClassVar, Self
 
-from cubek.core.conv import ConvProblem
 from cubek.core.errors import Refusal
 from cubek.core.fields import MAX_EXTENT
 from cubek.core.hardware import Hardware
-from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import CubePlanes, KernelEstimate, Microkernel
 from cubek.core.tiling import Size, ceil_div
 from cubek.core.vectorization import Vectorization
@@ -21,6 +19,8 @@ from cubek.kernels.cpu.microkernel import (
     RegisterTile,
     call_refusal,
 )
+from cubek.ops.conv.problem import ConvProblem
+from cubek.ops.matmul.problem import MatmulProblem
 
 
 @dataclass(frozen=True)

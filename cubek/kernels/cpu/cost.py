@@ -1,12 +1,12 @@
 """A CPU kernel's counts as a time. It only orders candidates, so its constants are round."""
 
 from cubek.core.hardware import Hardware
-from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import KernelEstimate
 from cubek.core.tiling import Size, ceil_div
 from cubek.kernels.cpu.conv_microkernel import ImplicitProduct
 from cubek.kernels.cpu.isa import Isa
 from cubek.kernels.cpu.microkernel import FLOAT_BYTES, BlockedGemm
+from cubek.ops.matmul.problem import MatmulProblem
 
 # One core's rates, in bytes per microsecond.
 _L1_RATE = 200e3

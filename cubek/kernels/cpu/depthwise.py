@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from cubek.core.blueprint import Blueprint, Requirements
-from cubek.core.conv import FORWARD, ConvProblem
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.microkernel import CubePlanes, KernelEstimate, Microkernel
@@ -25,6 +24,7 @@ from cubek.kernels.cpu.placement import (
     thread_grids,
     unless_fields_unused,
 )
+from cubek.ops.conv.problem import FORWARD, ConvProblem
 
 _ACROSS = ("positions", "channels")
 _ONE = Size(1, 1, 1)

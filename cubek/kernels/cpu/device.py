@@ -11,6 +11,7 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.codec import text_digest
 from cubek.core.errors import Refusal
 from cubek.core.hardware import Hardware, Origin, cpu_id
+from cubek.core.operand import Geometry
 from cubek.core.problem import GemmProblem
 from cubek.core.routine import Routine
 from cubek.kernels.cpu import plans
@@ -18,7 +19,7 @@ from cubek.kernels.cpu.compiler import Compiler, find_compiler, library_digest
 from cubek.kernels.cpu.isa import Tile
 from cubek.kernels.cpu.routine import CPU_ROUTINES
 from cubek.kernels.device import Device
-from cubek.kernels.launch import Compiled, Geometry, Launch
+from cubek.kernels.launch import Compiled, Launch
 from cubek.kernels.packaging import Case, Tell, build_all
 from cubek.lookup.bundle_writing import Contents
 
@@ -130,7 +131,7 @@ class CpuDevice(Device):
         return _library_key(plans.tile_of(blueprint), problem.is_fused)
 
     def fingerprint(self, problem: GemmProblem, blueprint: Blueprint) -> str:
-        plan = plans.describe(problem, blueprint, Geometry.dense(problem), self.hardware.workers)
+        plan = plans.describe(problem, blueprint, problem.geometry, self.hardware.workers)
         return text_digest(library_digest(plans.tile_of(blueprint), problem.is_fused) + plan.hex())
 
     def packaging_obstacle(self) -> str | None:

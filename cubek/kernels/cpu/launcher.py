@@ -5,16 +5,16 @@ import os
 import struct
 from collections.abc import Callable
 from functools import cache
-from math import prod
 from pathlib import Path
+from typing import Any
 
 import torch  # before any library: they then share the OpenMP runtime that torch loaded
 from torch import Tensor
-from torch._C._dynamo import guards
 
-from cubek.core.conv import ConvProblem
+from cubek.core.operand import Geometry
 from cubek.core.problem import GemmProblem
-from cubek.kernels.launch import BY_ADDRESS, UNFUSED, Fused, Geometry, Launch
+from cubek.kernels import torch_private
+from cubek.kernels.launch import BY_ADDRESS, Launch, out_strides_of
 
 # The struct of team.h. ctypes passes bytes as a pointer faster than it converts integers.
 _CALL = struct.Struct("PPPqP")
@@ -48,19 +48,15 @@ def _entry_point(library: Path) -> Callable[[bytes, bytes], int]:
 def bind(library: Path, plan: bytes, problem: GemmProblem, geometry: Geometry) -> Launch:
     run, call, threads = _entry_point(library), _CALL.pack, torch.get_num_threads
     out_shape, has_bias = geometry.out_shape, problem.has_bias
-    if isinstance(problem, ConvProblem):
-        out_strides = problem.operands[2].strides
-    else:
-        out_strides = tuple(prod(out_shape[axis + 1 :]) for axis in range(len(out_shape)))
-    # Inductor's allocator, which skips the dispatcher.
-    allocate: Callable[..., Tensor] = guards._empty_strided_cpu  # type: ignore[attr-defined]
+    out_strides = out_strides_of(problem, geometry)
+    allocate = torch_private.allocator("cpu")
     dtype = torch.float32
 
-    def launch(a: Tensor, b: Tensor, out: Tensor | None = None, fused: Fused = UNFUSED) -> Tensor:
+    def launch(a: Tensor, b: Tensor, bias: Any = None, *, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = allocate(out_shape, out_strides, dtype)
-        bias = fused[0].data_ptr() if has_bias else 0  # type: ignore[union-attr]
-        if run(plan, call(a.data_ptr(), b.data_ptr(), out.data_ptr(), threads(), bias)):
+        added = bias.data_ptr() if has_bias else 0
+        if run(plan, call(a.data_ptr(), b.data_ptr(), out.data_ptr(), threads(), added)):
             raise MemoryError("a CPU kernel could not allocate its packing buffers")
         return out
 

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from cubek.core.conv import FORWARD, ConvProblem
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
-from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import CubePlanes, KernelEstimate, Microkernel
 from cubek.core.problem import GemmProblem
 from cubek.core.tiling import Size, ceil_div, next_power_of_two, round_up
 from cubek.core.vectorization import Vectorization
 from cubek.kernels.cpu.isa import ISAS, Isa
+from cubek.ops.conv.problem import FORWARD, ConvProblem
+from cubek.ops.matmul.problem import MatmulProblem
 
 FLOAT_BYTES = 4
 MAX_ROWS = 12  # each row of a tile takes a general register, of which x86 has 15

@@ -4,19 +4,19 @@ import struct
 from typing import TypeVar
 
 from cubek.core.blueprint import Blueprint
-from cubek.core.conv import ConvProblem
 from cubek.core.errors import Refusal
-from cubek.core.matmul import MatmulProblem
+from cubek.core.operand import Geometry
 from cubek.core.problem import GemmProblem
 from cubek.core.tiling import Size, ceil_div
-from cubek.core.window import Axis
 from cubek.kernels.cpu.conv_microkernel import GatheringTile, ImplicitProduct
 from cubek.kernels.cpu.depthwise import CpuDepthwise, read_depthwise
 from cubek.kernels.cpu.isa import Tile
 from cubek.kernels.cpu.microkernel import BlockedGemm, RegisterTile
 from cubek.kernels.cpu.placement import read_blueprint
 from cubek.kernels.cpu.scratch import allocated_bytes, fit
-from cubek.kernels.launch import Geometry
+from cubek.ops.conv.problem import ConvProblem
+from cubek.ops.conv.window import Axis
+from cubek.ops.matmul.problem import MatmulProblem
 
 _ACTIVATIONS = ("none", "relu", "gelu", "silu")  # in the order of epilogue.h
 _NO_AXIS = Axis(size=1, taps=1, stride=1, dilation=1, padding=0)

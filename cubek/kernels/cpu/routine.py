@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from cubek.core.blueprint import Blueprint, Requirements
-from cubek.core.conv import FORWARD, ConvProblem
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
-from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import CubePlanes, KernelEstimate
 from cubek.core.routine import Candidate, Routine
 from cubek.core.tiling import Size, ceil_div, round_up
@@ -24,6 +22,8 @@ from cubek.kernels.cpu.placement import (
     unless_fields_unused,
 )
 from cubek.kernels.cpu.scratch import fit
+from cubek.ops.conv.problem import FORWARD, ConvProblem
+from cubek.ops.matmul.problem import MatmulProblem
 
 _MAX_SPLIT_OUTPUTS = 2**16  # each share of K has a copy of C, which must stay in its L2
 _MIN_SPLIT_DEPTH = 32

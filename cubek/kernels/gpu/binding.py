@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cubek.core.mapping import Triple
-from cubek.core.matmul import MatmulProblem
+from cubek.core.operand import Geometry
 from cubek.kernels.gpu.forming import operand_forms
 from cubek.kernels.gpu.forms import OperandForm, OutputForm, WindowForm
 from cubek.kernels.gpu.planning.kernel import GpuKernel
 from cubek.kernels.gpu.steps import Box, Input
-from cubek.kernels.launch import Geometry
+from cubek.ops.matmul.problem import MatmulProblem
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from cubek.kernels.gpu.front_end import variant_digest
 from cubek.kernels.gpu.planning.kernel import GpuKernel
 from cubek.kernels.gpu.signature import plan_launches
 from cubek.kernels.gpu.steps import Variant
-from cubek.kernels.launch import Geometry
 from cubek.kernels.packaging import Case, Tell, build_all
 from cubek.lookup.bundle_writing import Contents
 
@@ -35,7 +34,7 @@ def unpack(variant: Variant, files: tuple[Path, ...]) -> Any:
 def package(hardware: Hardware, cases: Iterable[Case], left_out: Tell) -> Contents:
     jobs = {}
     for problem, blueprint in cases:
-        launches = plan_launches(hardware, problem, blueprint, Geometry.dense(problem))
+        launches = plan_launches(hardware, problem, blueprint, problem.geometry)
         for step in launches.steps:
             if step.variant not in jobs:
                 promised = launches.kernel if step is launches.multiply else None

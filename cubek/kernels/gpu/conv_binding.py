@@ -3,7 +3,6 @@
 from dataclasses import replace
 from math import gcd, prod
 
-from cubek.core.conv import DATA_GRAD, FORWARD, WEIGHT_GRAD
 from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.tiling import Size, ceil_div, next_power_of_two, round_up
 from cubek.kernels.gpu.binding import Binding, matrix_input, matrix_output, size_divisors
@@ -25,6 +24,7 @@ from cubek.kernels.gpu.planning.lowering import (
     runs_along_channels,
 )
 from cubek.kernels.gpu.steps import TRITON_TYPES, Box, Input, Parameter, Repack, Step, Variant
+from cubek.ops.conv.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD
 
 _REPACK_TILE = 4096  # elements
 _REPACK_CHANNELS = 64
@@ -32,7 +32,7 @@ _NO_WINDOW = WindowForm()
 
 
 def bind_conv(kernel: GpuKernel, lowering: Lowering, out: OutputForm) -> Binding:
-    conv, block, written = lowering.conv, kernel.part, lowering.conv.operands[2]
+    conv, block, written = lowering.conv, kernel.part, lowering.conv.pass_tensors[2]
     window, direct = _window(lowering, block), isinstance(lowering, DepthwiseLowering)
     channels_last, vector = runs_along_channels(written), kernel.widths.width("out")
     gemm, scattered = lowering.gemm(block), lowering.is_boxed or lowering.is_phased

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from cubek.core.window import Operand
+from cubek.ops.conv.window import ConvTensor
 
 _INDEX_BITS = 30  # of what is divided; `Requirements` keep every index below that
 
@@ -33,7 +33,7 @@ class TensorSizes(NamedTuple):
     pixels: Divisor  # of one image
 
     @classmethod
-    def of(cls, tensor: Operand, groups: int) -> "TensorSizes":
+    def of(cls, tensor: ConvTensor, groups: int) -> "TensorSizes":
         images, channels = tensor.shape[:2]
         return cls(images, channels, channels // groups, Divisor.of(tensor.pixels))
 

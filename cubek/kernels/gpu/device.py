@@ -13,13 +13,14 @@ from cubek.core.codec import text_digest
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.mapping import Triple
+from cubek.core.operand import Geometry
 from cubek.core.problem import GemmProblem
 from cubek.kernels.device import GRAPH_TIMING, WALL_TIMING, Card, Device
 from cubek.kernels.gpu.catalogue import describe_gpu, simulated_h100
 from cubek.kernels.gpu.planning.routine import GpuRoutine
 from cubek.kernels.gpu.signature import ALL_GPU_ROUTINES, plan_launches
 from cubek.kernels.gpu.steps import Launches, Variant
-from cubek.kernels.launch import BY_ADDRESS, UNFUSED, Built, Compiled, Fused, Geometry, Launch
+from cubek.kernels.launch import BY_ADDRESS, Built, Compiled, Launch
 from cubek.kernels.packaging import Case, Tell
 from cubek.lookup.bundle import Build
 from cubek.lookup.bundle_writing import Contents
@@ -68,7 +69,7 @@ class GpuDevice(Device):
         return f"triton {triton.__version__}"
 
     def _dense(self, problem: GemmProblem, blueprint: Blueprint) -> Launches:
-        return plan_launches(self.hardware, problem, blueprint, Geometry.dense(problem))
+        return plan_launches(self.hardware, problem, blueprint, problem.geometry)
 
     def _bundled(self, variant: Variant) -> tuple[Path, ...]:
         if not self.binaries:
@@ -158,7 +159,7 @@ class GpuDevice(Device):
 
         launches = plan_launches(self.hardware, problem, blueprint, geometry)
         self.audit(launches)
-        return bind(self.load, launches, geometry.out_shape, self.torch_device)
+        return bind(self.load, launches, problem, geometry, self.torch_device)
 
 
 class CardDevice(GpuDevice):
@@ -191,13 +192,11 @@ class CardDevice(GpuDevice):
             launch_here = super().prepare(problem, blueprint, geometry)
 
         # Triton launches on the current device, wherever the tensors are.
-        def launch(
-            a: "Tensor", b: "Tensor", out: "Tensor | None" = None, fused: Fused = UNFUSED
-        ) -> "Tensor":
+        def launch(*operands: Any, out: "Tensor | None" = None) -> "Tensor":
             if current_index() == index:
-                return launch_here(a, b, out, fused)
+                return launch_here(*operands, out=out)
             with on_device(index):
-                return launch_here(a, b, out, fused)
+                return launch_here(*operands, out=out)
 
         BY_ADDRESS.add(launch)
         return launch

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from cubek.core.blueprint import Schedule
-from cubek.core.fields import DTYPE_BYTES
 from cubek.kernels.gpu.forms import OperandForm, OutputForm, WalkForm
 from cubek.kernels.gpu.planning.direct import DirectMatmul
 from cubek.kernels.gpu.planning.division import LANES, ThreadLayout, cyclic
@@ -109,7 +108,7 @@ def output_form(kernel: GpuKernel, placement: Placement) -> OutputForm:
         return form
     rows, cols, lowering = kernel.part.m, form.strip_cols, kernel.task.lowering
     if placement.tma_store:
-        size = DTYPE_BYTES[problem.out_dtype]
+        size = problem.out_type.size_bytes
         box = OperandForm(
             *(rows, cols, "row", "tma", True, True, False),
             buffers=min(2, kernel.part.n // cols),

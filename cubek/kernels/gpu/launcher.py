@@ -1,19 +1,20 @@
 """Running a call's launches on torch's tensors."""
 
 from collections.abc import Callable, Sequence
-from math import prod
 from typing import Any
 
 from torch import Tensor
-from torch._C._dynamo import guards
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from cubek.core.mapping import Triple
+from cubek.core.operand import Geometry
+from cubek.core.problem import GemmProblem
+from cubek.kernels import torch_private
 from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.kernels.gpu.forms import OperandForm
 from cubek.kernels.gpu.relaunch import Describer, LoadedKernel, Runner, with_descriptors
 from cubek.kernels.gpu.steps import Box, Launches, Repack, Step, Variant
-from cubek.kernels.launch import BY_ADDRESS, UNFUSED, Fused, Launch
+from cubek.kernels.launch import BY_ADDRESS, Launch, out_strides_of
 
 Loader = Callable[[Variant, Triple], Runner]
 _Allocator = Callable[[tuple[int, ...], tuple[int, ...], Any], Tensor]  # sizes, strides, dtype
@@ -50,13 +51,14 @@ def _repacker(load: Loader, repack: Repack, allocate: _Allocator) -> Callable[[T
     return repacked
 
 
-def bind(load: Loader, launches: Launches, out_shape: tuple[int, ...], torch_device: str) -> Launch:
+def bind(
+    load: Loader, launches: Launches, problem: GemmProblem, geometry: Geometry, torch_device: str
+) -> Launch:
     """No tensor is kept between calls, so a launch may be used from any thread, stream or graph.
 
     On a card, it must be called while that card is the current device.
     """
-    # Inductor's allocators, which skip the dispatcher.
-    allocate: _Allocator = getattr(guards, f"_empty_strided_{torch_device.partition(':')[0]}")
+    allocate = torch_private.allocator(torch_device.partition(":")[0])
     describers = [_describer(each.box, each.form) if each.box else None for each in launches.inputs]
     if launches.out_box and (written := launches.multiply.variant.parameters[2].box):
         describers.append(_describer(launches.out_box, written))
@@ -70,12 +72,18 @@ def bind(load: Loader, launches: Launches, out_shape: tuple[int, ...], torch_dev
         TORCH_DTYPES[task.problem.out_dtype],
         TORCH_DTYPES[task.problem.sum_dtype],
     )
-    if task.lowering:
-        out_strides = task.lowering.conv.operands[2].strides
-    else:
-        out_strides = tuple(prod(out_shape[axis + 1 :]) for axis in range(len(out_shape)))
+    out_shape = geometry.out_shape
+    out_strides = out_strides_of(problem, geometry)
 
-    def launch(a: Tensor, b: Tensor, out: Tensor | None = None, fused: Fused = UNFUSED) -> Tensor:
+    def launch(
+        a: Tensor,
+        b: Tensor,
+        bias: Any = None,
+        a_scale: Any = None,
+        b_scale: Any = None,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor:
         if out is None:
             out = allocate(out_shape, out_strides, out_dtype)
         partials = allocate(scratch, (1,), sum_dtype) if scratch[0] else None
@@ -85,7 +93,6 @@ def bind(load: Loader, launches: Launches, out_shape: tuple[int, ...], torch_dev
             a = repack_a(a)
         if repack_b:
             b = repack_b(b)
-        bias, a_scale, b_scale = fused
         multiply(a, b, out, partials, bias, a_scale, b_scale)
         if reduce:
             reduce(out, partials, bias, a_scale, b_scale)

@@ -10,9 +10,10 @@ from typing import Any
 
 from cubek.core.blueprint import Blueprint, Schedule
 from cubek.core.errors import Refusal
-from cubek.core.fields import DTYPE_BYTES, FULL_ALIGN_BYTES
+from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.hardware import Hardware
 from cubek.core.mapping import CubeMapping, PlanKind, Triple
+from cubek.core.operand import Geometry
 from cubek.core.problem import GemmProblem
 from cubek.core.tiling import ceil_div
 from cubek.kernels.gpu.binding import Binding, bind_matmul
@@ -27,7 +28,6 @@ from cubek.kernels.gpu.planning.placement import Placement
 from cubek.kernels.gpu.planning.routine import GPU_ROUTINES, GpuRoutine
 from cubek.kernels.gpu.planning.strategy import Transport
 from cubek.kernels.gpu.steps import TRITON_TYPES, Launches, Parameter, Step, Variant
-from cubek.kernels.launch import Geometry
 
 ALL_GPU_ROUTINES: dict[str, GpuRoutine[Any]] = {**GPU_ROUTINES, **GPU_CONV_ROUTINES}
 
@@ -155,7 +155,7 @@ def _shared_parameters(kernel: GpuKernel, divisors: Triple) -> tuple[Parameter, 
     return (
         Parameter("out", f"*{out}", FULL_ALIGN_BYTES),
         Parameter("partials", f"*{TRITON_TYPES[problem.sum_dtype]}", FULL_ALIGN_BYTES),
-        Parameter("bias", f"*{out}", DTYPE_BYTES[problem.out_dtype]),
+        Parameter("bias", f"*{out}", problem.out_type.size_bytes),
         Parameter("a_scale", "*fp32"),
         Parameter("b_scale", "*fp32"),
         *(Parameter(name, "i32", divisor) for name, divisor in zip("mnk", divisors, strict=True)),

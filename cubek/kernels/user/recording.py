@@ -10,8 +10,8 @@ from typing import Self
 from cubek.core.blueprint import Blueprint
 from cubek.core.codec import decode, digest
 from cubek.core.errors import Cause, InputError, Refusal
-from cubek.core.kernel import KernelProblem
 from cubek.core.routine import Candidate, Offer
+from cubek.ops.user.problem import KernelProblem
 
 VERSION = 1
 MANIFEST = "call.json"

@@ -14,10 +14,10 @@ import torch
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.codec import encode
-from cubek.core.kernel import KernelProblem
 from cubek.core.routine import Candidate
 from cubek.kernels.user import recording, source
 from cubek.kernels.user.recording import Manifest, Storage, View
+from cubek.ops.user.problem import KernelProblem
 
 ALIGN_BYTES = 64  # what torch's allocators give at least
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"

@@ -12,18 +12,18 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.interpreter import InterpretedFunction
 
 from cubek.core.errors import InputError
-from cubek.core.kernel import KernelProblem
 from cubek.core.routine import Candidate
 from cubek.kernels import cuda
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import find_device
 from cubek.kernels.user import saving, source
 from cubek.kernels.user.launching import UNSUITABLE, simulate
-from cubek.runtime import serving
-from cubek.runtime.capturing import recorder
+from cubek.ops.user.problem import KernelProblem
+from cubek.runtime.dispatch import serving
+from cubek.runtime.dispatch.planner import is_disabled
+from cubek.runtime.dispatch.tally import Kind, Outcome, Tally
+from cubek.runtime.intercept import recorder
 from cubek.runtime.own_kernels.describing import blueprint_of, digest_of, name_of, problem_of
-from cubek.runtime.planner import is_disabled
-from cubek.runtime.tally import Kind, Outcome, Tally
 
 Arguments = dict[str, Any]
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from cubek.core.blueprint import Blueprint
-from cubek.core.kernel import CONFIG_STRATEGY, MAX_SIZE, KernelProblem
 from cubek.kernels.user import source
+from cubek.ops.user.problem import CONFIG_STRATEGY, MAX_SIZE, KernelProblem
 
 
 def name_of(function: Any) -> str:

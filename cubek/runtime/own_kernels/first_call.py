@@ -10,10 +10,10 @@ from cubek.autotune.local import LocalExecutor
 from cubek.autotune.sweep import sweep
 from cubek.autotune.tuning import Options
 from cubek.core.errors import CubekError
-from cubek.core.kernel import KernelProblem
 from cubek.core.result import Result
 from cubek.db.store import Store
 from cubek.kernels.device import Device
+from cubek.ops.user.problem import KernelProblem
 
 
 def tune_now(device: Device, problem: KernelProblem, save: Callable[[Path], None]) -> Result:

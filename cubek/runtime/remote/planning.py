@@ -3,15 +3,14 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from cubek.core.operand import Geometry
 from cubek.core.problem import GemmProblem
 from cubek.core.result import Result
 from cubek.kernels.device import Device
-from cubek.kernels.launch import Geometry
 from cubek.lookup.table import Hit
-from cubek.runtime.planner import Plan, Planner, Strategy, is_disabled
+from cubek.runtime.dispatch.planner import Plan, Planner, Strategy, is_disabled
+from cubek.runtime.dispatch.staleness import Stale
 from cubek.runtime.remote.fetching import Edition
-from cubek.runtime.staleness import Stale
-from cubek.runtime.tally import Ledger
 
 _MOST_CALLS = 16384
 
@@ -31,7 +30,6 @@ class FleetPlanner(Planner):
         self.table = edition.table
         self.stamp, self.stale, self.reports = edition.stamp, stale, reports
         self.version = edition.stamp.version if edition.stamp else None
-        self.ledger = Ledger(watches_misses=reports)
         self.calls: set[Call] = set()
         self.foreseen: set[Call] = set()  # those that this table has been compiled for
 

@@ -7,8 +7,8 @@ from cubek.core.blueprint import Blueprint
 from cubek.kernels import plugins, selection
 from cubek.kernels.gpu.device import GpuDevice
 from cubek.kernels.gpu.signature import plan_launches
-from cubek.runtime import staleness
-from cubek.runtime.planner import MOST_BUILDS
+from cubek.runtime.dispatch import staleness
+from cubek.runtime.dispatch.planner import MOST_BUILDS
 from cubek.runtime.remote.background import uninterrupted
 from cubek.runtime.remote.planning import Call, FleetPlanner
 

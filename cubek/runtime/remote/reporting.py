@@ -4,9 +4,9 @@ from collections import Counter
 from http import HTTPStatus
 
 from cubek.core.problem import Problem
+from cubek.runtime.dispatch.tally import Ledger
 from cubek.runtime.remote.background import Chore, Notices
 from cubek.runtime.remote.transport import RejectedError, Service
-from cubek.runtime.tally import Ledger
 
 MOST_IN_A_REPORT = 1000  # the service's limit
 _REPORT_S = 30.0

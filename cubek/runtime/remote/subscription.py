@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cubek.core.errors import CubekError, InputError
 from cubek.kernels.device import Device
-from cubek.runtime import coverage, staleness
+from cubek.runtime.dispatch import coverage, staleness
 from cubek.runtime.remote import precompiling
 from cubek.runtime.remote.background import Chore, Notices, uninterrupted
 from cubek.runtime.remote.fetching import START_S, Edition, Fetcher

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cubek.core.errors import InputError
-from cubek.core.fields import DTYPE_BYTES, OUTPUT_DTYPES, parse_dtype
+from cubek.core.types import OUTPUT_DTYPES, TYPES, parse_dtype
 from cubek.workloads.foreign.dtypes import foreign_dtype
 from cubek.workloads.reading import UnsupportedError
 
@@ -52,7 +52,7 @@ def restate(fields: dict[str, Any], defaults: Mapping[str, Any], note: Note) -> 
     if (has_bias := _take_switch(fields, "bias")) is not None:
         fields.setdefault("epilogue", "bias" if has_bias else "none")
     is_scaled = _take_switch(fields, "scaleab")
-    if DTYPE_BYTES[fields["dtype"]] == 1:
+    if TYPES[fields["dtype"]].size_bytes == 1:
         usual = {True: "tensor", False: "none", None: "row"}[is_scaled]
         fields.setdefault("scaling", defaults.get("scaling", usual))
         if "blockscale" in kernel:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from math import gcd
 
 from cubek.core.errors import InputError
-from cubek.core.fields import FULL_ALIGN_BYTES, OUTPUT_DTYPES
-from cubek.core.matmul import MatmulProblem
+from cubek.core.fields import FULL_ALIGN_BYTES
+from cubek.core.types import OUTPUT_DTYPES
+from cubek.ops.matmul.problem import MatmulProblem
 from cubek.workloads.foreign.dtypes import foreign_dtype
 from cubek.workloads.reading import UnsupportedError
 

@@ -3,7 +3,7 @@
 import reprlib
 
 from cubek.core.errors import InputError
-from cubek.core.fields import INPUT_DTYPES, parse_dtype
+from cubek.core.types import INPUT_DTYPES, parse_dtype
 from cubek.workloads.reading import UnsupportedError
 
 

@@ -4,9 +4,9 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from cubek.core.conv import DATA_GRAD, FORWARD, PASSES, WEIGHT_GRAD
 from cubek.core.errors import InputError
 from cubek.core.fields import parse_choice, parse_extent
+from cubek.ops.conv.problem import DATA_GRAD, FORWARD, PASSES, WEIGHT_GRAD
 from cubek.workloads.conv_fields import conv_works
 from cubek.workloads.defaults import means_all_passes
 from cubek.workloads.foreign.flags import number, parse_flags

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from cubek.core.errors import InputError
-from cubek.core.fields import parse_dtype, parse_extent
+from cubek.core.fields import parse_extent
+from cubek.core.types import parse_dtype
 from cubek.workloads.limits import check_problem_count
 from cubek.workloads.models.config import USE_CAPTURE, Config
 from cubek.workloads.models.families import FAMILIES, Family

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import lru_cache
 
 from cubek.core.blueprint import Requirements
-from cubek.core.conv import ConvProblem
 from cubek.core.errors import Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.microkernel import KernelEstimate
@@ -15,6 +14,7 @@ from cubek.kernels.gpu.planning.lowering import DepthwiseLowering, Lowering
 from cubek.kernels.gpu.planning.placement import Placement
 from cubek.kernels.gpu.planning.routine import GpuRoutine
 from cubek.kernels.gpu.planning.strategy import CONV_STRATEGIES, Product, Strategy, Transport
+from cubek.ops.conv.problem import ConvProblem
 
 # With their padding, indices must stay below 2^30. Boxes may double each of four axes.
 _MAX_INDEX = 2**28

@@ -8,15 +8,15 @@ from typing import ClassVar, Self
 from cubek.core.blueprint import Blueprint, Requirements
 from cubek.core.cached import cached_property
 from cubek.core.errors import Cause, Refusal
-from cubek.core.fields import DTYPE_BYTES, FULL_ALIGN_BYTES
+from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.hardware import Hardware
-from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import CubePlanes, KernelEstimate, Microkernel
 from cubek.core.tiling import GlobalPartition, Size, TilingScheme, ceil_div
 from cubek.core.vectorization import Vectorization
 from cubek.kernels.gpu.planning.lowering import Lowering
 from cubek.kernels.gpu.planning.placement import Knobs, Placement
 from cubek.kernels.gpu.planning.strategy import Strategy, Transport
+from cubek.ops.matmul.problem import MatmulProblem
 
 PLANE_COUNTS = (1, 2, 4, 8, 16)
 MAX_DEPTH = 8
@@ -119,7 +119,7 @@ class GpuKernel(Microkernel[Task, BlockSettings]):
 
     def written_bytes(self, placement: Placement) -> int:
         """The most that one element takes as it is written."""
-        return 4 if placement.cuts_k else DTYPE_BYTES[self.task.problem.out_dtype]
+        return 4 if placement.cuts_k else self.task.problem.out_type.size_bytes
 
     @property
     def scratch_bytes(self) -> int:
@@ -171,7 +171,7 @@ class GpuKernel(Microkernel[Task, BlockSettings]):
             vectorization.divides("a", least_bytes // size)
         for operand, run in zip(("a", "b", "out"), runs, strict=True):
             vectorization.divides(operand, run)
-        vectorization.divides("out", FULL_ALIGN_BYTES // DTYPE_BYTES[problem.out_dtype])
+        vectorization.divides("out", FULL_ALIGN_BYTES // problem.out_type.size_bytes)
         return vectorization
 
     def vectorize(self, cube_space: Size, vectorization: Vectorization) -> None:

@@ -11,16 +11,16 @@ from itertools import product
 from math import gcd, prod
 
 from cubek.core.cached import cached_property
-from cubek.core.conv import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem
 from cubek.core.fields import FULL_ALIGN_BYTES
-from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import Size, ceil_div, next_power_of_two, round_up
-from cubek.core.window import Operand
+from cubek.ops.conv.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem
+from cubek.ops.conv.window import ConvTensor
+from cubek.ops.matmul.problem import MatmulProblem
 
 _LEAST_VECTOR = 2  # 4 bytes of 16-bit elements: the narrowest asynchronous copy
 
 
-def runs_along_channels(tensor: Operand) -> bool:
+def runs_along_channels(tensor: ConvTensor) -> bool:
     """Whether its contiguous axis is the channels. Of two that both are, it takes the longer."""
     return tensor.pixels == 1 or (tensor.channels_last and tensor.shape[1] > 1)
 
@@ -40,7 +40,7 @@ def pixel_box(extents: tuple[int, ...], pixels: int) -> tuple[int, ...]:
 class Source:
     """One of the two tensors that a pass reads."""
 
-    tensor: Operand
+    tensor: ConvTensor
     groups: int  # that share its channels; a weight's are shared by all
     vector: int
     dealt: bool = False  # into planes, for TMA
@@ -77,7 +77,7 @@ class Lowering:
         """A's and B's."""
         conv, widest = self.conv, FULL_ALIGN_BYTES // self.conv.element_bytes
 
-        def source(tensor: Operand, groups: int, dealt: bool) -> Source:
+        def source(tensor: ConvTensor, groups: int, dealt: bool) -> Source:
             fitting = max(_LEAST_VECTOR, next_power_of_two(tensor.shape[1] // groups))
             vector = widest if self.tma else min(widest, fitting)
             return Source(tensor, groups, vector, dealt and self.is_boxed)
@@ -96,7 +96,7 @@ class Lowering:
     @property
     def writes_along_pixels(self) -> bool:
         """Whether the output's contiguous axis is the product's M."""
-        return not self.windowed and not runs_along_channels(self.conv.operands[2])
+        return not self.windowed and not runs_along_channels(self.conv.pass_tensors[2])
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -120,7 +120,7 @@ class Lowering:
     @property
     def vectors(self) -> tuple[int, int, int]:
         """The elements that one access to A, to B and to the output can move."""
-        conv, out = self.conv, self.conv.operands[2]
+        conv, out = self.conv, self.conv.pass_tensors[2]
         if runs_along_channels(out):
             run = conv.group_outputs if conv.pass_ == FORWARD else conv.group_inputs
         else:
@@ -177,7 +177,7 @@ class DepthwiseLowering(Lowering):
 
     @cached_property
     def sources(self) -> tuple[Source, Source]:
-        widest, (a, b, _) = FULL_ALIGN_BYTES // self.conv.element_bytes, self.conv.operands
+        widest, (a, b, _) = FULL_ALIGN_BYTES // self.conv.element_bytes, self.conv.pass_tensors
         vectors = (gcd(widest, t.shape[1]) if runs_along_channels(t) else 1 for t in (a, b))
         first, second = map(Source, (a, b), (1, 1), vectors)
         return first, second
@@ -194,7 +194,7 @@ class DepthwiseLowering(Lowering):
 
     @property
     def vectors(self) -> tuple[int, int, int]:
-        out, (a, b) = self.conv.operands[2], self.sources
+        out, (a, b) = self.conv.pass_tensors[2], self.sources
         run = 1 if self.windowed else out.shape[1] if runs_along_channels(out) else out.pixels
         return a.vector, b.vector, gcd(run, FULL_ALIGN_BYTES // self.conv.element_bytes)
 

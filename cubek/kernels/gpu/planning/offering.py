@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from cubek.core.blueprint import Schedule, boxed_output_refusal
+from cubek.core.blueprint import Schedule
 from cubek.core.hardware import Hardware
 from cubek.core.mapping import CountPlan, CubeOrder, OrderKind, PlanKind, allocate_sms
 from cubek.core.microkernel import KernelEstimate
@@ -50,7 +50,7 @@ def placements(
         yield whole
     for fields in _sharings(hardware, kernel, plain, splits):
         placement = Placement(**fields, dependent_launch=whole.dependent_launch)
-        if placement.schedule == Schedule.PERSISTENT and not boxed_output_refusal(problem):
+        if placement.schedule == Schedule.PERSISTENT and not problem.boxed_output_refusal():
             boxed = replace(placement, tma_store=True)
             placement = placement if kernel.placement_fault(boxed) else boxed
         if not kernel.placement_fault(placement):

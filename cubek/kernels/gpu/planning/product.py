@@ -170,7 +170,11 @@ class StageProduct(Microkernel[Task, BlockSettings]):
     def promotes(self, item: Task) -> bool:
         """wgmma sums fp8 products in fewer bits than fp32, so each step's are moved out."""
         problem = item.problem
-        return self.instruction == "wgmma" and problem.is_fp8 and problem.precision != "fast"
+        return (
+            self.instruction == "wgmma"
+            and problem.in_type.has_short_sums
+            and problem.precision != "fast"
+        )
 
     def registers(self, item: Task) -> int:
         """One thread's sums, and the operands that it holds while it multiplies."""

@@ -9,10 +9,8 @@ from typing import ClassVar
 
 from cubek.core.blueprint import Blueprint, Requirements, Schedule
 from cubek.core.errors import Cause, Refusal
-from cubek.core.fields import DTYPE_BYTES
 from cubek.core.hardware import Hardware
 from cubek.core.mapping import CubeOrder, PlanKind
-from cubek.core.matmul import MatmulProblem
 from cubek.core.microkernel import KernelEstimate
 from cubek.core.routine import Candidate, Op, Routine
 from cubek.core.tiling import Size, ceil_div
@@ -33,6 +31,7 @@ from cubek.kernels.gpu.planning.shortlist import FEW, likeliest_first, settings_
 from cubek.kernels.gpu.planning.specialized import SpecializedMatmul
 from cubek.kernels.gpu.planning.staging import StagedMatmul
 from cubek.kernels.gpu.planning.strategy import STRATEGIES, Buffering, Product, Strategy, Transport
+from cubek.ops.matmul.problem import MatmulProblem
 
 MAX_SPLITS = 256
 MAX_PLACEMENT = 1024  # for a swizzle's width and a global partition's sides
@@ -208,7 +207,7 @@ class GpuRoutine(Routine[Op, GpuKernel]):
             multiplying_threads=kernel.multiplying_threads,
             shared_bytes=kernel.shared_bytes(placement.several_stages),
             minimum_bytes=problem.operand_bytes,
-            stored_bytes=space.m * space.n * (4 if splits > 1 else DTYPE_BYTES[problem.out_dtype]),
+            stored_bytes=space.m * space.n * (4 if splits > 1 else problem.out_type.size_bytes),
             atomics=space.m * space.n * placement.atomic,
             starts_early=placement.dependent_launch,
         )

@@ -4,11 +4,11 @@ import math
 from functools import lru_cache
 
 from cubek.core.hardware import Hardware
-from cubek.core.matmul import MatmulProblem
 from cubek.core.tiling import ceil_div
 from cubek.kernels.gpu.planning.kernel import BlockSettings, Task
 from cubek.kernels.gpu.planning.product import group_instruction
 from cubek.kernels.gpu.planning.strategy import Product, Transport
+from cubek.ops.matmul.problem import MatmulProblem
 
 FEW = 2
 

@@ -1,0 +1,124 @@
+"""Every name of torch's that is not public. Look here first when a new torch breaks something."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format as suggest_memory_format
+from torch.autograd import forward_ad
+from torch.library import Library
+from torch.utils._device import DeviceContext as DeviceContext
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_c: Any = torch._C  # much of it is not in torch's annotations
+
+# What watches or rewrites operations on this thread.
+has_function_mode = _c._is_torch_function_mode_enabled
+dispatch_modes = _c._len_torch_dispatch_stack
+in_functorch = _c._are_functorch_transforms_active
+is_tracing = _c._is_tracing
+any_autocast = _c._is_any_autocast_enabled
+no_function_modes = _c.DisableTorchFunction
+no_autocast = _c._DisableAutocast
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def function_modes() -> list[Any]:
+    return [_c._get_function_stack_at(at) for at in range(_c._len_torch_function_stack())]
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    with no_function_modes(), _c._DisableTorchDispatch(), _c._DisableFuncTorch(), no_autocast():
+        yield
+
+
+# Tensors. The allocators are Inductor's, and skip the dispatcher.
+has_storage = _c._has_storage
+is_view = Tensor._is_view
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def allocator(device_type: str) -> Callable[..., Tensor]:
+    """It takes sizes, strides and a dtype."""
+    allocate: Callable[..., Tensor] = getattr(_c._dynamo.guards, f"_empty_strided_{device_type}")
+    return allocate
+
+
+def tensor_guard(*tensors: Tensor | None) -> Callable[..., bool] | None:
+    """Dynamo's, which keeps no tensor. None on a torch whose guard is not as we know it."""
+    try:
+        make = _c._dynamo.guards.TensorGuards
+        guard = make(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return guard.check if guard.check(*tensors) else None
+    except (AttributeError, TypeError):
+        return None
+
+
+# Operators and settings with no public spelling, or a slow one.
+scaled_mm = torch._scaled_mm
+int_mm = torch._int_mm
+addmm_activation = torch._addmm_activation
+linear, gelu_, silu_ = _c._nn.linear, _c._nn.gelu_, _c._nn.silu_
+fp32_precision = _c._get_fp32_precision_getter
+cudnn_enabled, cudnn_benchmark = _c._get_cudnn_enabled, _c._get_cudnn_benchmark
+mkldnn_enabled = _c._get_mkldnn_enabled
+conv_backend = _c._select_conv_backend
+conv_memory_format = _c._conv_determine_backend_memory_format
+MKLDNN_BACKEND = _c._ConvBackend.Mkldnn
+
+# The dispatcher. Torch registers nothing at this key, which lies below autograd and autocast.
+SPARE_KEY_NAME = "Fake"
+SPARE_KEY = _c._dispatch_key_parse(SPARE_KEY_NAME)
+includes_key = _c._dispatch_tls_is_dispatch_key_included
+include_key = _c._dispatch_tls_set_dispatch_key_included
+DENSE_KEYS = frozenset(
+    (_c.DispatchKeySet(backend) | _c.DispatchKeySet(also)).raw_repr()
+    for backend in (_c.DispatchKey.CPU, _c.DispatchKey.CUDA)
+    for also in (backend, _c.DispatchKey.BackendSelect)
+)
+unregister: Callable[[Library], None] = Library._destroy
+
+
+def keys_below(key_name: str) -> Any:
+    return _c._dispatch_keyset_full_after(_c._dispatch_key_parse(key_name))
+
+
+# Autograd. A thread numbers its nodes in the order that it makes them.
+next_node_number = _c._autograd._get_sequence_nr
+current_node = _c._current_autograd_node
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+# Modules: what `__call__` runs, and what `DataParallel` copies one with.
+CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else inner
+
+
+# Dynamo.
+def constant_while_tracing(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, which takes a second to import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compile(code: CodeType) -> None:
+    frames = _c._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))

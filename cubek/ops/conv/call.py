@@ -1,0 +1,107 @@
+"""The convolutions' serving calls. Each is made at once, or put in the graph being compiled."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from cubek.core.fields import epilogue_name
+from cubek.ops.conv import aten, eager, plans, traced
+from cubek.ops.conv.problem import FORWARD, GRADIENTS, PerAxis
+from cubek.runtime.dispatch.calls import activation_name
+from cubek.runtime.dispatch.coverage import Sketch
+from cubek.runtime.dispatch.planner import Strategy
+
+READERS, ROUTES, RULES, operators_for = aten.READERS, traced.ROUTES, plans.RULES, aten.operators_for
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    strategy: Strategy = None,
+    *,
+    activation: str | None = None,
+) -> Tensor:
+    """`activation(F.conv1d(...))`, as `conv2d` is for two dimensions."""
+    serve = traced.convolve if is_dynamo_compiling() else eager.convolve
+    named = "none" if activation is None else activation_name(activation)
+    return serve(input, weight, bias, 1, (stride, padding, dilation, groups), named, strategy)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    strategy: Strategy = None,
+    *,
+    activation: str | None = None,
+) -> Tensor:
+    """`activation(F.conv2d(...))` and its gradients, each by the kernel that won its problem.
+
+    `activation` is as for `linear`, and `strategy` as for `matmul`.
+    """
+    serve = traced.convolve if is_dynamo_compiling() else eager.convolve
+    named = "none" if activation is None else activation_name(activation)
+    return serve(input, weight, bias, 2, (stride, padding, dilation, groups), named, strategy)
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    strategy: Strategy = None,
+    *,
+    activation: str | None = None,
+) -> Tensor:
+    """`activation(F.conv3d(...))`, as `conv2d` is for two dimensions."""
+    serve = traced.convolve if is_dynamo_compiling() else eager.convolve
+    named = "none" if activation is None else activation_name(activation)
+    return serve(input, weight, bias, 3, (stride, padding, dilation, groups), named, strategy)
+
+
+def sketches(
+    dtype: str | None,
+    input: Sequence[int],
+    weight: Sequence[int],
+    stride: Sequence[int],
+    groups: int,
+    epilogue: str,
+    trains: bool,
+) -> list[Sketch]:
+    filter_size = tuple(weight[2:]) if all(weight[2:]) else None
+    traits = {
+        "dtype": dtype,
+        "filter_size": filter_size,
+        "stride": tuple(stride),
+        "is_grouped": groups > 1,
+    }
+    passes = {FORWARD: epilogue} | dict.fromkeys(GRADIENTS if trains else (), "none")
+    return [
+        Sketch.of("conv", *input, weight[0], pass_=each, epilogue=fused, **traits)
+        for each, fused in passes.items()
+    ]
+
+
+def layer_sketches(layer: Any) -> list[Sketch]:
+    if not isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        return []
+    input = (0, layer.in_channels, *(0 for _ in layer.kernel_size))
+    weight, epilogue = (
+        (layer.out_channels, 0, *layer.kernel_size),
+        epilogue_name(layer.bias is not None),
+    )
+    return sketches(None, input, weight, layer.stride, layer.groups, epilogue, True)

@@ -1,0 +1,80 @@
+"""Serving a convolution, or its gradients, as the call is made."""
+
+import marshal
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cubek.kernels.launch import Launch
+from cubek.kernels.vendor import ACTIVATIONS
+from cubek.ops.conv.plans import RULES, Gradients, plan_conv, plan_gradients
+from cubek.ops.conv.problem import PerAxis
+from cubek.ops.conv.reading import ConvCall, whole_numbers
+from cubek.ops.conv.vendor import CONVOLUTIONS, torch_gradients
+from cubek.runtime.dispatch import guards, serving
+from cubek.runtime.dispatch.calls import detour, find
+from cubek.runtime.dispatch.planner import Strategy
+from cubek.runtime.dispatch.shortcuts import take
+
+_WINDOW_NAMES = ("stride", "padding", "dilation", "groups")
+
+Window = tuple[PerAxis, PerAxis | str, PerAxis, int]
+
+
+def convolve(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    rank: int,
+    window: Window,
+    activation: str,
+    strategy: Strategy = None,
+) -> Tensor:
+    try:
+        # Unlike a tuple, this holds lists, and tells 1 from 1.0, which torch refuses.
+        spelling = marshal.dumps(window, 2)  # type: ignore[arg-type]
+    except ValueError:
+        spelling = None
+    form: object = (convolve, spelling, rank, activation, strategy)
+    if launch := take(serving.current.shortcuts, form, x, w, bias):
+        return launch(x, w, bias)
+    found: Launch | str | None = guards.obstacle(x, w, bias)
+    if not found:
+        call = ConvCall(rank, *map(whole_numbers, _WINDOW_NAMES, window), activation)  # type: ignore[call-arg]
+        is_spelt = spelling is not None and all(map(_is_plain, window))
+        plan = partial(plan_conv, x, w, bias, call, strategy, gradients)
+        found = find(form if is_spelt else (call, strategy), (x, w, bias), RULES, plan, is_spelt)
+    if isinstance(found, str):
+        return detour(found, strategy, convolve, torch_conv, x, w, bias, rank, window, activation)
+    return found(x, w, bias)
+
+
+def _is_plain(value: object) -> bool:
+    """`marshal` takes numpy's numbers too, as bytes that do not show their type."""
+    items = value if isinstance(value, tuple | list) else (value,)
+    return all(type(item) in (int, str) for item in items)
+
+
+def torch_conv(
+    x: Tensor, w: Tensor, bias: Tensor | None, rank: int, window: Window, activation: str
+) -> Tensor:
+    return ACTIVATIONS[activation](CONVOLUTIONS[rank](x, w, bias, *window))
+
+
+def gradients(
+    call: ConvCall, strategy: Strategy, dy: Tensor, x: Tensor, w: Tensor, wanted: Sequence[bool]
+) -> Gradients:
+    """Torch computes them in a backward pass that will itself be differentiated."""
+    if not (torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling()):
+        plan = partial(plan_gradients, call, strategy, dy, x, w, wanted)
+        found: Any = find(
+            (call, strategy, tuple(wanted)), (dy, x, w), RULES, plan, has_shortcut=False
+        )
+        if not isinstance(found, str):
+            served: Gradients = found(dy, x, w)
+            return served
+        serving.current.planner.ledger.left_to_torch.calls += 1
+    return torch_gradients(call, dy, x, w, wanted)

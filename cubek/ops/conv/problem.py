@@ -1,0 +1,443 @@
+"""A convolution, with everything about it that can change which kernel wins."""
+
+import reprlib
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from math import gcd, prod
+from operator import attrgetter
+from typing import Any, ClassVar, Self
+
+from cubek.core.blueprint import Requirements
+from cubek.core.cached import cached_property
+from cubek.core.errors import Cause, InputError, Refusal
+from cubek.core.fields import (
+    EPILOGUES,
+    MAX_EXTENT,
+    about_half,
+    parse_choice,
+    parse_extent,
+    parse_precision,
+)
+from cubek.core.operand import Operand
+from cubek.core.problem import BATCH_WEIGHT, K_WEIGHT, GemmProblem
+from cubek.core.tiling import ceil_div
+from cubek.core.types import parse_dtype
+from cubek.ops.conv.window import Axis, ConvTensor
+from cubek.ops.matmul.problem import MatmulProblem
+
+CONV_DTYPES = ("fp16", "bf16", "fp32")
+CONV_PRECISIONS = ("ieee", "tf32")
+CONTIGUOUS, CHANNELS_LAST = FORMATS = ("contiguous", "channels_last")
+FORWARD, DATA_GRAD, WEIGHT_GRAD = PASSES = ("forward", "data_grad", "weight_grad")
+GRADIENTS = PASSES[1:]
+
+# Kernels work out coordinates in 32 bits.
+MAX_SIZE = 2**30
+MAX_STRIDE = 2**15
+MAX_TAPS = 2**20
+
+_EVERY_BATCH_UP_TO = 256  # the most images in a TMA box, whose shape follows the batch
+
+_SPELLINGS = {
+    **dict.fromkeys(
+        ("ncw", "ncl", "nchw", "ncdhw", "channels_first", "contiguous_format"), CONTIGUOUS
+    ),
+    **dict.fromkeys(("nwc", "nlc", "nhwc", "ndhwc", "channels_last_3d"), CHANNELS_LAST),
+    **dict.fromkeys(("fwd", "fprop"), FORWARD),
+    **dict.fromkeys(("dgrad", "data", "backward_data", "bwd_data", "input_grad"), DATA_GRAD),
+    **dict.fromkeys(("wgrad", "weight", "backward_weight", "bwd_weight"), WEIGHT_GRAD),
+}
+
+PerAxis = int | Sequence[int]
+
+
+def _spelt(name: str, value: object, choices: tuple[str, ...]) -> str:
+    word = str(value).strip().lower().removeprefix("torch.").replace("-", "_").replace(" ", "_")
+    word = _SPELLINGS.get(word, word)
+    return word if word in choices else parse_choice(name, value, choices)
+
+
+def _dtype(spelling: object) -> str:
+    try:
+        return parse_dtype(spelling, CONV_DTYPES)
+    except InputError as error:  # it may be a dtype that matmul knows
+        raise InputError(f"{error} for a convolution") from None
+
+
+def _shape(name: str, value: Any, example: str) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple) or not 3 <= len(value) <= 5:
+        raise InputError(
+            f"{name} is {reprlib.repr(value)}; give {example}, then 1 to 3 spatial sizes"
+        )
+    return tuple(parse_extent(f"a size of {name}", size, most=MAX_SIZE) for size in value)
+
+
+def _per_axis(name: str, value: Any, rank: int, least: int, most: int) -> tuple[int, ...]:
+    values = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if len(values) not in (1, rank):
+        raise InputError(
+            f"{name} has {len(values)} values; give one, or one for each of the {rank} spatial axes"
+        )
+    return tuple(parse_extent(name, each, least, most) for each in values) * (rank // len(values))
+
+
+def shown(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))
+
+
+@dataclass(frozen=True, order=True, init=False)
+class ConvProblem(GemmProblem):
+    """One pass of `torch.nn.functional.conv1d`, `conv2d` or `conv3d`, in torch's axis order.
+
+    `input` and `weight` are the forward call's shapes, whichever `pass_` this is. `padding` may be
+    "same" or "valid"; where "same" needs an odd total, the rest becomes `extra_padding`.
+
+    `layout` is the input's memory format, and the weight's unless `weight_layout` differs. What a
+    pass writes is channels-last if either is, as in torch, unless `out_layout` says otherwise.
+    The `epilogue`, a bias per output channel and an activation, belongs to the forward pass.
+
+    Descriptions of the same call compare equal: a field that cannot matter is reset.
+    """
+
+    op: ClassVar[str] = "conv"
+    LENGTH: ClassVar[str] = "batch"
+
+    input: tuple[int, ...]
+    weight: tuple[int, ...]
+    dtype: str = "fp32"
+    stride: tuple[int, ...] = (1,)
+    padding: tuple[int, ...] = (0,)
+    dilation: tuple[int, ...] = (1,)
+    groups: int = 1
+    extra_padding: tuple[int, ...] = (0,)
+    layout: str = CONTIGUOUS
+    weight_layout: str = "same"
+    out_layout: str = "auto"
+    pass_: str = FORWARD
+    precision: str = "ieee"
+    epilogue: str = "none"
+
+    def __init__(
+        self,
+        input: Sequence[int],
+        weight: Sequence[int],
+        dtype: object = "fp32",
+        *,
+        stride: PerAxis = 1,
+        padding: PerAxis | str = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        extra_padding: PerAxis = 0,
+        layout: object = CONTIGUOUS,
+        weight_layout: object = "same",
+        out_layout: object = "auto",
+        pass_: str = FORWARD,
+        precision: str = "ieee",
+        epilogue: str = "none",
+    ) -> None:
+        self._settle(
+            input=_shape("input", input, "the batch and the channels"),
+            weight=_shape("weight", weight, "the output channels and each group's input channels"),
+            groups=parse_extent("groups", groups),
+            dtype=_dtype(dtype),
+            pass_=_spelt("pass", pass_, PASSES),
+        )
+        epilogue = parse_choice("epilogue", epilogue, EPILOGUES)
+        self._settle(
+            precision=parse_precision(precision, self.dtype, CONV_PRECISIONS),
+            epilogue=epilogue if self.pass_ == FORWARD else "none",
+        )
+        self._check_channels()
+        self._settle_window(stride, padding, dilation, extra_padding)
+        self._check_sizes()
+        self._settle_layouts(layout, weight_layout, out_layout)
+        self._settle(field_values=_field_values(self))  # as a MatmulProblem's
+
+    def _settle(self, **values: object) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def _check_channels(self) -> None:
+        if len(self.weight) != len(self.input):
+            raise InputError(
+                f"weight has {len(self.weight)} axes and input has {len(self.input)}; "
+                "give both the same number"
+            )
+        for channels, whose in ((self.input[1], "input's"), (self.weight[0], "weight's output")):
+            if channels % self.groups:
+                raise InputError(
+                    f"groups = {self.groups} does not divide the {whose} channels, {channels}"
+                )
+        if self.weight[1] * self.groups != self.input[1]:
+            each = f" in each of its {self.groups} groups" * (self.groups > 1)
+            raise InputError(
+                f"weight {shown(self.weight)} takes {self.weight[1]} input channels, but input "
+                f"{shown(self.input)} has {self.input[1] // self.groups}{each}"
+            )
+
+    def _settle_window(self, stride: Any, padding: Any, dilation: Any, extra: Any) -> None:
+        rank, taps = self.rank, self.weight[2:]
+        stride = _per_axis("stride", stride, rank, 1, MAX_STRIDE)
+        dilation = _per_axis("dilation", dilation, rank, 1, MAX_SIZE)
+        if isinstance(padding, str):
+            same = parse_choice("padding", padding, ("same", "valid")) == "same"
+            if same and max(stride) > 1:
+                raise InputError('padding "same" needs a stride of 1')
+            totals = [same * (count - 1) * gap for count, gap in zip(taps, dilation, strict=True)]
+            padding, extra = [total // 2 for total in totals], [total % 2 for total in totals]
+        self._settle(
+            stride=stride,
+            dilation=tuple(
+                gap if count > 1 else 1 for count, gap in zip(taps, dilation, strict=True)
+            ),
+            padding=_per_axis("padding", padding, rank, 0, MAX_SIZE),
+            extra_padding=_per_axis("extra_padding", extra, rank, 0, 1),
+        )
+
+    def _check_sizes(self) -> None:
+        if any(axis.out_size < 1 for axis in self.axes):
+            raise InputError(
+                "the output is empty: with its dilation, weight spans "
+                f"{shown([axis.span for axis in self.axes])}, but with its padding, input is "
+                f"{shown([axis.padded_size for axis in self.axes])}"
+            )
+        for what, count, most in (
+            (
+                "input, with its padding, has an axis of",
+                max(a.padded_size for a in self.axes),
+                MAX_SIZE,
+            ),
+            ("weight has a window of", self.taps, MAX_TAPS),
+            ("each filter of weight has", prod(self.weight[1:]), MAX_EXTENT),
+            ("each input channel of weight has", self.weight[0] * self.taps, MAX_EXTENT),
+            ("each channel of input has", self.input[0] * prod(self.input[2:]), MAX_EXTENT),
+            ("each channel of the output has", self.positions, MAX_EXTENT),
+            ("groups and stride together cut input into sets of", self.gemm_batch, MAX_EXTENT),
+        ):
+            if count > most:
+                raise InputError(f"{what} {count:,} elements; the limit is {most:,}")
+
+    def _settle_layouts(self, of_input: object, of_weight: object, of_out: object) -> None:
+        def by_torch(of_input: str, of_weight: str) -> str:
+            return CHANNELS_LAST if CHANNELS_LAST in (of_input, of_weight) else CONTIGUOUS
+
+        x = _spelt("layout", of_input, FORMATS)
+        w = _spelt("weight_layout", of_weight, (*FORMATS, "same")).replace("same", x)
+        out = _spelt("out_layout", of_out, (*FORMATS, "auto")).replace("auto", by_torch(x, w))
+        if self.pass_ == DATA_GRAD or ConvTensor(self.input, False).has_one_layout:
+            x = out
+        if self.pass_ == WEIGHT_GRAD or ConvTensor(self.weight, False).has_one_layout:
+            w = out
+        self._settle(
+            layout=x,
+            weight_layout="same" if w == x else w,
+            out_layout="auto" if out == by_torch(x, w) else out,
+        )
+
+    @property
+    def rank(self) -> int:
+        return len(self.input) - 2
+
+    @cached_property
+    def axes(self) -> tuple[Axis, ...]:
+        sizes = (self.input[2:], self.weight[2:])
+        window = (self.stride, self.dilation, self.padding, self.extra_padding)
+        return tuple(Axis(*values) for values in zip(*sizes, *window, strict=True))
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        """The shape of the forward call's result."""
+        return self.input[0], self.weight[0], *(axis.out_size for axis in self.axes)
+
+    @property
+    def taps(self) -> int:
+        return prod(self.weight[2:])
+
+    @property
+    def positions(self) -> int:
+        """The output's pixels, over the whole batch."""
+        return self.input[0] * prod(self.output[2:])
+
+    @property
+    def group_inputs(self) -> int:
+        return self.weight[1]
+
+    @property
+    def group_outputs(self) -> int:
+        return self.weight[0] // self.groups
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.group_inputs == 1
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each output pixel reads the input pixel at its own place, and no other."""
+        return all(a.taps == a.stride == 1 and a.padded_size == a.size for a in self.axes)
+
+    @cached_property
+    def tensors(self) -> tuple[ConvTensor, ConvTensor, ConvTensor]:
+        """The forward call's input, weight and output. A gradient lies as its tensor does."""
+        x = self.layout == CHANNELS_LAST
+        w = x if self.weight_layout == "same" else self.weight_layout == CHANNELS_LAST
+        y = x or w if self.out_layout == "auto" else self.out_layout == CHANNELS_LAST
+        return ConvTensor(self.input, x), ConvTensor(self.weight, w), ConvTensor(self.output, y)
+
+    @property
+    def layouts(self) -> str:
+        """The memory formats of `tensors`, as one value."""
+        return "/".join(FORMATS[tensor.channels_last] for tensor in self.tensors)
+
+    @property
+    def pass_tensors(self) -> tuple[ConvTensor, ConvTensor, ConvTensor]:
+        """The two tensors that this pass reads, and the one that it writes."""
+        x, w, y = self.tensors
+        return {FORWARD: (x, w, y), DATA_GRAD: (y, w, x), WEIGHT_GRAD: (y, x, w)}[self.pass_]
+
+    @property
+    def gemm_batch(self) -> int:
+        phases = (min(axis.stride, axis.size) for axis in self.axes)
+        return self.groups * (prod(phases) if self.pass_ == DATA_GRAD else 1)
+
+    @cached_property
+    def gemm(self) -> MatmulProblem:
+        """The implicit product, with channels varying fastest, and a matrix for each group.
+
+        In a data gradient, input positions that are equal modulo the stride form a phase. Only
+        some taps reach each phase, so each is a matrix of its own; these are the largest's sizes.
+        """
+        filters, window = self.group_outputs, self.taps * self.group_inputs
+        sizes, layouts = (self.positions, filters, window), ("row", "col")
+        if self.pass_ == WEIGHT_GRAD:
+            sizes, layouts = (filters, window, self.positions), ("col", "row")
+        elif self.pass_ == DATA_GRAD:
+            pixels = prod(ceil_div(axis.size, axis.stride) for axis in self.axes)
+            taps = prod(ceil_div(a.taps * gcd(a.stride, a.dilation), a.stride) for a in self.axes)
+            sizes = (self.input[0] * pixels, self.group_inputs, taps * filters)
+            layouts = ("row", "row")
+        return MatmulProblem(
+            *sizes, self.dtype, batch=self.gemm_batch, a_layout=layouts[0], b_layout=layouts[1],
+            precision=self.precision, epilogue=self.epilogue,
+        )  # fmt: skip
+
+    @property
+    def out_dtype(self) -> str:
+        return self.dtype
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.positions * prod(self.weight)
+
+    @cached_property
+    def operands(self) -> tuple[Operand | None, ...]:
+        a, b = (Operand(self.in_type, each.shape, each.strides) for each in self.pass_tensors[:2])
+        return (a, b, Operand(self.in_type, self.weight[:1])) if self.has_bias else (a, b)
+
+    @cached_property
+    def result(self) -> Operand:
+        written = self.pass_tensors[2]
+        return Operand(self.in_type, written.shape, written.strides)
+
+    @property
+    def filter_size(self) -> tuple[int, ...]:
+        return self.weight[2:]
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.groups > 1
+
+    @property
+    def family(self) -> Hashable:
+        types, grouping = (
+            (self.dtype, self.precision, self.epilogue),
+            (self.is_grouped, self.is_depthwise),
+        )
+        window = (self.filter_size, self.stride, self.dilation)
+        return self.op, *types, self.pass_, self.layouts, window, grouping
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return *self.input, self.weight[0]
+
+    def with_extents(self, extents: tuple[int, ...]) -> Self:
+        input, channels, filters = extents[:-1], extents[1], extents[-1]
+        groups = channels if self.is_depthwise else gcd(self.groups, channels, filters)
+        weight = (filters, channels // groups, *self.filter_size)
+        return replace(self, input=input, weight=weight, groups=groups)
+
+    def telling_lengths(self, longest: Iterable[int]) -> Iterable[int]:
+        longer = (length - odd for length in longest for odd in (0, 1))
+        return sorted({*range(1, _EVERY_BATCH_UP_TO + 1), *longer})
+
+    def cuts(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        def input_with(axis: int, size: int) -> dict[str, Any]:
+            return {"input": (*x[:axis], size, *x[axis + 1 :])}
+
+        x, groups, inputs, outputs = self.input, self.groups, self.group_inputs, self.group_outputs
+        for axis in (0, *range(2, len(x))):
+            yield (
+                x[axis] * (K_WEIGHT if axis else BATCH_WEIGHT),
+                input_with(axis, about_half(x[axis])),
+            )
+        for size, (count, taken, made) in (
+            (groups, (about_half(groups), inputs, outputs)),
+            (inputs, (groups, about_half(inputs), outputs)),
+            (outputs, (groups, inputs, about_half(outputs))),
+        ):
+            weight = (count * made, taken, *self.filter_size)
+            yield size, input_with(1, count * taken) | {"weight": weight, "groups": count}
+
+    def grown(self, more: int) -> Iterator[Self]:
+        """It gains channels, since its pixels may select its code."""
+        (images, _, *pixels), (filters, channels, *taps) = self.input, self.weight
+        yield replace(self, weight=(filters + more * self.groups, channels, *taps))
+        input = (images, (channels + more) * self.groups, *pixels)
+        yield replace(self, input=input, weight=(filters, channels + more, *taps))
+
+    def boxed_output_refusal(self) -> Refusal | None:
+        scattered = self.pass_ == DATA_GRAD and max(self.stride) > 1
+        if scattered or self.pass_ == WEIGHT_GRAD or self.groups > 1:
+            return Refusal(Cause.CALL, "writes whole boxes of pixels, in one group")
+        if not self.pass_tensors[2].channels_last:
+            return Refusal(Cause.LAYOUT, "needs an output with channels last")
+        return self.gemm.boxed_output_refusal()
+
+    def unmet(self, requires: Requirements) -> Refusal | None:
+        if requires.conv_pass not in (None, self.pass_):
+            return Refusal(Cause.CALL, f"runs the {requires.conv_pass} pass, not {self.pass_}")
+        if requires.conv_layouts not in (None, self.layouts):
+            return Refusal(
+                Cause.LAYOUT, f"needs layouts {requires.conv_layouts}, not {self.layouts}"
+            )
+        if requires.max_pixels and requires.max_pixels < self.input[0] * prod(
+            axis.padded_size for axis in self.axes
+        ):
+            return Refusal(
+                Cause.GRID, f"serves padded inputs of up to {requires.max_pixels:,} pixels"
+            )
+        if requires.depthwise and not self.is_depthwise:
+            return Refusal(Cause.CALL, "needs one input channel in each group")
+        if requires.pointwise and not self.is_pointwise:
+            return Refusal(Cause.CALL, "needs a filter of one tap, with no stride or padding")
+        return self.gemm.unmet(requires)
+
+    def __str__(self) -> str:
+        words = [f"{shown(self.input)}*{shown(self.weight)}", self.dtype]
+        for name, usual in (("stride", 1), ("padding", 0), ("extra_padding", 0), ("dilation", 1)):
+            values = getattr(self, name)
+            if set(values) != {usual}:
+                words.append(f"{name}={shown(values if len(set(values)) > 1 else values[:1])}")
+        details = {
+            f"groups={self.groups}": self.groups > 1,
+            self.layout: self.layout != CONTIGUOUS,
+            f"weight={self.weight_layout}": self.weight_layout != "same",
+            f"out={self.out_layout}": self.out_layout != "auto",
+            self.pass_: self.pass_ != FORWARD,
+            self.precision: self.precision != "ieee",
+            self.epilogue: self.is_fused,
+        }
+        return " ".join(words + [detail for detail, applies in details.items() if applies])
+
+
+_field_values = attrgetter(*(field.name for field in fields(ConvProblem)))
+PROBLEM = ConvProblem

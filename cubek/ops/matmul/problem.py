@@ -1,0 +1,272 @@
+"""A matrix product, with everything about it that can change which kernel wins."""
+
+import math
+import re
+import reprlib
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from operator import attrgetter
+from typing import Any, ClassVar, Self
+
+from cubek.core.blueprint import Requirements
+from cubek.core.errors import Cause, InputError, Refusal
+from cubek.core.fields import (
+    EPILOGUES,
+    FULL_ALIGN_BYTES,
+    WIDEST_VECTOR,
+    about_half,
+    parse_choice,
+    parse_extent,
+    parse_precision,
+)
+from cubek.core.operand import Geometry, Operand, dense_strides
+from cubek.core.problem import BATCH_WEIGHT, K_WEIGHT, GemmProblem
+from cubek.core.tiling import round_up
+from cubek.core.types import OUTPUT_DTYPES, TYPES, parse_dtype
+
+_LONG_M = 8192
+
+LAYOUTS = ("row", "col")
+SCALINGS = ("none", "tensor", "row")
+TIMES_SIGN = re.compile("[xX\N{MULTIPLICATION SIGN}]")
+
+
+def parse_shape(text: str) -> tuple[int, int, int]:
+    """M, N and K from `MxNxK`."""
+    sizes = [size.strip() for size in TIMES_SIGN.split(text)]
+    if len(sizes) != 3 or not all(re.fullmatch("[0-9]{1,30}", size) for size in sizes):
+        raise InputError(
+            f"{reprlib.repr(text)} is not a shape; write MxNxK in whole numbers, as in 64x4096x1024"
+        )
+    m, n, k = map(int, sizes)
+    return m, n, k
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class MatmulProblem(GemmProblem):
+    """`batch` products of an MxK matrix A and a KxN matrix B, into a row-major output.
+
+    `align_bytes` is 16 for operands as aligned as new tensors of their shape. It is lower for a
+    view whose address or strides are less aligned than that. Descriptions of the same call
+    compare equal: a field that cannot matter is reset to its default.
+
+    8-bit products are multiplied by a scale for A and one for B: `scaling` is "tensor" for one
+    number each, or "row" for one per row of A and column of B. Then comes the `epilogue`: a bias
+    per column, an activation, or both.
+
+    `precision` is what the caller allows: "tf32" for fp32 inputs, or "fast" for fp8 ones, which
+    is torch's `use_fast_accum`.
+    """
+
+    op: ClassVar[str] = "matmul"
+    GPU_ALIGNMENT_WEIGHT: ClassVar[float] = 4.0  # it narrows every load
+    LENGTH: ClassVar[str] = "m"
+
+    m: int
+    n: int
+    k: int
+    dtype: str = "fp32"
+    _: KW_ONLY
+    batch: int = 1
+    out_dtype: str = ""  # `dtype`; for 8-bit inputs bf16, or int32 for plain int8 sums
+    a_layout: str = "row"
+    b_layout: str = "row"
+    align_bytes: int = FULL_ALIGN_BYTES
+    precision: str = "ieee"
+    epilogue: str = "none"
+    scaling: str = "none"
+
+    def __post_init__(self) -> None:
+        def settle(name: str, value: object) -> None:
+            object.__setattr__(self, name, value)
+
+        for name in ("m", "n", "k", "batch"):
+            settle(name, parse_extent(name, getattr(self, name)))
+        settle("dtype", parse_dtype(self.dtype))
+        settle("epilogue", parse_choice("epilogue", self.epilogue, EPILOGUES))
+        settle("scaling", parse_choice("scaling", self.scaling, SCALINGS))
+        usual = "bf16" if self.in_type.is_quantized else self.dtype
+        if not (self.in_type.is_float or self.is_fused):
+            usual = self.sum_dtype
+        settle("out_dtype", parse_dtype(self.out_dtype or usual, OUTPUT_DTYPES))
+        settle("precision", parse_precision(self.precision, self.dtype))
+        # A single row is stored the same way in both layouts.
+        for name, rows in (("a_layout", self.m), ("b_layout", self.k)):
+            layout = parse_choice(name, getattr(self, name), LAYOUTS)
+            settle(name, layout if rows > 1 else "row")
+        allowed = [size for size in (1, 2, 4, 8, 16) if size >= self.element_bytes]
+        if self.align_bytes not in allowed:
+            raise InputError(
+                f"align_bytes is {reprlib.repr(self.align_bytes)}; "
+                f"for {self.dtype} use {' or '.join(map(str, allowed))}"
+            )
+        natural = max(map(self.run_align_bytes, (self.a_run, self.b_run)))
+        given = int(self.align_bytes)
+        settle("align_bytes", given if given < natural else FULL_ALIGN_BYTES)
+        settle("field_values", _field_values(self))
+
+    @property
+    def is_fused(self) -> bool:
+        return self.epilogue != "none" or self.scaling != "none"
+
+    @property
+    def gemm(self) -> Self:
+        """The matrix product that a problem comes down to."""
+        return self
+
+    @property
+    def a_run(self) -> int:
+        """The length of A's contiguous axis."""
+        return self.k if self.a_layout == "row" else self.m
+
+    @property
+    def b_run(self) -> int:
+        """The length of B's contiguous axis."""
+        return self.n if self.b_layout == "row" else self.k
+
+    def run_align_bytes(self, run: int) -> int:
+        """The alignment of every row of a new tensor whose rows hold `run` elements."""
+        return math.gcd(FULL_ALIGN_BYTES, run * self.element_bytes)
+
+    @property
+    def a_align_bytes(self) -> int:
+        """What divides A's address, its strides and its contiguous length, in bytes."""
+        return min(self.align_bytes, self.run_align_bytes(self.a_run))
+
+    @property
+    def b_align_bytes(self) -> int:
+        """What divides B's address, its strides and its contiguous length, in bytes."""
+        return min(self.align_bytes, self.run_align_bytes(self.b_run))
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def operand_bytes(self) -> int:
+        inputs = (
+            (self.m + self.n) * self.k * self.element_bytes
+        )  # `operands` is too slow for planning
+        return self.batch * (inputs + self.m * self.n * self.out_type.size_bytes)
+
+    def _matrix(self, rows: int, cols: int, layout: str, scales: int) -> Operand:
+        stack = (self.batch,) * (self.batch > 1)
+        strides = (rows * cols,) * len(stack) + ((cols, 1) if layout == "row" else (1, rows))
+        offset = self.align_bytes % FULL_ALIGN_BYTES // self.element_bytes
+        scaled = Operand(TYPES["fp32"], (scales if self.scaling == "row" else 1,))
+        shape = (*stack, rows, cols)
+        return Operand(
+            self.in_type, shape, strides, offset, None if self.scaling == "none" else scaled
+        )
+
+    @property
+    def operands(self) -> tuple[Operand | None, ...]:
+        a = self._matrix(self.m, self.k, self.a_layout, self.m)
+        b = self._matrix(self.k, self.n, self.b_layout, self.n)
+        bias = Operand(self.out_type, (self.n,)) if self.has_bias else None
+        if a.scales:
+            return a, b, bias, a.scales, b.scales
+        return (a, b, bias) if bias else (a, b)
+
+    @property
+    def result(self) -> Operand:
+        shape = self.geometry.out_shape
+        return Operand(self.out_type, shape, dense_strides(shape))
+
+    @property
+    def geometry(self) -> Geometry:
+        m, n, k = self.m, self.n, self.k
+        if self.batch == 1:
+            return Geometry(0, self.a_run, 0, self.b_run, (m, n))
+        return Geometry(m * k, self.a_run, k * n, self.b_run, (self.batch, m, n))
+
+    def spaced_like(self, geometry: Geometry) -> Geometry:
+        dense = self.geometry
+        a_batch = dense.a_batch // dense.a_lead * geometry.a_lead
+        b_batch = dense.b_batch // dense.b_lead * geometry.b_lead
+        return Geometry(a_batch, geometry.a_lead, b_batch, geometry.b_lead, dense.out_shape)
+
+    @property
+    def family(self) -> Hashable:
+        types = (self.dtype, self.out_dtype, self.precision, self.epilogue, self.scaling)
+        return self.op, *types, self.a_layout, self.b_layout
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return self.m, self.n, self.k, self.batch
+
+    def with_extents(self, extents: tuple[int, ...]) -> Self:
+        m, n, k, batch = extents
+        return replace(self, m=m, n=n, k=k, batch=batch)
+
+    def telling_lengths(self, longest: Iterable[int]) -> Iterable[int]:
+        # Alignment follows M where A is column-major, and a long M may outgrow the usual grid.
+        most = round_up(max(_LONG_M, *longest), WIDEST_VECTOR)
+        return 1, 2, 3, 4, 8, WIDEST_VECTOR, most - 4, most - 1, most
+
+    def cuts(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        for name, weight in {"m": 1, "n": 1, "k": K_WEIGHT, "batch": BATCH_WEIGHT}.items():
+            yield getattr(self, name) * weight, {name: about_half(getattr(self, name))}
+
+    def grown(self, more: int) -> Iterator[Self]:
+        yield replace(self, m=self.m + more)
+
+    def impossibility(self) -> Refusal | None:
+        if not self.in_type.is_quantized:
+            if self.scaling != "none":
+                return Refusal(Cause.DTYPE, "only fp8 and int8 inputs take scales")
+            if self.out_dtype != self.dtype:
+                return Refusal(Cause.DTYPE, "only fp8 and int8 inputs take another out_dtype")
+        elif not self.out_type.is_float and (self.in_type.is_float or self.is_fused):
+            return Refusal(
+                Cause.DTYPE, "an int32 output takes int8 inputs, and no scale or epilogue"
+            )
+        return None
+
+    def boxed_output_refusal(self) -> Refusal | None:
+        if self.n * self.out_type.size_bytes % FULL_ALIGN_BYTES:
+            return Refusal(
+                Cause.ALIGNMENT, f"needs output rows aligned to {FULL_ALIGN_BYTES} bytes"
+            )
+        return None
+
+    def unmet(self, requires: Requirements) -> Refusal | None:
+        for cause, name in (
+            (Cause.DTYPE, "dtype"),
+            (Cause.PRECISION, "precision"),
+            (Cause.LAYOUT, "a_layout"),
+            (Cause.LAYOUT, "b_layout"),
+        ):
+            needed, given = getattr(requires, name), getattr(self, name)
+            if needed not in (None, given):
+                return Refusal(cause, f"needs {name} {needed}, not {given}")
+        for name, limit in (("m", requires.max_m), ("n", requires.max_n), ("k", requires.max_k)):
+            if limit and getattr(self, name) > limit:
+                return Refusal(Cause.GRID, f"serves {name} of up to {limit:,}")
+        if requires.max_outputs and self.batch * self.m * self.n > requires.max_outputs:
+            return Refusal(Cause.GRID, f"serves outputs of up to {requires.max_outputs:,} elements")
+        aligned = min(self.a_align_bytes, self.b_align_bytes)
+        if aligned < requires.align_bytes:
+            return Refusal(
+                Cause.ALIGNMENT,
+                f"needs rows aligned to {requires.align_bytes} bytes; these are aligned to {aligned}",
+            )
+        return None
+
+    def __str__(self) -> str:
+        details = {
+            f"batch={self.batch}": self.batch > 1,
+            f"out={self.out_dtype}": self.out_dtype != self.dtype,
+            "a=col": self.a_layout == "col",
+            "b=col": self.b_layout == "col",
+            f"align={self.align_bytes}": self.align_bytes < FULL_ALIGN_BYTES,
+            self.precision: self.precision != "ieee",
+            f"scaling={self.scaling}": self.scaling != "none",
+            self.epilogue: self.epilogue != "none",
+        }
+        shown = [detail for detail, applies in details.items() if applies]
+        return " ".join([f"{self.m}x{self.n}x{self.k}", self.dtype, *shown])
+
+
+_field_values = attrgetter(*(field.name for field in fields(MatmulProblem)))
+PROBLEM = MatmulProblem

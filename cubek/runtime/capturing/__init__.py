@@ -1,1 +1,0 @@
-"""Seeing, or serving, the products and convolutions of a program that does not call us."""

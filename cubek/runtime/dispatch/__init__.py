@@ -1,0 +1,1 @@
+"""From a call to its launch, for any operation."""

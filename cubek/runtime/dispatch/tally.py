@@ -1,0 +1,71 @@
+"""Counting calls by how they were served. A call pays one addition."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from cubek.core.problem import Problem
+
+Kind = Literal["exact", "nearest", "named", "vendor", "stale"]
+
+_MOST_TALLIES = 16384  # later misses are counted, but their problems are not kept
+
+
+class Outcome(NamedTuple):
+    kind: Kind
+    missed: Problem | None = None  # where the table has no entry of its own for the call
+    device: str = ""  # the id of the hardware that it was missed on
+
+
+@dataclass(slots=True)
+class Tally:
+    """Shared by the calls that end alike. One that has gradients has an outcome for each pass."""
+
+    outcomes: tuple[Outcome, ...]
+    calls: int = 0
+    calls_at_reset: int = 0  # `calls` only grows, so that a reset takes nothing from a report
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._tallies: dict[tuple[Outcome, ...], Tally] = {}
+        self.left_to_torch = self.tally(Outcome("vendor"))
+
+    def tally(self, *outcomes: Outcome) -> Tally:
+        if outcomes not in self._tallies and len(self._tallies) >= _MOST_TALLIES:
+            outcomes = tuple(Outcome(outcome.kind) for outcome in outcomes)
+        return self._tallies.setdefault(outcomes, Tally(outcomes))
+
+    def totals(self) -> Counter[Outcome]:
+        totals: Counter[Outcome] = Counter()
+        for tally in list(self._tallies.values()):
+            for outcome in tally.outcomes:
+                totals[outcome] += tally.calls - tally.calls_at_reset
+        return +totals
+
+    def misses(self, rest: Callable[[], None] = lambda: None) -> Counter[tuple[str, Problem]]:
+        """By device id and problem, whatever resets there have been."""
+        misses: Counter[tuple[str, Problem]] = Counter()
+        for tally in list(self._tallies.values()):
+            rest()
+            for _, missed, device in tally.outcomes:
+                if missed:
+                    misses[device, missed] += tally.calls
+        return misses
+
+    def reset(self) -> None:
+        for tally in list(self._tallies.values()):
+            tally.calls_at_reset = tally.calls
+
+
+class _Thread(threading.local):
+    """What the hooks in torch are to know of the call that this thread is inside."""
+
+    planned = False  # the program made one of our calls, and what serves it is settled
+    counted = False  # a capture has it, or is not to see it
+    gains = 0  # calls that the hooks have served, or whose misses a service is to hear of
+
+
+thread = _Thread()

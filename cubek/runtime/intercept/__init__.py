@@ -1,0 +1,1 @@
+"""Seeing or serving torch's own calls, for `capture`, `exec` and `optimize`."""

@@ -1,0 +1,127 @@
+"""`cubek.capture`, and what a capture has seen."""
+
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cubek.core import forks
+from cubek.core.problem import Problem, problem_from_json
+from cubek.runtime.intercept import environment, recorder, spool
+
+_lock = threading.Lock()
+_open: list["Capture"] = []
+_hidden: dict[str, str | None] = {}  # the variables as they were before the first of those
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child ends first
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class Capture:
+    """The calls of every process of one capture. It can be read while they still run."""
+
+    def __init__(self) -> None:
+        self._home = Path(tempfile.mkdtemp(prefix="cubek-capture-"))
+        weakref.finalize(self, _remove, self._home, os.getpid())
+        self._folder = self._home / "open"
+        (self._folder / recorder.ATTACHMENTS).mkdir(parents=True)
+        self._final: spool.Counts | None = None
+
+    def _counts(self) -> spool.Counts:
+        return self._final or spool.read(self._folder)
+
+    def _close(self) -> None:
+        """Processes that outlive the capture find its folder gone, and add nothing."""
+        self._folder = self._folder.rename(self._home / "closed")
+        self._final = spool.read(self._folder)
+
+    @property
+    def calls(self) -> dict[Problem, int]:
+        """How often each problem ran, the most called first."""
+        calls: Counter[Problem] = Counter()
+        for value, count in self._counts().calls:
+            if not isinstance(value, str):
+                calls[problem_from_json(value)] += count
+        return dict(calls.most_common())
+
+    @property
+    def skipped(self) -> dict[str, int]:
+        """The calls that no problem describes, by reason."""
+        return {value: count for value, count in self._counts().calls if isinstance(value, str)}
+
+    @property
+    def time_us(self) -> int:
+        """From the start of each process's first call to the end of its last, summed."""
+        return self._counts().time_us
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        """Write a sweep file, whose name must end in `.toml`."""
+        from cubek.workloads.work import Work
+        from cubek.workloads.writing import write_sweep_file
+
+        works = [Work(*seen) for seen in self.calls.items()]
+        attachments = self._folder / recorder.ATTACHMENTS
+        write_sweep_file(Path(path), works, captured_us=self.time_us, attachments=attachments)
+
+
+@contextmanager
+def capture_children() -> Iterator[tuple[Capture, dict[str, str]]]:
+    """A capture that this process is no part of, and the variables that make a child join it."""
+    seen = Capture()
+    try:
+        yield seen, environment.for_capture([*recorder.folders(), seen._folder])
+    finally:
+        seen._close()
+        _hand_up(seen)
+
+
+@contextmanager
+def capture() -> Iterator[Capture]:
+    """Record every product and convolution of the block, forward and backward.
+
+    That covers all threads, and the child processes that start inside it.
+    """
+    from cubek.runtime.intercept import hooks
+
+    seen, owner = Capture(), os.getpid()
+    with forks.uninterrupted(), _lock:
+        hooks.watch(True)
+        if not _open:
+            _hidden.update({name: os.environ.get(name) for name in environment.for_capture([])})
+        _open.append(seen)
+        recorder.join(seen._folder)
+        os.environ.update(environment.for_capture(recorder.folders()))
+    try:
+        yield seen
+    finally:
+        with forks.uninterrupted(), _lock:
+            _open.remove(seen)
+            recorder.leave(seen._folder)
+            os.environ.update(environment.for_capture(recorder.folders()))
+            if not _open:
+                hooks.watch(recorder.is_capturing())
+                _restore_variables()
+        if os.getpid() == owner:
+            seen._close()
+            _hand_up(seen)
+
+
+def _restore_variables() -> None:
+    for name, value in _hidden.items():
+        if value is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = value
+
+
+def _hand_up(seen: Capture) -> None:
+    """A capture around this one has counted the same calls, and needs their files too."""
+    if outer := recorder.attachments():
+        shutil.copytree(seen._folder / recorder.ATTACHMENTS, outer, dirs_exist_ok=True)

@@ -1,0 +1,30 @@
+"""The variables by which a capture or a table reaches child processes."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from cubek.runtime.intercept import recorder
+
+_TABLE = "CUBEK_EXEC"
+_BOOT = str(Path(__file__).with_name("boot"))
+
+
+def _python_path() -> dict[str, str]:
+    given = os.environ.get("PYTHONPATH", "")
+    others = [each for each in given.split(os.pathsep) if each != _BOOT] if given else []
+    return {"PYTHONPATH": os.pathsep.join([_BOOT, *others])}
+
+
+def for_capture(folders: list[Path]) -> dict[str, str]:
+    return _python_path() | {recorder.VARIABLE: os.pathsep.join(map(str, folders))}
+
+
+def for_table(source: str, stale: str, **options: object) -> dict[str, str]:
+    return _python_path() | {_TABLE: json.dumps({"source": source, "stale": stale} | options)}
+
+
+def inherited_table() -> dict[str, Any] | None:
+    """The arguments of `cubek.use` that `exec` has passed down."""
+    return json.loads(os.environ[_TABLE]) if os.environ.get(_TABLE) else None

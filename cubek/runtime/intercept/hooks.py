@@ -1,0 +1,228 @@
+"""Hooks in torch's dispatcher, just above its CPU and GPU kernels: the one reader of its calls.
+
+There they see the backward pass and compiled graphs' library calls, after autograd and autocast
+have done their work. Those of `capture` and `exec` sit at BackendSelect, which these operators
+leave free and every thread passes. Those of `optimize` sit at a key that a thread passes only while
+it includes it, so that the rest of the program pays nothing.
+"""
+
+import json
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic_ns
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, get_num_threads
+from torch.library import Library, fallthrough_kernel
+
+from cubek.core import forks
+from cubek.core.errors import InputError, Refusal
+from cubek.core.operation import part, parts
+from cubek.core.problem import Problem
+from cubek.kernels import torch_private
+from cubek.kernels.launch import BY_ADDRESS, Launch
+from cubek.kernels.torch_private import DENSE_KEYS, SPARE_KEY_NAME, no_function_modes
+from cubek.lookup.table import Table
+from cubek.runtime.dispatch import calls, guards, serving
+from cubek.runtime.dispatch.coverage import Sketch
+from cubek.runtime.dispatch.guards import overlaps, signature
+from cubek.runtime.dispatch.planner import Plan, Planner
+from cubek.runtime.dispatch.tally import Tally, thread
+from cubek.runtime.intercept import recorder
+
+_EVERYWHERE = "BackendSelect"
+
+
+class TorchCall(Protocol):
+    """A call of one of torch's operators, as an operation has read it."""
+
+    def problems(self, on_gpu: bool) -> list[Problem]:
+        """Those that serving would ask for. Raises a Refusal or an InputError where none fits."""
+
+    def plan(self, planner: Planner, out: Any) -> tuple[Launch | None, Sequence[Plan]]:
+        """What takes the operator's own arguments; None where torch is to serve."""
+
+
+class Calls(Protocol):
+    """What an operation's `call` module has, besides its serving calls."""
+
+    # By operator. Each takes its arguments, less `out`. Text says why no problem describes the
+    # call, and None that torch will reject it.
+    READERS: dict[str, Callable[..., TorchCall | str | None]]
+    RULES: guards.Rules
+    # For a graph: by torch's function, what Dynamo traces in its place, and the most arguments.
+    ROUTES: dict[Any, tuple[Callable[..., Tensor | None], int]]
+
+    def operators_for(self, problem: Any) -> Iterable[str]: ...
+
+    def layer_sketches(self, layer: torch.nn.Module) -> list[Sketch]:
+        """Of each pass, for one of torch's own layers of this operation."""
+
+
+OPERATIONS: list[Calls] = parts("call")
+READERS = {name: (read, each.RULES) for each in OPERATIONS for name, read in each.READERS.items()}
+
+_lock = threading.Lock()
+_libraries: dict[tuple[str, str], Library] = {}  # by operator and key
+_served: set[str] = set()
+_watching = _scoped = False
+
+
+def watch(watching: bool) -> None:
+    """Start or stop counting every operator's calls."""
+    global _watching
+    _watching = watching
+    _update()
+
+
+def serve(table: Table) -> None:
+    """On every thread. The operators that nothing in the table can win are left without a hook."""
+    global _served
+    won = (entry.problem for entry in table.entries if entry.problem.product and entry.served())
+    _served = {name for each in won for name in part(each.op, "call").operators_for(each)}
+    _update()
+
+
+def serve_in_scopes() -> None:
+    """From now on, wherever a thread includes the spare key."""
+    global _scoped
+    if not _scoped:
+        _scoped = True
+        _update()
+
+
+@forks.uninterrupted()
+def _update() -> None:
+    with _lock:
+        wanted = {(name, _EVERYWHERE) for name in (READERS if _watching else _served)}
+        wanted |= {(name, SPARE_KEY_NAME) for name in (*READERS, "") if _scoped}
+        calls.watch = _marked if wanted else calls.unwatched
+        serving.current.forget()
+        for unwanted in _libraries.keys() - wanted:
+            torch_private.unregister(_libraries.pop(unwanted))
+        for name, key in wanted - _libraries.keys():
+            packet, _, overload = name.partition(".")
+            library = _libraries[name, key] = Library("aten" if name else "_", "IMPL")
+            if not name:
+                library.fallback(fallthrough_kernel, key)
+            elif found := getattr(
+                getattr(torch.ops.aten, packet, None), overload or "default", None
+            ):
+                library.impl(name, _hook(name, found.redispatch, key), key, with_keyset=True)
+
+
+@dataclass(slots=True)
+class _Known:
+    """What is settled for the calls with one key."""
+
+    launch: Launch | None = None
+    tally: Tally | None = None
+    is_gain: bool = False
+    texts: tuple[str, ...] | None = None  # for a capture, once such a call has succeeded
+
+
+@forks.uninterrupted()
+def _plan(planner: Planner, call: TorchCall | str | None, arguments: Any, out: Any) -> _Known:
+    launch = None
+    plans: Sequence[Plan] = ()
+    tensors = (each for each in arguments if isinstance(each, Tensor))
+    if call and not isinstance(call, str) and all(t.data_ptr() or not t.numel() for t in tensors):
+        with suppress(InputError), torch.no_grad():  # the program should see torch's own error
+            launch, plans = call.plan(planner, out)
+    outcomes = [plan.outcome for plan in plans]
+    is_reported = planner.reports and any(each.missed for each in outcomes)
+    tally = planner.ledger.tally(*outcomes) if outcomes else planner.ledger.left_to_torch
+    return _Known(launch, tally, bool(launch) or is_reported)
+
+
+def _texts(call: TorchCall | str | None, on_gpu: bool) -> tuple[str, ...]:
+    try:
+        if not isinstance(call, str):
+            return tuple(map(recorder.text_of, call.problems(on_gpu))) if call else ()
+    except (Refusal, InputError) as error:
+        call = str(error)
+    return (json.dumps(call),)
+
+
+def _hook(name: str, by_torch: Callable[..., Any], key_name: str) -> Callable[..., Any]:
+    (read, rules), below = READERS[name], torch_private.keys_below(key_name)
+    is_scoped = key_name != _EVERYWHERE
+
+    def reading(arguments: Any, options: dict[str, Any]) -> TorchCall | str | None:
+        return read(*arguments, **{each: options[each] for each in options.keys() - {"out"}})
+
+    def handle(keys: Any, serves: bool, arguments: Any, options: dict[str, Any]) -> Any:
+        state, first, started_ns = serving.current, arguments[0], monotonic_ns()
+        on_gpu = not first.is_cpu or state.planner.host is not None
+        settings = rules.on_gpu if on_gpu else rules.on_cpu
+        key = (
+            name, serves, signature(arguments), get_num_threads(), settings and settings(first),
+            (options and (*options, *signature(options.values()))) or None,
+        )  # fmt: skip
+        out = options.get("out")
+        if (known := state.launches.get(key)) is None:
+            known = (
+                _plan(state.planner, reading(arguments, options), arguments, out)
+                if serves
+                else _Known()
+            )
+            state.remember(key, known)
+        if known.launch and (out is None or not overlaps(out, arguments)):
+            result, tally = known.launch(*arguments, **options), known.tally
+        else:
+            result = by_torch(keys, *arguments, **options)
+            tally = state.planner.ledger.left_to_torch if known.launch else known.tally
+        if tally:
+            tally.calls += 1
+            thread.gains += known.is_gain
+        if recorder.writers:
+            if known.texts is None:
+                known.texts = _texts(reading(arguments, options), on_gpu)
+            for text in known.texts:
+                recorder.count(text, started_ns)
+        return result
+
+    def hook(keys: Any, *arguments: Any, **options: Any) -> Any:
+        keys = keys & below
+        serves = (is_scoped or name in _served) and not thread.planned
+        if thread.counted or not (serves or recorder.writers) or keys.raw_repr() not in DENSE_KEYS:
+            return by_torch(keys, *arguments, **options)
+        thread.counted = True
+        try:
+            with no_function_modes():
+                return handle(keys, serves, arguments, options)
+        finally:
+            thread.counted = False
+
+    # Or Dynamo would compile the hook, where a compiled function runs an operator eagerly.
+    torch_private.never_compile(hook.__code__)
+    return hook
+
+
+def _marked(launch: Launch, plans: Sequence[Plan]) -> Launch:
+    """Keeps the program's own calls of `cubek.matmul` and the like apart from torch's.
+
+    Our kernels pass no hook, and torch runs a fused call as several. With no problem to count,
+    whatever the launch runs is counted in its place.
+    """
+    if launch in BY_ADDRESS and not _watching:
+        return launch
+    # Gradients that torch's autograd is to compute are seen when it does.
+    problems = [each.problem for each in plans if each.problem and not each.is_deferred]
+    texts = [recorder.text_of(each) for each in problems if _watching]
+
+    def marked(*arguments: Any, **out: Any) -> Any:
+        before, started_ns = (thread.planned, thread.counted), monotonic_ns()
+        thread.planned, thread.counted = True, before[1] or bool(texts)
+        try:
+            result = launch(*arguments, **out)
+        finally:
+            thread.planned, thread.counted = before
+        for text in () if before[1] else texts:
+            recorder.count(text, started_ns)
+        return result
+
+    return marked
