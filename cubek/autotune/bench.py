@@ -1,6 +1,8 @@
 """What runs inside a device's worker process: checking and timing, one problem at a time."""
 
+import math
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -20,6 +22,7 @@ from cubek.kernels.device import Device
 from cubek.kernels.launch import Geometry
 from cubek.kernels.vendor.launcher import race_settings, vendor_for
 
+_CARD_ANSWER_S = 10
 _ATTEMPTS = 3  # at timing while another process uses the device
 
 
@@ -46,6 +49,7 @@ class ProblemBench:
             start = time.perf_counter()
             self._vendor_error = self._checker.measure_error(self._vendor_launch).error
         self.vendor_seconds = time.perf_counter() - start
+        self._contended, self._asked_at = False, -math.inf
 
     @cached_property
     def _vendor(self) -> Yardstick:
@@ -68,19 +72,24 @@ class ProblemBench:
         if leader == CHECK_ONLY:
             return Trial(blueprint, State.OK, error=verdict.error)
         samplers = (self._timer.sampler(launch), self._vendor)
-        # Asking a GPU about other processes can take a second, so only its race is watched.
-        disturbed = None if self._device.card else self._timer.watch()
+        # Asking a card about other processes can take a second, so its answer holds for a while.
+        known = self._device.card and time.monotonic() < self._asked_at + _CARD_ANSWER_S
+        disturbed = None if known else self._timer.watch()
         table = self._timer.collect(samplers, TRIAL_ROUNDS, lambda t: is_clear_loser(t, leader))
         ours, vendor = (tuple(round(s, 3) for s in column) for column in zip(*table, strict=True))
-        contended = disturbed is not None and disturbed()
+        contended = self._ask(disturbed) if disturbed else self._contended
         return Trial(blueprint, State.OK, "", ours, vendor, verdict.error, contended)
+
+    def _ask(self, disturbed: Callable[[], bool]) -> bool:
+        self._contended, self._asked_at = disturbed(), time.monotonic()
+        return self._contended
 
     def race(self, entrants: list[Trial]) -> Race:
         launches = [self._vendor_launch, *(self._launch(trial.blueprint) for trial in entrants)]
         for _ in range(_ATTEMPTS):
             disturbed = self._timer.watch()
             vendor, *timings = self._timer.race(launches)
-            if not (contended := disturbed()):
+            if not (contended := self._ask(disturbed)):
                 break
         finalists = tuple(
             Finalist(trial.blueprint, replace(timing, error=trial.error), trial.fingerprint)

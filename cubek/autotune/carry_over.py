@@ -39,14 +39,15 @@ def carry_over(executor: Executor, sink: Sink, problem: Problem, toolchain: Tool
         now = dict(zip(blueprints, executor.fingerprints(problem, blueprints), strict=True))
 
     unchanged: dict[Blueprint, Trial] = {}
-    for trial in trials:
+    # A wrong one holds first, then a quiet one, and then the newest.
+    for trial in sorted(trials, key=lambda t: (t.state != State.WRONG_RESULT, t.contended)):
         if trial.fingerprint == now[trial.blueprint]:
-            unchanged.setdefault(trial.blueprint, trial)  # the newest
+            unchanged.setdefault(trial.blueprint, trial)
     for trial in unchanged.values():
         sink.add_trial(device, problem, toolchain, trial)
 
     failed = {each for each, trial in unchanged.items() if trial.state != State.OK}
-    for result in results:
+    for result in sorted(results, key=lambda each: each.contended):
         if result.expected(toolchain, lambda each: now.get(each, "")) == result.toolchain:
             same = (f for f in result.finalists if f.fingerprint == now.get(f.blueprint))
             kept = tuple(f for f in same if f.fingerprint and f.blueprint not in failed)

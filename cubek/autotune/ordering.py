@@ -87,6 +87,9 @@ class BlueprintSearch:
         ends = (State.TIMEOUT, State.CRASH, State.COMPILE_ERROR)
         return [blueprint for blueprint, trial in self.trials.items() if trial.state in ends]
 
+    def contended(self) -> list[Blueprint]:
+        return [blueprint for blueprint, trial in self.trials.items() if trial.contended]
+
     def owed(self) -> list[Blueprint]:
         """The strategies' bests that must be tried before every strategy has had its chance."""
         timed = {trial.blueprint.strategy for trial in self._ranking()}

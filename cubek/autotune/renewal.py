@@ -10,7 +10,7 @@ from cubek.autotune.slowdown import ALLOWANCES, Reading, read
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.hardware import Origin
-from cubek.core.result import Result
+from cubek.core.result import Finding, Result
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
 from cubek.db.standing import standing, without
@@ -79,16 +79,28 @@ class Renewal:
             self._check(first)
             raced, verdict = self._judge(tolerance)
         except _OverdueError as error:
-            return Verified(old, old, Verdict.ERROR, error=str(error))
+            return self._verified(old, Verdict.ERROR, error=str(error))
         except ProblemFailedError as error:
-            kept, failures = without(old, self._failed), tuple(self._failed.values())
-            return Verified(old, kept, Verdict.ERROR, None, failures, str(error))
+            return self._verified(without(old, self._failed), Verdict.ERROR, error=str(error))
         if winners(old) & self._failed.keys():
             verdict = Verdict.BROKEN
         kept = standing(old, raced, self._failed)
         if old.finalists and not kept.finalists:
             kept = replace(kept, trials=0)  # nothing is left of the search, so a sweep repeats it
-        return Verified(old, kept, verdict, raced, tuple(self._failed.values()))
+        return self._verified(kept, verdict, raced)
+
+    def _verified(
+        self, kept: Result, verdict: Verdict, raced: Result | None = None, error: str = ""
+    ) -> Verified:
+        # A finalist has run before, so a crash now is no safer than a wrong result.
+        findings = (
+            Finding.of(replace(trial, blueprint=blueprint), self._toolchain)
+            for stored, trial in self._failed.items()
+            if trial.state in (State.WRONG_RESULT, State.CRASH)
+            for blueprint in (stored, trial.blueprint)
+        )
+        failures = tuple(self._failed.values())
+        return Verified(self._old, kept.heeding(findings), verdict, raced, failures, error)
 
     def _judge(self, tolerance: float) -> tuple[Result, Verdict]:
         old, hardware, raced = self._old, self._device.hardware, self._race()
@@ -160,7 +172,7 @@ class Renewal:
             finalists=tuple(sorted(race.finalists, key=lambda finalist: finalist.timing.time_us)),
             vendor=race.vendor,
             driver=self._device.driver,
-            contended=race.contended,
+            contended=race.contended or old.contended_trials > 0,
             renewals=old.renewals + 1,
         )
         if old.unpruned_us is None:

@@ -35,6 +35,8 @@ class Screen:
     def __call__(self, blueprint: Blueprint, built: Built) -> Trial | None:
         """The trial that stands in for timing `blueprint`; None where it should be timed."""
         self._sharing[built.identity][blueprint] = None
+        if blueprint in self._trials and self._trials[blueprint].contended:
+            return None  # it has been let through once, and is no duplicate of itself
         if built.identity and (twin := self._timed_twin(built.identity)):
             return Trial(blueprint, State.DUPLICATE, f"the same machine code as {twin}")
         if built.spill_bytes > MAX_SPILL_BYTES and blueprint not in self.reprieved:

@@ -15,10 +15,10 @@ from cubek.autotune.prior import Surprise, surprises
 from cubek.autotune.screening import Screen
 from cubek.autotune.searching.method import Method
 from cubek.core.blueprint import Blueprint
-from cubek.core.errors import Refusal
+from cubek.core.errors import InputError, Refusal
 from cubek.core.kernel import KernelProblem
 from cubek.core.problem import Problem
-from cubek.core.result import Result
+from cubek.core.result import Finding, Result
 from cubek.core.routine import Candidate
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
@@ -26,6 +26,8 @@ from cubek.kernels import selection
 from cubek.kernels.device import Device
 
 DEFAULT_TRIALS = 32
+
+_REPEATS = 3  # of a contended trial, in a sweep whose race was quiet
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +111,7 @@ class Tuner:
         problem, device_id = result.problem, result.device
         if not (absent := [guest for guest in guests if not result.timing_of(guest)]):
             return None
-        trials = {t.blueprint: t for t in self._sink.trials(device_id, problem, self._toolchain)}
+        trials = self._trials(problem)
         # One that was not timed for being a duplicate must be, under its own name.
         trials = {each: trial for each, trial in trials.items() if trial.state != State.DUPLICATE}
         absent = [each for each in absent if each not in trials or trials[each].state == State.OK]
@@ -131,10 +133,24 @@ class Tuner:
             record(self._executor.trials(problem, untried, lambda: None, lambda *_: None))
             while not isinstance(race := self._executor.race(problem, entrants()), Race):
                 record(race)
-        stands = self._store(problem, race, result.trials)
+        stands = self._store(problem, race, result.trials, result.contended_trials)
         if stands == result and not new:  # or the caller would race for as long as it is contended
             return None
         return Outcome(stands, len(new), _failures(new.values()))
+
+    def _findings(self, problem: Problem) -> set[Finding]:
+        results = self._sink.results(self._device.hardware.id, problem)
+        return {finding for result in results for finding in result.findings}
+
+    def _trials(self, problem: Problem) -> dict[Blueprint, Trial]:
+        """The stored ones. Code that was found wrong counts as that, whatever its trial says."""
+        stored = self._sink.trials(self._device.hardware.id, problem, self._toolchain)
+        trials = {trial.blueprint: trial for trial in stored}
+        for finding in self._findings(problem):
+            wrong = Trial(finding.blueprint, State.WRONG_RESULT)
+            if finding.covers(trials.get(finding.blueprint, wrong), self._toolchain):
+                trials[finding.blueprint] = wrong
+        return trials
 
     def _runnable(self, problem: Problem, blueprints: Iterable[Blueprint]) -> list[Blueprint]:
         """They stay as they are, since that is how a lookup would lend them."""
@@ -169,7 +185,7 @@ class Tuner:
         method, seed = self._options.method, self._options.seed
         evidence = partial(self._evidence, problem, nearby)
         search = BlueprintSearch(candidates, first, method, seed, evidence)
-        for trial in self._sink.trials(self._device.hardware.id, problem, self._toolchain):
+        for trial in self._trials(problem).values():
             search.tell(trial)
         return search
 
@@ -202,7 +218,7 @@ class Tuner:
         results = self._sink.results(self._device.hardware.id, problem)
         for age, stored in enumerate(results):
             if stored.toolchain == self._toolchain and stored.trials >= wanted:
-                if stored.contended:
+                if stored.contended or any(t.contended for t in self._trials(problem).values()):
                     return None
                 result = replace(
                     stored,
@@ -217,21 +233,24 @@ class Tuner:
         return None
 
     def _inheritance(self, problem: Problem) -> tuple[list[Blueprint], int]:
-        """The finalists of another toolchain that still run, and the trials that chose them."""
-        for stale in self._sink.results(self._device.hardware.id, problem):
-            if stale.toolchain != self._toolchain and stale.finalists:
-                survivors = []
-                for finalist in stale.finalists:
-                    try:
-                        survivors.append(selection.force(self._device, problem, finalist.blueprint))
-                    except Refusal:
-                        continue
-                edited = stale.toolchain.source != self._toolchain.source
-                # An edit to a user's kernel may change anything, so its search is made anew.
-                return survivors, 0 if edited and isinstance(
-                    problem, KernelProblem
-                ) else stale.trials
-        return [], 0
+        """The finalists of an earlier result that still run, and the trials that they stand for.
+
+        Another toolchain's come first. This one's own may be from a table, and so have no trials.
+        """
+        device_id = self._device.hardware.id
+        results = (each for each in self._sink.results(device_id, problem) if each.finalists)
+        if not (old := min(results, key=lambda r: r.toolchain == self._toolchain, default=None)):
+            return [], 0
+        survivors = []
+        for finalist in old.finalists:
+            with suppress(Refusal, InputError):  # the second is a strategy that is gone
+                survivors.append(selection.force(self._device, problem, finalist.blueprint))
+        changed = old.toolchain.changed_parts(self._toolchain)
+        # An edit to a user's kernel may change anything, so its search is made anew.
+        anew = not changed or ("source" in changed and isinstance(problem, KernelProblem))
+        trials = self._sink.trials(device_id, problem, old.toolchain)
+        misled = old.contended_trials or any(trial.contended for trial in trials)
+        return survivors, 0 if anew or misled else old.trials
 
     def _measure(
         self,
@@ -298,9 +317,16 @@ class Tuner:
                         if must_stop():
                             return
 
+        def repeat(blueprints: Iterable[Blueprint]) -> None:
+            before = {blueprint: search.trials[blueprint] for blueprint in blueprints}
+            run(lambda: [each for each, old in before.items() if search.trials[each] is old])
+
         if self._options.retry_failed:
-            unlucky = {blueprint: search.trials[blueprint] for blueprint in search.unlucky()}
-            run(lambda: [each for each, old in unlucky.items() if search.trials[each] is old])
+            repeat(search.unlucky())
+        # The first shows whether the device is quiet now. The search learns from the new times.
+        repeat(first := search.contended()[:1])
+        if search.contended()[:1] != first:
+            repeat(search.contended())
         # After an upgrade, timing the old finalists again stands for the old search.
         renewing = bool(inherited) and wanted <= inherited_trials
         if renewing:
@@ -311,7 +337,6 @@ class Tuner:
         if all_strategies:
             run(search.owed)
         run(last_resort, on_budget=False)
-        new_trials = len(new)
 
         def race_of(rivals: Callable[[], list[Trial]]) -> Race:
             while not isinstance(race := self._executor.race(problem, rivals()), Race):
@@ -319,14 +344,23 @@ class Tuner:
                     record(trial)
             return race
 
-        if not cut_short and search.heat():
-            search.promote(race_of(search.heat).finalists)
-        race = race_of(entrants)
-        complete = renewing and all(blueprint in search.trials for blueprint in inherited)
-        result = self._store(problem, race, max(search.spent, inherited_trials * complete))
-        return Outcome(result, new_trials, _failures(new.values()), cut_short)
+        def final() -> Race:
+            if not cut_short and search.heat():
+                search.promote(race_of(search.heat).finalists)
+            return race_of(entrants)
 
-    def _store(self, problem: Problem, race: Race, trials: int) -> Result:
+        measured, race = set(new), final()
+        if not race.contended and not cut_short and search.contended():  # a disturbance has passed
+            for _ in range(_REPEATS):
+                repeat(disturbed := search.contended())
+                measured.update(each for each in disturbed if each in new)
+            race = final()
+        complete = renewing and all(blueprint in search.trials for blueprint in inherited)
+        searched = max(search.spent, inherited_trials * complete)
+        result = self._store(problem, race, searched, len(search.contended()))
+        return Outcome(result, len(measured), _failures(new.values()), cut_short)
+
+    def _store(self, problem: Problem, race: Race, trials: int, contended_trials: int) -> Result:
         """Returns what serves from now on."""
         raced = Result(
             device=self._device.hardware.id,
@@ -338,12 +372,13 @@ class Tuner:
             driver=self._device.driver,
             no_vendor=self._options.no_vendor,
             allow_atomics=self._options.allow_atomics,
-            contended=race.contended,
-        )
+            contended=race.contended or contended_trials > 0,
+            contended_trials=contended_trials,
+        ).heeding(self._findings(problem))
         stands = self._sink.put_result(raced) or raced
         if raced.contended and not stands.contended:
             self._observer.note(
-                f"{problem}: another process used the device during the race, so the earlier "
+                f"{problem}: another process used the device, so the earlier "
                 "result stands; sweep again when it is quiet"
             )
         return stands

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cubek.cli import app, display
-from cubek.cli.stored import require_results, say_caveats, table_or_store
+from cubek.cli.stored import heeding_output, require_results, say_caveats, table_or_store
 from cubek.core.codec import Json, encode
 from cubek.core.errors import InputError
 from cubek.kernels.bundling import package
@@ -46,6 +46,7 @@ def export_command(
     (check_place if compiled else _check_file)(file)
     source, db = table_or_store(source, db)
     table = _stored(db, file) if source is None else load(source)
+    table = heeding_output(table, file)
     pruned = None if max_kernels is None else prune(table, max_kernels)
     table = pruned.table if pruned else table
     bundle = None

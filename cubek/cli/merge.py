@@ -12,7 +12,8 @@ from cubek.core.codec import Json
 from cubek.core.errors import InputError
 from cubek.core.problem import Problem
 from cubek.core.result import Result
-from cubek.db.location import Location, locate
+from cubek.db.location import locate
+from cubek.db.url import Location
 from cubek.kernels.freshness import is_fresh
 from cubek.lookup.merging import merge_results
 from cubek.lookup.reading import load

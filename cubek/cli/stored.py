@@ -1,6 +1,7 @@
 """What the commands that read stored results share: opening them, and what to say of them."""
 
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +14,9 @@ from cubek.core.kernel import KernelProblem
 from cubek.core.result import Result
 from cubek.db.location import store_exists
 from cubek.kernels.freshness import expected_toolchain, is_fresh
+from cubek.lookup.bundle import TABLE
 from cubek.lookup.bundle_writing import check_outside_bundles
+from cubek.lookup.merging import findings_in, heeding
 from cubek.lookup.reading import is_database, load
 from cubek.lookup.table import Table
 from cubek.lookup.writing import check_not_a_program
@@ -79,6 +82,16 @@ def check_table_output(path: Path) -> None:
         raise InputError(f"cannot write a table to {path.name!r}; end it in .json or .py")
     check_writable(path)
     check_not_a_program(path)
+
+
+def heeding_output(table: Table, output: Path) -> Table:
+    """Writing over a table or a bundle brings back nothing that `verify` struck from it."""
+    file = output / TABLE if output.is_dir() else output
+    with suppress(OSError, InputError):  # there is none, or it is past reading
+        if b"findings" in file.read_bytes():
+            findings = findings_in(load(file).entries)
+            return Table(table.devices.values(), (heeding(e, findings) for e in table.entries))
+    return table
 
 
 def changes_since(table: Table, result: Result) -> list[str]:

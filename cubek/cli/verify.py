@@ -20,6 +20,7 @@ from cubek.cli import app, display
 from cubek.cli.stored import (
     TableFile,
     check_table_output,
+    heeding_output,
     open_results,
     require_results,
     table_or_store,
@@ -27,7 +28,6 @@ from cubek.cli.stored import (
 from cubek.core.codec import Json
 from cubek.core.errors import InputError
 from cubek.core.hardware import Origin
-from cubek.db.standing import without
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import current_toolchain, find_devices
 from cubek.lookup.bundle import binaries_of
@@ -109,7 +109,7 @@ def verify_command(
     errors = _errors(verification, fail_slower)
     _show(verification, errors, as_json)
     if output:
-        export(verification.renewed(), output)
+        export(heeding_output(verification.renewed(), output), output)
         display.say(f"wrote {output}")
     elif file and any(_changes(each) or each.failures for each in verification.verified):
         display.note(f"{file} is unchanged; -o FILE writes the renewed table")
@@ -163,14 +163,10 @@ def _keep(store: "Store", table: Table, verified: Verified) -> None:
     # Or a later sweep would race them again on the strength of their old trials.
     for trial in verified.failures:
         store.add_trial(old.device, old.problem, toolchain, trial)
-    # The old row stays fresh while its kernels are unchanged, so it must lose those that failed.
-    if old.toolchain.changed_parts(toolchain) == ["source"]:
-        known = (trial for trial in verified.failures if trial.fingerprint)
-        if same := {t.blueprint for t in known if t.fingerprint == old.fingerprint_of(t.blueprint)}:
-            store.put_result(without(old, same))
     # Under its own toolchain, an entry that could not be renewed is as good as it ever was.
-    if verified.kept != old and (verified.raced or old.toolchain == toolchain):
-        store.put_result(verified.kept)
+    raced = verified.raced or old.toolchain == toolchain
+    if (kept := verified.kept if raced else old.heeding(verified.kept.findings)) != old:
+        store.put_result(kept)
 
 
 def _say_finished(verified: Verified, to_a_log: bool) -> None:

@@ -21,6 +21,9 @@ T = TypeVar("T")
 Json = dict[str, Any]
 _Reader = Callable[[Any], Any]
 
+# A field's metadata: it is written only if it says something, so other files stay as they were.
+SPARSE = {"sparse": True}
+
 _KEY_VERSION = 1
 _MOST_SHARED = 4096
 _LONGEST_SHARED_BYTES = 4096
@@ -34,7 +37,11 @@ def encode(value: Any) -> Any:
     """`value` as JSON data. A class with an `op` is tagged with it."""
     if is_dataclass(value):
         tag = {"op": value.op} if hasattr(value, "op") else {}
-        return tag | {_key(field): encode(getattr(value, field.name)) for field in fields(value)}
+        return tag | {
+            _key(field): encode(item)
+            for field in fields(value)
+            if (item := getattr(value, field.name)) or field.metadata != SPARSE
+        }
     if isinstance(value, tuple | list):
         return [encode(item) for item in value]
     if isinstance(value, dict):

@@ -1,14 +1,16 @@
 """The outcome of a problem's final race, and the rule that picks its winner."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from cubek.core.blueprint import VENDORS, Blueprint
+from cubek.core.codec import SPARSE, canonical_key
 from cubek.core.errors import InputError
 from cubek.core.kernel import KernelProblem
 from cubek.core.problem import Problem
 from cubek.core.toolchain import Toolchain
+from cubek.core.trial import Trial
 
 NOISE_FLOOR = 0.02  # what two runs of one kernel differ by even when each looks steady
 TIE_BAND = 0.01
@@ -45,6 +47,25 @@ class Finalist:
     fingerprint: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """Code that was wrong on one device model and problem. Passing elsewhere does not clear it."""
+
+    blueprint: Blueprint
+    source: str
+    compiler: str
+    fingerprint: str = ""
+
+    @classmethod
+    def of(cls, trial: Trial, toolchain: Toolchain) -> "Finding":
+        return cls(trial.blueprint, toolchain.source, toolchain.compiler, trial.fingerprint)
+
+    def covers(self, run: Finalist | Trial, toolchain: Toolchain) -> bool:
+        """Whether `run` is of this very code. Torch and the timing method have no part in that."""
+        same_text = self.source == toolchain.source or "" != self.fingerprint == run.fingerprint
+        return same_text and self.compiler == toolchain.compiler and self.blueprint == run.blueprint
+
+
 def fastest(finalists: Sequence[Finalist], captured: bool) -> Finalist | None:
     """The cheapest finalist. Near ties go to the same one whatever the order or the jitter."""
     least = min((finalist.timing.cost_us(captured) for finalist in finalists), default=0.0)
@@ -67,13 +88,29 @@ class Result:
     driver: str = ""
     no_vendor: bool = False  # the vendor is barred from winning
     allow_atomics: bool = False
-    contended: bool = False  # something else used the device during the race
+    contended: bool = False  # something else used the device in the race, or in the search
     unpruned_us: float | None = None  # the cost of a winner that `--max-kernels` left out
     renewals: int = 0  # by `verify`, since the search
+    contended_trials: int = field(default=0, metadata=SPARSE)  # no race alone makes up for these
+    findings: tuple[Finding, ...] = field(default=(), metadata=SPARSE)  # under any toolchain
 
     def __post_init__(self) -> None:
         if self.unpruned_us is not None and self.unpruned_us <= 0:
             raise InputError("times must be positive")
+
+    def heeding(self, findings: Iterable[Finding]) -> "Result":
+        """With these findings too, and without the finalists that any of them covers."""
+        if not (known := {*self.findings, *findings}):
+            return self
+        sound = (f for f in self.finalists if not any(k.covers(f, self.toolchain) for k in known))
+        return replace(self.keeping(sound), findings=tuple(sorted(known, key=canonical_key)))
+
+    def keeping(self, finalists: Iterable[Finalist]) -> "Result":
+        """With nothing left of its search, a sweep repeats that."""
+        kept = tuple(finalists)
+        return replace(
+            self, finalists=kept, trials=self.trials if kept or not self.finalists else 0
+        )
 
     def own(self, *, captured: bool = False, deterministic: bool = False) -> Finalist | None:
         """Our best kernel, whether or not it beats the vendor."""

@@ -10,10 +10,10 @@ from sqlalchemy import Connection, exc, inspect, text
 
 from cubek.core.errors import InputError
 from cubek.db.errors import ELSEWHERE, StoreUnavailableError, UnusableDatabaseError, absent, damaged
-from cubek.db.location import Location
 from cubek.db.postgres import PostgresServer
 from cubek.db.schema import REVISION
 from cubek.db.sqlite import SqliteFile
+from cubek.db.url import Location
 
 MIGRATIONS = Path(__file__).with_name("migrations")
 
@@ -55,6 +55,16 @@ class Database:
             raise StoreUnavailableError(f"{self.name}: every connection is busy") from None
         except UnicodeDecodeError:  # SQLite's own complaint quotes the bytes at fault
             raise self.damaged("it holds bytes that are not text") from None
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """A row that cannot be decoded inside the block is reported as damage."""
+        try:
+            yield
+        except UnusableDatabaseError:
+            raise
+        except (ValueError, TypeError, RecursionError) as error:
+            raise self.damaged(error) from None
 
     def damaged(self, cause: object) -> InputError:
         return damaged(self.name, cause)

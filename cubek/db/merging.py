@@ -1,9 +1,8 @@
 """Everything that a store holds, as a value; and adding such values to a store."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from sqlalchemy import Connection, select
@@ -11,16 +10,15 @@ from sqlalchemy import Connection, select
 from cubek.core.blueprint import Blueprint
 from cubek.core.codec import decode, digest
 from cubek.core.hardware import Hardware
-from cubek.core.problem import Problem, problem_from_json
-from cubek.core.result import Finalist, Result
+from cubek.core.problem import Problem
+from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
 from cubek.db.connection import Database
-from cubek.db.errors import UnusableDatabaseError
 from cubek.db.location import Given, locate
 from cubek.db.schema import REVISION, DeviceRow, ResultRow, TrialRow
-from cubek.db.store import _key, _trial, trial_fields, write_device, write_result, write_trial
-from cubek.lookup.merging import merge_devices, newness, strength
+from cubek.db.store import row_key, set_result, set_trial, trial_fields, trial_in, write_device
+from cubek.lookup.merging import findings_in, heeding, merge_devices, newness, strength
 from cubek.lookup.table import Table
 
 K = TypeVar("K")
@@ -87,47 +85,21 @@ def _undated_in_order(results: dict[Subject, Dated[Result]]) -> dict[Subject, Da
     }
 
 
-def _code_keys(subject: Subject, run: Trial | Finalist) -> list[tuple[Subject, Blueprint]]:
-    """Two runs that share one of these ran the same code, whatever else their sources held."""
-    sources = filter(None, (subject.toolchain.source, run.fingerprint))
-    return [
-        (subject._replace(toolchain=replace(subject.toolchain, source=source)), run.blueprint)
-        for source in sources
-    ]
-
-
 def combine(parts: Iterable[Holdings]) -> Holdings:
     """Every trial and every toolchain's result. Where two have one key, the stronger."""
     parts = list(parts)
     trials = _strongest((row for part in parts for row in part.trials.items()), _trial_strength)
-    wrong = {
-        key
-        for (subject, _), row in trials.items()
-        if row.value.state == State.WRONG_RESULT
-        for key in _code_keys(subject, row.value)
-    }
-
-    def sound(subject: Subject, row: Dated[Result]) -> Dated[Result]:
-        finalists = (f for f in row.value.finalists if wrong.isdisjoint(_code_keys(subject, f)))
-        return Dated(replace(row.value, finalists=tuple(finalists)), row.measured_at)
-
+    findings = findings_in(
+        (row.value for part in parts for row in part.results.values()),
+        ((*subject, row.value) for (subject, _), row in trials.items()),
+    )
     results = (
-        (subject, sound(subject, row) if wrong else row)
+        (subject, Dated(heeding(row.value, findings), row.measured_at))
         for part in parts
         for subject, row in part.results.items()
     )
     devices = merge_devices(hardware for part in parts for hardware in part.devices.values())
     return Holdings(devices, _undated_in_order(_strongest(results, strength)), trials)
-
-
-@contextmanager
-def _reporting_damage(database: Database) -> Iterator[None]:
-    try:
-        yield
-    except UnusableDatabaseError:
-        raise
-    except (ValueError, TypeError, RecursionError) as error:
-        raise database.damaged(error) from None
 
 
 def _read(connection: Connection, revision: str = REVISION) -> Holdings:
@@ -143,9 +115,8 @@ def _read(connection: Connection, revision: str = REVISION) -> Holdings:
     subject_names = ("device_id", "problem", "toolchain", "measured_at")
     trials = select(*(getattr(TrialRow, name) for name in (*subject_names, *names)))
     for row in connection.execute(trials.order_by(TrialRow.id)):
-        trial = _trial({name: getattr(row, name) for name in names})
-        about = problem_from_json(row.problem), decode(Toolchain, row.toolchain)
-        key = Subject(row.device_id, *about), trial.blueprint
+        device, problem, toolchain, trial = trial_in(row, names)
+        key = Subject(device, problem, toolchain), trial.blueprint
         held.trials[key] = Dated(trial, decode(float, row.measured_at))
     for subject in (*held.results, *(subject for subject, _ in held.trials)):
         if subject.device not in held.devices:
@@ -155,7 +126,7 @@ def _read(connection: Connection, revision: str = REVISION) -> Holdings:
 
 def read_store(location: Given) -> Holdings:
     database = Database(locate(location), create=False)
-    with _reporting_damage(database), database.transaction(write=False) as connection:
+    with database.decoding(), database.transaction(write=False) as connection:
         return _read(connection, database.revision)
 
 
@@ -163,7 +134,7 @@ def merge_into(location: Given, incoming: Holdings) -> tuple[Holdings, Holdings]
     """Add to the store in one transaction. Returns what it held before, and what it holds now."""
     database = Database(locate(location), create=True)
     with database.transaction(write=True) as connection:
-        with _reporting_damage(database):
+        with database.decoding():
             before = _read(connection)
         after = combine([before, incoming])
         _write(connection, before, after)
@@ -175,14 +146,14 @@ def _write(connection: Connection, before: Holdings, after: Holdings) -> None:
         if hardware != before.devices.get(device):
             write_device(connection, hardware)
     trials = [
-        (_key(*subject) | {"blueprint_key": digest(blueprint)}, subject, row)
+        (row_key(*subject) | {"blueprint_key": digest(blueprint)}, subject, row)
         for (subject, blueprint), row in after.trials.items()
         if row != before.trials.get((subject, blueprint))
     ]
     # A search replays trials in the order of their rows.
     trials.sort(key=lambda each: (each[2].measured_at, *each[0].values()))
     for _, subject, trial in trials:
-        write_trial(connection, *subject, trial.value, trial.measured_at)
+        set_trial(connection, *subject, trial.value, trial.measured_at)
     for subject, result in after.results.items():
         if result != before.results.get(subject):
-            write_result(connection, result.value, result.measured_at)
+            set_result(connection, result.value, result.measured_at)

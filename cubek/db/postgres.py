@@ -12,7 +12,7 @@ from sqlalchemy import Connection, create_engine
 
 from cubek.core.errors import CubekError, InputError
 from cubek.db.errors import ELSEWHERE, RESUME, StoreUnavailableError, UnusableDatabaseError, damaged
-from cubek.db.location import ServerUrl
+from cubek.db.url import ServerUrl
 
 SCHEMA = "cubek"
 

@@ -21,9 +21,6 @@ def standing(earlier: Result, raced: Result, failed: Container[Blueprint]) -> Re
 
 
 def without(result: Result, failed: Container[Blueprint]) -> Result:
-    sound = tuple(each for each in result.finalists if each.blueprint not in failed)
-    if sound == result.finalists:
-        return result
-    # A merge prefers the renewed copy. With nothing left of the search, a sweep repeats it.
-    trials = result.trials if sound else 0
-    return replace(result, finalists=sound, renewals=result.renewals + 1, trials=trials)
+    kept = result.keeping(each for each in result.finalists if each.blueprint not in failed)
+    # A merge prefers the renewed copy.
+    return result if kept == result else replace(kept, renewals=result.renewals + 1)

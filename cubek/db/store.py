@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
@@ -18,10 +18,10 @@ from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
 from cubek.db.connection import Database
-from cubek.db.errors import UnusableDatabaseError
 from cubek.db.location import Given, locate
 from cubek.db.schema import REVISION, Base, DeviceRow, ResultRow, TrialRow
 from cubek.db.standing import standing
+from cubek.lookup.merging import Findings, findings_in, heeding
 from cubek.lookup.table import Table
 
 
@@ -36,7 +36,7 @@ def upsert(connection: Connection, table: type[Base], key: Json, values: Json) -
         connection.execute(insert(table).values(key | values))
 
 
-def _key(device: str, problem: Problem, toolchain: Toolchain) -> Json:
+def row_key(device: str, problem: Problem, toolchain: Toolchain) -> Json:
     return {"device_id": device, "problem_key": digest(problem), "toolchain_key": digest(toolchain)}
 
 
@@ -54,8 +54,43 @@ def _trial(row: Json) -> Trial:
     return trial
 
 
+def trial_in(row: Any, names: list[str]) -> tuple[str, Problem, Toolchain, Trial]:
+    trial = _trial({name: getattr(row, name) for name in names})
+    return row.device_id, problem_from_json(row.problem), decode(Toolchain, row.toolchain), trial
+
+
 def write_device(connection: Connection, hardware: Hardware) -> None:
     upsert(connection, DeviceRow, {"id": hardware.id}, {"hardware": encode(hardware)})
+
+
+def _trial_key(device: str, problem: Problem, toolchain: Toolchain, trial: Trial) -> Json:
+    return row_key(device, problem, toolchain) | {"blueprint_key": digest(trial.blueprint)}
+
+
+def set_trial(
+    connection: Connection,
+    device: str,
+    problem: Problem,
+    toolchain: Toolchain,
+    trial: Trial,
+    measured_at: float,
+    revision: str = REVISION,
+) -> None:
+    """In place of any earlier one of its blueprint. Write its device first."""
+    about = {
+        "problem": encode(problem),
+        "toolchain": encode(toolchain),
+        # A compiler's output may hold bytes that were never text.
+        "detail": trial.detail.encode(errors="backslashreplace").decode(),
+        "measured_at": measured_at,
+    }
+    values = {name: encode(getattr(trial, name)) for name in trial_fields(revision)}
+    upsert(connection, TrialRow, _trial_key(device, problem, toolchain, trial), values | about)
+
+
+def set_result(connection: Connection, result: Result, measured_at: float) -> None:
+    key = row_key(result.device, result.problem, result.toolchain)
+    upsert(connection, ResultRow, key, {"result": encode(result), "measured_at": measured_at})
 
 
 def write_trial(
@@ -64,34 +99,44 @@ def write_trial(
     problem: Problem,
     toolchain: Toolchain,
     trial: Trial,
-    measured_at: float | None = None,
     revision: str = REVISION,
 ) -> None:
-    """Keep `trial`, in place of any earlier one of its blueprint. Write its device first."""
-    key = _key(device, problem, toolchain) | {"blueprint_key": digest(trial.blueprint)}
-    about = {
-        "problem": encode(problem),
-        "toolchain": encode(toolchain),
-        # A compiler's output may hold bytes that were never text.
-        "detail": trial.detail.encode(errors="backslashreplace").decode(),
-        "measured_at": time.time() if measured_at is None else measured_at,
-    }
-    values = {name: encode(getattr(trial, name)) for name in trial_fields(revision)}
-    upsert(connection, TrialRow, key, values | about)
+    """Keep a new trial, unless the earlier one was wrong, or was timed in quiet and this not."""
+    key = _trial_key(device, problem, toolchain, trial)
+    query = select(TrialRow.state, TrialRow.contended).filter_by(**key)
+    state, contended = connection.execute(query).first() or (None, None)
+    if state != State.WRONG_RESULT and not (
+        trial.contended and state == State.OK and not contended
+    ):
+        set_trial(connection, device, problem, toolchain, trial, time.time(), revision)
 
 
-def write_result(
-    connection: Connection, result: Result, measured_at: float | None = None
-) -> Result:
-    """Returns what now stands, since a contended result never replaces an uncontended one."""
-    moment = time.time() if measured_at is None else measured_at
-    key = _key(result.device, result.problem, result.toolchain)
+def write_result(connection: Connection, result: Result, revision: str = REVISION) -> Result:
+    """Returns what now stands: no contended result for a quiet one, and no finding is lost."""
+    key = row_key(result.device, result.problem, result.toolchain)
+    own = {"device_id": result.device, "problem_key": key["problem_key"]}
+    _, findings = _results(connection.execute, revision, own)
+    findings[result.device, result.problem].update(result.findings)
     earlier = select(ResultRow.result, ResultRow.measured_at).filter_by(**key)
     if result.contended and (row := connection.execute(earlier).first()):
         failed = _failed_since(connection, key, row.measured_at)
         result = standing(decode(Result, row.result), result, failed)
-    upsert(connection, ResultRow, key, {"result": encode(result), "measured_at": moment})
+    set_result(connection, result := heeding(result, findings), time.time())
     return result
+
+
+def _results(
+    fetch: Callable[[Any], Iterable[Any]], revision: str, key: Json
+) -> tuple[list[Result], Findings]:
+    """The newest first. Each heeds all that the store has found wrong on its problem."""
+    query = select(ResultRow.result).filter_by(**key)
+    query = query.order_by(ResultRow.measured_at.desc(), ResultRow.id.desc())
+    results = [decode(Result, row.result) for row in fetch(query)]
+    names = trial_fields(revision)
+    columns = (getattr(TrialRow, name) for name in ("device_id", "problem", "toolchain", *names))
+    rows = fetch(select(*columns).filter_by(state=State.WRONG_RESULT.value, **key))
+    findings = findings_in(results, (trial_in(row, names) for row in rows))
+    return [heeding(result, findings) for result in results], findings
 
 
 def _failed_since(connection: Connection, key: Json, moment: float) -> set[Blueprint]:
@@ -122,12 +167,8 @@ class Store:
             with self.database.transaction(write=False) as connection:
                 return list(connection.execute(query))
 
-        try:
+        with self.database.decoding():
             yield fetch
-        except UnusableDatabaseError:
-            raise
-        except (ValueError, RecursionError) as error:
-            raise self.database.damaged(error) from None
 
     def add_device(self, hardware: Hardware) -> None:
         with self.database.transaction(write=True) as connection:
@@ -135,12 +176,13 @@ class Store:
 
     def add_trial(self, device: str, problem: Problem, toolchain: Toolchain, trial: Trial) -> None:
         with self.database.transaction(write=True) as connection:
-            revision = self.database.revision
-            write_trial(connection, device, problem, toolchain, trial, revision=revision)
+            write_trial(connection, device, problem, toolchain, trial, self.database.revision)
 
     def trials(self, device: str, problem: Problem, toolchain: Toolchain) -> list[Trial]:
         columns = [getattr(TrialRow, name) for name in trial_fields(self.database.revision)]
-        query = select(*columns).filter_by(**_key(device, problem, toolchain)).order_by(TrialRow.id)
+        query = (
+            select(*columns).filter_by(**row_key(device, problem, toolchain)).order_by(TrialRow.id)
+        )
         with self._reading() as fetch:
             return [_trial(row._asdict()) for row in fetch(query)]
 
@@ -155,15 +197,14 @@ class Store:
 
     def put_result(self, result: Result) -> Result:
         """Returns what now stands, as `write_result` does."""
-        with self.database.transaction(write=True) as connection:
-            return write_result(connection, result)
+        with self.database.decoding(), self.database.transaction(write=True) as connection:
+            return write_result(connection, result, self.database.revision)
 
     def results(self, device: str, problem: Problem) -> list[Result]:
         """One for each toolchain that it was tuned with, the newest first."""
-        query = select(ResultRow.result).filter_by(device_id=device, problem_key=digest(problem))
         with self._reading() as fetch:
-            rows = fetch(query.order_by(ResultRow.measured_at.desc(), ResultRow.id.desc()))
-            return [decode(Result, row.result) for row in rows]
+            key = {"device_id": device, "problem_key": digest(problem)}
+            return _results(fetch, self.database.revision, key)[0]
 
     def problems(self, device: str) -> list[Problem]:
         """Those with a result, under any toolchain."""
@@ -192,22 +233,26 @@ class Store:
         return newest
 
     def table(self, is_fresh: Callable[[Hardware, Result], bool] = lambda *_: True) -> Table:
-        """Each problem's newest fresh result, or else its newest.
+        """Each problem's newest fresh result, a quiet one first; or else its newest.
 
         Judging may take time, so `is_fresh` is asked only where the answer can matter.
         """
         with self._reading() as fetch:
-            rows = fetch(select(ResultRow.result).order_by(ResultRow.measured_at, ResultRow.id))
+            results, _ = _results(fetch, self.database.revision, {})
             known = [decode(Hardware, row.hardware) for row in fetch(select(DeviceRow.hardware))]
             devices = {hardware.id: hardware for hardware in known}
             rivals: dict[tuple[str, Problem], list[Result]] = defaultdict(list)
-            for result in (decode(Result, row.result) for row in reversed(rows)):
+            for result in results:
                 if result.device not in devices:
                     raise ValueError(f"a result names the unknown device {result.device!r}")
                 rivals[result.device, result.problem].append(result)
 
             def choose(among: list[Result]) -> Result:
                 (newest, *older), hardware = among, devices[among[0].device]
+                if newest.contended:
+                    quiet = (e for e in older if not e.contended and is_fresh(hardware, e))
+                    if found := next(quiet, None):
+                        return found
                 others = (each for each in older if not _ages_with(each, newest))
                 fresh = next((each for each in others if is_fresh(hardware, each)), None)
                 return newest if fresh is None or is_fresh(hardware, newest) else fresh

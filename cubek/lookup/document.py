@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from cubek.core.blueprint import Blueprint
-from cubek.core.codec import Json, decode, digest, encode
+from cubek.core.codec import SPARSE, Json, decode, digest, encode
 from cubek.core.errors import InputError
 from cubek.core.hardware import Hardware
 from cubek.core.problem import Problem
-from cubek.core.result import Finalist, Result, Timing
+from cubek.core.result import Finalist, Finding, Result, Timing
 from cubek.core.toolchain import Toolchain
 from cubek.lookup.loss import Loss
 
@@ -46,6 +46,8 @@ class _Entry:
     contended: bool
     unpruned_us: float | None = None
     renewals: int = 0
+    contended_trials: int = field(default=0, metadata=SPARSE)
+    findings: tuple[Finding, ...] = field(default=(), metadata=SPARSE)
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ _COPIED = (
     "contended",
     "unpruned_us",
     "renewals",
+    "contended_trials",
+    "findings",
 )
 
 

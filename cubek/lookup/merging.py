@@ -7,12 +7,40 @@ order here is total, which makes a merge idempotent and independent of the order
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from cubek.core.codec import canonical_key, digest
 from cubek.core.hardware import Hardware
 from cubek.core.problem import Problem
-from cubek.core.result import Result
+from cubek.core.result import Finding, Result
+from cubek.core.toolchain import Toolchain
+from cubek.core.trial import State, Trial
 from cubek.lookup.table import Table
+
+Findings = defaultdict[tuple[str, Problem], set[Finding]]  # by device id and problem
+
+
+def findings_in(
+    results: Iterable[Result], trials: Iterable[tuple[str, Problem, Toolchain, Trial]] = ()
+) -> Findings:
+    findings: Findings = defaultdict(set)
+    for result in results:
+        if result.findings:
+            findings[result.device, result.problem].update(result.findings)
+    # A trial is carried over to each new source, where it says nothing new.
+    news = [
+        (findings[device, problem], Finding.of(trial, toolchain))
+        for device, problem, toolchain, trial in trials
+        if trial.state == State.WRONG_RESULT
+        and not any(known.covers(trial, toolchain) for known in findings[device, problem])
+    ]
+    for known, finding in news:
+        known.add(finding)
+    return findings
+
+
+def heeding(result: Result, findings: Findings) -> Result:
+    return result.heeding(findings.get((result.device, result.problem), ())) if findings else result
 
 
 def strength(result: Result) -> tuple[object, ...]:
@@ -25,7 +53,7 @@ def strength(result: Result) -> tuple[object, ...]:
         not result.allow_atomics,
         result.renewals,  # `verify` strikes finalists out
         len(result.finalists),
-        digest(result),
+        digest(replace(result, findings=())),  # which grow as it meets other results
     )
 
 

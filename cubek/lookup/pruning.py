@@ -43,7 +43,7 @@ def prune(table: Table, max_kernels: int) -> Pruned:
             cut = replace(entry, finalists=tuple(f for f in entry.finalists if f.blueprint in kept))
             if cut.winner() != entry.winner():
                 cut = replace(cut, unpruned_us=entry.best_us)
-            if cut.finalists or not (entry.no_vendor and entry.finalists):
+            if cut.finalists or cut.findings or not (entry.no_vendor and entry.finalists):
                 entries.append(cut)
     ratios = [max(1.0, e.winner().timing.cost_us(False) / e.best_us) for e in entries] or [1.0]
     smaller = Table(table.devices.values(), entries)

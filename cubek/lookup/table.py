@@ -13,7 +13,7 @@ from cubek.core.hardware import DEVICE_KINDS, Hardware
 from cubek.core.problem import ALL_OPS, Problem
 from cubek.core.result import Result
 from cubek.lookup import document
-from cubek.lookup.borrowing import Neighbourhoods, borrow
+from cubek.lookup.borrowing import Loan, Neighbourhoods, borrow
 from cubek.lookup.loss import Loss, measure_loss
 
 Match = Literal["exact", "nearest", "default"]
@@ -33,6 +33,12 @@ class Hit:
 def table_order(device: str, problem: Problem) -> tuple[str, int, Problem]:
     """A sort key. Problems compare only within an operation."""
     return device, ALL_OPS.index(problem.op), problem
+
+
+def _was_wrong_nearby(loan: Loan) -> bool:
+    findings = (finding for entry in loan.sources for finding in entry.findings)
+    compiler = loan.lender.toolchain.compiler
+    return any((each.blueprint, each.compiler) == (loan.blueprint, compiler) for each in findings)
 
 
 class Table:
@@ -124,8 +130,7 @@ class Table:
                 if not blueprint.refusal(problem, hardware):
                     return Hit(blueprint, "exact", exact, (exact,))
             near = self._near[hardware.id].around(problem)
-            if loan := borrow(
-                problem, hardware, near, captured=captured, deterministic=deterministic
-            ):
+            loan = borrow(problem, hardware, near, captured=captured, deterministic=deterministic)
+            if loan and not _was_wrong_nearby(loan):
                 return Hit(loan.blueprint, "nearest", loan.lender, loan.sources)
         return Hit(VENDORS[problem.op], "default")

@@ -55,6 +55,7 @@ class ScriptedExecutor:
         self.code = code or {}  # fingerprints, by name
         self.batches, self.measured, self.leaders, self.races = [], [], [], []
         self.before_trial = lambda problem, name: None
+        self.is_busy = lambda name: False  # during a trial
         self.tell = lambda note: None
         self.closed = threading.Event()
 
@@ -74,7 +75,8 @@ class ScriptedExecutor:
             if isinstance(end := self.script[name], State):
                 yield Trial(blueprint, end, "planted", fingerprint=code)
             else:
-                yield Trial(blueprint, State.OK, "", (end,), (VENDOR_US,), fingerprint=code)
+                busy = self.is_busy(name)
+                yield Trial(blueprint, State.OK, "", (end,), (VENDOR_US,), None, busy, code)
 
     def identities(self, problem, blueprints):
         return [self.device.built(blueprint).identity for blueprint in blueprints]

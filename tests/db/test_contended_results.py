@@ -56,7 +56,7 @@ def test_its_flags_hold_all_the_same(store):
     assert stands_after(store, NOISY) == QUIET
 
 
-@pytest.mark.parametrize("state", [State.WRONG_RESULT, State.CRASH, State.COMPILE_ERROR])
+@pytest.mark.parametrize("state", [State.CRASH, State.COMPILE_ERROR])
 def test_a_finalist_that_has_since_failed_is_dropped(store, state):
     store.put_result(QUIET)
     store.add_trial(*KEY, Trial(FIRST.blueprint, state))
