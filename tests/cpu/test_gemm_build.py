@@ -116,6 +116,15 @@ def test_a_corrupt_library_is_built_again(tile, cache, kept):
     assert list(cache.iterdir()) == [built]
 
 
+def test_a_library_that_others_could_have_changed_is_built_again(tile, cache):
+    built = find_compiler().library(tile)
+    built.write_bytes(b"planted")
+    compiler._seal(built)
+    built.chmod(0o666)
+    assert_multiplies(launch_of(tile))
+    assert built.stat().st_mode & 0o777 == 0o755
+
+
 @pytest.mark.parametrize("spelling", [".", "~"])
 def test_the_cache_may_be_named_relative_to_here_or_home(tile, spelling, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

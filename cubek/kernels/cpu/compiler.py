@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import platformdirs
-
 from cubek.core.codec import text_digest
 from cubek.core.errors import Cause, CubekError, Refusal
 from cubek.core.files import replacing
+from cubek.core.folders import cache_folder, is_own
 from cubek.kernels.cpu import declarations
 from cubek.kernels.cpu.isa import Tile
 
@@ -62,11 +61,11 @@ class Compiler:
         key = hashlib.sha256(source + repr((self.version, arguments)).encode())
         path = cache_folder() / f"{_template(tile).stem}-{key.hexdigest()[:20]}.so"
         if not _is_sealed(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as draft:
                 draft.touch()  # an unwritable cache is then an OSError, not the candidate's fault
                 _run([*arguments, "-o", str(draft), str(_template(tile))])
                 _seal(draft)
+            path.chmod(0o755)  # whatever the umask
         return path
 
 
@@ -92,15 +91,10 @@ def _seal(library: Path) -> None:
 
 
 def _is_sealed(library: Path) -> bool:
-    if not library.exists():
+    if not (library.exists() and is_own(library)):
         return False
     content, size = library.read_bytes(), hashlib.sha256().digest_size
     return hashlib.sha256(content[:-size]).digest() == content[-size:]
-
-
-def cache_folder() -> Path:
-    folder = Path(os.environ.get("CUBEK_CACHE") or platformdirs.user_cache_path("cubek"))
-    return folder.expanduser().absolute()  # given a bare name, the loader would look elsewhere
 
 
 def _run(arguments: list[str], source: str = "") -> str:
