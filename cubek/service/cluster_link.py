@@ -13,6 +13,8 @@ from importlib.util import find_spec
 from multiprocessing import Pipe
 from typing import Any, NamedTuple, Protocol
 
+import psutil
+
 from cubek.autotune.interfaces import DeviceLostError, NoDeviceError
 from cubek.autotune.worker import same_imports
 from cubek.core.errors import CubekError, InputError
@@ -50,10 +52,25 @@ class Link(Protocol):
     def close(self) -> None: ...
 
 
+def _joined_address() -> str:
+    """Ray's own `auto` would take any user's cluster, which could then run code in this process."""
+    folder, found = os.environ.get("RAY_TMPDIR", ""), []
+    for process in psutil.process_iter(["name", "uids", "cmdline", "create_time"]):
+        about = process.info
+        if about["name"] == "raylet" and about["uids"] and about["uids"].real == os.getuid():
+            line = " ".join(about["cmdline"] or ())
+            if address := re.search(r"--gcs-address=(\S+)", line):
+                found.append((f"--temp_dir={folder}" in line, about["create_time"], address[1]))
+    if not found:
+        raise CubekError(
+            "--ray auto found no Ray node of yours on this machine; start one with `ray start`, "
+            "or give the head's HOST:PORT"
+        )
+    return max(found)[2]  # the latest, and those in RAY_TMPDIR first
+
+
 def _require_reachable(address: str) -> None:
     """Ray retries a closed port for minutes, and takes some addresses as a wish for a new head."""
-    if address == "auto":
-        return
     parts = _ADDRESS.fullmatch(address)
     if not parts or int(parts["port"]) > 65535:
         raise InputError(
@@ -74,6 +91,9 @@ class RayLink:
     def __init__(self, address: str) -> None:
         if not find_spec("ray"):
             raise InputError("--ray needs Ray; from a checkout, run `pip install '.[ray]'`")
+        if address == "auto":
+            named = os.environ.get("RAY_ADDRESS", "")
+            address = _joined_address() if named in ("", "auto") else named
         _require_reachable(address)
         self._connection, theirs = Pipe()
         with theirs:

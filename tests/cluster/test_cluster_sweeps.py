@@ -1,10 +1,12 @@
 """What `sweep --ray` decides, on a made-up cluster."""
 
 import json
+import os
 import socket
 import threading
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,7 +16,7 @@ from cubek.core.errors import CubekError
 from cubek.core.hardware import GIB
 from cubek.core.trial import State
 from cubek.db.store import Store
-from cubek.service import cluster_node
+from cubek.service import cluster_link, cluster_node
 from tests.autotune.planted import name_of
 from tests.autotune.watching import PATIENCE_S
 from tests.cli.commands import call
@@ -249,11 +251,29 @@ def test_a_thread_count_that_ray_chose_is_dropped(monkeypatch, nodes_own, kept):
     assert cluster_node.os.environ.get("OMP_NUM_THREADS") == kept
 
 
+def test_auto_takes_this_users_latest_node_and_never_anothers(monkeypatch):
+    def raylet(port, folder, uid):
+        line = ["raylet", f"--temp_dir={folder}", f"--gcs-address=127.0.0.1:{port}"]
+        about = {"name": "raylet", "cmdline": line, "create_time": port}
+        return SimpleNamespace(info=about | {"uids": SimpleNamespace(real=uid)})
+
+    running = [raylet(3, "/a/ray", os.getuid() + 1)]
+    monkeypatch.setattr(psutil, "process_iter", lambda _: running)
+    monkeypatch.delenv("RAY_TMPDIR", raising=False)
+    with pytest.raises(CubekError, match="no Ray node of yours"):
+        cluster_link._joined_address()
+    running += [raylet(1, "/a/ray", os.getuid()), raylet(2, "/b/ray", os.getuid())]
+    assert cluster_link._joined_address() == "127.0.0.1:2"
+    monkeypatch.setenv("RAY_TMPDIR", "/a")
+    assert cluster_link._joined_address() == "127.0.0.1:1"
+
+
 @pytest.mark.parametrize(
     ("options", "installed", "status", "words"),
     [
         ("--ray {closed}", False, 2, "pip install '.[ray]'"),
         ("--ray {closed}", True, 1, "no Ray cluster answers at 127.0.0.1:"),
+        ("--ray auto", True, 2, "not through ray://"),
         ("--ray local", True, 2, "HOST:PORT"),
         ("--ray ray://{closed}", True, 2, "not through ray://"),
         ("--ray {closed} --device cuda:1", True, 2, "--device is one of"),
@@ -265,6 +285,7 @@ def test_mistakes_get_one_line(monkeypatch, options, installed, status, words):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         closed = f"127.0.0.1:{unheard.getsockname()[1]}"
+        monkeypatch.setenv("RAY_ADDRESS", f"ray://{closed}")
         done = call(f"cubek-tune sweep {ONE} {options.format(closed=closed)}")
     (line,) = done.err.splitlines()
     assert done.status == status and words in line

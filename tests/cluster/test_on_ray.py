@@ -72,6 +72,13 @@ def test_a_node_killed_in_mid_problem_costs_no_trial(cluster, store):
     assert "tuning on 2 x" in done.err and "goes on from its stored trials" in done.err
 
 
+def test_auto_finds_the_cluster_that_ray_start_made(cluster, store):
+    line = "cubek-tune sweep --matmul 32x32x32 --trials 1 --ray auto --json --db"
+    done = spawn(line, store.path, env=cluster.environment)
+    assert [each["new_trials"] for each in done.json["results"]] == [1]
+    assert "tuning on 1 x" in done.err
+
+
 def test_ctrl_c_stops_the_actors_and_their_workers(cluster, store):
     head = cluster.nodes[0]
     wait_until(lambda: not head.processes(*OURS), "the last sweep's actor had gone")
