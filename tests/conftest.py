@@ -1,4 +1,4 @@
-"""Keeps every test away from the user's own store, caches and device locks."""
+"""Keeps every test away from the user's own store, caches, token and device locks."""
 
 import os
 import sys
@@ -38,4 +38,5 @@ def seeded_torch():
 def private_store(tmp_path, monkeypatch):
     monkeypatch.setenv("CUBEK_DB", str(tmp_path / "default.db"))
     monkeypatch.setenv("CUBEK_LOCKS", str(tmp_path / "locks"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -57,12 +57,12 @@ def exec_command(
 
 def _variables(source: str, stale: str) -> dict[str, str]:
     """Whatever is wrong with the table is said now, and not by each process that reads it."""
-    from cubek.runtime.remote import fetching, transport
+    from cubek.runtime.remote import client, fetching
 
     options: dict[str, object] = {}
     if "://" not in source:
         source = str(Path(source).expanduser().absolute())  # the program may change folder
-    if transport.is_service(source):
+    if client.is_service(source):
         edition = fetching.Fetcher(source).fetch(None, fetching.START_S)
         if edition.fault:
             display.note(edition.warning)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,13 +17,12 @@ from cubek.autotune.tuning import DEFAULT_TRIALS
 from cubek.cli import app, display
 from cubek.core.errors import CubekError, InputError
 from cubek.kernels.discovery import find_devices
-from cubek.service.limits import MAX_CALLS, MAX_TRIALS, RefusedError
+from cubek.runtime.remote.client import Service
+from cubek.service.limits import MAX_CALLS, MAX_TRIALS
 
 DEFAULT_PORT = 8417
 
-Server = Annotated[
-    str, typer.Option(metavar="URL", envvar="CUBEK_SERVER", help="The token is $CUBEK_TOKEN.")
-]
+Server = Annotated[str, typer.Option(metavar="URL", envvar="CUBEK_SERVER", help="The service.")]
 
 
 @contextmanager
@@ -35,17 +35,11 @@ def _service_extra() -> Iterator[None]:
         ) from None
 
 
-@contextmanager
-def _refusals_as_bad_input() -> Iterator[None]:
-    try:
-        yield
-    except RefusedError as error:
-        raise InputError(str(error)) from None
-
-
 def serve_command(
     host: Annotated[str, typer.Option(help="Any but loopback needs $CUBEK_TOKEN.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = DEFAULT_PORT,
+    tls_cert: Annotated[Path | None, typer.Option(help="Serve HTTPS with this PEM file.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="Its key, if that is apart.")] = None,
     device: Annotated[
         str, typer.Option(help="Those with a local worker: auto, cpu, cuda:N or none.")
     ] = "auto",
@@ -61,7 +55,7 @@ def serve_command(
     """Serve the table over HTTP, and tune what is asked for or missed."""
     with _service_extra():
         from cubek.db.store import Store
-        from cubek.service import access, server
+        from cubek.service import server
         from cubek.service.keeper import Keeper
         from cubek.service.leases import Policy
 
@@ -70,16 +64,13 @@ def serve_command(
     if (lease_s := app.parse_duration("--lease", lease)) < 1:
         raise InputError(f"--lease is {lease}; give 1s or more")
     policy = Policy(lease_s=lease_s, miss_calls=miss_calls, miss_trials=miss_trials)
-    tokens = access.read_tokens()
+    if tls_key and not tls_cert:
+        raise InputError("--tls-key needs --tls-cert")
+    tls = server.Tls(tls_cert, tls_key) if tls_cert else None
+    devices = None if device.lower() == "none" else device
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    with server.listen(host, port, tokens) as listener:
-        keeper = Keeper(Store(db), policy)
-        edition, table = keeper.serving.current
-        display.say(
-            f"serving version {edition.version} ({len(table):,} entries) of "
-            f"{keeper.records.store.database.name} at {server.url_of(listener)}"
-        )
-        server.serve(keeper, listener, tokens, None if device.lower() == "none" else device)
+    with server.listen(host, port) as listener:
+        server.serve(Keeper(Store(db), policy), listener, tls, devices, display.say)
 
 
 def _end_with_stdin() -> None:
@@ -95,12 +86,11 @@ def worker_command(
 ) -> None:
     """Tune a service's jobs on this machine's devices, until Ctrl-C."""
     with _service_extra():
-        from cubek.service.calling import Service
         from cubek.service.worker import work
 
     service = Service(server)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), _refusals_as_bad_input():
+    with suppress(KeyboardInterrupt):
         if attached:
             threading.Thread(target=_end_with_stdin, daemon=True).start()
         work(service, find_devices(device, display.note), display.say)
@@ -115,20 +105,15 @@ def rollback_command(
     as_json: app.Json = False,
 ) -> None:
     """Have a service serve an earlier version of its table, or the latest again."""
-    with _service_extra():
-        from cubek.service.calling import Service
-        from cubek.service.messages import Hold
-
     service = Service(server)
-    with _refusals_as_bad_input():
-        if version is None:
-            listed = service.call("GET", "versions")
-        elif version.lower() == "latest":
-            listed = service.call("PUT", "versions/held", Hold(version=None))
-        elif version.isdecimal() and len(version) < 10 and int(version):
-            listed = service.call("PUT", "versions/held", Hold(version=int(version)))
-        else:
-            raise InputError(f"{version!r} is not a version; give a number from 1, or `latest`")
+    if version is None:
+        listed = service.call("GET", "versions")
+    elif version.lower() == "latest":
+        listed = service.call("PUT", "versions/held", {"version": None})
+    elif version.isdecimal() and len(version) < 10 and int(version):
+        listed = service.call("PUT", "versions/held", {"version": int(version)})
+    else:
+        raise InputError(f"{version!r} is not a version; give a number from 1, or `latest`")
     if as_json:
         return display.print_json(listed)
     rows = (

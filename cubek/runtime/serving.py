@@ -20,7 +20,7 @@ from cubek.runtime import planner as planning
 from cubek.runtime.built_in import DefaultPlanner
 from cubek.runtime.planner import Planner, is_disabled
 from cubek.runtime.remote import options
-from cubek.runtime.remote.transport import is_service
+from cubek.runtime.remote.client import is_service
 from cubek.runtime.shortcuts import Shortcuts
 from cubek.runtime.sources import Source, default_table, read_table
 from cubek.runtime.staleness import Stale, parse_stale, require_fresh

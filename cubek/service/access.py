@@ -3,18 +3,16 @@
 import base64
 import binascii
 import hmac
-import ipaddress
 import json
-import os
 from collections.abc import Mapping
 from enum import IntEnum
-from urllib.parse import urlsplit
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cubek.core.errors import InputError
+from cubek.runtime.remote.tokens import from_environment
 from cubek.service.limits import MAX_BODY_BYTES, RefusedError
 
 
@@ -36,27 +34,11 @@ _READS = ("GET", "HEAD")
 _TOO_LARGE = f"the limit on body size is {MAX_BODY_BYTES:,} bytes; send fewer problems at a time"
 
 
-def read_token(variable: str) -> str:
-    token = os.environ.get(variable, "").strip()
-    if not (token.isascii() and token.isprintable()):
-        raise InputError(f"{variable} must be printable ASCII")
-    return token
-
-
 def read_tokens() -> Tokens:
-    tokens = {role: token for role, name in VARIABLES.items() if (token := read_token(name))}
-    if tokens and Role.WRITE not in tokens:
-        raise InputError(f"{VARIABLES[max(tokens)]} is set and CUBEK_TOKEN is not; set that too")
+    tokens = {role: token for role, name in VARIABLES.items() if (token := from_environment(name))}
     if len(set(tokens.values())) < len(tokens):
         raise InputError(f"two of {', '.join(VARIABLES.values())} are the same; give each its own")
     return tokens
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def refusal(status: int, reason: str, headers: Mapping[str, str] | None = None) -> Response:
@@ -75,17 +57,6 @@ def _offered(authorization: bytes, method: str) -> bytes:
         except binascii.Error:
             pass
     return b""
-
-
-def _require_local(headers: Mapping[bytes, bytes]) -> None:
-    """A web page can make a browser on this machine call us, under its own name or ours."""
-    host = headers.get(b"host", b"").decode("latin-1")
-    try:
-        local = is_loopback(urlsplit(f"//{host}").hostname or "")
-    except ValueError:
-        local = False
-    if not local or headers.get(b"origin") not in (None, f"http://{host}".encode("latin-1")):
-        raise RefusedError(403, "with no CUBEK_TOKEN, the service answers only as localhost")
 
 
 async def _read_body(receive: Receive) -> bytes:
@@ -130,8 +101,6 @@ class Gate:
         await self._app(scope, replay, send)
 
     def _admit(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> None:
-        if not self._tokens:
-            return _require_local(headers)
         offered = _offered(headers.get(b"authorization", b""), method)
         roles = [role for token, role in self._tokens if hmac.compare_digest(token, offered)]
         if not roles:

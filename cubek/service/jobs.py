@@ -8,7 +8,8 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, exists, func, insert, select, update
 
-from cubek.core.codec import digest, encode
+from cubek.core.codec import decode, digest, encode
+from cubek.core.hardware import Hardware
 from cubek.core.problem import GemmProblem
 from cubek.core.routine import operation_refusal
 from cubek.db.schema import DeviceRow, JobRow, JobTaskRow, TaskRow
@@ -26,13 +27,22 @@ def obstacle(problem: GemmProblem) -> str:
     return f"{problem}: {refusal}" if refusal else oversize(problem)
 
 
+def known_devices(connection: Connection) -> list[Hardware]:
+    stored = connection.scalars(select(DeviceRow.hardware).order_by(DeviceRow.id))
+    return [decode(Hardware, each) for each in stored]
+
+
+def unknown_device(name: str, known: Sequence[Hardware]) -> RefusedError:
+    have = f"there are {', '.join(each.id for each in known)}" if known else "start one first"
+    return RefusedError(422, f"no worker has had the device {name}; {have}")
+
+
 def submit(connection: Connection, job: NewJob, live_devices: Sequence[str]) -> str:
     if reason := next(filter(None, map(obstacle, job.problems)), ""):
         raise RefusedError(422, reason)
-    known = sorted(connection.scalars(select(DeviceRow.id)))
-    if unknown := [device for device in job.devices if device not in known]:
-        have = f"there are {', '.join(known)}" if known else "start one first"
-        raise RefusedError(422, f"no worker has had the device {unknown[0]}; {have}")
+    known = known_devices(connection)
+    if unknown := set(job.devices) - {each.id for each in known}:
+        raise unknown_device(min(unknown), known)
     labels: dict[GemmProblem, list[str]] = defaultdict(list)
     for at in sorted(range(len(job.problems)), key=lambda at: -job.calls[at] if job.calls else 0):
         labels[job.problems[at]] += job.labels[at] if job.labels else []

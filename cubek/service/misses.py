@@ -2,34 +2,39 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import (
-    Connection,
-    Exists,
-    bindparam,
-    delete,
-    exists,
-    func,
-    insert,
-    select,
-    tuple_,
-    update,
-)
+from sqlalchemy import Connection, bindparam, delete, exists, func, insert, select, tuple_, update
+from sqlalchemy.orm import aliased
 
 from cubek.core.codec import digest, encode
 from cubek.core.problem import problem_from_json
-from cubek.core.toolchain import Toolchain
-from cubek.db.schema import MissRow, ResultRow, TaskRow
+from cubek.db.schema import JobRow, JobTaskRow, MissRow, ResultRow, TaskRow
 from cubek.report.templating import counted
 from cubek.service import jobs
 from cubek.service.limits import MAX_CALLS, MAX_MISSES
 from cubek.service.messages import KnownMiss, Miss, MissReceipt, Worker
-from cubek.service.records import TaskState
+from cubek.service.records import UNFINISHED, TaskState
 
 _KEPT_S = 30 * 86400
 _KEY = (MissRow.device_id, MissRow.problem_key)
+# After a miss's first task that failed or was cancelled, its second, and so on. They grow because
+# the problem may take a worker down each time.
+_PAUSES_S = (0, 900, 3600, 4 * 3600, 86400)
+_SETBACKS = (TaskState.FAILED, TaskState.CANCELLED)
+
+_Other = aliased(TaskRow)
+_IS_OVERTAKEN = exists().where(
+    _Other.device_id == TaskRow.device_id,
+    _Other.problem_key == TaskRow.problem_key,
+    _Other.state.in_(UNFINISHED) | (_Other.state.not_in(_SETBACKS) & (_Other.id > TaskRow.id)),
+)
+_IS_HELD = exists().where(  # its task is in hand, or it is `_retry` that decides
+    TaskRow.device_id == MissRow.device_id,
+    TaskRow.problem_key == MissRow.problem_key,
+    TaskRow.state.in_(UNFINISHED) | ((TaskRow.state != TaskState.DONE) & ~_IS_OVERTAKEN),
+)
 
 
 def record(connection: Connection, misses: Sequence[Miss]) -> MissReceipt:
@@ -57,10 +62,32 @@ def record(connection: Connection, misses: Sequence[Miss]) -> MissReceipt:
     if old:
         which = tuple_(*_KEY) == tuple_(bindparam("device"), bindparam("name"))
         connection.execute(update(MissRow).where(which), old)
+        _retry(connection, before)
     if new:
         connection.execute(insert(MissRow), new)
         _make_room(connection)
     return MissReceipt(accepted=len(accepted), refused=len(misses) - len(accepted))
+
+
+def _retry(connection: Connection, reported: Collection[tuple[str, str]]) -> None:
+    """Those whose last task failed or was cancelled wait again, once their pause is over."""
+    subject = (TaskRow.device_id, TaskRow.problem_key)
+    setbacks = (
+        select(*subject, func.count(TaskRow.id.distinct()), func.max(JobRow.created_at))
+        .join_from(TaskRow, JobTaskRow)
+        .join(JobRow)
+        .where(TaskRow.problem_key.in_({key for _, key in reported}))
+        .where(TaskRow.state.in_(_SETBACKS), ~_IS_OVERTAKEN)
+        .group_by(*subject)
+    )
+    for device, key, count, tried_at in connection.execute(setbacks).all():
+        if (device, key) in reported and time.time() >= tried_at + _PAUSES_S[:count][-1]:
+            _mark(connection, device, key, queued=False)
+
+
+def _mark(connection: Connection, device: str, key: str, *, queued: bool) -> None:
+    miss = update(MissRow).filter_by(device_id=device, problem_key=key)
+    connection.execute(miss.values(queued=queued))
 
 
 def _make_room(connection: Connection) -> None:
@@ -78,38 +105,26 @@ def most_frequent_waiting(connection: Connection, device: str, least_calls: int)
 
 def queue(connection: Connection, miss: Any, trials: int) -> None:
     """Not at each report: a client on an old version goes on missing what is long since tuned."""
-    which = {"device_id": miss.device_id, "problem_key": miss.problem_key}
-    connection.execute(update(MissRow).filter_by(**which).values(queued=True))
     problem: Any = problem_from_json(miss.problem)
     label = f"{problem}, missed {counted(miss.calls, 'time')}"
     jobs.add(connection, {problem: label}, [miss.device_id], trials, "misses")
-
-
-def sound_result(device: str, problem_key: Any, toolchains: Sequence[Toolchain]) -> Exists:
-    """Whether one of these toolchains has raced the problem undisturbed."""
-    return exists().where(
-        ResultRow.device_id == device,
-        ResultRow.problem_key == problem_key,
-        ResultRow.toolchain_key.in_({digest(each) for each in toolchains}),
-        ResultRow.result["contended"].as_boolean().is_not(True),
-    )
+    _mark(connection, miss.device_id, miss.problem_key, queued=True)
 
 
 def wait_again(connection: Connection, workers: Sequence[Worker], reported_since: float) -> None:
     """For those still reported whose race was contended, or is of no live worker's toolchain."""
     live = [worker for worker in workers if worker.alive]
     for device in {worker.device for worker in live}:
-        toolchains = [worker.toolchain for worker in live if worker.device == device]
-        # What failed would take workers down again, and what was cancelled is not wanted.
-        held_back = exists().where(
-            TaskRow.device_id == device,
-            TaskRow.problem_key == MissRow.problem_key,
-            TaskRow.state != TaskState.DONE,
+        toolchains = {digest(worker.toolchain) for worker in live if worker.device == device}
+        is_sound = exists().where(
+            ResultRow.device_id == device,
+            ResultRow.problem_key == MissRow.problem_key,
+            ResultRow.toolchain_key.in_(toolchains),
+            ResultRow.result["contended"].as_boolean().is_not(True),
         )
         taken = update(MissRow).filter_by(device_id=device, queued=True)
-        wanted = taken.where(MissRow.seen_at > reported_since, ~held_back)
-        unsound = wanted.where(~sound_result(device, MissRow.problem_key, toolchains))
-        connection.execute(unsound.values(queued=False))
+        wanted = taken.where(MissRow.seen_at > reported_since, ~_IS_HELD, ~is_sound)
+        connection.execute(wanted.values(queued=False))
 
 
 def most_frequent(connection: Connection, count: int) -> list[KnownMiss]:

@@ -2,22 +2,21 @@
 
 import json
 import zlib
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from functools import lru_cache
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
-from pydantic import ValidationError
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.codec import Json
+from cubek.core.hardware import DEVICE_KINDS, Hardware
+from cubek.runtime.remote.client import GZIP
 from cubek.service import jobs, messages, misses, versions
 from cubek.service.keeper import Keeper
-from cubek.service.serving import GZIP
 from cubek.service.values import NAME
 
 Id = Annotated[str, Path(pattern=f"^{NAME}$")]
@@ -41,16 +40,24 @@ def _pieces(packed: bytes, compressed: bool) -> Iterator[bytes]:
         yield piece if compressed else unpacker.decompress(piece)
 
 
+def _names_one_of(name: str, devices: Iterable[Hardware]) -> bool:
+    """By its id, or by its kind as in "cuda:0"."""
+    kind, _, index = name.partition(":")
+    wanted = DEVICE_KINDS.get(kind) if index.isdecimal() or kind == name else None
+    return any(name == device.id or wanted == device.kind for device in devices)
+
+
 class _LookupRoute(APIRoute):
     """It skips FastAPI's resolving of parameters, which takes as long as the lookup."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Any]]:
+        usual = super().get_route_handler()
+
         async def handle(request: Request) -> Any:
             try:
-                body = messages.Lookup.model_validate_json(await request.body())
-            except ValidationError as error:
-                faults = [each | {"loc": ("body", *each["loc"])} for each in error.errors()]
-                raise RequestValidationError(faults) from None
+                body = messages.Lookup.model_validate(await request.json())
+            except (ValueError, RecursionError):
+                return await usual(request)  # which refuses it as any route would
             return await self.endpoint(body)
 
         return handle
@@ -59,9 +66,17 @@ class _LookupRoute(APIRoute):
 def add_table_routes(router: APIRouter, keeper: Keeper) -> None:
     serving, records = keeper.serving, keeper.records
 
+    def require_device(name: str) -> None:
+        with records.reading() as connection:
+            known = jobs.known_devices(connection)
+        if not _names_one_of(name, known):
+            raise jobs.unknown_device(name, known)
+
     async def lookup(body: messages.Lookup) -> Response:
         """The blueprint for a problem, from the version that is served."""
         edition, table = serving.current
+        if body.device is not None and not _names_one_of(body.device, table.devices.values()):
+            await run_in_threadpool(require_device, body.device)  # it may have no entry yet
         hit = table.lookup(
             body.problem, body.device, captured=body.captured, deterministic=body.deterministic
         )

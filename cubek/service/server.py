@@ -7,14 +7,18 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
 
 import uvicorn
+from fastapi import FastAPI
 
 from cubek.autotune.worker import same_imports
 from cubek.core.errors import InputError
-from cubek.service.access import Tokens, is_loopback
+from cubek.runtime.remote import tokens
+from cubek.service.access import Role, read_tokens
 from cubek.service.app import create_app
 from cubek.service.keeper import Keeper, log
 
@@ -24,11 +28,16 @@ _FAREWELL_S = 10.0
 _KEEP_ALIVE_S = 30  # longer than a worker's silences
 
 
-def listen(host: str, port: int, tokens: Tokens) -> socket.socket:
-    if not (tokens or is_loopback(host)):
+class Tls(NamedTuple):
+    certificate: Path
+    key: Path | None  # None where the certificate's file holds it
+
+
+def listen(host: str, port: int) -> socket.socket:
+    if not (tokens.is_loopback(host) or Role.WRITE in read_tokens()):
         raise InputError(
-            f"will not listen on {host!r} with no token, as anyone could then queue work and "
-            "replace winners; set CUBEK_TOKEN, or leave --host at 127.0.0.1"
+            f"will not listen on {host!r} with no token that other hosts could send; set "
+            "CUBEK_TOKEN, or leave --host at 127.0.0.1"
         )
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -39,11 +48,39 @@ def listen(host: str, port: int, tokens: Tokens) -> socket.socket:
         ) from None
 
 
-def url_of(listener: socket.socket) -> str:
-    """As this machine reaches it."""
+@contextmanager
+def answering(app: FastAPI, listener: socket.socket, tls: Tls | None = None) -> Iterator[str]:
+    """Yields the URL that this machine reaches it at."""
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        ws="none",
+        lifespan="off",
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=int(_FAREWELL_S),
+        ssl_certfile=tls.certificate if tls else None,
+        ssl_keyfile=tls.key if tls else None,
+    )
+    try:
+        config.load()
+    except OSError as error:
+        raise InputError(
+            f"--tls-cert and --tls-key must be a certificate and its key, in PEM files ({error})"
+        ) from None
+    server = uvicorn.Server(config)
+    # Off the main thread, so that it still answers while the workers give their tasks back.
+    thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
     host, port, *_ = listener.getsockname()
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    thread.start()
+    try:
+        yield f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    finally:
+        server.should_exit = True
+        thread.join()
 
 
 @contextmanager
@@ -74,29 +111,35 @@ def _local_workers(url: str, devices: str) -> Iterator[None]:
         thread.join(_FAREWELL_S)
 
 
-def serve(keeper: Keeper, listener: socket.socket, tokens: Tokens, devices: str | None) -> None:
+def serve(
+    keeper: Keeper,
+    listener: socket.socket,
+    tls: Tls | None,
+    devices: str | None,
+    tell: Callable[[str], None],
+) -> None:
     """Until Ctrl-C or SIGTERM."""
-    config = uvicorn.Config(
-        create_app(keeper, tokens),
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        proxy_headers=False,
-        ws="none",
-        lifespan="off",
-        timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=int(_FAREWELL_S),
-    )
-    server = uvicorn.Server(config)
-    # Off the main thread, so that it still answers while the workers give their tasks back.
-    thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+    given = read_tokens()
+    is_private = Role.WRITE not in given
+    app = create_app(keeper, {**given, Role.WRITE: tokens.make_private()} if is_private else given)
     gc.freeze()  # or each full collection would walk the whole table
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with keeper.doing_chores():
-        thread.start()
-        with suppress(KeyboardInterrupt), ExitStack() as stack:
-            if devices:
-                stack.enter_context(_local_workers(url_of(listener), devices))
-            signal.pause()
-        server.should_exit = True
-        thread.join()
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+
+        def answer_on(listener: socket.socket, tls: Tls | None) -> str:
+            url = stack.enter_context(answering(app, listener, tls))
+            if is_private:  # entered last, so that the claim ends before the port is free
+                stack.enter_context(tokens.claiming(listener.getsockname()[:2]))
+            return url
+
+        stack.enter_context(keeper.doing_chores())
+        url, (edition, table) = answer_on(listener, tls), keeper.serving.current
+        store = keeper.records.store.database.name
+        tell(f"serving version {edition.version} ({len(table):,} entries) of {store} at {url}")
+        if is_private:
+            tell(f"its token is in {tokens.private_file()}, where your own clients find it")
+        if devices:
+            # A port of their own: a certificate seldom names loopback, and --host may not be it.
+            inner = stack.enter_context(listen("127.0.0.1", 0))
+            stack.enter_context(_local_workers(answer_on(inner, None), devices))
+        signal.pause()

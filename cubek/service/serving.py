@@ -16,10 +16,10 @@ from cubek.core.result import Result
 from cubek.db.schema import TaskRow
 from cubek.lookup import document
 from cubek.lookup.table import Table
+from cubek.runtime.remote.client import GZIP
 from cubek.service import versions
 from cubek.service.records import Records, TaskState
 
-GZIP = 31  # zlib's `wbits` for that format
 _KEPT_DOWNLOADS = 4
 
 

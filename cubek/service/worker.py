@@ -25,8 +25,7 @@ from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import Trial
 from cubek.kernels.device import Device
-from cubek.service.calling import Service, UnreachableError
-from cubek.service.limits import RefusedError
+from cubek.runtime.remote.client import RejectedError, Service, UnavailableError
 from cubek.service.messages import MAX_TEXT, Applicant, Ending, Heartbeat, Lease
 from cubek.service.values import UNSTORABLE
 
@@ -125,8 +124,8 @@ class DeviceWorker:
         pause_s = _FIRST_PAUSE_S
         while True:
             try:
-                return self._service.call("POST", path, body)
-            except UnreachableError as error:
+                return self._service.call("POST", path, body.model_dump())
+            except UnavailableError as error:
                 if pause_s == _FIRST_PAUSE_S and not self._stop.is_set():
                     self._tell(f"{error}; trying until it answers")
             if self._stop.wait(pause_s):
@@ -139,7 +138,7 @@ class DeviceWorker:
         def send(action: str, body: BaseModel) -> None:
             try:
                 self._insist(f"leases/{lease.id}/{action}", body)
-            except RefusedError as error:
+            except RejectedError as error:
                 if error.status != _LEASE_ENDED:
                     raise
                 raise StoppedError from None
@@ -150,7 +149,7 @@ class DeviceWorker:
                 while not over.wait(assignment.heard_at + every_s - time.monotonic()):
                     if time.monotonic() >= assignment.heard_at + every_s:  # a trial counts as one
                         assignment.beat()
-            except (StoppedError, RefusedError, InputError):
+            except (StoppedError, RejectedError):
                 if not over.is_set():
                     lost.set()
                     executor.close()

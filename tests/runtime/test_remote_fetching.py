@@ -11,10 +11,10 @@ import pytest
 import cubek
 from cubek import CubekWarning, InputError, Table
 from cubek.runtime import serving
-from cubek.runtime.remote import subscription, transport
+from cubek.runtime.remote import client, subscription
+from cubek.runtime.remote.client import Download, Service, Stamp, UnavailableError
 from cubek.runtime.remote.copies import Copies
 from cubek.runtime.remote.parsing import Parser
-from cubek.runtime.remote.transport import Download, Service, Stamp, UnavailableError
 from tests.runtime import mock_service
 from tests.runtime.mock_service import PATIENCE_S, MockService, drip, hang
 from tests.runtime.tables import PROBLEM, cpu_blueprint, table_of
@@ -90,7 +90,7 @@ def test_a_request_ends_by_its_deadline_with_no_thread_to_watch_it(service, outa
 
 def test_a_table_that_unpacks_beyond_the_limit_is_not_read(service, tuned, monkeypatch):
     version = service.publish(tuned)
-    monkeypatch.setattr(transport, "MOST_BYTES", len(service.bodies[version]) - 100)
+    monkeypatch.setattr(client, "MOST_BYTES", len(service.bodies[version]) - 100)
     with pytest.warns(CubekWarning, match="is over"):
         cubek.use(service.url)
 

@@ -5,9 +5,9 @@ from tests.service.running import service
 
 
 @pytest.fixture(autouse=True)
-def no_tokens(monkeypatch):
-    for name in ("CUBEK_TOKEN", "CUBEK_REPORT_TOKEN", "CUBEK_READ_TOKEN", "CUBEK_SERVER"):
-        monkeypatch.delenv(name, raising=False)
+def no_settings(monkeypatch):
+    for name in ("TOKEN", "REPORT_TOKEN", "READ_TOKEN", "SERVER", "CA_FILE", "ALLOW_HTTP"):
+        monkeypatch.delenv(f"CUBEK_{name}", raising=False)
 
 
 @pytest.fixture

@@ -4,14 +4,15 @@ import threading
 from contextlib import contextmanager, nullcontext
 
 import httpx
-import uvicorn
 
 from cubek.core.codec import encode
 from cubek.core.matmul import MatmulProblem
 from cubek.db.store import Store
+from cubek.runtime.remote.client import Service
+from cubek.runtime.remote.tokens import claiming, make_private
 from cubek.service import server
+from cubek.service.access import Role
 from cubek.service.app import create_app
-from cubek.service.calling import Service
 from cubek.service.keeper import Keeper
 from cubek.service.leases import Policy
 from cubek.service.worker import DeviceWorker
@@ -65,24 +66,18 @@ class Client(httpx.Client):
 
 
 @contextmanager
-def service(location, tokens=None, *, chores=False, **policy):
+def service(location, tokens=None, *, chores=False, port=0, **policy):
     """Without `chores`, nothing is published and no lease ends until the test says so."""
     keeper = Keeper(Store(location), Policy(**policy))
-    config = uvicorn.Config(create_app(keeper, tokens or {}), log_config=None, lifespan="off")
-    running = uvicorn.Server(config)
-    with server.listen("127.0.0.1", 0, {}) as listener:
-        url = server.url_of(listener)
-        thread = threading.Thread(target=running.run, args=[[listener]], daemon=True)
-        thread.start()
-        try:
-            with (
-                keeper.doing_chores() if chores else nullcontext(),
-                Client(url, tokens and tokens[max(tokens)], keeper) as client,
-            ):
-                yield client
-        finally:
-            running.should_exit = running.force_exit = True
-            thread.join()
+    asked = tokens or {Role.WRITE: make_private()}
+    with (
+        server.listen("127.0.0.1", port) as listener,
+        server.answering(create_app(keeper, asked), listener) as url,
+        nullcontext() if tokens else claiming(listener.getsockname()),
+        keeper.doing_chores() if chores else nullcontext(),
+        Client(url, asked[Role.WRITE], keeper) as client,
+    ):
+        yield client
 
 
 @contextmanager

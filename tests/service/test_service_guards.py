@@ -67,31 +67,28 @@ def test_a_browsers_password_only_reads(client):
         assert browser.post("/v1/jobs", auth=("", "to-write")).status_code == 401
 
 
-def test_with_no_token_another_site_cannot_call_it_through_a_browser(tmp_path):
-    with service(tmp_path / "tuning.db") as local:
-        for header in ({"Host": "rebound.test"}, {"Origin": "http://other.test"}, {"Host": "["}):
-            assert local.get("/v1/jobs", headers=header).status_code == 403
-        assert local.get("/v1/jobs", headers={"Host": "localhost:1"}).status_code == 200
-
-
 @pytest.mark.parametrize(
     ("line", "environment", "words"),
     [
         ("serve --host 0.0.0.0", {}, "will not listen on '0.0.0.0' with no token"),
         ("serve --host=", {}, "will not listen on '' with no token"),
         ("serve --host ::", {"CUBEK_TOKEN": " "}, "will not listen"),
-        ("serve", {"CUBEK_READ_TOKEN": "a"}, "CUBEK_TOKEN is not"),
+        ("serve --host 0.0.0.0", {"CUBEK_READ_TOKEN": "a"}, "will not listen"),
+        ("serve --tls-key key.pem", {}, "needs --tls-cert"),
+        ("serve --port 0 --tls-cert absent.pem", {}, "a certificate and its key"),
+        ("rollback --server https://localhost:{port}", {"CUBEK_CA_FILE": "absent"}, "no PEM"),
         ("serve", {"CUBEK_READ_TOKEN": "a", "CUBEK_TOKEN": "a"}, "are the same"),
         ("serve --port {port}", {}, "choose another --host or --port"),
-        ("worker --server localhost:{port}", {}, "must read http://HOST:PORT"),
+        ("worker --server localhost:{port}", {}, "should read http://HOST:PORT"),
         ("worker --server {url} --device cpu", {"CUBEK_TOKEN": "to-read"}, "a read token cannot"),
         ("worker --server {url} --device h100", {}, "catalogue entry"),
-        ("rollback 1 --server {url}", {}, "token is missing or wrong"),
+        ("rollback 1 --server {url}", {}, "needs CUBEK_TOKEN set"),
         ("rollback newest --server {url}", {}, "is not a version"),
     ],
 )
 def test_a_command_that_cannot_work_says_why(client, monkeypatch, line, environment, words):
     monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("gc.freeze", lambda: None)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     done = call(f"cubek-tune {line.format(url=client.url, port=client.base_url.port)}")
@@ -143,6 +140,23 @@ def test_what_is_hardly_json_gets_a_4xx(client, body):
     assert client.post("/v1/lookup", content=body).status_code in (400, 422)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_every_route_reads_json_in_the_same_encodings(client, encoding):
+    miss = {"device": "other", "problem": shape(8), "calls": 1}
+    bodies = {"lookup": {"problem": shape(8)}, "misses": {"misses": [miss]}}
+    for route, body in bodies.items():
+        sent = json.dumps(encode(body)).encode(encoding)
+        assert client.post(f"/v1/{route}", content=sent).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"null", b"\xff", b"{} {}", b"[" * 10**5], ids=range(7)
+)
+def test_every_route_refuses_a_body_in_the_same_words(client, body):
+    answers = [client.post(f"/v1/{route}", content=body) for route in ("lookup", "jobs", "misses")]
+    assert len({(answer.status_code, answer.text) for answer in answers}) == 1
+
+
 def test_what_problems_prints_is_a_job(tmp_path):
     printed = call("cubek-tune problems demo --matmul 1..64x8x8 --json").out
     with service(tmp_path / "tuning.db") as local:
@@ -190,6 +204,7 @@ def test_no_request_that_schemathesis_makes_gives_a_500(tmp_path):
         local.finish(local.take())
         options = "--checks not_a_server_error --phases examples,fuzzing --seed 7 --max-examples 12"
         command = [Path(sys.executable).with_name("schemathesis"), "run", *options.split()]
+        command += ["--header", f"Authorization: {local.headers['Authorization']}"]
         done = subprocess.run(
             [*command, f"{local.url}/openapi.json"], cwd=tmp_path, capture_output=True, text=True
         )

@@ -4,9 +4,11 @@ import time
 from dataclasses import replace
 
 import pytest
+from sqlalchemy import update
 
 from cubek.core.errors import CubekError
-from cubek.service import misses
+from cubek.db.schema import JobRow
+from cubek.service import jobs, misses
 from tests.lookup.made_up import CPU, GPU, TOOLCHAIN, result
 from tests.service.running import shape
 
@@ -53,16 +55,50 @@ def test_a_miss_is_raced_until_it_is_undisturbed_and_again_after_an_upgrade(clie
     assert waits_again(client, replace(TOOLCHAIN, torch="9"))
 
 
-@pytest.mark.parametrize("ending", ["running", "cancelled", "failed"])
-def test_a_miss_whose_task_is_not_done_is_not_queued_again(client, ending):
+def test_a_miss_whose_task_is_in_hand_is_not_queued_again(client):
     client.report({PROBLEM: 5})
-    lease = client.take()
+    client.take()
+    client.report({PROBLEM: 5})
+    assert not waits_again(client)
+
+
+def set_back(client, ending):
+    client.keeper.leases.wake()
     if ending == "cancelled":
+        assert client.take()
         client.ask("DELETE", f"jobs/{client.ask('GET', 'jobs')[0]['id']}")
-    while ending == "failed" and lease:
-        client.on_lease(lease, "end", error="it crashed")
-        lease = client.take()
-    assert (client.ask("GET", "jobs")[0]["state"], waits_again(client)) == (ending, False)
+    for _ in range(3 * (ending == "failed")):
+        client.on_lease(client.take(), "end", error="it crashed")
+    assert client.ask("GET", "jobs")[0]["state"] == ending
+
+
+def is_wanted_after(client, seconds):
+    with client.keeper.records.writing() as connection:
+        connection.execute(update(JobRow).values(created_at=JobRow.created_at - seconds))
+    client.report({PROBLEM: 1})
+    return waits_again(client)
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "failed"])
+def test_a_miss_that_was_set_back_is_tried_again_after_pauses_that_grow(client, ending):
+    client.report({PROBLEM: 5})
+    set_back(client, ending)
+    assert not waits_again(client)  # nobody has missed it since
+    assert is_wanted_after(client, 0)
+    for pause_s in (900, 3600, 4 * 3600, 86400, 86400):
+        set_back(client, ending)
+        assert [is_wanted_after(client, each) for each in (pause_s - 300, 300)] == [False, True]
+    race(client, contended=False)
+    assert not is_wanted_after(client, 86400)
+    assert waits_again(client, replace(TOOLCHAIN, torch="9"))
+
+
+def test_a_miss_that_found_the_queue_full_keeps_its_place(client, monkeypatch):
+    client.report({PROBLEM: 5})
+    with monkeypatch.context() as patch:
+        patch.setattr(jobs, "MAX_QUEUED", 0)
+        assert client.take() is None
+    assert client.take()["problem"] == PROBLEM.to_json()
 
 
 def test_the_fleet_page_marks_a_miss_that_no_worker_can_take(client):

@@ -5,7 +5,16 @@ from dataclasses import replace
 from cubek import Table
 from cubek.service import versions
 from tests.cli.commands import call
-from tests.lookup.made_up import GPU, PROBLEM, TOOLCHAIN, blueprint, finalist, mixed_table, result
+from tests.lookup.made_up import (
+    CPU,
+    GPU,
+    PROBLEM,
+    TOOLCHAIN,
+    blueprint,
+    finalist,
+    mixed_table,
+    result,
+)
 from tests.service.running import service, shape
 
 
@@ -52,6 +61,20 @@ def test_the_download_and_lookups_are_those_of_the_store(client, monkeypatch):
             assert found == {"blueprint": hit.blueprint.to_json(), "match": hit.match, "version": 2}
     unclear = client.post("/v1/lookup", json={"problem": PROBLEM.to_json()})
     assert (unclear.status_code, "several devices" in unclear.text) == (422, True)
+
+
+def test_a_lookup_for_a_device_that_no_worker_has_had_is_an_error(client):
+    def answer(device):
+        got = client.post("/v1/lookup", json={"problem": PROBLEM.to_json(), "device": device})
+        return got.json().get("match") or (got.status_code, got.json()["detail"])
+
+    assert answer(GPU.id) == (422, f"no worker has had the device {GPU.id}; start one first")
+    publish(client, winning(2))
+    assert [answer(name) for name in (GPU.id, "cuda", "cuda:1", None)] == ["exact"] * 4
+    for name in (f"{GPU.id}x", GPU.id.upper(), "cuda:x", "cpu", CPU.id, ""):
+        assert answer(name) == (422, f"no worker has had the device {name}; there are {GPU.id}")
+    client.take(hardware=CPU)
+    assert answer(CPU.id) == answer("cpu") == "default"
 
 
 def test_the_etag_changes_only_with_the_table(client):

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from cubek.core.files import replacing
-from cubek.kernels.cpu.compiler import cache_folder
-from cubek.runtime.remote.transport import Download, Stamp
+from cubek.core.folders import cache_folder
+from cubek.runtime.remote.client import Download, Stamp
 
 _MOST_VERSIONS = 4  # of one service
 _MOST_FILES = 32  # of all services, with the drafts that killed processes left
@@ -18,10 +18,16 @@ _SEAL_BYTES = hashlib.sha256().digest_size
 
 class Copies:
     def __init__(self, url: str) -> None:
-        self._folder = cache_folder() / "tables"
         self._name = hashlib.sha256(url.encode()).hexdigest()[:16]
-        # After a rollback the service's current version is not the highest.
-        self._pointer = self._folder / f"{self._name}.current"
+
+    @property
+    def _folder(self) -> Path:
+        return cache_folder() / "tables"
+
+    @property
+    def _pointer(self) -> Path:
+        """After a rollback the service's current version is not the highest."""
+        return self._folder / f"{self._name}.current"
 
     def _file(self, version: int) -> Path:
         return self._folder / f"{self._name}-{version}.table"
@@ -45,7 +51,7 @@ class Copies:
     def write(self, download: Download) -> None:
         content = json.dumps(download.stamp).encode() + b"\n" + download.packed
         with suppress(OSError):
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self._folder.mkdir(0o700, exist_ok=True)
             with replacing(self._file(download.stamp.version)) as draft:
                 draft.write_bytes(hashlib.sha256(content).digest() + content)
             _keep_newest(self._folder.glob(f"{self._name}-*"), _MOST_VERSIONS)

@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from cubek.lookup.table import Table
+from cubek.runtime.remote.client import Download, Service, Stamp, UnavailableError
 from cubek.runtime.remote.copies import Copies
 from cubek.runtime.remote.parsing import Parser
-from cubek.runtime.remote.transport import Download, Service, Stamp, UnavailableError
 
 START_S = 3.0  # what a service that is down may add to a program's start
 

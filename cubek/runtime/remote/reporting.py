@@ -5,12 +5,12 @@ from http import HTTPStatus
 
 from cubek.core.problem import Problem
 from cubek.runtime.remote.background import Chore, Notices
-from cubek.runtime.remote.transport import RejectedError, Service
+from cubek.runtime.remote.client import RejectedError, Service
 from cubek.runtime.tally import Ledger
 
 MOST_IN_A_REPORT = 1000  # the service's limit
-_REPORT_S = 30.0
 _LONGEST_PERIOD_S = 60.0
+_BAD_BODY = (400, 413, 422)
 
 
 class Reporter:
@@ -29,13 +29,13 @@ class Reporter:
                 misses.append({"device": device, "problem": problem.to_json(), "calls": calls})
                 self.chore.rest()
             try:
-                self._service.report(misses, _REPORT_S)
+                self._service.call("POST", "misses", {"misses": misses})
             except RejectedError as error:
                 if error.status == HTTPStatus.FORBIDDEN:
                     self.chore.stop()
                     self._notices.give("read-only", f"{error}, so misses are no longer reported")
                     return
-                if error.status == HTTPStatus.UNAUTHORIZED:
+                if error.status not in _BAD_BODY:
                     self._notices.give("rejected", f"{error}, so misses wait")
                     return
                 # It would refuse these again, and the others would wait behind them.

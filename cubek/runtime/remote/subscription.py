@@ -11,10 +11,10 @@ from cubek.kernels.device import Device
 from cubek.runtime import coverage, staleness
 from cubek.runtime.remote import precompiling
 from cubek.runtime.remote.background import Chore, Notices, uninterrupted
+from cubek.runtime.remote.client import Download, RejectedError, UnavailableError
 from cubek.runtime.remote.fetching import START_S, Edition, Fetcher
 from cubek.runtime.remote.planning import FleetPlanner
 from cubek.runtime.remote.reporting import Reporter
-from cubek.runtime.remote.transport import Download, RejectedError, UnavailableError
 
 _POLL_S = 30.0
 _PIN_S = 30.0

@@ -1,9 +1,10 @@
-"""The service's two routes for clients. Every request ends by its deadline."""
+"""The HTTP client, for programs, workers and commands. Every request ends by its deadline."""
 
 import io
 import json
 import os
 import socket
+import ssl
 import threading
 import time
 import zlib
@@ -17,12 +18,14 @@ from urllib.parse import urlsplit
 
 from cubek.core.codec import Json
 from cubek.core.errors import CubekError, InputError
+from cubek.runtime.remote import tokens
 
 T = TypeVar("T")
 
 MOST_BYTES = 2**30  # of a table's JSON: about a million entries
 _SILENCE_S = 30.0  # a long download may go on, but a dead connection should not use up its time
-_GZIP = 16 + zlib.MAX_WBITS
+_CALL_S = 60.0
+GZIP = 16 + zlib.MAX_WBITS
 
 
 class UnavailableError(CubekError):
@@ -32,7 +35,7 @@ class UnavailableError(CubekError):
 class RejectedError(InputError):
     """The service understood, and said no."""
 
-    def __init__(self, message: str, status: int = 0) -> None:
+    def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
 
@@ -57,7 +60,7 @@ def is_service(source: object) -> TypeGuard[str]:
 
 
 def _unpack(packed: bytes) -> bytes:
-    stream = zlib.decompressobj(_GZIP)
+    stream = zlib.decompressobj(GZIP)
     text = stream.decompress(packed, MOST_BYTES)
     if not stream.eof:
         raise ValueError(f"it is cut short, or is over {MOST_BYTES:,} bytes")
@@ -104,12 +107,16 @@ class Service:
             )
         if not self._host or not _is_plain(url) or " " in url:
             raise InputError("the service's URL should read http://HOST:PORT, in ASCII")
-        self._kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
         self._prefix = parts.path.rstrip("/")
         self.url = f"{parts.scheme}://{parts.netloc.lower()}{self._prefix}"
-        self._token = os.environ.get("CUBEK_TOKEN", "").strip()
-        if not _is_plain(self._token):
-            raise InputError("CUBEK_TOKEN must be printable ASCII, on one line")
+        self._tls = _tls_context() if parts.scheme == "https" else None
+        self._token, self._is_own = tokens.from_environment(), False
+        is_exposed = not (self._tls or tokens.is_loopback(self._host))
+        if self._token and is_exposed and os.environ.get("CUBEK_ALLOW_HTTP") != "1":
+            raise InputError(
+                f"will not send CUBEK_TOKEN to {self.url}, since plain HTTP shows it to the "
+                "network; use https://, or set CUBEK_ALLOW_HTTP=1 on a network that you trust"
+            )
 
     def table(self, version: int | None, held: Stamp | None, limit_s: float) -> Download | None:
         """That version, or the service's current one. None if it is the one `held`."""
@@ -128,22 +135,29 @@ class Service:
         if answer.status == HTTPStatus.NOT_FOUND and version and self._detail(answer, body):
             raise RejectedError(f"{self.url} has no table of version {version}", answer.status)
         if answer.status != HTTPStatus.OK:
-            raise self._failure(answer, body, (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN))
+            raise self._failure(answer, body, is_final=answer.status in (401, 403))
         if not (number.isdecimal() and len(number) < 20 and int(number) > 0):
             raise UnavailableError(f"{self.url} answered with no table version")
         if version not in (None, int(number)):
             raise UnavailableError(f"{self.url} sent version {number} for version {version}")
         if not _is_packed(answer):
-            body = zlib.compress(body, 1, _GZIP)
+            body = zlib.compress(body, 1, GZIP)
         etag = answer.getheader("ETag", "")
         return Download(Stamp(int(number), etag if _is_plain(etag) else ""), body)
 
-    def report(self, misses: list[Json], limit_s: float) -> None:
-        sent = json.dumps({"misses": misses}, separators=(",", ":")).encode()
+    def call(self, method: str, route: str, body: Json | None = None) -> Any:
+        """The answer from a route under /v1."""
+        sent = body and json.dumps(body, separators=(",", ":")).encode()
         headers = {"Content-Type": "application/json"}
-        answer, body = self._exchange("POST", "/v1/misses", headers, sent, limit_s)
-        if answer.status != HTTPStatus.OK:
-            raise self._failure(answer, body, (400, 401, 403, 413, 422))
+        answer, text = self._exchange(method, f"/v1/{route}", headers, sent or None, _CALL_S)
+        if answer.status not in (HTTPStatus.OK, HTTPStatus.NO_CONTENT):
+            is_final = answer.status < 500 and answer.status not in (408, 429)
+            raise self._failure(answer, text, is_final=is_final)
+        try:
+            return json.loads(text or "null")
+        except (ValueError, RecursionError):
+            message = f"{self.url} did not answer as cubek-tune would; check the URL"
+            raise RejectedError(message, answer.status) from None
 
     def within(self, limit_s: float, request: Callable[[], T]) -> T:
         """For a caller who waits: looking a host's name up heeds no timeout."""
@@ -165,12 +179,11 @@ class Service:
         self, method: str, route: str, headers: dict[str, str], sent: bytes | None, limit_s: float
     ) -> tuple[HTTPResponse, bytes]:
         deadline = time.monotonic() + limit_s
-        if self._token:
-            headers = headers | {"Authorization": f"Bearer {self._token}"}
-        # Left to find the port, it would take the end of an IPv6 address for one.
-        port = self._kind.default_port if self._port is None else self._port
         try:
-            with closing(self._kind(self._host, port, timeout=min(limit_s, _SILENCE_S))) as link:
+            with closing(self._connection(min(limit_s, _SILENCE_S))) as link:
+                link.connect()
+                if token := self._token_for(link.sock.getpeername()[:2]):
+                    headers = headers | {"Authorization": f"Bearer {token}"}
                 link.request(method, self._prefix + route, sent, headers)
                 timed: Any = _Timed(link.sock, deadline)
                 with HTTPResponse(timed, method=method) as answer:
@@ -178,19 +191,43 @@ class Service:
                     return answer, _body(answer)
         except TimeoutError:
             raise UnavailableError(f"{self.url} did not answer in time") from None
+        except ssl.SSLCertVerificationError as error:
+            raise UnavailableError(
+                f"cannot trust the certificate of {self.url} ({error.verify_message}; "
+                "CUBEK_CA_FILE names a private authority)"
+            ) from None
         except (OSError, HTTPException, ValueError) as error:
             reason = self._quoted(str(getattr(error, "strerror", None) or error))
             raise UnavailableError(f"cannot reach {self.url} ({reason})") from None
 
-    def _failure(self, answer: HTTPResponse, body: bytes, final: tuple[int, ...]) -> CubekError:
+    def _connection(self, timeout_s: float) -> HTTPConnection:
+        # Left to find the port, it would take the end of an IPv6 address for one.
+        port = (443 if self._tls else 80) if self._port is None else self._port
+        if self._tls:
+            return HTTPSConnection(self._host, port, timeout=timeout_s, context=self._tls)
+        return HTTPConnection(self._host, port, timeout=timeout_s)
+
+    def _token_for(self, peer: tokens.Address) -> str:
+        """By the address that answered: `localhost` has two, and each may have its own listener."""
+        if self._token and not self._is_own:
+            return self._token
+        if token := tokens.private_for(peer):
+            self._is_own, self._token = True, token
+        elif self._is_own:
+            raise ConnectionError("your service no longer listens there")
+        return token
+
+    def _failure(self, answer: HTTPResponse, body: bytes, *, is_final: bool) -> CubekError:
         status, detail = answer.status, self._detail(answer, body)
         if status == HTTPStatus.UNAUTHORIZED:
-            fault = "refuses the token in CUBEK_TOKEN" if self._token else "needs CUBEK_TOKEN set"
+            fault = (
+                "refuses the token; check CUBEK_TOKEN" if self._token else "needs CUBEK_TOKEN set"
+            )
             return RejectedError(f"{self.url} {fault}", status)
         if location := answer.getheader("Location"):
             detail = f"a redirect to {self._quoted(location)}, which is not followed"
         message = f"{self.url} answered {status}" + f" ({detail})" * bool(detail)
-        return RejectedError(message, status) if status in final else UnavailableError(message)
+        return RejectedError(message, status) if is_final else UnavailableError(message)
 
     def _detail(self, answer: HTTPResponse, body: bytes) -> str:
         with suppress(ValueError, TypeError, KeyError, RecursionError, zlib.error):
@@ -201,7 +238,15 @@ class Service:
     def _quoted(self, text: str) -> str:
         """A peer's words, fit for a log. It may have echoed the request."""
         text = text.replace(self._token, "<token>") if self._token else text
-        return "".join(filter(str.isprintable, text[:200]))
+        return "".join(filter(str.isprintable, text[:300]))
+
+
+def _tls_context() -> ssl.SSLContext:
+    authority = os.environ.get("CUBEK_CA_FILE") or None
+    try:
+        return ssl.create_default_context(cafile=authority)
+    except OSError as error:
+        raise InputError(f"CUBEK_CA_FILE, {authority}, is no PEM certificate ({error})") from None
 
 
 def _is_packed(answer: HTTPResponse) -> bool:
