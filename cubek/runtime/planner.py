@@ -134,18 +134,18 @@ class Planner:
 
     @forks.uninterrupted()
     def config_for(
-        self, device: Device, problem: KernelProblem, source: str
+        self, device: Device, problem: KernelProblem, source: str, borrows: bool = False
     ) -> tuple[Blueprint, Kind, str]:
         """What serves a user's kernel whose digest is `source`, how it matched, and any warning."""
-        hit, remedy = self.table.lookup(problem, device.hardware.id), "`cubek-tune capture`"
-        if hit.entry is None:
+        hit = self.table.lookup(problem, device.hardware.id)
+        remedy = "run `cubek-tune capture`, then `cubek-tune sweep`"
+        if hit.entry is None or not (borrows or hit.match == "exact"):
             untuned = f"{problem} is not tuned for {device.hardware.id}, so its first config runs"
-            return hit.blueprint, "vendor", f"{untuned}; run {remedy}, then `cubek-tune sweep`"
+            return VENDORS[problem.op], "vendor", f"{untuned}; {remedy}"
         edited = hit.entry.toolchain.source != source
         changes = "the kernel was edited" if edited else staleness.changes(self.table, hit.entry)
         if changes and self._stale != "serve":
             stale = f"the tuning for {problem} is stale ({changes})"
-            remedy = f"run {remedy}, then `cubek-tune sweep`"
             if self._stale == "error":
                 raise InputError(f"{stale}; {remedy}")
             return VENDORS[problem.op], "stale", f"{stale}, so its first config runs; {remedy}"
