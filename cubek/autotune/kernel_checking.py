@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cubek.autotune.checking import Verdict
 from cubek.core.blueprint import Blueprint
-from cubek.core.errors import InputError, Refusal
+from cubek.core.errors import Cause, InputError, Refusal
 from cubek.kernels.user import recording
 from cubek.kernels.user.replaying import GUARD, GUARD_BYTES, Replay, as_dtype
 
@@ -18,7 +18,23 @@ from cubek.kernels.user.replaying import GUARD, GUARD_BYTES, Replay, as_dtype
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _EIGHT_BIT_TOLERANCE = 0.25
 
+# What `triton.reinterpret` makes a tensor of, by Triton's name for it.
+_REINTERPRETED = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp8e5": torch.float8_e5m2,
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+}
+
 _State = list[Tensor]  # the bytes of every storage
+
+
+class _Case(NamedTuple):
+    before: _State
+    expected: _State
+    reduced: dict[str, Tensor | None]  # what `compare` should give
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -39,17 +55,22 @@ class KernelChecker:
         self._fill()
         self.inputs = self._snapshot()
         self.default, after = self._first_that_runs()
+        self._compared = set(self._reduced(self.default, after))
         self._named = self._reference()
-        self._cases = [(self.inputs, self._expected(after))]
-        read = {*self._code.accumulated, *self._code.updated}
+        self._cases = [self._case(self.inputs, after)]
+        # The caller may add up the slots that a config leaves alone, so those keep their values.
+        read = {*self._code.accumulated, *self._code.updated, *self._compared}
+        tables = {address.storage for address in replay.manifest.addresses}
         outputs = [
             index
             for index, view in enumerate(self._views)
-            if view.name not in read and self._is_only_written(index, after)
+            if view.name not in read
+            and view.storage not in tables
+            and self._is_only_written(index, after)
         ]
         if outputs:
             poisoned = self._poisoned(outputs)
-            self._cases.append((poisoned, self._expected(self._run(self.default, poisoned))))
+            self._cases.append(self._case(poisoned, self._run(self.default, poisoned)))
         # Timing launches again and again, so these are put back in between.
         self.drifting = [
             index
@@ -59,10 +80,13 @@ class KernelChecker:
         if (verdict := self.check(self.default)).fault and self._named:
             raise InputError(
                 f"the first config, which runs untuned, fails the check: {verdict.fault}; mend it, "
-                "or raise `tolerance`"
+                "raise `tolerance`, or say with `compare` what matters"
             )
         if verdict.fault:
-            raise InputError(f"the first config cannot be the standard: {verdict.fault}")
+            raise InputError(
+                f"the first config cannot be the standard: "
+                f"{verdict.fault}; raise `tolerance`, or say with `compare` what matters"
+            )
 
     def _fill(self) -> None:
         operands, code = self._operands, self._code
@@ -75,30 +99,43 @@ class KernelChecker:
         if code.make_inputs:
             torch.manual_seed(0)
             made = code.make_inputs(dict(operands.arguments))
-            for index, tensor in self._by_view("make_inputs", made or {}).items():
-                operands.tensors[index].copy_(tensor)
+            for name, tensor in self._by_name("make_inputs", made or {}).items():
+                operands.tensors[self._place("make_inputs", name, tensor)].copy_(tensor)
         for view, tensor in zip(self._views, operands.tensors, strict=True):
             if view.name in code.accumulated:
                 tensor.zero_()
+        self._replay.relocate(operands)
 
-    def _by_view(self, function: str, tensors: Any) -> dict[int, Tensor]:
-        places = {view.name: index for index, view in enumerate(self._views)}
-        if not isinstance(tensors, Mapping) or tensors.keys() - places.keys():
-            raise InputError(f"{function} must return a dict with keys among {', '.join(places)}")
-        for name, tensor in tensors.items():
-            if getattr(tensor, "shape", None) != (shape := self._views[places[name]].shape):
-                raise InputError(f"{function} must give {name} as a tensor of shape {shape}")
-        return {places[name]: tensor.clone() for name, tensor in tensors.items()}
+    def _by_name(self, function: str, values: Any) -> dict[str, Any]:
+        names = dict.fromkeys(view.name for view in self._views)
+        if not isinstance(values, Mapping) or values.keys() - names.keys():
+            raise InputError(f"{function} must return a dict with keys among {', '.join(names)}")
+        return {
+            name: None if value is None else torch.as_tensor(value).clone()
+            for name, value in values.items()
+        }
 
-    def _reference(self) -> dict[int, Tensor]:
+    def _place(self, function: str, name: str, tensor: Tensor | None) -> int:
+        index = {view.name: index for index, view in enumerate(self._views)}[name]
+        if getattr(tensor, "shape", None) != (shape := self._views[index].shape):
+            raise InputError(f"{function} must give {name} as a tensor of shape {shape}")
+        return index
+
+    def _reference(self) -> dict[str, Tensor]:
         if not self._code.reference:
             return {}
         self._restore(self.inputs)
-        if (named := self._code.reference(dict(self._operands.arguments))) is None:
-            named = ()
-        if not (tensors := self._by_view("reference", named)):
+        named = self._code.reference(dict(self._operands.arguments))
+        if not (tensors := self._by_name("reference", named)):
             raise InputError("reference returned no tensor, so it would check nothing")
         return tensors
+
+    def _reduced(self, blueprint: Blueprint, after: _State) -> dict[str, Tensor | None]:
+        if not self._code.compare:
+            return {}
+        self._restore(after)
+        arguments = self._operands.arguments | self._code.settings[blueprint].keywords
+        return self._by_name("compare", self._code.compare(arguments))
 
     def _snapshot(self) -> _State:
         return [storage.clone() for storage in self._operands.storages]
@@ -147,25 +184,52 @@ class KernelChecker:
         probed = self._run(self.default, self._poisoned([index]))
         for other, view in enumerate(self._views):
             now, then = self._view(probed, other), self._view(after, other)
-            if view.storage != self._views[index].storage and self._misses(now, then, then).any():
+            if (
+                view.storage != self._views[index].storage
+                and self._misses(view.name, now, then).any()
+            ):
                 return False  # it was read before it was overwritten
         got = self._view(probed, index)
         written = ~_wide(got).isnan() if got.is_floating_point() else got != 0
-        wanted = self._view(after, index)
-        return bool(written.any()) and not (self._misses(got, wanted, wanted) & written).any()
+        misses = self._misses(self._views[index].name, got, self._view(after, index))
+        return bool(written.any()) and not (misses & written).any()
 
-    def _expected(self, after: _State) -> _State:
-        expected = [storage.clone() for storage in after]
-        for index, tensor in self._named.items():
-            self._view(expected, index).copy_(tensor)
-        return expected
+    def _case(self, before: _State, after: _State) -> _Case:
+        expected, reduced = [each.clone() for each in after], self._reduced(self.default, after)
+        for name, tensor in self._named.items():
+            if (like := reduced.get(name)) is None:
+                self._view(expected, self._place("reference", name, tensor)).copy_(tensor)
+            elif tensor.numel() == like.numel():
+                reduced[name] = tensor.reshape(like.shape).to(like)
+            else:
+                shape = tuple(like.shape)
+                raise InputError(f"reference must give {name} as compare does, in shape {shape}")
+        return _Case(before, expected, reduced)
 
-    def _misses(self, got: Tensor, wanted: Tensor, typical: Tensor) -> Tensor:
+    def _tolerance(self, name: str, dtype: torch.dtype) -> float:
+        given = self._code.tolerance
+        given = given.get(name) if isinstance(given, Mapping) else given
+        if given is not None:
+            return given
+        # A sum is no more exact than its parts.
+        parts = (
+            t.dtype
+            for v, t in zip(self._views, self._operands.tensors, strict=True)
+            if v.name == name
+        )
+        floats = [each for each in (dtype, *parts) if each.is_floating_point]
+        return max((_TOLERANCES.get(each, _EIGHT_BIT_TOLERANCE) for each in floats), default=0.0)
+
+    def _misses(
+        self, name: str, got: Tensor, wanted: Tensor, typical: Tensor | None = None
+    ) -> Tensor:
+        typical = wanted if typical is None else typical
+        seen_as = _REINTERPRETED.get(str(getattr(self._operands.arguments.get(name), "dtype", "")))
+        if seen_as and seen_as.itemsize == got.itemsize and name not in self._compared:
+            got, wanted, typical = (each.view(seen_as) for each in (got, wanted, typical))
         if not got.is_floating_point():
             return got != wanted
-        tolerance = self._code.tolerance
-        if tolerance is None:
-            tolerance = _TOLERANCES.get(got.dtype, _EIGHT_BIT_TOLERANCE)
+        tolerance = self._tolerance(name, got.dtype)
         # A median, as what a kernel leaves unwritten may hold anything.
         sizes = _wide(typical).abs()
         sizes = sizes[sizes.isfinite() & (sizes > 0)]
@@ -179,25 +243,69 @@ class KernelChecker:
             for band in (buffer[: int(storage.storage_offset())], buffer[-GUARD_BYTES:])
         )
 
+    def _follows_config(self, blueprint: Blueprint, index: int, case: _Case, after: _State) -> bool:
+        """Whether a tensor that differs looks like the same result, shared out in another way."""
+        name, dtype = self._views[index].name, self._operands.tensors[index].dtype
+        before, *ends = (self._view(s, index).double() for s in (case.before, after, case.expected))
+        written = [(end != before) & (end != 0) & end.isfinite() for end in ends]
+        counts = [int(each.sum()) for each in written]
+        programs = [math.prod(self._code.settings[b].grid) for b in (blueprint, self.default)]
+        by_program = counts[0] != counts[1] and counts[0] * programs[1] == counts[1] * programs[0]
+        misses = self._misses(name, self._view(after, index), self._view(case.expected, index))
+        if not (misses & written[0] & written[1]).any():  # as when it only skips some elements
+            return by_program and counts == programs
+        moved = ends[0].where(written[0], 0) - ends[1].where(written[1], 0)
+        return by_program or bool(moved.sum().abs() <= self._tolerance(name, dtype) * moved.norm())
+
+    def _wrong_elements(self, index: int, after: _State, expected: _State) -> int:
+        view = self._views[index]
+        if view.name in self._compared or torch.equal(after[view.storage], expected[view.storage]):
+            return 0
+        sharers = [each for each in self._views if each.storage == view.storage]
+        # The whole storage shows a write between a view's elements too.
+        whole = all(
+            each.dtype == view.dtype and each.name not in self._compared for each in sharers
+        )
+        got, wanted = ((self._flat if whole else self._view)(s, index) for s in (after, expected))
+        return int(self._misses(view.name, got, wanted, self._view(expected, index)).sum())
+
+    def _fault(self, name: str, count: int) -> Verdict:
+        standard = "the reference" if name in self._named else "the first config's"
+        return Verdict(
+            f"{count:,} elements of {name} are unwritten or differ from {standard}", None
+        )
+
     def check(self, blueprint: Blueprint) -> Verdict:
-        standard = "the reference" if self._named else "the first config's"
-        declared = {*self._code.accumulated, *self._code.updated}
-        for before, expected in self._cases:
-            after = self._run(blueprint, before)
+        """Raises a Refusal where only `compare` could tell whether the config is right."""
+        rearranged: set[str] = set()
+        for case in self._cases:
+            after = self._run(blueprint, case.before)
             if self._overran():
                 return Verdict("it wrote outside its tensors", None)
             for index, view in enumerate(self._views):
-                got, wanted = self._flat(after, index), self._flat(expected, index)
-                if torch.equal(after[view.storage], expected[view.storage]):
+                name = view.name
+                if name in rearranged or not (
+                    wrong := self._wrong_elements(index, after, case.expected)
+                ):
                     continue
-                untouched = torch.equal(before[view.storage], expected[view.storage])
-                is_scratch = view.name in declared or not untouched
-                if self._named and index not in self._named and is_scratch:
+                if name in self._named or not self._follows_config(blueprint, index, case, after):
+                    return self._fault(name, wrong)
+                rearranged.add(name)
+            reduced = self._reduced(blueprint, after)
+            for name, wanted in case.reduced.items():
+                if wanted is None:
                     continue
-                shared = {each.dtype for each in self._views if each.storage == view.storage}
-                if len(shared) > 1:
-                    got, wanted = self._view(after, index), self._view(expected, index)
-                if wrong := int(self._misses(got, wanted, self._view(expected, index)).sum()):
-                    fault = f"{wrong:,} elements of {view.name} are unwritten or differ from"
-                    return Verdict(f"{fault} {standard}", None)
+                if (got := reduced.get(name)) is None or got.shape != wanted.shape:
+                    reason = f"compare must give {name} in one shape for every config"
+                    raise Refusal(Cause.DECLINED, reason)
+                if wrong := int(self._misses(name, got, wanted).sum()):
+                    return self._fault(name, wrong)
+        if rearranged:
+            name = min(rearranged)
+            raise Refusal(
+                Cause.DECLINED,
+                f"the layout of {name} follows the config, so it cannot be checked element by "
+                f"element; say what the caller makes of it, as in compare=lambda args: "
+                f"{{{name!r}: args[{name!r}].sum()}}",
+            )
         return Verdict(None, None)

@@ -40,6 +40,8 @@ class KernelTimer(Timer):
         for copy in self._copies:
             for index in range(len(inputs)) if everything else self._checker.drifting:
                 copy.storages[index].copy_(inputs[index])
+            if everything:
+                self._replay.relocate(copy)
 
     def sampler(self, launch: Any) -> Sampler:
         def rotation() -> None:

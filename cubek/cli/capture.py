@@ -92,13 +92,17 @@ def _write(seen: Capture, path: Path, status: int) -> bool:
     notes = [f"left out {counted(count, 'call')}: {why}" for why, count in seen.skipped.items()]
     if calls:
         try:
-            seen.write(path)
+            saved = seen.write(path)
         except InputError as error:
             notes.append(str(error))
             path, written = Path(tempfile.mkdtemp(prefix="cubek-")) / path.name, False
-            seen.write(path)
+            saved = seen.write(path)
         problems, total = counted(len(calls), "problem"), counted(sum(calls.values()), "call")
         notes.append(f"wrote {problems} and {total} to {path}")
+        if saved:
+            notes.append(
+                f"saved your kernels' code and their tensors in {saved}, which only you can read"
+            )
     else:
         unreached = "capture needs a Python that has cubek and heeds PYTHONPATH"
         cause = "the program failed" if status else unreached

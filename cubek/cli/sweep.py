@@ -30,6 +30,7 @@ from cubek.core.errors import InputError
 from cubek.core.fields import parse_extent
 from cubek.core.hardware import Origin
 from cubek.kernels.discovery import find_devices
+from cubek.kernels.user.sealing import require_own
 from cubek.workloads.models.deriving import parse_tokens
 from cubek.workloads.ranges import ShapeRange
 from cubek.workloads.reading import Deployment, Reading
@@ -203,6 +204,10 @@ def sweep_command(
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Try timeouts, crashes and compile errors again.")
     ] = False,
+    trust_code: Annotated[
+        bool,
+        typer.Option("--trust-code", help="Run the kernels of a capture that is not your own."),
+    ] = False,
     compile_timeout: Annotated[
         str, typer.Option(metavar="TIME", help="For one candidate.")
     ] = f"{COMPILE_TIMEOUT_S:.0f}s",
@@ -240,6 +245,8 @@ def sweep_command(
         display.note(f"shard {part} is empty, as there are more shards than problems and ranges")
     files = [Path(source) for source in sources or () if source.lower().endswith(".toml")]
     folders = [attachments_of(file) for file in files]
+    if not trust_code:
+        require_own(folders, [work.problem for work in works])
     with ExitStack() as stack:
         if ray is None:
             crew = local_crew(find_devices(device, display.note), works, folders, compile_s, run_s)

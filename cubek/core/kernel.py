@@ -15,9 +15,9 @@ MAX_SIZE = 2**63 - 1
 class KernelProblem(Coded):
     """It names the kernel, and holds none of its code.
 
-    `keys` are the key arguments that are positive whole numbers, and `sizes` their values. Calls
-    that differ only in those may borrow each other's winners. `traits` must match: each is
-    `argument=value`, for a tensor's dtype or for any other key argument.
+    `keys` are the key arguments that are positive whole numbers, and `sizes` their values. Where
+    the kernel allows it, calls that differ only in those borrow each other's winners. `traits` must
+    match: each is `argument=value`, for a tensor's dtype or for any other key argument.
     """
 
     op: ClassVar[str] = "kernel"

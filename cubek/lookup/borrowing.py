@@ -57,7 +57,9 @@ class Neighbourhoods:
         nearest = self._trees[key].nearest(point(problem, self._kind), _MOST_LEAVES)
         for _, (distance, index) in zip(range(_MOST_EXAMINED), nearest, strict=False):
             entry = self._families[key][index]
-            in_reach = entry.no_vendor or size_ratio(entry.problem, problem) <= BORROW_RATIO
+            # A user's kernel always has its first config to fall back on.
+            must_lend = entry.no_vendor and not isinstance(problem, KernelProblem)
+            in_reach = must_lend or size_ratio(entry.problem, problem) <= BORROW_RATIO
             if in_reach and entry.problem != problem:
                 yield Neighbour(distance, entry)
 

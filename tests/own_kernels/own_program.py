@@ -21,7 +21,7 @@ def scaled(x):
     return x * SCALE
 
 
-@cubek.tunable(configs=configs(0, 0, 1), key=["n"])
+@cubek.tunable(configs=configs(0, 0, 1), key=["n"], borrow=True)
 @triton.heuristics({"EVEN": lambda args: args["n"] % args["BLOCK"] == 0})
 @triton.jit
 def gather(x, index, out, n, BLOCK: tl.constexpr, HALF: tl.constexpr, EVEN: tl.constexpr):

@@ -44,6 +44,7 @@ def swept(tmp_path_factory):
         CUBEK_DB=str(db),
     )
     assert (ran.returncode, ran.stdout) == (0, "[16, 16, 16]\n"), ran.stderr
+    assert f"code and their tensors in {folder / 'calls.attachments'}" in ran.stderr
     ran = tune("sweep", file, "--device", "interpreter", "--no-vendor", "--db", db)
     assert ran.returncode == 0, ran.stderr
     return file, db, ran.stderr
@@ -56,14 +57,15 @@ def test_half_writing_configs_are_rejected(swept):
     assert "50 elements of out are unwritten" in rejected[0]
 
 
-def test_winners_serve_tuned_and_unseen_sizes_from_an_exported_table(swept, tmp_path, capsys):
+def test_winners_serve_other_sizes_only_where_the_kernel_allows_it(swept, tmp_path, capsys):
     export(Store(swept[1]).table(), tmp_path / "tuned.json")
     cubek.use(tmp_path / "tuned.json", device="interpreter")
     program = edited(tmp_path, "import json", "# A comment changes nothing.\nimport json")
-    for size in (100, 100, 150):
-        program["main"](size)
-    assert capsys.readouterr().out == "[32, 32, 32]\n" * 3
-    assert (cubek.stats().exact, cubek.stats().nearest) == (6, 3)
+    with pytest.warns(cubek.CubekWarning, match="n=150 .* is not tuned"):
+        for size in (100, 100, 150, 500):
+            program["main"](size)
+    assert capsys.readouterr().out == "[32, 32, 32]\n" * 2 + "[32, 16, 16]\n[16, 16, 16]\n"
+    assert (cubek.stats().exact, cubek.stats().nearest) == (6, 1)
 
 
 def test_an_edit_to_a_helper_makes_its_callers_stale(swept, tmp_path, capsys):
@@ -80,6 +82,14 @@ def test_listing_a_sweep_file_opens_none_of_its_code(swept, tmp_path):
     ran = tune("sweep", alone, "--device", "interpreter")
     assert ran.returncode == 2
     assert "alone.attachments" in ran.stderr
+
+
+def test_another_users_capture_runs_only_with_the_flag(swept, tmp_path):
+    sweep = ("sweep", swept[0], "--device", "interpreter", "--no-vendor", "--db", swept[1])
+    ran = tune(*sweep, XDG_DATA_HOME=str(tmp_path))
+    assert ran.returncode == 2
+    assert "--trust-code" in ran.stderr
+    assert tune(*sweep, "--trust-code", XDG_DATA_HOME=str(tmp_path)).returncode == 0
 
 
 def test_tuning_on_the_first_call_compiles_and_leaves_the_tensors_alone(tmp_path):

@@ -39,6 +39,16 @@ class Storage:
     misalignment: int  # of its address, in bytes
 
 
+@dataclass(frozen=True)
+class Address:
+    """An element of a table of addresses. Each copy of the call points it at its own tensors."""
+
+    storage: int
+    element: int
+    target: int  # a storage
+    offset_bytes: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     version: int = VERSION
@@ -49,6 +59,7 @@ class Manifest:
     views: tuple[View, ...]
     storages: tuple[Storage, ...]
     has_contents: bool  # otherwise `make_inputs` fills the tensors
+    addresses: tuple[Address, ...] = ()
 
     @property
     def size_bytes(self) -> int:

@@ -77,6 +77,12 @@ class Replay:
                 return Operands(buffers, storages, tensors, arguments)
             arguments[pair[0]] = pair[1]
 
+    def relocate(self, operands: Operands) -> None:
+        """Point its tables of addresses at its own tensors."""
+        for each in self.manifest.addresses:
+            address = operands.storages[each.target].data_ptr() + each.offset_bytes
+            as_dtype(operands.storages[each.storage], torch.int64)[each.element] = address
+
     def compile(self, blueprint: Blueprint) -> None:
         """Into Triton's cache on disk, with no card."""
         setting, hardware = self.code.settings[blueprint], self.device.hardware

@@ -4,7 +4,7 @@ import json
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -14,10 +14,12 @@ import torch
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.codec import encode
+from cubek.core.errors import InputError
 from cubek.core.kernel import KernelProblem
 from cubek.core.routine import Candidate
 from cubek.kernels.user import recording, source
-from cubek.kernels.user.recording import Manifest, Storage, View
+from cubek.kernels.user.addresses import LiveTensors
+from cubek.kernels.user.recording import Address, Manifest, Recording, Storage, View
 
 ALIGN_BYTES = 64  # what torch's allocators give at least
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -41,7 +43,8 @@ class Code:
     post_hook: Callable[..., Any] | None
     reference: Callable[..., Any] | None
     make_inputs: Callable[..., Any] | None
-    tolerance: float | None
+    tolerance: float | Mapping[str, float] | None
+    compare: Callable[..., Any] | None = None
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -56,20 +59,39 @@ class _ArgumentPickler(_Pickler):
         super().__init__(file)
         self.argument = ""
         self.views: list[View] = []
+        self.tensors: list[torch.Tensor] = []  # one for each view
         self.storages: list[torch.UntypedStorage] = []
+        self._places: dict[tuple[int, int], int] = {}
 
     def persistent_id(self, value: Any) -> int | None:
         if not isinstance(value, torch.Tensor):
             return None
         storage = value.untyped_storage()
-        places = [(each.data_ptr(), each.nbytes()) for each in self.storages]
-        if (place := (storage.data_ptr(), storage.nbytes())) not in places:
-            places.append(place)
+        if (index := self._index_of(value)) is None:
+            index = self._places[storage.data_ptr(), storage.nbytes()] = len(self.storages)
             self.storages.append(storage)
         layout = (int(value.storage_offset()), tuple(value.shape), value.stride())
         dtype = str(value.dtype).removeprefix("torch.")
-        self.views.append(View(self.argument, places.index(place), dtype, *layout))
-        return len(self.views) - 1
+        if (view := View(self.argument, index, dtype, *layout)) not in self.views:
+            self.views.append(view)
+            self.tensors.append(value)
+        return self.views.index(view)
+
+    def follow_addresses(self, live: LiveTensors) -> list[Address]:
+        """Take in the tensors that these point to, and any that those point to in turn."""
+        addresses = []
+        for view, table in zip(self.views, self.tensors, strict=True):  # both grow meanwhile
+            for element, target, offset_bytes in live.pointed_to(view.name, table):
+                if (index := self._index_of(target)) is None:
+                    self.argument = f"*{view.name}[{element}]"
+                    self.persistent_id(target)
+                    index = len(self.storages) - 1
+                addresses.append(Address(view.storage, element, index, offset_bytes))
+        return addresses
+
+    def _index_of(self, tensor: torch.Tensor) -> int | None:
+        storage = tensor.untyped_storage()
+        return self._places.get((storage.data_ptr(), storage.nbytes()))
 
 
 def save(
@@ -79,11 +101,23 @@ def save(
     configs: Sequence[Candidate],
     code: Code,
     arguments: dict[str, Any],
+) -> bool:
+    """The first call saved for `problem` stays. False, if that is of a kernel with other code."""
+    if not (target := place / recording.folder_name(problem)).exists():
+        _write(target, problem, digest, configs, code, arguments)
+    return Recording.find([place], problem).manifest.source == digest
+
+
+def _write(
+    target: Path,
+    problem: KernelProblem,
+    digest: str,
+    configs: Sequence[Candidate],
+    code: Code,
+    arguments: dict[str, Any],
 ) -> None:
-    """The folder appears whole or not at all. Of several processes, the first one's stays."""
-    if (target := place / recording.folder_name(problem)).exists():
-        return
-    with tempfile.TemporaryDirectory(dir=place.parent) as drafts:
+    """The folder appears whole or not at all."""
+    with tempfile.TemporaryDirectory(dir=target.parent.parent) as drafts:
         (draft := Path(drafts, "call")).mkdir()
         with (draft / recording.CODE).open("wb") as file:
             pickle.dump([str(Path(each).absolute()) for each in sys.path], file)
@@ -94,6 +128,12 @@ def save(
                 pickler.dump((pickler.argument, value))
                 pickler.clear_memo()
             pickler.dump(None)
+        live = LiveTensors(source.text_of(code.kernel))
+        live.refuse_bare_addresses(arguments)
+        if (addresses := pickler.follow_addresses(live)) and code.make_inputs:
+            raise InputError(
+                "make_inputs cannot fill tensors that are passed by address; remove it"
+            )
         for index, storage in enumerate(() if code.make_inputs else pickler.storages):
             raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
             raw.cpu().numpy().tofile(draft / recording.contents_name(index))
@@ -107,6 +147,7 @@ def save(
                 Storage(s.nbytes(), s.data_ptr() % ALIGN_BYTES) for s in pickler.storages
             ),
             has_contents=code.make_inputs is None,
+            addresses=tuple(addresses),
         )
         (draft / recording.MANIFEST).write_text(json.dumps(encode(manifest)))
         try:

@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import linecache
 import textwrap
+from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -31,8 +32,10 @@ def _parts(jitted: Any) -> tuple[ast.AST, dict[str, Any]]:
     tree: Any = ast.parse(textwrap.dedent("".join(lines))).body[0]
     tree.decorator_list = []
     code = function.__code__
-    cells = (cell.cell_contents for cell in function.__closure__ or ())
-    scope = function.__globals__ | dict(zip(code.co_freevars, cells, strict=True))
+    scope = dict(function.__globals__)
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it is defined further down
+            scope[name] = cell.cell_contents
     names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
     local = {*code.co_varnames, *(n.id for n in names if isinstance(n.ctx, ast.Store))}
     return tree, {n.id: scope[n.id] for n in names if n.id in scope and n.id not in local}

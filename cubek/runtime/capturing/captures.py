@@ -61,14 +61,27 @@ class Capture:
         """From the start of each process's first call to the end of its last, summed."""
         return self._counts().time_us
 
-    def write(self, path: str | os.PathLike[str]) -> None:
-        """Write a sweep file, whose name must end in `.toml`."""
-        from cubek.workloads.work import Work
-        from cubek.workloads.writing import write_sweep_file
+    def write(self, path: str | os.PathLike[str]) -> Path | None:
+        """Write a sweep file, whose name must end in `.toml`.
 
+        Returns the folder beside it that has the code and tensors of users' kernels, if any ran.
+        """
+        from cubek.kernels.user import sealing
+        from cubek.workloads.work import Work
+        from cubek.workloads.writing import attachments_of, check_sweep_path, write_sweep_file
+
+        check_sweep_path(file := Path(path))
+        saved, folder = (
+            sorted((self._folder / recorder.ATTACHMENTS).iterdir()),
+            attachments_of(file),
+        )
+        sealing.check_replaceable(saved, folder)
         works = [Work(*seen) for seen in self.calls.items()]
-        attachments = self._folder / recorder.ATTACHMENTS
-        write_sweep_file(Path(path), works, captured_us=self.time_us, attachments=attachments)
+        write_sweep_file(file, works, captured_us=self.time_us)
+        if not saved:
+            return None
+        sealing.publish(saved, folder)
+        return folder
 
 
 @contextmanager

@@ -1,16 +1,21 @@
 """`cubek.tunable`, which takes the place of `triton.autotune`."""
 
+import json
 import reprlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from time import monotonic_ns
 from typing import Any
 
 import triton
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.interpreter import InterpretedFunction
 
+from cubek.core.blueprint import Blueprint
 from cubek.core.errors import InputError
 from cubek.core.kernel import KernelProblem
 from cubek.core.routine import Candidate
@@ -21,11 +26,21 @@ from cubek.kernels.user import saving, source
 from cubek.kernels.user.launching import UNSUITABLE, simulate
 from cubek.runtime import serving
 from cubek.runtime.capturing import recorder
-from cubek.runtime.own_kernels.describing import blueprint_of, digest_of, name_of, problem_of
+from cubek.runtime.own_kernels.describing import (
+    blueprint_of,
+    digest_of,
+    name_of,
+    problem_of,
+    traits_of,
+)
 from cubek.runtime.planner import is_disabled
 from cubek.runtime.tally import Kind, Outcome, Tally
 
 Arguments = dict[str, Any]
+
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+# The tunables of each file and kernel name. Only its tag is kept of one that has been compared.
+_namesakes: dict[tuple[str, str], set["Tunable | str"]] = defaultdict(set)
 
 
 @dataclass(slots=True)
@@ -36,6 +51,7 @@ class _Choice:
     tally: Tally
     host: Device | None  # a simulated device, which takes the launch from Triton
     saved_in: Path | None = None
+    counted_as: str = ""  # in that capture
 
 
 class Tunable(Autotuner):  # type: ignore[misc]
@@ -55,9 +71,24 @@ class Tunable(Autotuner):  # type: ignore[misc]
             )
         super().__init__(fn, fn.arg_names, list(configs or ()), key, **tritons)
         self._name, self._own = name_of(self.base_fn), own
-        if unknown := {*self.reset_to_zero, *self.restore_value} - set(self.arg_names):
-            raise InputError(f"{self._name} has no argument {min(unknown)!r} to reset or restore")
-        self._key_places = [(n, self.arg_names.index(n)) for n in key if n in self.arg_names]
+        lists = {
+            "key": key,
+            "reset_to_zero": self.reset_to_zero,
+            "restore_value": self.restore_value,
+        }
+        lists["tolerance"] = own["tolerance"] if isinstance(own["tolerance"], Mapping) else ()
+        for option, names in lists.items():
+            if unknown := [name for name in names if name not in self.arg_names]:
+                raise InputError(
+                    f"{option} names {unknown[0]!r}, which is no argument of {self._name}; "
+                    f"remove it, or use one of {', '.join(self.arg_names)}"
+                )
+        values = self.base_fn.__defaults__ or ()
+        self._defaults = dict(zip(reversed(self.arg_names), reversed(values), strict=False))
+        self._key_places = [(name, self.arg_names.index(name)) for name in key]
+        self._derived_keys = [name for name in key if name in self._heuristics]
+        self._namesakes = _namesakes[self.base_fn.__code__.co_filename, self._name]
+        self._namesakes.add(self)
         self._serving: serving.Serving | None = None
         self._choices: dict[object, _Choice] = {}
         self._several_cards = False
@@ -66,11 +97,21 @@ class Tunable(Autotuner):  # type: ignore[misc]
         if self._serving is not serving.current:
             self._serving, self._choices = serving.current, {}
             self._several_cards = cuda.count() > 1
-        count = len(args)
+        count, given = len(args), kwargs
+        if self._derived_keys:
+            given = kwargs | self._derived(self._named(args, kwargs))
         key = (
             self._several_cards and cuda.current_index(),
-            *[args[at] if at < count else kwargs.get(name) for name, at in self._key_places],
-            *[getattr(value, "dtype", None) for value in (*args, *kwargs.values())],
+            *[
+                value
+                if type(value := args[at] if at < count else given.get(name)) is int
+                else traits_of(name, value, True)
+                for name, at in self._key_places
+            ],
+            *[
+                type(value) in _SCALARS or getattr(value, "dtype", None) or traits_of("", value)
+                for value in (*args, *kwargs.values())
+            ],
             *kwargs,
         )
         choice = self._choices.get(key) or self._choose(key, args, kwargs, grid)
@@ -96,27 +137,83 @@ class Tunable(Autotuner):  # type: ignore[misc]
     def _named(self, args: Sequence[Any], kwargs: Arguments) -> Arguments:
         return dict(zip(self.arg_names, args, strict=False)) | kwargs
 
+    def _keywords(self, config: Any, named: Arguments) -> Arguments:
+        keywords: Arguments = config.all_kwargs()
+        for name, heuristic in self._heuristics.items():
+            keywords[name] = heuristic(named | keywords)
+        return keywords
+
+    def _derived(self, named: Arguments) -> Arguments:
+        """The keys that heuristics work out. One that reads the config has a value for each."""
+        known: Arguments = {}
+        for name, heuristic in self._heuristics.items():
+            with suppress(KeyError, TypeError):
+                known[name] = heuristic(named | known)
+        return {
+            name: known[name]
+            if name in known
+            else [self._keywords(config, named)[name] for config in self.configs]
+            for name in self._derived_keys
+        }
+
     @cached_property
     def _digest(self) -> str:
-        hooks = (config.pre_hook for config in self.configs)
-        functions = [self._own["reference"], *self._heuristics.values(), *hooks]
-        checks = (self._own["tolerance"], self.reset_to_zero, self.restore_value)
+        own, hooks = self._own, (config.pre_hook for config in self.configs)
+        functions = [own["reference"], own["compare"], *self._heuristics.values(), *hooks]
+        checks = (own["tolerance"], self.reset_to_zero, self.restore_value)
         return digest_of(self._kernel, self.configs, functions, *checks)
 
+    @cached_property
+    def _tag(self) -> str:
+        """What tells it from a kernel of the same name, as when one function is wrapped twice."""
+        return digest_of(self._kernel, (), [self.early_config_prune], self._digest)[:6]
+
+    def _has_namesakes(self) -> bool:
+        for each in list(self._namesakes):
+            if isinstance(each, Tunable):
+                self._namesakes.add(each._tag)
+                self._namesakes.discard(each)
+        return len(self._namesakes) > 1
+
+    def _tagged(self, problem: KernelProblem) -> KernelProblem:
+        return replace(problem, name=f"{self._name}#{self._tag}")
+
     def _allowed(self, args: Sequence[Any], kwargs: Arguments, grid: Any) -> list[Any]:
-        if not self.early_config_prune:
-            return list(self.configs)
-        given = kwargs | {"grid": grid, "warmup": False}  # as Triton passes them
-        if not (
-            kept := list(self.early_config_prune(self.configs, self._named(args, {}), **given))
-        ):
+        """A call and a sweep both take the first of these that fits the card as the default."""
+        configs, given = self.configs, kwargs | {"grid": grid, "warmup": False}
+        if self.early_config_prune and len(configs) > 1:  # Triton prunes no lone config either
+            configs = list(self.early_config_prune(configs, self._named(args, {}), **given))
+        if not configs:
             raise InputError(f"early_config_prune left {self._name} no config; keep at least one")
-        return kept
+        first, *rivals = configs
+        if self.perf_model:
+            named = self._named(args, given)
+            rivals.sort(key=lambda config: self.perf_model(**named, **config.all_kwargs()))
+        return [first, *rivals]
+
+    def _look_up(self, device: Device, problem: KernelProblem) -> tuple[Blueprint, Kind, str]:
+        """Under both names, as the program that was captured may have had other namesakes."""
+        answers, errors = [], []
+        for each in (problem, self._tagged(problem)):
+            try:
+                borrows = self._own["borrow"]
+                answers.append(
+                    serving.current.planner.config_for(device, each, self._digest, borrows)
+                )
+            except InputError as error:  # it is stale, and the user asked for an error
+                errors.append(error)
+        if errors and all(complaint for *_, complaint in answers):
+            raise errors[0]
+        return min(answers, key=lambda each: ("exact", "nearest", "stale", "vendor").index(each[1]))
 
     def _choose(self, key: object, args: Sequence[Any], kwargs: Arguments, grid: Any) -> _Choice:
         named, planner = self._named(args, kwargs), serving.current.planner
-        ordered = {name: named[name] for name in self.arg_names if name in named}
-        problem = problem_of(self._name, self.keys, ordered)
+        chosen = {*self.configs[0].kwargs, *self._heuristics}
+        values = {name: value for name, value in self._defaults.items() if name not in chosen}
+        values |= named | (self._derived(named) if self._derived_keys else {})
+        ordered = {name: values[name] for name in self.arg_names if name in values}
+        plain = problem_of(self._name, self.keys, ordered)
+        problem = self._tagged(plain) if self._has_namesakes() else plain
         configs, host, device = self._allowed(args, kwargs, grid), None, None
         if isinstance(self._kernel, InterpretedFunction):
             device = planner.host or find_device("interpreter")
@@ -127,7 +224,7 @@ class Tunable(Autotuner):  # type: ignore[misc]
         kind: Kind = "vendor"
         settled = True
         if device and len(configs) > 1 and not is_disabled():
-            blueprint, kind, complaint = planner.config_for(device, problem, self._digest)
+            blueprint, kind, complaint = self._look_up(device, plain)
             tunes = kind != "exact" and self._own["tune_on_first_call"]
             # Tuning would end the capture of a CUDA graph, so it waits for a later call.
             settled = not (tunes and device.torch_device != "cpu" and cuda.is_capturing())
@@ -137,7 +234,7 @@ class Tunable(Autotuner):  # type: ignore[misc]
                 result = tune_now(device, problem, partial(self._save, problem, args, kwargs, grid))
                 blueprint, kind, complaint = result.winner().blueprint, "exact", ""
             if complaint and not recorder.is_capturing():
-                planner.warn_once((self._name, kind), complaint)
+                planner.warn_once((self._name, self._tag, kind), complaint)
             won = (
                 [] if blueprint.is_vendor else [c for c in configs if blueprint_of(c) == blueprint]
             )
@@ -156,33 +253,33 @@ class Tunable(Autotuner):  # type: ignore[misc]
         if choice.saved_in != place:
             if cuda.count() and cuda.is_capturing():  # reading a tensor would end a graph's capture
                 return
+            problem = choice.problem
             try:
-                self._save(choice.problem, args, kwargs, grid, place)
+                if not self._save(problem, args, kwargs, grid, place):  # a namesake came first
+                    self._save(problem := self._tagged(problem), args, kwargs, grid, place)
+                choice.counted_as = recorder.text_of(problem)
             except Exception as error:  # the user's functions and pickle raise anything
-                message = f"{choice.problem} is left out of the capture: {error!r}"
+                why = str(error) if isinstance(error, InputError) else repr(error)
+                message = f"{problem} is left out of the capture: {why}"
                 serving.current.planner.warn_once((self._name, "capture"), message)
-                return
+                choice.counted_as = json.dumps(f"{self._name}: {why}")
             choice.saved_in = place
-        recorder.record(choice.problem)
+        recorder.count(choice.counted_as, monotonic_ns())
 
     def _setting(self, config: Any, args: Any, kwargs: Arguments, grid: Any) -> saving.Setting:
         """The grid and the heuristics are worked out here, as they may close over anything."""
-        named, keywords = self._named(args, kwargs), config.all_kwargs()
-        for name, heuristic in self._heuristics.items():
-            keywords[name] = heuristic(named | keywords)
+        named = self._named(args, kwargs)
+        keywords = self._keywords(config, named)
         if callable(grid):
-            values = self.base_fn.__defaults__ or ()
-            defaults = dict(zip(reversed(self.arg_names), reversed(values), strict=False))
-            grid = grid(defaults | named | keywords)
+            grid = grid(self._defaults | named | keywords)
         return saving.Setting(keywords, tuple(grid), config.pre_hook)
 
     def _save(
         self, problem: KernelProblem, args: Sequence[Any], kwargs: Arguments, grid: Any, place: Path
-    ) -> None:
+    ) -> bool:
         named, (first, *rivals) = self._named(args, kwargs), self._allowed(args, kwargs, grid)
         if self.perf_model:
-            given, top_k = named | {"grid": grid, "warmup": False}, self.configs_top_k
-            rivals.sort(key=lambda config: self.perf_model(**given, **config.all_kwargs()))
+            top_k = self.configs_top_k
             del rivals[int(top_k * len(self.configs)) if isinstance(top_k, float) else top_k :]
         settings = {}
         for config in (first, *rivals):
@@ -198,9 +295,12 @@ class Tunable(Autotuner):  # type: ignore[misc]
             updated=tuple(self.restore_value),
             pre_hook=self.pre_hook if self.user_defined_pre_hook else None,
             post_hook=self.post_hook if self.user_defined_post_hook else None,
-            **{name: self._own[name] for name in ("reference", "make_inputs", "tolerance")},
+            **{
+                name: self._own[name]
+                for name in ("reference", "compare", "make_inputs", "tolerance")
+            },
         )
-        saving.save(place, problem, self._digest, candidates, code, named)
+        return saving.save(place, problem, self._digest, candidates, code, named)
 
 
 def tunable(
@@ -219,25 +319,33 @@ def tunable(
     *,
     reference: Callable[[Arguments], Arguments] | None = None,
     make_inputs: Callable[[Arguments], Arguments | None] | None = None,
-    tolerance: float | None = None,
+    compare: Callable[[Arguments], Arguments] | None = None,
+    tolerance: float | Mapping[str, float] | None = None,
+    borrow: bool = False,
     tune_on_first_call: bool = False,
 ) -> Callable[[Any], Tunable]:
     """As `triton.autotune`, but configs are tuned ahead, checked, and served from the table.
 
-    `reference` and `make_inputs` take the call's arguments by name, and return tensors by name.
+    `reference`, `make_inputs` and `compare` take the call's arguments by name, and return tensors
+    by name. `borrow` says that every config is right at any size, so winners may serve unchecked.
     The arguments from `warmup` to `cache_results` have no effect: a sweep times and stores.
     """
-    if isinstance(key, str):
-        raise InputError(f"key is {key!r}; give a list of argument names, as in [{key!r}]")
+    lists = {"key": key, "reset_to_zero": reset_to_zero, "restore_value": restore_value}
+    for name, names in lists.items():
+        if isinstance(names, str):
+            raise InputError(
+                f"{name} is {names!r}; give a list of argument names, as in [{names!r}]"
+            )
     if strays := [each for each in configs or () if not isinstance(each, triton.Config)]:
         raise InputError(f"configs holds {reprlib.repr(strays[0])}; give triton.Config values")
-    if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < 1):
-        raise InputError(f"tolerance is {tolerance!r}; give a number from 0 to below 1")
-    own: Arguments = {"reference": reference, "make_inputs": make_inputs}
+    for each in tolerance.values() if isinstance(tolerance, Mapping) else [tolerance]:
+        if each is not None and not (isinstance(each, int | float) and 0 <= each < 1):
+            raise InputError(f"tolerance is {each!r}; give a number from 0 to below 1")
+    own: Arguments = {"reference": reference, "make_inputs": make_inputs, "compare": compare}
     for name, function in own.items():
         if not (function is None or callable(function)):
             raise InputError(f"{name} is {reprlib.repr(function)}; give a function")
-    own |= {"tolerance": tolerance, "tune_on_first_call": tune_on_first_call}
+    own |= {"tolerance": tolerance, "borrow": borrow, "tune_on_first_call": tune_on_first_call}
     tritons = {
         "reset_to_zero": reset_to_zero,
         "restore_value": restore_value,
@@ -245,4 +353,4 @@ def tunable(
         "post_hook": post_hook,
         "prune_configs_by": prune_configs_by,
     }
-    return lambda fn: Tunable(fn, configs, key, own, tritons)
+    return lambda fn: Tunable(fn, configs, list(key or ()), own, tritons)

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +26,27 @@ def _text(value: Any) -> str:
     return ascii(named or value)
 
 
+def traits_of(name: str, value: Any, is_key: bool = False) -> tuple[str, ...]:
+    """The dtype of each tensor in an argument, however deep. A key's other values count too."""
+    if hasattr(value, "data_ptr"):
+        return (f"{name}={str(value.dtype).removeprefix('torch.')}",)
+    if hasattr(value, "block_shape"):  # a descriptor, whose block a config's hook may set
+        return traits_of(f"{name}.base", value.base)
+    if isinstance(value, tuple | list) and any(traits_of(name, item) for item in value):
+        parts = (traits_of(f"{name}[{at}]", item, is_key) for at, item in enumerate(value))
+        return tuple(chain.from_iterable(parts))
+    return (f"{name}={_text(value)}",) if is_key else ()
+
+
 def problem_of(name: str, keys: Sequence[str], arguments: Mapping[str, Any]) -> KernelProblem:
     """`arguments` are in the kernel's order."""
-    sizes, traits = {}, []
+    sizes: dict[str, int] = {}
+    traits: list[str] = []
     for key, value in arguments.items():
-        if hasattr(value, "data_ptr"):
-            traits.append(f"{key}={str(value.dtype).removeprefix('torch.')}")
-        elif key in keys and type(value) is int and 1 <= value <= MAX_SIZE:
+        if key in keys and type(value) is int and 1 <= value <= MAX_SIZE:
             sizes[key] = value
-        elif key in keys:
-            traits.append(f"{key}={_text(value)}")
+        else:
+            traits += traits_of(key, value, key in keys)
     return KernelProblem(name, tuple(sizes), tuple(sizes.values()), tuple(traits))
 
 

@@ -16,7 +16,7 @@ from cubek.db.store import Store
 from cubek.kernels.device import Device
 
 
-def tune_now(device: Device, problem: KernelProblem, save: Callable[[Path], None]) -> Result:
+def tune_now(device: Device, problem: KernelProblem, save: Callable[[Path], object]) -> Result:
     """`save` writes the call into a folder. The result is also kept in the default store."""
     with tempfile.TemporaryDirectory(prefix="cubek-") as folder:
         (place := Path(folder, "calls")).mkdir()
