@@ -1,7 +1,6 @@
 """Writing a TOML sweep file that reads back as the same work, whatever options come with it."""
 
 import json
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -31,17 +30,12 @@ def attachments_of(path: Path) -> Path:
     return path.with_suffix(".attachments")
 
 
-def write_sweep_file(
-    path: Path, works: Iterable[Work], *, captured_us: int = 0, attachments: Path | None = None
-) -> None:
-    """Files in the folder `attachments` are copied beside it, and replace any of the same name."""
+def write_sweep_file(path: Path, works: Iterable[Work], *, captured_us: int = 0) -> None:
     check_sweep_path(path)
     head = f"version = {VERSION}" + f"\ncaptured_us = {captured_us}" * (captured_us > 0)
     text = "\n\n".join([head, *map(_entry, works)])
     try:
         with replacing(path) as draft:
             draft.write_text(text + "\n", encoding="utf-8")
-            if attachments and any(attachments.iterdir()):
-                shutil.copytree(attachments, attachments_of(path), dirs_exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from None
