@@ -122,7 +122,8 @@ def test_a_dtype_is_in_the_key_however_its_tensor_is_passed(passed, key, monkeyp
     assert list(captured(call).calls.values()) == [2, 2]
 
 
-def test_a_key_holds_defaults_and_tells_equal_values_of_two_types_apart():
+def test_a_key_holds_defaults_and_tells_equal_values_of_two_types_apart(monkeypatch):
+    monkeypatch.setattr(decorator, "simulate", lambda *_: None)
     kernel, x = cubek.tunable(blocks(16, 32), ["n", "BLOCK"])(idle), torch.ones(1)
     seen = captured(lambda: [kernel[(1,)](x, *n) for n in ((), (8,), (1,), (True,), (1.0,))])
     assert str(next(iter(seen.calls))).endswith("idle n=8 x=float32")
