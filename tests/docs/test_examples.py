@@ -29,6 +29,7 @@ def blocks(page):
 def run_examples(page, folder, **more):
     """Its data comes first, as `shapes.toml` or `shapes.csv`, since a command may name it."""
     environment = os.environ | {
+        "XDG_DATA_HOME": str(folder / "data"),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "CUBEK_DB": str(folder / "store.db"),
         "CUBEK_LOCKS": str(folder / "locks"),
