@@ -56,7 +56,8 @@ class Neighbourhoods:
         nearest = self._trees[key].nearest(problem.point(self._kind), _MOST_LEAVES)
         for _, (distance, index) in zip(range(_MOST_EXAMINED), nearest, strict=False):
             entry = self._families[key][index]
-            in_reach = entry.no_vendor or entry.problem.size_ratio(problem) <= BORROW_RATIO
+            must_lend = entry.no_vendor and problem.product  # a user's kernel has its first config
+            in_reach = must_lend or entry.problem.size_ratio(problem) <= BORROW_RATIO
             if in_reach and entry.problem != problem:
                 yield Neighbour(distance, entry)
 

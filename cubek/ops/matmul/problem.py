@@ -144,9 +144,7 @@ class MatmulProblem(GemmProblem):
 
     @property
     def operand_bytes(self) -> int:
-        inputs = (
-            (self.m + self.n) * self.k * self.element_bytes
-        )  # `operands` is too slow for planning
+        inputs = (self.m + self.n) * self.k * self.element_bytes  # quicker than `operands`
         return self.batch * (inputs + self.m * self.n * self.out_type.size_bytes)
 
     def _matrix(self, rows: int, cols: int, layout: str, scales: int) -> Operand:

@@ -18,7 +18,7 @@ from cubek.runtime.dispatch.planner import Planner, is_disabled
 from cubek.runtime.dispatch.shortcuts import Shortcuts
 from cubek.runtime.dispatch.staleness import Stale, parse_stale, require_fresh
 from cubek.runtime.remote import options
-from cubek.runtime.remote.transport import is_service
+from cubek.runtime.remote.client import is_service
 from cubek.runtime.sources import Source, default_table, read_table
 
 if TYPE_CHECKING:
