@@ -23,6 +23,8 @@ from pathlib import Path
 from typing import Any
 
 from cubek.autotune.operands import random_calls
+from cubek.kernels.launch import Launch
+from cubek.ops.matmul.plans import plan_product
 
 # So that it runs from a checkout that is not installed.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -91,7 +93,7 @@ def timer(device: Device, found: Json, run: argparse.Namespace) -> None:
 
     device.activate()
     problem = MatmulProblem(2048, 2048, 2048, "fp16") if is_real(device) else TINY[1]
-    launches = [vendor_launch, vendor_launch, twice, slow_host]
+    launches: list[Launch] = [vendor_launch, vendor_launch, twice, slow_host]
     first, again, double, slow = timer_for(device, problem).race(launches)
     found.update(
         first=encode(first), again=encode(again), twice=encode(double), slow_host=encode(slow)
@@ -257,7 +259,7 @@ def serve(device: Device, found: Json, run: argparse.Namespace) -> None:
     assert device.card is not None
     for match, problem in (("exact", tuned), ("nearest", replace(tuned, m=tuned.m + 3))):
         (a, b, *_), out = random_calls(problem, device.torch_device)[0]
-        plan, expected = planner.plan(a, b), a.double() @ b.double()
+        plan, expected = plan_product(planner, a, b), a.double() @ b.double()
         expect(plan.match == match and not plan.blueprint.is_vendor, f"ours to serve as {match}")
         eager = cubek.matmul(a, b)
         device.card.capture(lambda: out.copy_(cubek.matmul(a, b)))()  # noqa: B023

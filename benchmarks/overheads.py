@@ -142,7 +142,7 @@ def lookup_rows() -> Iterator[Row]:
     for problem in problems:
         best = selection.infer(device, problem, f"{problem.op}_auto")
         table = table_won_by(device, problem, best)
-        fields = astuple(problem)
+        fields = problem.field_values
         hits = {fields: table.lookup(problem)}
         names = {"problem": problem, "fields": fields, "replace": replace, "astuple": astuple}
         # Objects are made before the clock starts, and a new one is looked up only once.

@@ -16,11 +16,11 @@ if TYPE_CHECKING:
     from cubek.ops.conv.problem import ConvProblem
     from cubek.ops.matmul.call import linear, matmul, scaled_matmul
     from cubek.ops.matmul.problem import MatmulProblem
+    from cubek.ops.user.decorator import tunable
     from cubek.runtime.dispatch.serving import refresh, use
     from cubek.runtime.insight import Explanation, Stats, explain, stats
     from cubek.runtime.intercept.captures import Capture, capture
     from cubek.runtime.intercept.optimize import optimize, restore
-    from cubek.runtime.own_kernels.decorator import tunable
 
 __all__ = [
     "Blueprint",
@@ -78,7 +78,7 @@ _HOMES = {
     "restore": "runtime.intercept.optimize",
     "scaled_matmul": "ops.matmul.call",
     "stats": "runtime.insight",
-    "tunable": "runtime.own_kernels.decorator",
+    "tunable": "ops.user.decorator",
     "use": "runtime.dispatch.serving",
 }
 _loading: list[str] = []
@@ -88,7 +88,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'cubek' has no attribute {name!r}")
     home = f"cubek.{_HOMES[name]}"
-    needs_torch = home.startswith("cubek.runtime.") or home.endswith(".call")
+    needs_torch = home.startswith("cubek.runtime.") or home.endswith((".call", ".decorator"))
     module = _load_runtime(home) if needs_torch else import_module(home)
     value = globals()[name] = getattr(module, name)
     return value

@@ -1,9 +1,8 @@
 """Where more trials could save a workload the most time."""
 
 from cubek.core.hardware import Hardware
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem, Problem
 from cubek.core.result import Result
-from cubek.ops.user.problem import KernelProblem
 
 FIRST_TRIALS = 4  # every problem gets these before any gets more
 FIRST_SHARE = 0.5  # of the budget, at most, for those
@@ -12,20 +11,19 @@ RANGE_SHARE = 0.3  # of the budget is kept for the points that ranges add
 _LEAST_GAIN = 0.05  # the roofline is rough, and a warm cache beats it
 
 
-def peak_tflops(hardware: Hardware, problem: Problem) -> float:
-    if isinstance(problem, KernelProblem):
-        return hardware.vector_tflops
+def peak_tflops(hardware: Hardware, problem: GemmProblem) -> float:
     if not hardware.matrix_tflops or (problem.dtype == "fp32" and problem.precision == "ieee"):
         return hardware.vector_tflops
-    return hardware.matrix_tflops * 2 / problem.element_bytes
+    return hardware.matrix_tflops * 16 / problem.in_type.bits
 
 
 def roofline_us(hardware: Hardware, problem: Problem) -> float:
-    if isinstance(problem, KernelProblem):
+    """0 where it is not known."""
+    if not (product := problem.product):
         return 0.0
     return max(
-        problem.operations / (peak_tflops(hardware, problem) * 1e6),
-        problem.operand_bytes / (hardware.memory_gb_per_s * 1e3),
+        product.operations / (peak_tflops(hardware, product) * 1e6),
+        product.operand_bytes / (hardware.memory_gb_per_s * 1e3),
     )
 
 

@@ -21,7 +21,6 @@ from cubek.core.trial import State
 from cubek.kernels import plugins, selection
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Built, Compiled
-from cubek.ops.user.problem import KernelProblem
 
 COMPILE_TIMEOUT_S = 60.0
 _MAX_WORKERS = 32
@@ -46,14 +45,7 @@ class Builder:
         device.compiler()
 
     def build(self, device: Device, problem: Problem, blueprint: Blueprint) -> Built:
-        if isinstance(problem, KernelProblem):
-            from cubek.kernels.user import replaying
-
-            replaying.build(device, problem, blueprint)
-            return Built()
-        if blueprint.strategy in plugins.installed():  # it compiles as it launches
-            return Built()
-        return device.build(problem, blueprint) or Built()
+        return selection.build(device, problem, blueprint)
 
     def fingerprint(self, device: Device, problem: Problem, blueprint: Blueprint) -> str:
         return selection.fingerprint(device, problem, blueprint)
@@ -90,9 +82,7 @@ class BuildPool:
     def build(
         self, device: Device, problem: Problem, blueprint: Blueprint
     ) -> Future[Failure | Built]:
-        key: object = (device.hardware.id, problem, blueprint)
-        if not isinstance(problem, KernelProblem) and blueprint.strategy not in plugins.installed():
-            key = (device.hardware.id, device.build_key(problem, blueprint))
+        key = (device.hardware.id, selection.build_key(device, problem, blueprint))
         with self._lock:
             if key not in self._built or self._built[key].cancelled():
                 self._built[key] = self._submit("build", device, problem, blueprint)

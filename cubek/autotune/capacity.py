@@ -8,9 +8,8 @@ from cubek.autotune.reference import check_of
 from cubek.core.errors import InputError
 from cubek.core.hardware import GIB, Origin
 from cubek.core.problem import GemmProblem, Problem
+from cubek.kernels import selection
 from cubek.kernels.device import Device
-from cubek.kernels.user.recording import Recording
-from cubek.ops.user.problem import KernelProblem
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -34,11 +33,12 @@ def available_bytes(device: Device) -> int:
 
 def out_of_memory(device: Device, problem: Problem) -> str:
     """For a problem that fits the device, but not beside what others hold on it."""
-    if isinstance(problem, KernelProblem):
+    if not problem.product:
         return f"{problem}: copies of its tensors do not fit the free memory of {device.name}"
     return (
         f"{problem} is too large for the memory that is free on {device.name}: it takes about "
-        f"{needed_bytes(problem) / GIB:,.1f} GiB; free some, or use a smaller shape or batch"
+        f"{needed_bytes(problem.product) / GIB:,.1f} GiB; free some, or use a smaller shape"
+        " or batch"
     )
 
 
@@ -49,13 +49,9 @@ def require_runnable(device: Device, problems: list[Problem]) -> None:
             "`cubek-tune candidates`, or name a device that `cubek-tune devices` lists as present"
         )
     available = available_bytes(device)
-    for problem in problems:
-        if isinstance(problem, KernelProblem):
-            if device.hardware.kind != "gpu":
-                raise InputError(
-                    f"{problem} is a Triton kernel; sweep it on a GPU, or with --device interpreter"
-                )
-            Recording.find(device.recordings, problem)
+    for each in problems:
+        if not (problem := each.product):
+            selection.own_code(device, each)
             continue
         if refusal := problem.impossibility():
             raise InputError(

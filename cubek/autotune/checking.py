@@ -49,9 +49,9 @@ class Checker:
 
     def __init__(self, problem: GemmProblem, device: str) -> None:
         self._problem = problem
-        a, b, *_ = slots = [each and allocate(each, device) for each in problem.operands]
+        a, b, *_ = slots = [allocate(each, device) if each else None for each in problem.operands]
         assert a and b
-        self._operands = [each and each.view() for each in slots]
+        self._operands = [each.view() if each else None for each in slots]
         self._inputs = [each.buffer for each in slots if each]
         self._out = allocate(problem.result, device)
         # A read past an operand that reaches the result spoils it.

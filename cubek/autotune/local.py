@@ -167,7 +167,7 @@ class LocalExecutor:
             self._worker.discard()
             if str(error).startswith("OutOfMemoryError"):
                 raise OutOfMemoryError(out_of_memory(self.device, problem)) from None
-            what = "it cannot be tuned" if problem.op == "kernel" else "torch could not run it"
+            what = "torch could not run it" if problem.product else "it cannot be tuned"
             raise ProblemFailedError(f"{problem}: {what}: {error}") from None
         self._loaded = problem
         self._deadline_s = self._run_timeout_s + _VENDOR_ALLOWANCE * seconds

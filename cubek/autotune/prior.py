@@ -90,7 +90,7 @@ def surprises(device: Device, problem: Problem, trials: Sequence[Trial]) -> list
     return [
         Surprise(blueprint, float(np.clip(ratio - usual, -_MOST_SURPRISE, _MOST_SURPRISE)))
         for blueprint, ratio in ratios.items()
-        if blueprint.tiling or blueprint.op == "kernel"
+        if blueprint.tiling or not problem.product
     ]
 
 

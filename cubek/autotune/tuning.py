@@ -23,7 +23,6 @@ from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
 from cubek.kernels import selection
 from cubek.kernels.device import Device
-from cubek.ops.user.problem import KernelProblem
 
 DEFAULT_TRIALS = 32
 
@@ -247,7 +246,7 @@ class Tuner:
                 survivors.append(selection.force(self._device, problem, finalist.blueprint))
         changed = old.toolchain.changed_parts(self._toolchain)
         # An edit to a user's kernel may change anything, so its search is made anew.
-        anew = not changed or ("source" in changed and isinstance(problem, KernelProblem))
+        anew = not changed or ("source" in changed and not problem.product)
         trials = self._sink.trials(device_id, problem, old.toolchain)
         misled = old.contended_trials or any(trial.contended for trial in trials)
         return survivors, 0 if anew or misled else old.trials

@@ -16,7 +16,6 @@ from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.kernels.device import Device
 from cubek.lookup.table import Table, table_order
-from cubek.ops.user.problem import KernelProblem
 
 DEFAULT_TOLERANCE = 0.05
 
@@ -68,7 +67,7 @@ def verify(
 def _jobs(table: Table, model: str) -> deque[_Job]:
     entries = [entry for entry in table.entries if entry.device == model]
     # A table holds no code of a user's kernel. A sweep of its capture renews it.
-    entries = [entry for entry in entries if not isinstance(entry.problem, KernelProblem)]
+    entries = [entry for entry in entries if entry.problem.product]
     serving = {blueprint for entry in entries for blueprint in winners(entry)}
     return deque((entry, shortlist(entry, serving)) for entry in entries)
 

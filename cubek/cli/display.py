@@ -11,7 +11,6 @@ from rich.table import Table
 from cubek.core.codec import Json
 from cubek.core.result import Result
 from cubek.lookup.writing import summarize
-from cubek.ops.user.problem import KernelProblem
 
 _UNWRAPPED = 1000  # columns, for a pipe or a file
 
@@ -104,7 +103,7 @@ def result_document(result: Result) -> Json:
 def caveats(results: Sequence[Result]) -> list[str]:
     """What a reader of these results could be misled by."""
     lost = (r for r in results if r.winner().blueprint.is_vendor and not r.contended)
-    users = [isinstance(result.problem, KernelProblem) for result in lost]
+    users = [not result.problem.product for result in lost]
     counts = {
         "won by the vendor: torch's own call serves there": users.count(False),
         "won by the vendor, which for your own kernel is its first config": users.count(True),

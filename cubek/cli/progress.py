@@ -27,7 +27,9 @@ def _weight(device: Device, problem: Problem) -> float:
     """A trial's rough length, so that the time left allows for the large problems to come."""
     hardware = device.hardware
     fixed = _TRIAL_S * (1 if hardware.kind == "cpu" else 5)
-    seconds = problem.operations / 1e12 / peak_tflops(hardware, problem)
+    seconds = (
+        problem.operations / 1e12 / peak_tflops(hardware, problem.product) if problem.product else 0
+    )
     return fixed + _LAUNCHES_PER_TRIAL * seconds
 
 

@@ -19,7 +19,6 @@ from cubek.lookup.merging import findings_in, heeding
 from cubek.lookup.reading import is_database, load
 from cubek.lookup.table import Table
 from cubek.lookup.writing import check_not_a_program
-from cubek.ops.user.problem import KernelProblem
 
 if TYPE_CHECKING:
     from cubek.db.store import Store
@@ -108,7 +107,7 @@ def say_caveats(table: Table) -> None:
     for caveat in display.caveats(table.entries):
         display.note(caveat)
     stale = Counter(
-        ("; ".join(changes_since(table, entry)), isinstance(entry.problem, KernelProblem))
+        ("; ".join(changes_since(table, entry)), not entry.problem.product)
         for entry in table.entries
     )
     for (changes, is_users), count in stale.items():

@@ -30,7 +30,7 @@ from cubek.core.errors import InputError
 from cubek.core.fields import parse_extent
 from cubek.core.hardware import Origin
 from cubek.kernels.discovery import find_devices
-from cubek.kernels.user.sealing import require_own
+from cubek.ops.user.sealing import require_own
 from cubek.workloads.models.deriving import parse_tokens
 from cubek.workloads.ranges import ShapeRange
 from cubek.workloads.reading import Deployment, Reading

@@ -8,7 +8,7 @@ from typing import Any, Literal
 _FOLDERS = {"matmul": "matmul", "conv": "conv", "kernel": "user"}
 OPS = tuple(_FOLDERS)
 
-Part = Literal["problem", "spelling", "check", "vendor", "call", "gpu", "cpu"]
+Part = Literal["problem", "spelling", "check", "vendor", "call", "gpu", "cpu", "recording"]
 
 
 @cache

@@ -48,6 +48,11 @@ class Problem(Coded, ABC):
     def point(self, device_kind: str) -> Point:
         """Where it lies in its family. One unit is a doubling of one size."""
 
+    @property
+    @abstractmethod
+    def caption(self) -> str:
+        """Names the problems that one chart can compare."""
+
     def size_ratio(self, other: "Problem") -> float:
         """The largest factor by which two problems of one family differ in any size."""
         return max(max(pair) / min(pair) for pair in zip(self.extents, other.extents, strict=True))
@@ -141,6 +146,10 @@ class GemmProblem(Problem):
     def spaced_like(self, geometry: Geometry) -> Geometry:
         """With another call's leads, and each matrix after the last."""
         return self.geometry
+
+    @property
+    def caption(self) -> str:
+        return f"{self.op} {self.dtype}"
 
     def with_length(self, length: int) -> Self:
         return self.with_extents((length, *self.extents[1:]))

@@ -16,7 +16,6 @@ from cubek.kernels import selection
 from cubek.kernels.discovery import current_toolchain, device_for
 from cubek.lookup.bundle import binaries_of
 from cubek.lookup.table import Table
-from cubek.ops.user.problem import KernelProblem
 
 _MOST_FINGERPRINTS = 2**16
 
@@ -28,7 +27,7 @@ def current_fingerprint(hardware: Hardware, problem: Problem, blueprint: Bluepri
 
 def _expected(hardware: Hardware, result: Result, current: Toolchain) -> Toolchain:
     # Only the program that defines a user's kernel knows its source.
-    if isinstance(result.problem, KernelProblem):
+    if not result.problem.product:
         return replace(current, source=result.toolchain.source)
     return result.expected(current, partial(current_fingerprint, hardware, result.problem))
 

@@ -3,11 +3,12 @@
 import difflib
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from cubek.core.blueprint import VENDOR, VENDORS, Blueprint
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.operand import Geometry
+from cubek.core.operation import part
 from cubek.core.problem import GemmProblem, Problem
 from cubek.core.routine import Candidate, Offer, Routine, gather
 from cubek.core.toolchain import Toolchain
@@ -16,13 +17,30 @@ from cubek.kernels.cpu.routine import CPU_ROUTINES
 from cubek.kernels.device import Device
 from cubek.kernels.gpu.planning.strategy import CONV_ALGORITHMS
 from cubek.kernels.gpu.signature import ALL_GPU_ROUTINES
-from cubek.kernels.launch import Launch
-from cubek.kernels.user.recording import Recording
+from cubek.kernels.launch import Built, Launch
 from cubek.ops.matmul.problem import MatmulProblem
-from cubek.ops.user.problem import KernelProblem
 
 AUTO = ("matmul_auto", "conv_auto")  # our best candidate by estimate
 FORCED_SUFFIX = "_forced"
+
+
+class OwnCode(Protocol):
+    """What stands for our routines where a problem brings its code with it."""
+
+    @property
+    def source(self) -> str: ...
+
+    def offer(self) -> Offer: ...
+
+    def appraise(self, blueprint: Blueprint) -> Candidate | Refusal: ...
+
+    def build(self, device: Device, blueprint: Blueprint) -> None: ...
+
+
+def own_code(device: Device, problem: Problem) -> OwnCode:
+    """Raises an InputError where the device has no such code, or cannot run it."""
+    code: OwnCode = part(problem.op, "recording").on_device(device, problem)
+    return code
 
 
 def strategy_names() -> list[str]:
@@ -57,19 +75,19 @@ def offer(
     device: Device, problem: Problem, strategy: str | None = None, *, atomics: bool = False
 ) -> Offer:
     """Our candidates for `problem`: of every strategy, or of the one named."""
-    if isinstance(problem, KernelProblem):
-        return Recording.find(device.recordings, problem).offer()
+    if not problem.product:
+        return own_code(device, problem).offer()
     if strategy is None or strategy in AUTO:
         known = (*device.routines(), *plugins.for_hardware(device.hardware))
         routines = (routine for routine in known if routine.op == problem.op)
-        offered = gather(routines, device.hardware, problem, atomics=atomics)
+        offered = gather(routines, device.hardware, problem.product, atomics=atomics)
         return replace(offered, candidates=plugins.levelled(offered.candidates))
     if strategy == VENDOR.strategy:
         raise InputError("the vendor has no candidates to list; name one of our strategies")
     routine = _routine(device, problem, strategy)
     if isinstance(routine, Refusal):
         return Offer((), ((strategy, routine),))
-    return gather([routine], device.hardware, problem, atomics=atomics)
+    return gather([routine], device.hardware, problem.product, atomics=atomics)
 
 
 def infer(device: Device, problem: Problem, strategy: str) -> Blueprint:
@@ -95,8 +113,8 @@ def appraise(device: Device, problem: Problem, blueprint: Blueprint) -> Candidat
         raise InputError(
             f"{blueprint.strategy} picks its own blueprint; name the strategy that should run"
         )
-    if isinstance(problem, KernelProblem):
-        outcome = Recording.find(device.recordings, problem).appraise(blueprint)
+    if not problem.product:
+        outcome = own_code(device, problem).appraise(blueprint)
     elif isinstance(routine := _routine(device, problem, blueprint.strategy), Refusal):
         outcome = routine
     else:
@@ -108,9 +126,22 @@ def appraise(device: Device, problem: Problem, blueprint: Blueprint) -> Candidat
 
 def toolchain_for(device: Device, problem: Problem, ours: Toolchain) -> Toolchain:
     """`ours` is the device's. A user's kernel has its own source in place of our kernels'."""
-    if isinstance(problem, KernelProblem):
-        return replace(ours, source=Recording.find(device.recordings, problem).manifest.source)
-    return ours
+    return ours if problem.product else replace(ours, source=own_code(device, problem).source)
+
+
+def build(device: Device, problem: Problem, blueprint: Blueprint) -> Built:
+    """Compile into the disk cache. A plugin compiles as it launches."""
+    if not problem.product:
+        own_code(device, problem).build(device, blueprint)
+    elif blueprint.strategy not in plugins.installed():
+        return device.build(problem.product, blueprint) or Built()
+    return Built()
+
+
+def build_key(device: Device, problem: Problem, blueprint: Blueprint) -> object:
+    if problem.product and blueprint.strategy not in plugins.installed():
+        return device.build_key(problem.product, blueprint)
+    return problem, blueprint
 
 
 def code_key(
@@ -128,12 +159,12 @@ def code_key(
 
 def fingerprint(device: Device, problem: Problem, blueprint: Blueprint) -> str:
     """`Device.fingerprint` of any blueprint. Empty where there is none, which equals no other."""
-    if isinstance(problem, KernelProblem):
+    if not problem.product:
         return ""
     try:
         checked = force(device, problem, blueprint)
         plugin = plugins.installed().get(checked.strategy)
-        return plugin.digest if plugin else device.fingerprint(problem, checked)
+        return plugin.digest if plugin else device.fingerprint(problem.product, checked)
     except Exception:  # it is refused, or no longer compiles; compilers raise anything
         return ""
 

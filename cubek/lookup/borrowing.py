@@ -14,7 +14,6 @@ from cubek.core.problem import Problem
 from cubek.core.result import NOISE_FLOOR, Result
 from cubek.lookup.kd_tree import KdTree
 from cubek.lookup.scaling import LogTime, log_time
-from cubek.ops.user.problem import KernelProblem
 
 # A win says little about a problem that differs by more than this factor in any size.
 BORROW_RATIO = 4
@@ -69,9 +68,9 @@ class Loan(NamedTuple):
 
 
 def _modelled(models: Sequence[LogTime], problem: Problem) -> list[float]:
-    if isinstance(problem, KernelProblem):  # nothing is known of how a user's kernel scales
+    if not problem.product:  # nothing is known of how a user's kernel scales
         return [0.0] * len(models)
-    gemm = problem.gemm
+    gemm = problem.product.gemm
     return [model(gemm) for model in models]
 
 

@@ -10,7 +10,6 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.errors import InputError
 from cubek.core.result import Result
 from cubek.lookup.table import Table
-from cubek.ops.user.problem import KernelProblem
 
 # Where the vendor is barred, a problem that loses every finalist borrows a blueprint that was not
 # timed on it. That counts as this many times its slowest finalist.
@@ -34,8 +33,8 @@ def prune(table: Table, max_kernels: int) -> Pruned:
     if max_kernels < 1:
         raise InputError(f"--max-kernels is {max_kernels}; give 1 or more")
     # Users' kernels are compiled by Triton's JIT, and their configs cannot stand in for ours.
-    entries = [entry for entry in table.entries if isinstance(entry.problem, KernelProblem)]
-    ours = [entry for entry in table.entries if not isinstance(entry.problem, KernelProblem)]
+    entries = [entry for entry in table.entries if not entry.problem.product]
+    ours = [entry for entry in table.entries if entry.problem.product]
     for device in table.devices:
         own = [entry for entry in ours if entry.device == device]
         kept = _least_losing(own, max_kernels)

@@ -23,7 +23,7 @@ _SM_BYTES_PER_US = 50e3  # what one multiprocessor draws from L2
 @lru_cache(maxsize=1024)
 def log_time(blueprint: Blueprint, hardware: Hardware) -> LogTime:
     # A CPU's convolution may be laid out as the transpose of its `gemm`.
-    if blueprint.tiling is None or (hardware.kind == "cpu" and blueprint.op != "matmul"):
+    if blueprint.tiling is None or (hardware.kind == "cpu" and blueprint.requires.conv_pass):
         return lambda _: 0.0
     model = _on_cpu if hardware.kind == "cpu" else _on_gpu
     return model(blueprint, blueprint.tiling, hardware)

@@ -14,7 +14,6 @@ from cubek.core.routine import Candidate
 from cubek.kernels import plugins
 from cubek.kernels.discovery import device_for
 from cubek.kernels.selection import offer
-from cubek.ops.user.problem import KernelProblem
 from cubek.report.standings import spread
 
 MAX_PLANNED = 12
@@ -58,7 +57,7 @@ def _sample(results: Sequence[Result]) -> dict[GemmProblem, bool]:
     """Problems of as many kinds as fit, each with whether it allowed atomics."""
     kinds: dict[object, list[tuple[GemmProblem, bool]]] = defaultdict(list)
     for result in spread(results, _CONSIDERED):
-        if not isinstance(problem := result.problem, KernelProblem):
+        if problem := result.problem.product:
             kind = problem.op, problem.dtype, problem.precision, result.own() is None
             kinds[kind].append((problem, result.allow_atomics))
     chosen: dict[GemmProblem, bool] = {}

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from cubek.autotune.budget import peak_tflops
 from cubek.core.hardware import Hardware
-from cubek.ops.user.problem import KernelProblem
 from cubek.report.canvas import (
     INK,
     LOSS,
@@ -57,8 +56,8 @@ def histogram(name: str, standings: Sequence[Standing]) -> Chart | None:
 
 
 def _arithmetic(standing: Standing) -> str:
-    problem = standing.result.problem
-    assert not isinstance(problem, KernelProblem)
+    problem = standing.result.problem.product
+    assert problem
     named = {"ieee": problem.dtype, "fast": f"{problem.dtype} fast"}
     return named.get(problem.precision, problem.precision)
 
@@ -75,8 +74,8 @@ def _roofline(name: str, dtype: str, hardware: Hardware, group: Sequence[Standin
     ours: list[Point] = []
     vendors: list[Point] = []
     for each in shown:
-        problem = each.result.problem
-        assert not isinstance(problem, KernelProblem)
+        problem = each.result.problem.product
+        assert problem
         x = math.log10(bounded(problem.operations / problem.operand_bytes))
         theirs = bounded(problem.operations / each.result.vendor.time_us / 1e6)
         tip = f"{problem}\nvendor: {number(theirs)} TFLOP/s"

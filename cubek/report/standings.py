@@ -10,7 +10,6 @@ from typing import TypeVar
 
 from cubek.core.hardware import Hardware, Origin
 from cubek.core.result import Finalist, Result
-from cubek.ops.user.problem import KernelProblem
 
 Item = TypeVar("Item")
 StaleMark = Callable[[Result], str]  # empty for a result that is current
@@ -58,7 +57,7 @@ class Standing:
 
     @property
     def is_users(self) -> bool:
-        return isinstance(self.result.problem, KernelProblem)
+        return not self.result.problem.product
 
     def marks(self, stale: StaleMark | None) -> list[str]:
         result = self.result

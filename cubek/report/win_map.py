@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.problem import Problem
-from cubek.ops.user.problem import KernelProblem
 from cubek.report.canvas import (
     INK,
     VENDOR,
@@ -42,16 +41,12 @@ _OTHERS, _VENDORS = Symbol(INK, "ring"), Symbol(VENDOR, "cross")
 
 
 def _sizes(problem: Problem) -> tuple[int, ...]:
-    if isinstance(problem, KernelProblem):
-        return problem.sizes
-    return problem.gemm.m, problem.gemm.n, problem.gemm.k
+    gemm = problem.product and problem.product.gemm
+    return (gemm.m, gemm.n, gemm.k) if gemm else problem.extents
 
 
 def _family(standing: Standing) -> str:
-    problem = standing.result.problem
-    if isinstance(problem, KernelProblem):
-        return f"{problem.name}({', '.join(problem.keys)})"
-    return f"{problem.op} {problem.dtype}"
+    return standing.result.problem.caption
 
 
 def _with_first_setting(blueprint: Blueprint) -> str:

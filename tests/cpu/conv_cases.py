@@ -15,7 +15,6 @@ from cubek.kernels.cpu.conv_microkernel import GatheringTile, ImplicitProduct
 from cubek.kernels.cpu.depthwise import DepthwiseTile
 from cubek.kernels.cpu.device import CpuDevice
 from cubek.kernels.cpu.isa import ISAS
-from cubek.kernels.launch import Fused
 from cubek.ops.conv.problem import FORMATS, ConvProblem
 from tests.cpu.gemm_cases import blueprint_of
 
@@ -171,4 +170,4 @@ def assert_convolves(got, problem: ConvProblem, operands, blueprint=None):
 
 def launched(problem: ConvProblem, blueprint: Blueprint, x, weight, bias=None):
     launch = selection.prepare(CpuDevice(), problem, blueprint, problem.geometry)
-    return launch(x, weight, None, Fused(bias))
+    return launch(x, weight, bias)

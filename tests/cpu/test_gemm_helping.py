@@ -56,7 +56,7 @@ def test_a_stalled_threads_shares_are_done_by_another(shares, tmp_path_factory, 
     library, out = ctypes.CDLL(str(*folder.glob("*.so"))), torch.zeros(400, 256)
     ctypes.c_void_p.in_dll(library, "watched").value = out.data_ptr()
     ctypes.c_long.in_dll(library, "count").value = out.numel()
-    launch(torch.ones(400, 128), torch.ones(128, 256), out)
+    launch(torch.ones(400, 128), torch.ones(128, 256), out=out)
     assert not ctypes.c_long.in_dll(library, "gave_up").value
     assert (out == 128).all()
 

@@ -11,7 +11,6 @@ from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.kernels.gpu.planning.conv_routine import GPU_CONV_ROUTINES
 from cubek.kernels.gpu.planning.placement import Placement
 from cubek.kernels.gpu.planning.strategy import Buffering
-from cubek.kernels.launch import Fused
 from tests.gpu.blueprints import chosen
 
 GUARD = 64
@@ -65,7 +64,7 @@ def check(device, problem, blueprint):
     for tensor in (a, b, bias)[: 2 + problem.has_bias]:
         tensor.copy_(torch.randint(-3, 4, tensor.shape, generator=generator))
     launch = selection.prepare(device, problem, blueprint, problem.geometry)
-    assert launch(a, b, out, Fused(bias)) is out
+    assert launch(a, b, bias, out=out) is out
     slack = 0 if problem.activation in ("none", "relu") else 1e-2
     expected = by_torch(problem, a, b, bias).to(dtype)
     torch.testing.assert_close(out, expected, rtol=slack, atol=slack / 100)

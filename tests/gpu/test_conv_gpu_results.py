@@ -14,7 +14,6 @@ from cubek.core.blueprint import Schedule
 from cubek.core.fields import EPILOGUES
 from cubek.kernels import selection
 from cubek.kernels.gpu.device import InterpreterDevice
-from cubek.kernels.launch import Fused
 from cubek.ops.conv.problem import FORMATS, PASSES
 from tests.gpu.conv_cases import by_torch, check, sized
 from tests.gpu.cubek_names import CONVOLUTIONS
@@ -119,7 +118,7 @@ def test_a_nan_in_a_first_layer_reaches_only_the_outputs_whose_windows_hold_it()
     x, weight, out = (torch.ones(each.shape, dtype=torch.float16) for each in problem.pass_tensors)
     x[0, 0, 4] = x[0, 2, 19] = torch.nan
     blueprint = sized(DEVICE, problem, "conv_pipelined")
-    selection.prepare(DEVICE, problem, blueprint, problem.geometry)(x, weight, out, Fused())
+    selection.prepare(DEVICE, problem, blueprint, problem.geometry)(x, weight, out=out)
     assert torch.equal(out.isnan(), by_torch(problem, x, weight, None).isnan())
 
 

@@ -11,7 +11,6 @@ from cubek.core.blueprint import Schedule
 from cubek.kernels import selection
 from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.kernels.gpu.device import StandInDevice
-from cubek.kernels.launch import Fused
 from tests.gpu.blueprints import sized
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
@@ -34,7 +33,7 @@ def launched(problem, strategy, placement, a, b, fused):
     device = StandInDevice()
     device.hardware = replace(device.hardware, workers=3)
     blueprint = sized(device, problem, strategy, **placement)
-    return selection.prepare(device, problem, blueprint, problem.geometry)(a, b, None, fused)
+    return selection.prepare(device, problem, blueprint, problem.geometry)(a, b, *fused)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +67,7 @@ def test_scales_bias_and_activation_are_applied_once_to_the_whole_sum(
         scales = [(0.5 + torch.rand(n if scaling == "row" else 1)) * 0.3 / size for n in (20, 40)]
         expected = expected * scales[0][:, None] * scales[1]
     expected = ACTIVATIONS[problem.activation](expected if bias is None else expected + bias)
-    result = launched(problem, strategy, placement, a, weight.mT, Fused(bias, *scales))
+    result = launched(problem, strategy, placement, a, weight.mT, (bias, *scales))
     assert result.dtype == out_dtype
     torch.testing.assert_close(
         result.double(), expected, rtol=torch.finfo(out_dtype).eps, atol=3e-6
@@ -81,7 +80,7 @@ def test_int8_sums_are_exact_past_what_fp32_holds(placement):
     torch.manual_seed(0)
     a, b = (torch.randint(120, 128, shape, dtype=torch.int8) for shape in ((3, 1201), (1201, 5)))
     placement = {"block": (16, 16, 128), "planes": 2, **placement}
-    result = launched(problem, "matmul_pipelined", placement, a, b, Fused())
+    result = launched(problem, "matmul_pipelined", placement, a, b, ())
     assert result.dtype == torch.int32
     assert result.min() > 2**24
     assert torch.equal(result.long(), a.long() @ b.long())
@@ -92,5 +91,5 @@ def test_relu_keeps_nan_and_infinity_as_torch_does():
     a = torch.ones(3, 16, dtype=torch.float16)
     a[:, 0] = torch.tensor([torch.nan, torch.inf, -torch.inf])
     b = torch.ones(16, 16, dtype=torch.float16)
-    result = launched(problem, "matmul_pipelined", {}, a, b, Fused())
+    result = launched(problem, "matmul_pipelined", {}, a, b, ())
     torch.testing.assert_close(result, functional.relu(a @ b), equal_nan=True)

@@ -174,7 +174,7 @@ def test_an_output_past_two_to_the_31_elements_is_written_in_place():
             "__init__",
             lambda self, fn, names, grid, *rest: run(self, fn, names, (1, 1, 1), *rest),
         )
-        launch(a, b, out)
+        launch(a, b, out=out)
     assert torch.equal(out[-64:, -256:].double(), a[-64:].double() @ b[:, -256:].double())
 
 

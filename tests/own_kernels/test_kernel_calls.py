@@ -11,14 +11,14 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import cubek
-from cubek.autotune.kernel_checking import KernelChecker
-from cubek.autotune.kernel_timing import KernelTimer
 from cubek.core.errors import InputError, Refusal
 from cubek.kernels.discovery import find_device
-from cubek.kernels.user.replaying import Replay
-from cubek.kernels.user.sealing import require_own
+from cubek.ops.user import decorator
+from cubek.ops.user.check import KernelTimer
+from cubek.ops.user.comparison import KernelChecker
 from cubek.ops.user.problem import KernelProblem
-from cubek.runtime.own_kernels import decorator
+from cubek.ops.user.replaying import Replay
+from cubek.ops.user.sealing import require_own
 
 pytestmark = [
     pytest.mark.torch,

@@ -65,7 +65,7 @@ def every_kind(m, n, k, dtype, **fields):
 def assert_serves(problem):
     (a, b, fused), dtype = operands_of(problem), TORCH_DTYPES[problem.out_dtype]
     exact, launch = in_float64(a, b, *fused, problem.activation), vendor_for(problem)
-    assert_rounds(launch(a, b, None, fused), exact, dtype)
+    assert_rounds(launch(a, b, *fused), exact, dtype)
     out = torch.full(exact.shape, 77, dtype=dtype)
     assert launch(a, b, out, fused) is out
     assert_rounds(out, exact, dtype)
@@ -176,7 +176,7 @@ def test_the_vendor_that_serves_keeps_nan_and_has_gradients(cublaslt):
     a, b, fused = operands_of(problem)
     x, bias = a.view(2, 3, 24), fused.bias.requires_grad_()
     x[0, 0, 0] = torch.nan
-    for y in (vendor_for(problem)(x, b, None, fused), cubek.linear(x, b.t(), bias, "relu")):
+    for y in (vendor_for(problem)(x, b, *fused), cubek.linear(x, b.t(), bias, "relu")):
         expected = torch.relu(x @ b + bias)
         torch.testing.assert_close(y, expected, equal_nan=True)
         torch.testing.assert_close(*(torch.autograd.grad(z[1].sum(), bias) for z in (y, expected)))
@@ -195,7 +195,7 @@ def test_torchs_own_shape_rules_accept_the_calls(monkeypatch, dtype):
     for problem in every_kind(20, 32, 16, dtype):
         a, b, fused = operands_of(problem)
         fused = Fused(*(None if each is None else each.to("meta") for each in fused))
-        got = vendor_for(problem)(a.to("meta"), b.to("meta"), None, fused)
+        got = vendor_for(problem)(a.to("meta"), b.to("meta"), *fused)
         assert (got.shape, got.dtype) == ((20, 32), TORCH_DTYPES[problem.out_dtype])
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from cubek.autotune.operands import CHUNK
 from cubek.autotune.reference import activate
+from cubek.autotune.rig import product_rig
 from cubek.core.tiling import ceil_div
 from cubek.ops.conv.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem
 from cubek.ops.conv.window import Axis
@@ -204,3 +205,6 @@ def reference(
             sums += bias.view(groups, *[1] * (problem.rank + 1), -1)
         target.copy_(activate(sums, problem.activation))
     return out
+
+
+rig = product_rig

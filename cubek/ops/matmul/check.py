@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cubek.autotune.reference import activate
+from cubek.autotune.rig import product_rig
 from cubek.ops.matmul.problem import MatmulProblem
 from cubek.ops.matmul.quantized_vendor import Extras
 
@@ -52,3 +53,6 @@ def reference(
             activate(values, problem.activation) if dtype.is_floating_point else values.long()
         )
     return out
+
+
+rig = product_rig

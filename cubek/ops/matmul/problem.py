@@ -247,7 +247,8 @@ class MatmulProblem(GemmProblem):
         if aligned < requires.align_bytes:
             return Refusal(
                 Cause.ALIGNMENT,
-                f"needs rows aligned to {requires.align_bytes} bytes; these are aligned to {aligned}",
+                f"needs rows aligned to {requires.align_bytes} bytes; "
+                f"these are aligned to {aligned}",
             )
         return None
 

@@ -51,6 +51,10 @@ class KernelProblem(Problem):
     def extents(self) -> tuple[int, ...]:
         return self.sizes or (1,)
 
+    @property
+    def caption(self) -> str:
+        return f"{self.name}({', '.join(self.keys)})"
+
     def point(self, device_kind: str) -> Point:
         # Triton compiles apart for sizes that 16 does not divide.
         return (*map(math.log2, self.extents), *(float(size % 16 > 0) for size in self.extents))

@@ -28,7 +28,6 @@ from cubek.kernels.launch import Launch
 from cubek.kernels.vendor import vendor_for, vendor_of
 from cubek.lookup.bundle import binaries_of
 from cubek.lookup.table import Hit, Table
-from cubek.ops.user.problem import KernelProblem
 from cubek.runtime.dispatch import first_check, staleness
 from cubek.runtime.dispatch.first_check import Obstacle
 from cubek.runtime.dispatch.tally import Kind, Ledger, Outcome
@@ -117,7 +116,7 @@ class Planner:
 
     @forks.uninterrupted()
     def config_for(
-        self, device: Device, problem: KernelProblem, source: str, borrows: bool = False
+        self, device: Device, problem: Problem, source: str, borrows: bool = False
     ) -> tuple[Blueprint, Kind, str]:
         """What serves a user's kernel whose digest is `source`, how it matched, and any warning."""
         hit = self.table.lookup(problem, device.hardware.id)

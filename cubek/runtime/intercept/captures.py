@@ -66,7 +66,7 @@ class Capture:
 
         Returns the folder beside it that has the code and tensors of users' kernels, if any ran.
         """
-        from cubek.kernels.user import sealing
+        from cubek.ops.user import sealing
         from cubek.workloads.work import Work
         from cubek.workloads.writing import attachments_of, check_sweep_path, write_sweep_file
 

@@ -18,7 +18,7 @@ import platformdirs
 
 from cubek.core.errors import InputError
 from cubek.core.problem import Problem
-from cubek.kernels.user import recording
+from cubek.ops.user import recording
 from cubek.ops.user.problem import KernelProblem
 
 _SEAL = "seal"

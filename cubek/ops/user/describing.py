@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cubek.core.blueprint import Blueprint
-from cubek.kernels.user import source
+from cubek.ops.user import source
 from cubek.ops.user.problem import CONFIG_STRATEGY, MAX_SIZE, KernelProblem
 
 

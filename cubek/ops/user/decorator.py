@@ -21,20 +21,20 @@ from cubek.core.routine import Candidate
 from cubek.kernels import cuda
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import find_device
-from cubek.kernels.user import saving, source
-from cubek.kernels.user.launching import UNSUITABLE, simulate
-from cubek.ops.user.problem import KernelProblem
-from cubek.runtime.dispatch import serving
-from cubek.runtime.dispatch.planner import is_disabled
-from cubek.runtime.dispatch.tally import Kind, Outcome, Tally
-from cubek.runtime.intercept import recorder
-from cubek.runtime.own_kernels.describing import (
+from cubek.ops.user import saving, source
+from cubek.ops.user.describing import (
     blueprint_of,
     digest_of,
     name_of,
     problem_of,
     traits_of,
 )
+from cubek.ops.user.launching import UNSUITABLE, simulate
+from cubek.ops.user.problem import KernelProblem
+from cubek.runtime.dispatch import serving
+from cubek.runtime.dispatch.planner import is_disabled
+from cubek.runtime.dispatch.tally import Kind, Outcome, Tally
+from cubek.runtime.intercept import recorder
 
 Arguments = dict[str, Any]
 
@@ -229,7 +229,7 @@ class Tunable(Autotuner):  # type: ignore[misc]
             # Tuning would end the capture of a CUDA graph, so it waits for a later call.
             settled = not (tunes and device.torch_device != "cpu" and cuda.is_capturing())
             if tunes and settled:
-                from cubek.runtime.own_kernels.first_call import tune_now
+                from cubek.ops.user.first_call import tune_now
 
                 result = tune_now(device, problem, partial(self._save, problem, args, kwargs, grid))
                 blueprint, kind, complaint = result.winner().blueprint, "exact", ""

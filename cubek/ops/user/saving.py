@@ -16,10 +16,10 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.codec import encode
 from cubek.core.errors import InputError
 from cubek.core.routine import Candidate
-from cubek.kernels.user import recording, source
-from cubek.kernels.user.addresses import LiveTensors
-from cubek.kernels.user.recording import Address, Manifest, Recording, Storage, View
+from cubek.ops.user import recording, source
+from cubek.ops.user.addresses import LiveTensors
 from cubek.ops.user.problem import KernelProblem
+from cubek.ops.user.recording import Address, Manifest, Recording, Storage, View
 
 ALIGN_BYTES = 64  # what torch's allocators give at least
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"

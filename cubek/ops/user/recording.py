@@ -11,6 +11,7 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.codec import decode, digest
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.routine import Candidate, Offer
+from cubek.kernels.device import Device
 from cubek.ops.user.problem import KernelProblem
 
 VERSION = 1
@@ -106,6 +107,15 @@ class Recording:
             f"file, or {_CAPTURE_AGAIN}"
         )
 
+    @property
+    def source(self) -> str:
+        return self.manifest.source
+
+    def build(self, device: Device, blueprint: Blueprint) -> None:
+        from cubek.ops.user import replaying  # it imports Triton
+
+        replaying.build(device, self.manifest.problem, blueprint)
+
     def offer(self) -> Offer:
         """Every config but the default, which races as the vendor does."""
         if rivals := self.manifest.configs[1:]:
@@ -116,3 +126,11 @@ class Recording:
     def appraise(self, blueprint: Blueprint) -> Candidate | Refusal:
         listed = (each for each in self.manifest.configs if each.blueprint == blueprint)
         return next(listed, Refusal(Cause.BLUEPRINT, "it is not among this call's configs"))
+
+
+def on_device(device: Device, problem: KernelProblem) -> Recording:
+    if device.hardware.kind != "gpu":
+        raise InputError(
+            f"{problem} is a Triton kernel; sweep it on a GPU, or with --device interpreter"
+        )
+    return Recording.find(device.recordings, problem)

@@ -1,30 +1,42 @@
-"""Timing the configs of a user's kernel, on private copies of a captured call."""
+"""Checking and timing the configs of a user's kernel, on private copies of a captured call."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import triton
 
-from cubek.autotune.kernel_checking import KernelChecker
+from cubek.autotune.rig import Rig
 from cubek.autotune.sampling import Sampler
 from cubek.autotune.timers import Timer
 from cubek.core.tiling import ceil_div
-from cubek.kernels.user.replaying import Replay
+from cubek.kernels import selection
+from cubek.kernels.device import Device
+from cubek.ops.user.comparison import KernelChecker
+from cubek.ops.user.problem import KernelProblem
+from cubek.ops.user.replaying import Replay
 
 _COPIES = (8, 256)  # the fewest launches in a graph for small operands, and the most
 _LARGE_BYTES = 2**28
 _LEAST_SHARE = 0.01  # of a sample, where putting inputs back hides the kernel in its noise
 
 
-def provide_scratch(place: str) -> None:
-    """Descriptors that are made on the device need an allocator, which the program had set."""
+@contextmanager
+def rig(device: Device, problem: KernelProblem) -> Iterator[Rig]:
+    """A launch is a blueprint here, and the first config stands where the vendor does."""
+    start, replay, place = time.perf_counter(), Replay(device, problem), device.torch_device
+    # Descriptors that are made on the device need an allocator, which the program had set.
     triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=place))
+    checker, prepare = KernelChecker(replay), partial(selection.force, device, problem)
+    timer = KernelTimer(replay, checker)
+    yield Rig(checker.check, timer, prepare, checker.default, None, time.perf_counter() - start)
 
 
 class KernelTimer(Timer):
-    """A launch is a blueprint here. Inputs that it changes are put back, outside its time."""
+    """Inputs that a config changes are put back, outside its time."""
 
     def __init__(self, replay: Replay, checker: KernelChecker) -> None:
         super().__init__(device := replay.device)

@@ -11,8 +11,8 @@ from torch import Tensor
 from cubek.autotune.checking import Verdict
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, InputError, Refusal
-from cubek.kernels.user import recording
-from cubek.kernels.user.replaying import GUARD, GUARD_BYTES, Replay, as_dtype
+from cubek.ops.user import recording
+from cubek.ops.user.replaying import GUARD, GUARD_BYTES, Replay, as_dtype
 
 # Configs sum in different orders, and round what they keep between steps.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}

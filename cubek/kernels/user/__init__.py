@@ -1,1 +1,0 @@
-"""Users' own Triton kernels: recording a call, and running it again in another process."""

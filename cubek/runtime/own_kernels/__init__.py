@@ -1,1 +1,0 @@
-"""`cubek.tunable`: serving, capturing and tuning a user's own Triton kernel."""
