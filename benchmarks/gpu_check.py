@@ -45,7 +45,7 @@ from card_cases import (
 
 from cubek.core.codec import Json, encode
 from cubek.core.errors import Refusal
-from cubek.core.files import replacing
+from cubek.core.files import INTERNAL, replacing
 from cubek.core.matmul import MatmulProblem
 from cubek.core.trial import State
 from cubek.kernels import selection
@@ -300,7 +300,7 @@ STEPS: dict[str, tuple[Callable[[Device, Json, argparse.Namespace], None], float
 
 
 def save(path: Path, document: Json) -> None:
-    with replacing(path) as draft:
+    with replacing(path, INTERNAL) as draft:
         draft.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
 
 

@@ -15,7 +15,7 @@ from gpu_stages import Ending, Stage, stages
 
 from cubek.cli.app import FAILED, INTERRUPTED
 from cubek.core.errors import InputError
-from cubek.core.files import replacing
+from cubek.core.files import INTERNAL, replacing
 from cubek.core.trial import State
 from cubek.db.store import Store
 from cubek.kernels.device import Device
@@ -61,7 +61,7 @@ class Run:
         """The page, the table and the trials, as they stand. Returns the wrong results."""
         findings, cores = self._export(), len(os.sched_getaffinity(0))
         text = page(self._device, cores, self.stages, self._journal, findings)
-        with replacing(self._file(".md")) as draft:
+        with replacing(self._file(".md"), INTERNAL) as draft:
             draft.write_text(text, encoding="utf-8")
         return wrong_results(self.stages, findings)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.codec import Json, decode, encode
-from cubek.core.files import replacing
+from cubek.core.files import INTERNAL, replacing
 from cubek.core.hardware import Hardware
 from cubek.core.problem import Problem, problem_from_json
 from cubek.core.trial import State, Trial
@@ -56,7 +56,7 @@ def write(path: Path, device: Device, trials: dict[Problem, list[Trial]]) -> Non
         "toolchain": encode(device.toolchain()),
         "problems": [_problem(*each) for each in trials.items()],
     }
-    with replacing(path) as draft:
+    with replacing(path, INTERNAL) as draft:
         draft.write_bytes(gzip.compress(json.dumps(document).encode()))
 
 

@@ -15,7 +15,6 @@ import typer
 from cubek.cli import app, display
 from cubek.cli.execute import Command, cannot_run
 from cubek.core.errors import InputError
-from cubek.core.files import check_writable
 from cubek.report.templating import counted
 from cubek.runtime.capturing.captures import Capture, capture_children
 from cubek.workloads.writing import check_sweep_path
@@ -32,7 +31,6 @@ def capture_command(
 ) -> None:
     """Run a program, and write the products and convolutions that it ran as a sweep file."""
     check_sweep_path(output)
-    check_writable(output)
     with _relaying() as relay:
         with capture_children() as (seen, variables):
             status = relay.run(command, os.environ | variables)

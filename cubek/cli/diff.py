@@ -9,6 +9,7 @@ import typer
 from cubek.cli import app, display
 from cubek.cli.stored import read_results
 from cubek.core.codec import Json
+from cubek.core.collector import collector_paused
 from cubek.core.result import Result
 from cubek.lookup.diffing import Change, Difference, diff
 from cubek.lookup.table import table_order
@@ -16,6 +17,7 @@ from cubek.lookup.table import table_order
 _HEADERS = ("problem", "change", "winner", ">old us", ">new us", ">new/old")
 
 
+@collector_paused()
 def diff_command(
     old: Annotated[str, typer.Argument(metavar="OLD", help="A table or a store.")],
     new: Annotated[str, typer.Argument(metavar="NEW", help="A table or a store.")],

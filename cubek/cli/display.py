@@ -2,18 +2,20 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import zip_longest
 
-from rich import box
 from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
 
+from cubek.core.blueprint import Blueprint
 from cubek.core.codec import Json
 from cubek.core.kernel import KernelProblem
 from cubek.core.result import Result
-from cubek.lookup.writing import summarize
+from cubek.lookup.writing import one_item_a_line, summarize
 
 _UNWRAPPED = 1000  # columns, for a pipe or a file
+_LONG = 1000  # items
 
 messages = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
@@ -27,17 +29,25 @@ def note(message: str) -> None:
 
 
 def print_json(document: Json) -> None:
-    print(json.dumps(document, indent=2))
+    # Indenting takes Python's slow encoder, and nobody reads so long a document unaided.
+    is_long = any(isinstance(each, list) and len(each) > _LONG for each in document.values())
+    print(one_item_a_line(document, json.dumps) if is_long else json.dumps(document, indent=2))
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else cell_len(text)
 
 
 def _fit(columns: Sequence[Sequence[str]], room: int) -> list[int]:
     """Widths that total `room` if they can. Headers wrap first, then cells, but never a word."""
 
     def longest(texts: Iterable[str]) -> int:
-        return max(map(cell_len, texts), default=0)
+        return max(map(_width, texts), default=0)
 
+    if sum(whole := list(map(longest, columns))) <= room:
+        return whole
     widths = [longest(" ".join(column).split()) for column in columns]
-    for wanted in ([longest(column[1:]) for column in columns], list(map(longest, columns))):
+    for wanted in ([longest(column[1:]) for column in columns], whole):
         while sum(widths) < room:
             short = [index for index, width in enumerate(widths) if width < wanted[index]]
             if not short:
@@ -46,8 +56,24 @@ def _fit(columns: Sequence[Sequence[str]], room: int) -> list[int]:
     return widths
 
 
+def _wrapped(text: str, width: int) -> list[str]:
+    if _width(text) <= width and "\n" not in text:
+        return [text]
+    lines: list[str] = []
+    for word in text.split():
+        if lines and _width(longer := f"{lines[-1]} {word}") <= width:
+            lines[-1] = longer
+        else:
+            lines.append(word)
+    return lines
+
+
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
-    """A header that starts with ">" is of a column of numbers."""
+    """A header that starts with ">" is of a column of numbers.
+
+    Rich's own tables take a millisecond a row. A line that is still too long is left to the
+    terminal, which reads better than a shape or a time cut in two.
+    """
     console = Console(markup=False, emoji=False, highlight=False)
     names = [header.removeprefix(">") for header in headers]
     cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
@@ -55,18 +81,22 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title:
     room = console.width if console.is_terminal else _UNWRAPPED
     for gap in (2, 1):
         widths = _fit(columns, room - gap * gaps)
-        if sum(widths) + gap * gaps <= room:
+        if (total := sum(widths) + gap * gaps) <= room:
             break
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, gap - 1, 0, 0))
-    for name, header, width in zip(names, headers, widths, strict=True):
-        table.add_column(name, justify="left" if name == header else "right", width=width)
-    for row in cells:
-        table.add_row(*row)
-    if title:
-        console.print(title, style="bold", soft_wrap=True)
-    # A line that the terminal wraps reads better than a shape or a time cut in two.
-    console.size = (_UNWRAPPED + room, console.height)
-    console.print(table)
+    pads = [str.rjust if header.startswith(">") else str.ljust for header in headers]
+
+    def text_of(row: Sequence[str]) -> str:
+        return "\n".join(
+            (" " * gap).join(
+                pad(part, width + len(part) - _width(part))
+                for pad, part, width in zip(pads, line, widths, strict=True)
+            )
+            for line in zip_longest(*map(_wrapped, row, widths), fillvalue="")
+        )
+
+    console.print(*filter(None, (title, text_of(names))), sep="\n", style="bold", soft_wrap=True)
+    rule = "-" if console.options.ascii_only else "\N{BOX DRAWINGS LIGHT HORIZONTAL}"
+    print("\n".join([rule * total, *map(text_of, cells)]), file=console.file, flush=True)
 
 
 def microseconds(time_us: float | None) -> str | None:
@@ -91,13 +121,16 @@ def result_row(result: Result, *remarks: str) -> list[object]:
     ]
 
 
+_blueprint_document = lru_cache(4096)(Blueprint.to_json)  # many entries share each
+
+
 def result_document(result: Result) -> Json:
     own = result.own()
     return {
         "problem": result.problem.to_json(),
         **summarize(result),
-        "blueprint": result.winner().blueprint.to_json(),
-        "own_blueprint": own and own.blueprint.to_json(),
+        "blueprint": _blueprint_document(result.winner().blueprint),
+        "own_blueprint": own and _blueprint_document(own.blueprint),
     }
 
 

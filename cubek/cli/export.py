@@ -1,6 +1,5 @@
 """`cubek-tune export`."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -10,14 +9,15 @@ from cubek.cli import app, display
 from cubek.cli.stored import heeding_output, require_results, say_caveats, table_or_store
 from cubek.core.codec import Json, encode
 from cubek.core.errors import InputError
+from cubek.db.location import locate
 from cubek.kernels.bundling import package
 from cubek.kernels.freshness import is_fresh
-from cubek.lookup.bundle_writing import check_outside_bundles, check_place, is_bundle, write_bundle
+from cubek.lookup.bundle_writing import check_place, write_bundle
 from cubek.lookup.loss import Loss
 from cubek.lookup.pruning import prune
-from cubek.lookup.reading import load
+from cubek.lookup.reading import is_database, load
 from cubek.lookup.table import Table
-from cubek.lookup.writing import check_suffix, export
+from cubek.lookup.writing import check_export, export
 
 
 def export_command(
@@ -43,9 +43,15 @@ def export_command(
     as_json: app.Json = False,
 ) -> None:
     """Write the store's winners, with their evidence, to one file or a bundle."""
-    (check_place if compiled else _check_file)(file)
     source, db = table_or_store(source, db)
-    table = _stored(db, file) if source is None else load(source)
+    if (
+        is_database(file)
+        and isinstance(store := locate(db), Path)
+        and store.resolve() == file.resolve()
+    ):
+        raise InputError(f"{file} is the store itself; export to another file")
+    (check_place if compiled else check_export)(file)
+    table = _stored(db) if source is None else load(source)
     table = heeding_output(table, file)
     pruned = None if max_kernels is None else prune(table, max_kernels)
     table = pruned.table if pruned else table
@@ -78,23 +84,13 @@ def export_command(
     say_caveats(table)
 
 
-def _stored(db: str | None, file: Path) -> Table:
+def _stored(db: str | None) -> Table:
     from cubek.db.store import Store
 
     store = Store(db, create=False)
-    if store.path and file.exists() and file.samefile(store.path):
-        raise InputError(f"{file} is the store itself; export to another file")
     table = store.table(is_fresh)
     require_results(table, store.location)
     return table
-
-
-def _check_file(file: Path) -> None:
-    check_outside_bundles(file)
-    with suppress(OSError):  # writing it has the message for a place that cannot be read
-        if is_bundle(file):
-            raise InputError(f"{file} is a bundle; add --compiled, or choose another name")
-    check_suffix(file)
 
 
 def _export_bundle(table: Table, folder: Path) -> Json:

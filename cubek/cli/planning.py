@@ -13,6 +13,7 @@ from cubek.cli import app, display
 from cubek.cli.problem_options import SYNTAX, Fields, problem_of, takes_problem_options
 from cubek.core.codec import Json, encode
 from cubek.core.errors import InputError, Refusal
+from cubek.core.files import Kind, begins, check_ours, write_output
 from cubek.core.hardware import GIB, Origin
 from cubek.core.problem import GemmProblem
 from cubek.core.routine import Candidate
@@ -21,6 +22,11 @@ from cubek.kernels.device import Device
 from cubek.kernels.discovery import all_devices, find_device
 from cubek.kernels.launch import Compiled
 
+# How GCC's or Clang's assembly, PTX and AMDGCN open.
+_LISTING = Kind(
+    "a compiler's listing",
+    begins(rb'.*(\.file\s+"\w+\.c"|\.build_version|by LLVM NVPTX Back-End|\.amdgcn_target)'),
+)
 _SHOWN = 20
 _STATUS = {
     Origin.PROBED: "present",
@@ -66,6 +72,10 @@ def devices_command(as_json: app.Json = False) -> None:
         display.note(note)
 
 
+def _listing(folder: Path, rank: int, candidate: Candidate, suffix: str) -> Path:
+    return folder / f"{rank:03}_{candidate.blueprint.strategy}{suffix}"
+
+
 def _compile(
     device: Device, problem: GemmProblem, candidates: Sequence[Candidate], dump: Path | None
 ) -> list[Json]:
@@ -78,6 +88,9 @@ def _compile(
             dump.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot make {dump}: {error.strerror}; name another folder") from None
+        for rank, candidate in enumerate(candidates):
+            for suffix in (".s", ".ptx", ".amdgcn"):
+                check_ours(_listing(dump, rank, candidate, suffix), _LISTING)
     facts: list[Json] = []
     with closing(BuildPool()) as pool:
         builds = [pool.inspect(device, problem, candidate.blueprint) for candidate in candidates]
@@ -89,8 +102,8 @@ def _compile(
             resources = ("shared_bytes", "registers", "spill_bytes")
             facts.append({name: getattr(made, name) for name in resources})
             if dump:
-                path = dump / f"{rank:03}_{candidate.blueprint.strategy}{made.listing_suffix}"
-                path.write_text(made.listing, encoding="utf-8")
+                path = _listing(dump, rank, candidate, made.listing_suffix)
+                write_output(path, _LISTING, made.listing)
                 facts[-1]["file"] = str(path)
     return facts
 

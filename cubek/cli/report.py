@@ -10,11 +10,15 @@ import typer
 from cubek.cli import app, display
 from cubek.cli.stored import open_results_if_any, stale_mark, table_or_store
 from cubek.core.errors import InputError
-from cubek.core.files import replacing
+from cubek.core.files import Kind, begins, check_output, write_output
 from cubek.core.hardware import DEVICE_KINDS
 from cubek.lookup.table import Table
 
 _SUFFIXES = (".html", ".htm")
+_PAGE = Kind(
+    "a cubek report",
+    begins(rb"<!doctype html>.*default-src 'none'.* \xc2\xb7 cubek-tune</title>"),
+)
 
 
 def report_command(
@@ -37,18 +41,15 @@ def report_command(
     from cubek.report.sections import by_device
     from cubek.report.templating import counted, require_extra
 
-    _check_output(output)
+    if output.suffix.lower() not in _SUFFIXES:
+        raise InputError(f"cannot write a report to {output.name!r}; end it in .html")
+    check_output(output, _PAGE)
     require_extra()
     table, store = open_results_if_any(*table_or_store(file, db))
     stale = partial(stale_mark, table)
     if device is not None:
         table = _only(table, device)
-    page = render_report(table, store, stale=stale)
-    try:
-        with replacing(output) as draft:
-            draft.write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {output}: {error.strerror}") from None
+    write_output(output, _PAGE, render_report(table, store, stale=stale))
     if as_json:
         devices = [
             {"device": each.hardware.id, "origin": each.hardware.origin, **asdict(each.summary)}
@@ -59,12 +60,6 @@ def report_command(
     display.say(f"wrote {output}: {counted(len(table), 'result')} on {counted(models, 'device')}")
     if not table:
         display.say("nothing is tuned yet; try `cubek-tune sweep demo`")
-
-
-def _check_output(output: Path) -> None:
-    """The suffix keeps a slip of the hand from writing over a table or a store."""
-    if output.suffix.lower() not in _SUFFIXES:
-        raise InputError(f"cannot write a report to {output.name!r}; end it in .html")
 
 
 def _only(table: Table, name: str) -> Table:

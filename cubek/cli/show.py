@@ -12,10 +12,12 @@ from cubek.cli.stored import (
     stale_mark,
     table_or_store,
 )
+from cubek.core.collector import collector_paused
 from cubek.core.result import Result
 from cubek.lookup.table import table_order
 
 
+@collector_paused()
 def show_command(
     file: TableFile = None,
     db: app.Db = None,

@@ -9,17 +9,15 @@ import typer
 
 from cubek.cli import display
 from cubek.core.errors import InputError
-from cubek.core.files import check_writable
 from cubek.core.kernel import KernelProblem
 from cubek.core.result import Result
 from cubek.db.location import store_exists
 from cubek.kernels.freshness import expected_toolchain, is_fresh
 from cubek.lookup.bundle import TABLE
-from cubek.lookup.bundle_writing import check_outside_bundles
 from cubek.lookup.merging import findings_in, heeding
 from cubek.lookup.reading import is_database, load
 from cubek.lookup.table import Table
-from cubek.lookup.writing import check_not_a_program
+from cubek.lookup.writing import check_export
 
 if TYPE_CHECKING:
     from cubek.db.store import Store
@@ -75,13 +73,11 @@ def require_results(table: Table, place: object) -> None:
 
 def check_table_output(path: Path) -> None:
     """Refuse now what could not be written once the work is done."""
-    check_outside_bundles(path)
     if is_database(path):
         raise InputError(f"{path} is a store, not a table; name it with --db")
     if path.suffix.lower() not in TABLE_SUFFIXES:
         raise InputError(f"cannot write a table to {path.name!r}; end it in .json or .py")
-    check_writable(path)
-    check_not_a_program(path)
+    check_export(path)
 
 
 def heeding_output(table: Table, output: Path) -> Table:

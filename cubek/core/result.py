@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from cubek.core.blueprint import VENDORS, Blueprint
+from cubek.core.cached import cached_property
 from cubek.core.codec import SPARSE, canonical_key
 from cubek.core.errors import InputError
 from cubek.core.kernel import KernelProblem
@@ -114,8 +115,16 @@ class Result:
 
     def own(self, *, captured: bool = False, deterministic: bool = False) -> Finalist | None:
         """Our best kernel, whether or not it beats the vendor."""
-        atomics = self.allow_atomics and not deterministic
-        return fastest([f for f in self.finalists if atomics or not f.blueprint.atomic], captured)
+        atomics, known = self.allow_atomics and not deterministic, self._known_bests
+        if (kind := (atomics, captured)) not in known:
+            allowed = [f for f in self.finalists if atomics or not f.blueprint.atomic]
+            known[kind] = fastest(allowed, captured)
+        return known[kind]
+
+    @cached_property
+    def _known_bests(self) -> dict[tuple[bool, bool], Finalist | None]:
+        """Listing an entry asks for its winner a dozen times."""
+        return {}
 
     def winner(self, *, captured: bool = False, deterministic: bool = False) -> Finalist:
         """What serves: the vendor, unless ours won an undisturbed race by more than the noise."""

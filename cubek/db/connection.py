@@ -72,10 +72,9 @@ class Database:
     def _revision(self, connection: Connection) -> str | None:
         tables = inspect(connection).get_table_names()
         if not tables:
-            if isinstance(self._back_end, PostgresServer):
-                self._back_end.check_visible(connection)
+            self._back_end.check_vacant(connection)
             return None
-        if not {"alembic_version", "trials"} <= set(tables):
+        if not {"alembic_version", "devices", "trials", "results"} <= set(tables):
             raise self.damaged("it holds other tables")
         revision = connection.scalar(text("SELECT version_num FROM alembic_version"))
         if not (isinstance(revision, str) and re.fullmatch("[0-9]{4}", revision)):

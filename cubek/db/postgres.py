@@ -106,7 +106,7 @@ class PostgresServer:
         if not connection.exec_driver_sql(present).scalar():
             connection.exec_driver_sql(f"CREATE SCHEMA {SCHEMA}")
 
-    def check_visible(self, connection: Connection) -> None:
+    def check_vacant(self, connection: Connection) -> None:
         """Raise if the schema is barred to this user, to whom it would just look empty."""
         usage = f"SELECT has_schema_privilege(to_regnamespace('{SCHEMA}'), 'USAGE')"
         if connection.exec_driver_sql(usage).scalar() is False:

@@ -7,7 +7,7 @@ neither across hosts nor from a read-only folder.
 import sqlite3
 from pathlib import Path
 
-from sqlalchemy import Connection, NullPool, create_engine
+from sqlalchemy import Connection, NullPool, create_engine, text
 
 from cubek.core.errors import CubekError
 from cubek.db.errors import (
@@ -28,7 +28,7 @@ _REMEDIES = {
 
 class SqliteFile:
     def __init__(self, path: Path, *, create: bool, lock_wait_s: float) -> None:
-        self._name = str(path)
+        self._path, self._name = path, str(path)
         try:
             if create:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -49,6 +49,13 @@ class SqliteFile:
     def begin(self, connection: Connection, *, write: bool) -> None:
         # A writer locks at once: one that began by reading could only fail, not wait.
         connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+
+    def check_vacant(self, connection: Connection) -> None:
+        """A file with no table may still be someone's. SQLite takes one of a byte to be empty."""
+        asked = ("SELECT 1 FROM sqlite_master", "PRAGMA user_version", "PRAGMA application_id")
+        has_a_byte = self._path.stat().st_size == 1 and self._path.read_bytes().strip()
+        if has_a_byte or any(connection.scalar(text(each)) for each in asked):
+            raise damaged(self._name, "it holds something else")
 
     def make_room(self, connection: Connection) -> None:
         """The whole file is ours already."""

@@ -1,7 +1,7 @@
 """Writing a bundle in place of an older one, without touching anything else."""
 
 import json
-import re
+import os
 import secrets
 import shutil
 from collections.abc import Mapping
@@ -11,11 +11,11 @@ from pathlib import Path
 
 from cubek.core.codec import encode
 from cubek.core.errors import CubekError, InputError
-from cubek.core.files import replacing
-from cubek.lookup import bundle, document
+from cubek.core.files import INTERNAL, check_output, replacing
+from cubek.lookup import bundle
 from cubek.lookup.bundle import BINARIES, MANIFEST, TABLE, Build, Manifest, file_name
 from cubek.lookup.table import Table
-from cubek.lookup.writing import export
+from cubek.lookup.writing import BUNDLE_MANIFEST, JSON_TABLE, export
 
 Contents = dict[str, dict[str, bytes]]  # by key, then by file suffix
 
@@ -29,51 +29,17 @@ class Package:
     contents: Contents
 
 
-def _begins_as(file: Path, format_name: str) -> bool:
-    """Only the beginning counts, so that a file of ours that was cut short can be replaced."""
-    if not file.is_file():
-        return False
-    with file.open("rb") as opened:
-        return bool(re.match(rb'\s*\{\s*"format":\s*"%b"' % format_name.encode(), opened.read(200)))
-
-
-def is_bundle(path: Path) -> bool:
-    return _begins_as(path / MANIFEST, bundle.FORMAT)
-
-
-def check_outside_bundles(file: Path) -> None:
-    """A bundle's table must not part from its binaries."""
-    with suppress(OSError):
-        if file.name == TABLE and is_bundle(file.parent):
-            raise InputError(
-                f"{file} is part of a bundle; write the table elsewhere, then run `cubek-tune "
-                f"export --compiled {file.parent} --from` that table"
-            )
-
-
 def check_place(path: Path) -> None:
     """Raises unless a bundle can be written at `path` at no cost to anyone else's files."""
-    try:
-        if path.is_dir():
-            taken = [path / name for name in (MANIFEST, TABLE) if (path / name).exists()]
-            # One that lost its manifest on the way is still ours to write again.
-            remains = taken == [path / TABLE] and (path / BINARIES).is_dir()
-            ours = is_bundle(path) or (remains and _begins_as(path / TABLE, document.FORMAT))
-            foreign = taken[0] if taken and not ours else None
-            if (path / BINARIES).exists() and not (path / BINARIES).is_dir():
-                foreign = path / BINARIES
-        elif path.suffix.lower() in (".py", ".csv"):
+    if not os.path.isdir(path):  # noqa: PTH112  (`is_dir` raises on a name that is too long)
+        if path.suffix.lower() in (".py", ".csv"):
             raise InputError(f"a bundle is a folder, not a {path.suffix} file; give another name")
-        elif not path.resolve().parent.is_dir():
-            raise InputError(f"cannot write {path}; name a place in a folder that exists")
-        else:
-            foreign = path if path.exists() and not _begins_as(path, document.FORMAT) else None
-    except (OSError, RuntimeError) as error:  # the second is a loop of links
-        raise InputError(f"cannot write {path}: {error}; choose another place") from None
-    if foreign:
-        raise InputError(
-            f"{foreign} is in the way and is no part of a bundle; move it, or choose another place"
-        )
+        check_output(path, JSON_TABLE)
+        return
+    check_output(path / MANIFEST, BUNDLE_MANIFEST)
+    check_output(path / TABLE, JSON_TABLE)
+    if (binaries := path / BINARIES).exists() and not binaries.is_dir():
+        raise InputError(f"{binaries} is in the way of a folder; move it, or choose another name")
 
 
 def write_bundle(table: Table, packages: Mapping[str, Package], path: Path) -> None:
@@ -131,9 +97,12 @@ def _update(folder: Path, table: Table, manifest: Manifest, files: dict[str, byt
         for name, content in files.items():
             if not (binaries / name).exists():
                 undo.callback((binaries / name).unlink, missing_ok=True)
-            with replacing(binaries / name) as draft:
+            with replacing(binaries / name, INTERNAL) as draft:  # named by its hash
                 draft.write_bytes(content)
-        with replacing(folder / TABLE) as new_table, replacing(folder / MANIFEST) as new_manifest:
+        with (
+            replacing(folder / TABLE, JSON_TABLE) as new_table,
+            replacing(folder / MANIFEST, BUNDLE_MANIFEST) as new_manifest,
+        ):
             export(table, new_table)
             new_manifest.write_text(json.dumps(encode(manifest), indent=2) + "\n", encoding="utf-8")
         undo.pop_all()

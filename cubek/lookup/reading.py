@@ -3,8 +3,10 @@
 import ast
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +17,35 @@ from cubek.lookup.document import NewerTableError
 from cubek.lookup.table import Table
 
 _SQLITE_HEADER = b"SQLite format 3\0"
-# Python's parser reports deep nesting as a MemoryError.
-_UNPARSABLE = (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError)
+_UNPARSABLE = (ValueError, SyntaxError, TypeError, OverflowError, RecursionError)
+
+_ASSIGNMENT = re.compile(rb"^table\s*=\s*[\w.]+\(", re.MULTILINE)
+# Where Python's literals are not JSON: strings, constants, comments and trailing commas.
+_NOT_JSON = re.compile(
+    rb"""'(?:[^'\\\n]++|\\.)*+'|"(?:[^"\\\n]++|\\.)*+"|True|False|None"""
+    rb"|#.*|,(?=(?:\s|#.*+)*+[\]})])"
+)
 
 
-def _module_data(text: bytes) -> Any:
-    """The literal in an exported module, read without running any of it."""
-    for statement in ast.parse(text).body:
-        match statement:
-            case ast.Assign(targets=[ast.Name(id="table")], value=ast.Call(args=[literal])):
-                return ast.literal_eval(literal)
-    raise InputError("it assigns no `table`")
+@lru_cache(4096)
+def _as_json(token: bytes) -> bytes:
+    return b"" if token[0] in b"#," else json.dumps(ast.literal_eval(token.decode())).encode()
+
+
+def _module_data(source: bytes) -> Any:
+    """The literal in an exported module, with none of it run. Its syntax tree would be too big."""
+    if not (assignment := _ASSIGNMENT.search(source)):
+        raise InputError("it assigns no `table`")
+    converted, done = bytearray(), assignment.end()
+    for token in _NOT_JSON.finditer(source, done):
+        converted += source[done : token.start()] + _as_json(token[0])
+        done = token.end()
+    text = (converted + source[done:]).decode().lstrip()
+    del converted
+    data, end = json.JSONDecoder().raw_decode(text)
+    if not text[end:].lstrip().startswith(")"):
+        raise InputError("its `table` is not one literal")
+    return data
 
 
 def is_database(file: Path) -> bool:

@@ -5,14 +5,17 @@ import io
 import json
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
+from typing import BinaryIO, get_args
 
 from cubek.core.codec import Json
 from cubek.core.conv import shown
-from cubek.core.errors import CubekError, InputError
-from cubek.core.files import replacing
+from cubek.core.errors import InputError
+from cubek.core.files import HEAD_BYTES, Kind, check_output, holds, write_output
+from cubek.core.problem import Problem
 from cubek.core.result import Result
+from cubek.lookup import bundle, document
 from cubek.lookup.table import Table
 
 # A spreadsheet would run a cell that starts so. In some locales it also starts one after a ";".
@@ -24,10 +27,14 @@ from cubek import Table
 
 table = Table.from_json({})
 '''
-_EXPORTED = re.compile(rb"written by `cubek-tune export`|^table = Table\.from_json\(\s*\{", re.M)
+_MODULE_HEAD = re.compile(
+    rb'\s*"""Tuned blueprints, written by `cubek-tune export`\."""\s+'
+    rb"from cubek import Table\s+table = Table\.from_json\("
+)
+_CSV_COLUMNS = {"op", *(f.name.rstrip("_") for kind in get_args(Problem) for f in fields(kind))}
 
 
-def _one_item_a_line(data: Json, literal: Callable[[object], str]) -> str:
+def one_item_a_line(data: Json, literal: Callable[[object], str]) -> str:
     """So that a diff of two tables shows the entries that changed, and only those."""
     sections = []
     for key, value in data.items():
@@ -43,11 +50,11 @@ def _one_item_a_line(data: Json, literal: Callable[[object], str]) -> str:
 
 
 def _as_json(table: Table) -> str:
-    return _one_item_a_line(table.to_json(), json.dumps) + "\n"
+    return one_item_a_line(table.to_json(), json.dumps) + "\n"
 
 
 def _as_module(table: Table) -> str:
-    return _MODULE.format(_one_item_a_line(table.to_json(), ascii))
+    return _MODULE.format(one_item_a_line(table.to_json(), ascii))
 
 
 def summarize(result: Result) -> Json:
@@ -91,38 +98,58 @@ def _as_csv(table: Table) -> str:
     return text.getvalue()
 
 
-_WRITERS = {".json": _as_json, ".py": _as_module, ".csv": _as_csv}
+def json_kind(noun: str, format_name: str) -> Kind:
+    def is_ours(file: BinaryIO) -> object:
+        key = re.match(rb'\s*\{\s*"(\w+)":\s*("[^"]*")?', file.read(HEAD_BYTES))
+        if key and key[1] in (b"blueprints", b"builds"):  # a formatter has sorted the keys
+            file.seek(0)
+            return json.load(file).get("format") == format_name
+        return key and key.groups() == (b"format", f'"{format_name}"'.encode())
+
+    return Kind(noun, is_ours)
 
 
-def check_suffix(path: Path) -> None:
-    if path.suffix.lower() not in _WRITERS:
+def _is_module(file: BinaryIO) -> bool:
+    """A formatter may have been over it, but nobody has added a statement."""
+    if not (head := _MODULE_HEAD.match(file.read(HEAD_BYTES))):
+        return False
+    file.seek(head.end())
+    return all(re.match(rb"\s|[{})]+\s*$", line) for line in file)
+
+
+def _is_csv(file: BinaryIO) -> bool:
+    """A user's sweep file has the problem's columns too, but not all of a result's."""
+    header = file.readline(HEAD_BYTES).decode().strip()
+    problem, _, result = header.partition(",device,strategy,time_us,spread_us,own_strategy,")
+    return result.endswith(",contended,blueprint") and {*problem.split(",")} <= _CSV_COLUMNS
+
+
+JSON_TABLE = json_kind("an exported table", document.FORMAT)
+BUNDLE_MANIFEST = json_kind("a bundle's manifest", bundle.FORMAT)
+_FORMATS = {
+    ".json": (JSON_TABLE, _as_json),
+    ".py": (Kind("an exported table", _is_module), _as_module),
+    ".csv": (Kind("an exported report", _is_csv), _as_csv),
+}
+
+
+def check_export(path: Path) -> None:
+    if holds(path / bundle.MANIFEST, BUNDLE_MANIFEST):
+        raise InputError(f"{path} is a bundle; add --compiled, or choose another name")
+    if path.suffix.lower() not in _FORMATS:
         raise InputError(f"cannot tell a format from {path.name!r}; end it in .json, .py or .csv")
-
-
-def check_not_a_program(path: Path) -> None:
-    """`export serve.py` is easily meant as a table for that program, not in place of it."""
-    with suppress(OSError):  # writing it has the message
-        if path.suffix.lower() == ".py" and path.is_file():
-            source = path.read_bytes()
-            if source.strip() and not _EXPORTED.search(source):
-                raise InputError(f"{path} is not an exported table; choose another name")
+    check_output(path, _FORMATS[path.suffix.lower()][0])
+    # A bundle's table must not part from its binaries.
+    file = path.resolve()
+    if file.name == bundle.TABLE and holds(file.with_name(bundle.MANIFEST), BUNDLE_MANIFEST):
+        raise InputError(
+            f"{path} is part of a bundle; write the table elsewhere, then run `cubek-tune "
+            f"export --compiled {file.parent} --from` that table"
+        )
 
 
 def export(table: Table, path: Path) -> None:
     """Write `table` in the format that the suffix names. On failure the old file is untouched."""
-    check_suffix(path)
-    check_not_a_program(path)
-    try:
-        if not path.parent.is_dir() or path.is_dir():
-            raise InputError(f"cannot write {path}; name a file in a folder that exists")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}; choose another place") from None
-    text = _WRITERS[path.suffix.lower()](table)
-    try:
-        with replacing(path) as draft:
-            draft.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise CubekError(
-            f"cannot write {path}: {error.strerror}; it is unchanged. Make room or choose "
-            "another place, and export again"
-        ) from None
+    check_export(path)
+    kind, as_text = _FORMATS[path.suffix.lower()]
+    write_output(path, kind, as_text(table))

@@ -10,6 +10,7 @@ from cubek.core.result import Result
 from cubek.kernels import cuda
 from cubek.kernels.device import Device
 from cubek.kernels.gpu.catalogue import describe_gpu
+from cubek.lookup.merging import findings_in, heeding
 from cubek.lookup.reading import load
 from cubek.lookup.table import Hit, Table
 from cubek.runtime import staleness
@@ -53,9 +54,9 @@ class DefaultPlanner(Planner):
                 continue
             # The user cannot renew a stale one, so it is left out and torch serves in silence.
             # Fingerprints take time, so they are compared only once a call finds the entry.
-            usable = [
-                e for e in shipped.entries if e.device == device and self._seems_sound(shipped, e)
-            ]
+            findings = findings_in(self.table.entries)
+            heeded = (heeding(e, findings) for e in shipped.entries if e.device == device)
+            usable = [entry for entry in heeded if self._seems_sound(shipped, entry)]
             if not usable:
                 continue
             self._shipped[device] = Table(shipped.devices.values(), usable)

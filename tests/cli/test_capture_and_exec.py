@@ -8,6 +8,7 @@ from textwrap import dedent
 
 import pytest
 
+import cubek
 from cubek import MatmulProblem
 from cubek.lookup.writing import export
 from cubek.workloads.sources import read_source
@@ -91,12 +92,13 @@ def test_calls_are_kept_elsewhere_when_the_folder_has_gone(tmp_path, monkeypatch
 def test_a_python_without_cubek_runs_with_one_warning_and_the_old_file_stays(tmp_path, capfd):
     script(tmp_path, "", "torch.py")
     script(tmp_path, "raise ImportError('no cubek here')", "cubek.py")
-    shapes = script(tmp_path, "earlier", "shapes.toml")
+    cubek.stats().write_misses(shapes := tmp_path / "shapes.toml")
+    earlier = shapes.read_text()
     program = script(tmp_path, "import torch; print(type(torch.__loader__).__name__)")
     done = call("cubek-tune capture -o", shapes, sys.executable, "-W", "error", program)
     out, err = capfd.readouterr()
     assert (done.status, out, err.count("no cubek here")) == (0, "SourceFileLoader\n", 1)
-    assert "was not written" in done.err and shapes.read_text() == "earlier"
+    assert "was not written" in done.err and shapes.read_text() == earlier
 
 
 def test_a_program_that_fails_at_once_is_given_as_the_cause(tmp_path):

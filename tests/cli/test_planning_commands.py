@@ -73,6 +73,7 @@ def test_atomics_are_listed_only_when_allowed(flag):
 )
 def test_dump_writes_each_listing(tmp_path, options, suffix, mark):
     line = f"cubek-tune candidates --matmul 16x32x32 {options} --limit 1 --json --dump"
+    assert call(line, tmp_path / "new" / "folder").status == 0  # what it leaves is ours to replace
     (candidate,) = call(line, tmp_path / "new" / "folder").json["candidates"]
     (file,) = (tmp_path / "new" / "folder").iterdir()
     assert (file, file.suffix) == (Path(candidate["file"]), suffix)

@@ -1,6 +1,7 @@
 """Tables and the progress bar on a terminal of 80 columns."""
 
 import io
+import json
 import re
 from dataclasses import replace
 from functools import partial
@@ -78,3 +79,9 @@ def test_a_contended_race_is_marked_and_is_no_win_for_the_vendor():
     assert display.result_row(contended, "stale", "")[1] == "vendor (stale, contended)"
     (caveat,) = display.caveats([contended])
     assert caveat.startswith("1 of 1 contended")
+
+
+def test_a_long_document_has_an_item_on_each_line(capsys):
+    display.print_json(document := {"results": [{"m": m} for m in range(2000)], "file": None})
+    text = capsys.readouterr().out
+    assert json.loads(text) == document and len(text.splitlines()) == 2005

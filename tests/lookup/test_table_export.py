@@ -3,6 +3,7 @@ import errno
 import os
 import runpy
 import stat
+import tracemalloc
 from dataclasses import replace
 
 import pytest
@@ -162,17 +163,17 @@ def test_a_failure_after_the_last_write_leaves_the_old_file(tmp_path, monkeypatc
         raise failure
 
     path = tmp_path / "tuned.json"
-    path.write_text("old")
+    old = exported(mixed_table(), path)
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(seen):
         export(varied_table(), path)
-    assert path.read_text() == "old"
+    assert path.read_text() == old
     assert list(tmp_path.iterdir()) == [path]
 
 
 def test_an_export_keeps_the_old_files_link_and_mode(tmp_path):
     target, link = tmp_path / "v1.json", tmp_path / "tuned.json"
-    target.write_text("old")
+    export(mixed_table(), target)
     target.chmod(0o640)
     link.symlink_to(target)
     export(varied_table(), link)
@@ -209,3 +210,22 @@ def test_a_module_replaces_an_export_but_never_a_program(tmp_path):
     with pytest.raises(InputError, match="is not an exported table"):
         export(varied_table(), path)
     assert path.read_text() == program
+
+
+def test_a_module_loads_after_a_formatter_and_with_any_text(tmp_path):
+    odd = 'it\'s "True", None,] # \\ \N{SNOWMAN}\n'
+    table, path = Table([replace(GPU, name=odd)], [result(driver="False,}")]), tmp_path / "t.py"
+    text = exported(table, path)
+    path.write_text(text.replace("\n  ]", ",  # it's the last\n  ]").replace("\n})", ",\n},\n)"))
+    assert contents(cubek.load(path)) == contents(table)
+
+
+def test_a_module_takes_about_the_memory_of_its_json(tmp_path):
+    table, peaks = Table([GPU], [result(replace(PROBLEM, m=m)) for m in range(1, 200)]), []
+    for path in (tmp_path / "tuned.json", tmp_path / "tuned.py"):
+        export(table, path)
+        tracemalloc.start()
+        cubek.load(path)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 2 * peaks[0]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from cubek.core.codec import text_digest
 from cubek.core.errors import Cause, CubekError, Refusal
-from cubek.core.files import replacing
+from cubek.core.files import INTERNAL, replacing
 from cubek.core.folders import cache_folder, is_own
 from cubek.kernels.cpu import declarations
 from cubek.kernels.cpu.isa import Tile
@@ -61,7 +61,7 @@ class Compiler:
         key = hashlib.sha256(source + repr((self.version, arguments)).encode())
         path = cache_folder() / f"{_template(tile).stem}-{key.hexdigest()[:20]}.so"
         if not _is_sealed(path):
-            with replacing(path) as draft:
+            with replacing(path, INTERNAL) as draft:
                 draft.touch()  # an unwritable cache is then an OSError, not the candidate's fault
                 _run([*arguments, "-o", str(draft), str(_template(tile))])
                 _seal(draft)

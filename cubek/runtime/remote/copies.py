@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from cubek.core.files import replacing
+from cubek.core.files import INTERNAL, replacing
 from cubek.core.folders import cache_folder
 from cubek.runtime.remote.client import Download, Stamp
 
@@ -52,7 +52,7 @@ class Copies:
         content = json.dumps(download.stamp).encode() + b"\n" + download.packed
         with suppress(OSError):
             self._folder.mkdir(0o700, exist_ok=True)
-            with replacing(self._file(download.stamp.version)) as draft:
+            with replacing(self._file(download.stamp.version), INTERNAL) as draft:
                 draft.write_bytes(hashlib.sha256(content).digest() + content)
             _keep_newest(self._folder.glob(f"{self._name}-*"), _MOST_VERSIONS)
             _keep_newest(self._folder.iterdir(), _MOST_FILES)
@@ -64,7 +64,7 @@ class Copies:
             if is_current and self._current() == version:
                 os.utime(self._pointer)
             elif is_current:
-                with replacing(self._pointer) as draft:
+                with replacing(self._pointer, INTERNAL) as draft:
                     draft.write_text(str(version))
 
 
