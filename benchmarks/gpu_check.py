@@ -49,7 +49,7 @@ from card_cases import (
 
 from cubek.core.codec import Json, encode
 from cubek.core.errors import Refusal
-from cubek.core.files import replacing
+from cubek.core.files import INTERNAL, replacing
 from cubek.core.trial import State
 from cubek.kernels import selection
 from cubek.kernels.device import Device
@@ -300,7 +300,7 @@ STEPS: dict[str, tuple[Callable[[Device, Json, argparse.Namespace], None], float
 
 
 def save(path: Path, document: Json) -> None:
-    with replacing(path) as draft:
+    with replacing(path, INTERNAL) as draft:
         draft.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
 
 

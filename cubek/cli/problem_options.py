@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import typer
 
 from cubek.core.errors import InputError
-from cubek.core.operation import OPS
 from cubek.core.problem import GemmProblem
 from cubek.workloads.conv_spec import read_conv_spec
 from cubek.workloads.defaults import (
@@ -86,7 +85,9 @@ def problem_of(op: str, text: str, fields: Fields) -> GemmProblem:
     return problem
 
 
-def takes_problem_options(ops: Sequence[str] = OPS) -> Callable[[Command], Command]:
+def takes_problem_options(
+    ops: Sequence[str] = tuple(GemmProblem.kinds()),
+) -> Callable[[Command], Command]:
     """Show the options in place of the keyword `fields`, and pass that those that were given."""
 
     def decorate(command: Command) -> Command:

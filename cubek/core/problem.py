@@ -75,7 +75,7 @@ class Problem(Coded, ABC):
 class GemmProblem(Problem):
     """One that comes down to a matrix product, which our kernels are built from."""
 
-    __slots__ = ("field_values",)  # no field, so it is in no stored key, comparison or pickle
+    __slots__ = ()
 
     field_values: tuple[object, ...]  # a dict finds these with no call into Python
 

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Collection, Iterable, Sequence
 
 from cubek.core.errors import InputError
-from cubek.core.operation import OPS
+from cubek.core.problem import GemmProblem
 from cubek.workloads.conv_fields import CONV_FIELDS, SHAPES
 from cubek.workloads.csv_conv import AXES, NEEDED_SIZES, SIZE_COLUMNS
 from cubek.workloads.defaults import DEFAULT_FIELDS
@@ -98,7 +98,7 @@ _LOOKALIKES = {
 _TYPO_SIMILARITY = 0.85  # "match" is 0.8 of "batch"
 
 
-def field_of(name: str, ops: Iterable[str] = OPS) -> str | None:
+def field_of(name: str, ops: Iterable[str] = tuple(GemmProblem.kinds())) -> str | None:
     """The field that a column gives, whatever its case, punctuation or note in brackets."""
     letters = _letters(name)
     return next((_FIELDS[op][letters] for op in ops if letters in _FIELDS[op]), None)

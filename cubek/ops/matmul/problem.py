@@ -42,8 +42,12 @@ def parse_shape(text: str) -> tuple[int, int, int]:
     return m, n, k
 
 
+class _Keyed(GemmProblem):
+    __slots__ = ("field_values",)  # no field, so it is in no stored key, comparison or pickle
+
+
 @dataclass(frozen=True, order=True, slots=True)
-class MatmulProblem(GemmProblem):
+class MatmulProblem(_Keyed):
     """`batch` products of an MxK matrix A and a KxN matrix B, into a row-major output.
 
     `align_bytes` is 16 for operands as aligned as new tensors of their shape. It is lower for a
