@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
-from typing import BinaryIO, get_args
+from typing import BinaryIO
 
 from cubek.core.codec import Json
 from cubek.core.errors import InputError
@@ -31,7 +31,10 @@ _MODULE_HEAD = re.compile(
     rb'\s*"""Tuned blueprints, written by `cubek-tune export`\."""\s+'
     rb"from cubek import Table\s+table = Table\.from_json\("
 )
-_CSV_COLUMNS = {"op", *(f.name.rstrip("_") for kind in get_args(Problem) for f in fields(kind))}
+_CSV_COLUMNS = {
+    "op",
+    *(f.name.rstrip("_") for kind in Problem.kinds().values() for f in fields(kind)),
+}
 
 
 def one_item_a_line(data: Json, literal: Callable[[object], str]) -> str:

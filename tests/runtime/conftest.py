@@ -38,7 +38,7 @@ def fresh_runtime(monkeypatch):
 @pytest.fixture
 def no_first_checks(monkeypatch):
     """Every binary passes without running, for tests that count launches or compute nothing."""
-    monkeypatch.setattr("cubek.runtime.first_check._check", lambda *_: None)
+    monkeypatch.setattr("cubek.runtime.dispatch.first_check._check", lambda *_: None)
 
 
 @pytest.fixture
@@ -51,8 +51,8 @@ def runs(monkeypatch, no_first_checks):
     def recording_prepare(device, problem, blueprint, geometry):
         launch = prepare(device, problem, blueprint, geometry)
 
-        def recording_launch(*operands):
-            out = launch(*operands)
+        def recording_launch(*operands, **out):
+            out = launch(*operands, **out)
             record.append(Run(problem, blueprint))
             return out
 
@@ -69,7 +69,7 @@ def raw_kernels(monkeypatch, runs):
     from tests.runtime.conv_operands import RAW, raw_launch
 
     def prepare(device, problem, blueprint, geometry):
-        def launch(a, b, *rest):
+        def launch(a, b, *rest, out=None):
             assert device.hardware.kind == "cpu" or a.data_ptr() % 16 == b.data_ptr() % 16 == 0
             runs.append(Run(problem, blueprint))
             return raw_launch(problem)(a, b, *rest)

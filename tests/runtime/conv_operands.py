@@ -21,10 +21,10 @@ RAW = Blueprint(op="conv", strategy="raw", tiling=TilingScheme(*[Size(1, 1, 1)] 
 def raw_launch(problem):
     """Like a real kernel, it reads memory as the problem says, whatever the tensors' strides."""
 
-    def launch(a, b, out, fused):
+    def launch(a, b, bias=None):
         *read, written = problem.pass_tensors
         a, b = (t.as_strided(o.shape, o.strides) for t, o in zip((a, b), read, strict=True))
-        bias = fused.bias.as_strided(problem.weight[:1], (1,)) if problem.has_bias else None
+        bias = bias.as_strided(problem.weight[:1], (1,)) if problem.has_bias else None
         out = a.new_empty_strided(written.shape, written.strides)
         return out.copy_(by_autograd(problem, a, b, bias))
 

@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 from cubek.kernels.dtypes import TORCH_DTYPES
-from cubek.kernels.launch import Fused
+from cubek.ops.matmul.quantized_vendor import Extras
 
 ACTIVATIONS = [None, "relu", "gelu", "silu"]
 
@@ -31,7 +31,7 @@ def operands_of(problem):
     bias = values(problem.n, dtype=TORCH_DTYPES[problem.out_dtype], seed=2)
     counts = {"none": (), "tensor": (1, 1), "row": (problem.m, problem.n)}[problem.scaling]
     both = (scales(count, seed=3 + side) for side, count in enumerate(counts))
-    return a, b, Fused(bias if problem.has_bias else None, *both)
+    return a, b, Extras(bias if problem.has_bias else None, *both)
 
 
 def in_float64(a, b, bias=None, a_scale=None, b_scale=None, activation=None):

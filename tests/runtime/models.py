@@ -61,10 +61,16 @@ def table_winning(problems, lost=lambda problem: False, **fields):
 
 
 def problems_of(run):
-    """Those that `run` asks for under an empty table."""
+    """Those that `run` and its backward pass ask for under an empty table."""
     cubek.use(cubek.Table())
-    run()
+    if (out := run()).requires_grad:
+        leaves = [node.variable for node in _nodes(out.grad_fn) if hasattr(node, "variable")]
+        torch.autograd.grad(out.sin().sum(), leaves)
     return list(cubek.stats().misses)
+
+
+def _nodes(node):
+    return {node}.union(*(_nodes(earlier) for earlier, _ in node.next_functions if earlier))
 
 
 def tune_for(model, *inputs, **options):

@@ -5,7 +5,6 @@ from itertools import product
 
 import pytest
 import torch
-from cubek.kernels.vendor.conv import cudnn_at_its_best
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
@@ -13,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 import cubek
 from cubek import ConvProblem, CubekWarning
+from cubek.ops.conv import eager, plans
 from cubek.ops.conv.problem import FORMATS, PASSES
-from cubek.runtime import conv_plans, eager
+from cubek.ops.conv.vendor import racing
 from cubek.runtime.dispatch import serving
 from tests.autotune.conv_cases import conv_problems
 from tests.runtime.conv_operands import (
@@ -199,9 +199,7 @@ def test_views_go_to_torch_unless_a_strategy_is_named(runs, device, view, at, in
 
 def test_a_repeated_call_is_not_planned_again_and_keys_are_bounded(runs, monkeypatch):
     planned = []
-    monkeypatch.setattr(
-        eager, "plan_conv", lambda *a: planned.append(a) or conv_plans.plan_conv(*a)
-    )
+    monkeypatch.setattr(eager, "plan_conv", lambda *a: planned.append(a) or plans.plan_conv(*a))
     monkeypatch.setattr(serving, "REMEMBERED_CALLS", 4)
     serve([LAYER])
     for padding in ((1, 1), [1, 1], torch.Size([1, 1])):
@@ -216,9 +214,9 @@ def test_a_gpus_precision_is_cudnns_setting_at_the_time_of_each_pass(runs):
     serve([*all_passes(LAYER), *all_passes(replace(LAYER, precision="tf32"))], "interpreter")
     for forward, backward in product(("tf32", "ieee"), repeat=2):
         runs.clear()
-        with cudnn_at_its_best(forward):
+        with racing(forward):
             y = ours(LAYER, *tensors_of(LAYER, ALL))
-        with cudnn_at_its_best(backward):
+        with racing(backward):
             y.sum().backward()
         assert [run.problem.precision for run in runs] == [forward, backward, backward]
 
@@ -235,7 +233,7 @@ def test_cudnns_deterministic_switch_bars_atomics(monkeypatch):
 @pytest.mark.parametrize(("tuned", "serving"), [("ieee", "tf32"), ("tf32", "ieee")])
 def test_it_warns_once_where_only_the_other_precision_was_tuned(runs, tuned, serving):
     serve(all_passes(replace(LAYER, precision=tuned)), "interpreter")
-    with cudnn_at_its_best(serving):
+    with racing(serving):
         untuned = replace(LAYER, stride=2)
         ours(untuned, *tensors_of(untuned))
         with pytest.warns(CubekWarning, match=f"--precision {serving}") as caught:
@@ -252,7 +250,7 @@ def test_it_warns_once_where_the_vendor_serves_without_benchmark_mode():
         serve(all_passes(problem), device, blueprints)
         ours(problem, *tensors)
     serve(all_passes(problem), "interpreter", blueprints=())
-    with cudnn_at_its_best("tf32"):
+    with racing("tf32"):
         ours(problem, *tensors)
     with pytest.warns(CubekWarning, match="cudnn.benchmark = True") as caught:
         ours(problem, *tensors).sum().backward()

@@ -32,7 +32,7 @@ ALL = (True, True, True)
     ids=str,
 )
 def test_a_named_strategy_runs_every_pass(runs, monkeypatch, strategy, problem):
-    monkeypatch.setattr("cubek.runtime.planner.conv_precision", lambda: "ieee")
+    monkeypatch.setattr("cubek.ops.conv.vendor.precision", lambda: "ieee")
     cubek.use(cubek.Table(), device="interpreter")
     assert_is_torchs(problem, tensors_of(problem, ALL), strategy)
     ran = [(run.problem.pass_, run.blueprint.strategy) for run in runs]

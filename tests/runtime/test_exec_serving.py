@@ -13,7 +13,7 @@ from cubek.core.result import Timing
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.ops.conv.vendor import VendorConv
-from cubek.runtime.intercept import applying, hooks
+from cubek.runtime.intercept import hooks
 from tests.runtime.conv_operands import RAW
 from tests.runtime.tables import (
     PROBLEM,
@@ -29,11 +29,11 @@ pytestmark = pytest.mark.torch
 @contextmanager
 def applied(table):
     cubek.use(table)
-    hooks.serve(applying.operators_won(table))
+    hooks.serve(table)
     try:
         yield
     finally:
-        hooks.serve(())
+        hooks.serve(cubek.Table())
 
 
 def test_each_captured_call_of_a_training_step_is_an_exact_hit(monkeypatch):
@@ -114,6 +114,12 @@ def test_torch_keeps_its_errors_and_its_ways_with_out(runs):
 
 def test_only_operators_that_the_table_can_win_get_a_hook():
     lost = table_of("cpu", PROBLEM, cpu_blueprint(), vendor=Timing(1.0, 0.0))
-    assert not applying.operators_won(lost)
-    won = applying.operators_won(table_of("cpu", MatmulProblem(8, 24, 16), cpu_blueprint()))
+
+    def hooked(table):
+        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+        with applied(table):
+            return {name for name in hooks.READERS if has_kernel(f"aten::{name}", "BackendSelect")}
+
+    assert not hooked(lost)
+    won = hooked(table_of("cpu", MatmulProblem(8, 24, 16), cpu_blueprint()))
     assert "mm" in won and not {"addmm", "_convolution", "_scaled_mm"} & won

@@ -13,7 +13,7 @@ from cubek.kernels import selection
 from cubek.kernels.cpu import compiler
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu.device import InterpreterDevice
-from cubek.runtime.dispatch import first_check, guards, miniature, planner
+from cubek.runtime.dispatch import first_check, guards, miniature
 from tests.gpu.blueprints import sized
 from tests.runtime.exported import export_bundle
 from tests.runtime.mock_service import service  # noqa: F401
@@ -179,8 +179,7 @@ def test_no_check_runs_in_a_capture_and_a_later_one_gets_the_kernel(
     tuned_columns, checked, monkeypatch
 ):
     capturing = True
-    for module in (guards, planner):
-        monkeypatch.setattr(module, "gpu_settings", lambda a: (capturing, False, "ieee"))
+    monkeypatch.setattr(guards, "is_capturing", lambda on_card: capturing)
     with one_warning("cannot be while a CUDA graph is captured"):
         columns(15)
         columns(16)

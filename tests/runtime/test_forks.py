@@ -40,7 +40,7 @@ _PROGRAMS = {
     "while cubek loads": """
 import cubek, cubek.core.forks
 cubek.core.forks.PATIENCE_S = 60
-meanwhile(lambda: cubek.matmul, lambda: "cubek.runtime.api" in sys.modules)
+meanwhile(lambda: cubek.matmul, lambda: "cubek.ops.matmul.aten" in sys.modules)
 in_a_child(use)
 """,
     "while a kernel is prepared": """

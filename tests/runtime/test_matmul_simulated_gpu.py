@@ -12,7 +12,7 @@ from cubek import MatmulProblem
 from cubek.core.errors import Cause
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu.device import InterpreterDevice
-from cubek.kernels.vendor.launcher import vendor_precision
+from cubek.ops.matmul.vendor import racing
 from tests.runtime.operand_views import REGULAR_FORMS, View, assert_is_product, pair, view_pairs
 from tests.runtime.tables import gpu_blueprint, result, table_for_any_shape, table_of
 
@@ -127,7 +127,7 @@ def test_torchs_tf32_setting_is_part_of_a_gpus_problem(runs):
     cubek.use(cubek.Table([hardware], entries), device="interpreter")
     a, b = pair(16, 16, 16)
     for setting, precision in (("none", "ieee"), ("tf32", "tf32"), ("ieee", "ieee")):
-        with vendor_precision(setting):
+        with racing(setting):
             assert_is_product(cubek.matmul(a, b), a, b)
         assert runs.pop() == (problems[precision], gpu_blueprint(problems[precision]))
 

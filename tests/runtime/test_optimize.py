@@ -5,6 +5,7 @@ import inspect
 import io
 import pickle
 import pickletools
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
@@ -30,7 +31,7 @@ def model(fresh_runtime, runs):
 
 
 def wrapped(model):
-    return {name for name, module in model.named_modules() if "forward" in vars(module)}
+    return {name for name, module in model.named_modules() if "_call_impl" in vars(module)}
 
 
 def saved_and_loaded(model):
@@ -99,13 +100,10 @@ def test_a_copy_is_optimized_and_has_weights_of_its_own(model, runs, duplicate):
     assert len(runs) == Net.PRODUCTS
 
 
-def test_a_saved_model_names_only_these_classes_of_ours():
+def test_a_saved_model_names_only_this_function_of_ours():
     texts = [arg for _, arg, _ in pickletools.genops(pickle.dumps(cubek.optimize(nn.ReLU()), 2))]
-    assert {text for text in texts if str(text).startswith("cubek")} == {
-        "cubek.runtime.optimizing _blank_forward",
-        "cubek.runtime.optimizing _Probes",
-    }
-    assert {"module", "role", "previous", "probes", "replicate"} <= set(map(str, texts))
+    ours = {text for text in texts if str(text).startswith("cubek")}
+    assert ours == {"cubek.runtime.intercept.optimize remake"}
 
 
 def test_a_data_parallel_replica_reads_its_own_weights(model):
@@ -205,10 +203,36 @@ def test_threads_share_a_model(model, runs):
     assert len(runs) >= 12 * 3
 
 
-def test_an_error_in_forward_leaves_no_mode_behind(model):
+def test_nothing_outside_the_model_is_served_even_after_an_error(model, runs):
     with pytest.raises(TypeError):
         model(images(), scale=None)
-    assert not torch.overrides._get_current_function_mode_stack()
+    ours = model(images()).sum()
+    ours.backward()
+    runs.clear()
+    seeded()(images()).sum().backward()
+    assert not runs
+
+
+def test_what_is_captured_is_what_is_served(runs):
+    def run(net):
+        strided = torch.randn(20, 2, 16).transpose(0, 1)  # torch adds this call's bias apart
+        (net(images()).sum() + net.up(strided).sum()).backward()
+
+    with cubek.capture() as seen:
+        run(seeded())
+    cubek.use(table_winning(seen.calls))
+    run(cubek.optimize(seeded()))
+    stats = cubek.stats()
+    assert (stats.misses, stats.exact + stats.vendor) == ({}, sum(seen.calls.values()))
+    assert stats.exact == len(runs) > 2 * Net.PRODUCTS
+
+
+def test_a_model_is_freed_as_soon_as_it_is_deleted(runs):
+    model = tune_for(seeded(), images())
+    model(images())
+    alive = weakref.ref(model.up)
+    del model
+    assert alive() is None
 
 
 def test_disabled_it_is_plain_torch(model, runs, monkeypatch):
@@ -282,8 +306,8 @@ def test_a_layer_is_compared_with_few_entries_of_a_large_table(monkeypatch):
     sizes = product(range(1, 400, 40), range(8, 2000, 100), range(8, 2000, 100))
     problems = (cubek.MatmulProblem(*each, b_layout="col", epilogue="bias") for each in sizes)
     cubek.use(cubek.Table([hardware], (result(hardware, each, blueprint) for each in problems)))
-    compared, as_if = [], coverage.Product.as_if
-    monkeypatch.setattr(coverage.Product, "as_if", lambda *a: compared.append(a) or as_if(*a))
+    compared, as_if = [], coverage.Sketch.as_if
+    monkeypatch.setattr(coverage.Sketch, "as_if", lambda *a: compared.append(a) or as_if(*a))
     model = cubek.optimize(nn.Sequential(nn.Linear(300, 500), nn.Linear(9000, 500, device="meta")))
-    assert ["forward" in vars(layer) for layer in model] == [True, False]
+    assert wrapped(model) == {"", "0"}
     assert 0 < len(compared) < len(serving.current.planner.table) // 2

@@ -8,8 +8,7 @@ import torch
 from torch.nn import functional
 
 import cubek
-from cubek.runtime import eager
-from cubek.runtime.dispatch import serving, shortcuts
+from cubek.runtime.dispatch import guards, serving, shortcuts
 from tests.runtime.operand_views import assert_same, integers
 from tests.runtime.tables import cpu_table_for_any_shape
 
@@ -62,8 +61,7 @@ def by_shortcut(monkeypatch):
 
     def attempt(function, *arguments, **options):
         with monkeypatch.context() as patched:
-            for name in ("identify", "identify_conv", "fused_obstacle"):
-                patched.setattr(eager, name, stop)
+            patched.setattr(guards, "obstacle", stop)
             try:
                 function(*arguments, **options)
             except Stopped:
@@ -161,7 +159,7 @@ def test_shortcuts_are_bounded_with_the_launches(monkeypatch):
 
 
 def test_a_torch_without_the_guard_still_serves(monkeypatch, runs):
-    monkeypatch.delattr(shortcuts.dynamo_guards, "TensorGuards")
+    monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
     cubek.use(cpu_table_for_any_shape())
     a, b = integers(8, 16), integers(16, 24)
     for _ in range(2):

@@ -7,7 +7,7 @@ import cubek
 from cubek import ops
 from cubek.core.result import Finalist, Timing
 from cubek.kernels.gpu.device import InterpreterDevice
-from cubek.runtime.dispatch import guards, planner
+from cubek.runtime.dispatch import guards
 from tests.runtime.tables import gpu_blueprint, table_of
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
@@ -18,8 +18,7 @@ PROBLEM = cubek.MatmulProblem(8, 16, 32, "fp16")
 @pytest.mark.parametrize("matmul", [cubek.matmul, lambda a, b: ops.matmul(a, b, None)])
 def test_warming_up_loads_the_kernel_that_only_a_capture_will_run(monkeypatch, matmul):
     capturing, loads, launches = False, [], []
-    for module in (guards, planner):
-        monkeypatch.setattr(module, "gpu_settings", lambda a: (capturing, False, "ieee"))
+    monkeypatch.setattr(guards, "is_capturing", lambda on_card: capturing)
     load = InterpreterDevice.load
 
     def watched_load(self, variant, grid):

@@ -10,12 +10,12 @@ import torch
 import cubek
 from cubek.autotune.checking import Checker
 from cubek.core.fields import EPILOGUES
-from cubek.core.routine import operation_refusal
 from cubek.kernels import cuda
 from cubek.kernels.dtypes import DTYPE_NAMES, TORCH_DTYPES
-from cubek.kernels.launch import Fused
-from cubek.kernels.vendor import eight_bit, race_settings, vendor_for
+from cubek.kernels.vendor import race_settings, vendor_for
+from cubek.ops.matmul import quantized_vendor
 from cubek.ops.matmul.problem import SCALINGS, MatmulProblem
+from cubek.ops.matmul.quantized_vendor import Extras
 from cubek.ops.matmul.vendor import vendor_launch
 from tests.runtime.fused_operands import assert_rounds, in_float64, operands_of, values
 
@@ -49,7 +49,7 @@ def card(monkeypatch):
         sums = in_float64(a, b, bias, a_scale, b_scale).to(out_dtype)
         return sums if out is None else out.copy_(sums)
 
-    monkeypatch.setattr(eight_bit, "_has_tensor_cores", lambda device, dtype: True)
+    monkeypatch.setattr(quantized_vendor, "_has_tensor_cores", lambda device, dtype: True)
     monkeypatch.setattr(torch, "_int_mm", int_mm)
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     return calls
@@ -58,16 +58,16 @@ def card(monkeypatch):
 def every_kind(m, n, k, dtype, **fields):
     for epilogue, scaling, out in product(EPILOGUES, SCALINGS, ("fp16", "bf16", "fp32", "int32")):
         kind = {"epilogue": epilogue, "scaling": scaling, "out_dtype": out}
-        if not operation_refusal(problem := MatmulProblem(m, n, k, dtype, **kind, **fields)):
+        if not (problem := MatmulProblem(m, n, k, dtype, **kind, **fields)).impossibility():
             yield problem
 
 
 def assert_serves(problem):
     (a, b, fused), dtype = operands_of(problem), TORCH_DTYPES[problem.out_dtype]
     exact, launch = in_float64(a, b, *fused, problem.activation), vendor_for(problem)
-    assert_rounds(launch(a, b, *fused), exact, dtype)
+    assert_rounds(launch(a, b, *given_extras(fused)), exact, dtype)
     out = torch.full(exact.shape, 77, dtype=dtype)
-    assert launch(a, b, out, fused) is out
+    assert launch(a, b, *given_extras(fused), out=out) is out
     assert_rounds(out, exact, dtype)
 
 
@@ -126,7 +126,9 @@ def test_a_card_multiplies_only_its_own_kind_of_fp8(monkeypatch, hip, capability
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(cuda, "capability", lambda device: capability)
     names, device = ("fp8", "fp8_fnuz", "int8"), torch.device("cuda")
-    assert [n for n in names if eight_bit._has_tensor_cores(device, TORCH_DTYPES[n])] == taken
+    assert [
+        n for n in names if quantized_vendor._has_tensor_cores(device, TORCH_DTYPES[n])
+    ] == taken
 
 
 @pytest.fixture
@@ -163,7 +165,7 @@ def test_a_bias_is_fused_whatever_the_leading_axes(racing, leading, m):
     exact = in_float64(a, b, *fused, "relu").view(*leading, 16)
     for out in (None, torch.empty(exact.shape)):
         with race_settings(problem) if racing else nullcontext(), cubek.capture() as seen:
-            got = vendor_for(problem)(a.view(*leading, 24), b, out, fused)
+            got = vendor_for(problem)(a.view(*leading, 24), b, *given_extras(fused), out=out)
         assert out is None or got is out
         assert_rounds(got, exact, torch.float32)
         assert seen.calls == {replace(problem, epilogue="bias_relu" if racing else "bias"): 1}
@@ -176,7 +178,10 @@ def test_the_vendor_that_serves_keeps_nan_and_has_gradients(cublaslt):
     a, b, fused = operands_of(problem)
     x, bias = a.view(2, 3, 24), fused.bias.requires_grad_()
     x[0, 0, 0] = torch.nan
-    for y in (vendor_for(problem)(x, b, *fused), cubek.linear(x, b.t(), bias, "relu")):
+    for y in (
+        vendor_for(problem)(x, b, *given_extras(fused)),
+        cubek.linear(x, b.t(), bias, "relu"),
+    ):
         expected = torch.relu(x @ b + bias)
         torch.testing.assert_close(y, expected, equal_nan=True)
         torch.testing.assert_close(*(torch.autograd.grad(z[1].sum(), bias) for z in (y, expected)))
@@ -191,11 +196,11 @@ def test_a_misaligned_view_is_copied_for_the_card(card):
 
 @pytest.mark.parametrize("dtype", ["fp8", "int8"])
 def test_torchs_own_shape_rules_accept_the_calls(monkeypatch, dtype):
-    monkeypatch.setattr(eight_bit, "_has_tensor_cores", lambda device, dtype: True)
+    monkeypatch.setattr(quantized_vendor, "_has_tensor_cores", lambda device, dtype: True)
     for problem in every_kind(20, 32, 16, dtype):
         a, b, fused = operands_of(problem)
-        fused = Fused(*(None if each is None else each.to("meta") for each in fused))
-        got = vendor_for(problem)(a.to("meta"), b.to("meta"), *fused)
+        fused = Extras(*(None if each is None else each.to("meta") for each in fused))
+        got = vendor_for(problem)(a.to("meta"), b.to("meta"), *given_extras(fused))
         assert (got.shape, got.dtype) == ((20, 32), TORCH_DTYPES[problem.out_dtype])
 
 
@@ -210,9 +215,17 @@ def test_leading_axes_fold_into_m(request, dtype, scaling, leading, m, on_card):
     exact = in_float64(a, b, *fused, "silu").view(*leading, 16)
     out = torch.empty(exact.shape, dtype=TORCH_DTYPES[problem.out_dtype])
     for given in (None, out):
-        assert_rounds(vendor_for(problem)(a.view(*leading, 16), b, given, fused), exact, out.dtype)
+        assert_rounds(
+            vendor_for(problem)(a.view(*leading, 16), b, *given_extras(fused), out=given),
+            exact,
+            out.dtype,
+        )
 
 
 def test_int8_sums_are_exact_past_fp32s_24_bits():
     a = torch.full((1, 4097), 127, dtype=torch.int8)
     assert vendor_for(MatmulProblem(1, 1, 4097, "int8"))(a, a.t()).item() == 4097 * 127 * 127
+
+
+def given_extras(fused):
+    return fused if fused.a_scale is not None else fused[:1]

@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from cubek.kernels.vendor.launcher import gpu_precision, vendor_precision
 
-from cubek.ops.matmul.vendor import vendor_launch
+from cubek.ops.matmul.vendor import precision, racing, vendor_launch
 from tests.runtime.operand_views import assert_is_product, pair
 
 pytestmark = pytest.mark.torch
@@ -19,21 +18,21 @@ def test_it_writes_into_the_output_that_it_is_given():
 @pytest.mark.parametrize(("outer", "inner"), [("ieee", "tf32"), ("tf32", "ieee")])
 def test_a_precision_holds_until_its_block_ends_even_by_an_error(outer, inner):
     before = torch.backends.cuda.matmul.fp32_precision
-    with vendor_precision(outer):
-        with pytest.raises(KeyError), vendor_precision(inner):
-            assert gpu_precision() == inner
+    with racing(outer):
+        with pytest.raises(KeyError), racing(inner):
+            assert precision() == inner
             raise KeyError
-        assert gpu_precision() == outer
+        assert precision() == outer
     assert torch.backends.cuda.matmul.fp32_precision == before
 
 
 def test_the_older_tf32_switch_is_honoured():
     setting = torch.backends.cuda.matmul
     before = setting.fp32_precision
-    assert gpu_precision() == "ieee"
+    assert precision() == "ieee"
     try:
         setting.allow_tf32 = True
-        assert gpu_precision() == "tf32"
+        assert precision() == "tf32"
     finally:
         setting.allow_tf32 = False
         setting.fp32_precision = before

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from cubek.core.errors import InputError, Refusal
 from cubek.core.fields import FULL_ALIGN_BYTES
-from cubek.kernels import cuda, torch_private
+from cubek.kernels import torch_private
 from cubek.kernels.vendor import ACTIVATIONS
 from cubek.ops.conv import reading, vendor
 from cubek.ops.conv.problem import CHANNELS_LAST, FORWARD, GRADIENTS
 from cubek.ops.conv.reading import ConvCall
 from cubek.ops.conv.window import ConvTensor
+from cubek.runtime.dispatch import guards
 from cubek.runtime.dispatch.calls import Backward, Planned, needs_its_sums
 from cubek.runtime.dispatch.guards import Rules, gradients_wanted
 from cubek.runtime.dispatch.planner import (
@@ -43,7 +44,7 @@ def _back_ends(x: Tensor) -> tuple[bool, bool, bool]:
 
 def _gpu_settings(x: Tensor) -> tuple[object, ...]:
     precision = vendor.precision() if x.dtype is torch.float32 else "ieee"
-    return x.is_cuda and cuda.is_capturing(), vendor.is_deterministic(), precision, _back_ends(x)
+    return guards.is_capturing(x.is_cuda), vendor.is_deterministic(), precision, _back_ends(x)
 
 
 RULES = Rules(_back_ends, _gpu_settings)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from cubek.core.errors import Cause, Refusal
-from cubek.kernels import cuda
 from cubek.kernels.launch import Launch
 from cubek.ops.matmul import reading, vendor
 from cubek.ops.matmul.vendor import PLAIN, Fusion
+from cubek.runtime.dispatch import guards
 from cubek.runtime.dispatch.calls import Backward
 from cubek.runtime.dispatch.guards import Rules, gradients_wanted
 from cubek.runtime.dispatch.planner import (
@@ -28,7 +28,7 @@ from cubek.runtime.dispatch.planner import (
 def _gpu_settings(a: Tensor) -> tuple[bool, bool, str]:
     precision = vendor.precision() if a.dtype is torch.float32 else "ieee"
     return (
-        a.is_cuda and cuda.is_capturing(),
+        guards.is_capturing(a.is_cuda),
         torch.are_deterministic_algorithms_enabled(),
         precision,
     )

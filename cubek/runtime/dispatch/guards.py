@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cubek.core.fields import FULL_ALIGN_BYTES
-from cubek.kernels import torch_private
+from cubek.kernels import cuda, torch_private
 
 # Obstacles that a call can step around.
 HARMLESS_MODE = "a default device"
@@ -33,6 +33,11 @@ class Rules(NamedTuple):
 
 class HarmlessMode(TorchFunctionMode):
     """As a default device is: a call can be served with it switched off."""
+
+
+def is_capturing(on_card: bool) -> bool:
+    """Whether a CUDA graph is being captured. Asking would start CUDA in a program with no card."""
+    return on_card and cuda.is_capturing()
 
 
 def obstacle(a: Any, b: Any, *others: Any) -> str | None:

@@ -19,7 +19,7 @@ from cubek.core.errors import Cause, CubekWarning, InputError, Refusal
 from cubek.core.operand import Geometry
 from cubek.core.problem import GemmProblem, Problem
 from cubek.core.result import Result
-from cubek.kernels import cuda, selection
+from cubek.kernels import selection
 from cubek.kernels.cpu.device import CpuDevice
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import find_device
@@ -28,7 +28,7 @@ from cubek.kernels.launch import Launch
 from cubek.kernels.vendor import vendor_for, vendor_of
 from cubek.lookup.bundle import binaries_of
 from cubek.lookup.table import Hit, Table
-from cubek.runtime.dispatch import first_check, staleness
+from cubek.runtime.dispatch import first_check, guards, staleness
 from cubek.runtime.dispatch.first_check import Obstacle
 from cubek.runtime.dispatch.tally import Kind, Ledger, Outcome
 
@@ -153,7 +153,7 @@ class Planner:
         self, device: Device, problem: GemmProblem, geometry: Geometry, strategy: Strategy
     ) -> Plan:
         """Under torch's settings of the moment. Raises a Refusal only for a named `strategy`."""
-        captured = device.torch_device != "cpu" and cuda.is_capturing()
+        captured = guards.is_capturing(device.torch_device != "cpu")
         deterministic = is_deterministic(device, problem)
         plan = self._choose(device, problem, geometry, strategy, captured, deterministic)
         return replace(plan, problem=problem, device=device.hardware.id)
