@@ -56,8 +56,8 @@ def serve_command(
     with _service_extra():
         from cubek.db.store import Store
         from cubek.service import server
-        from cubek.service.keeper import Keeper
         from cubek.service.leases import Policy
+        from cubek.service.state import ServiceState
 
     if not 1 <= miss_trials <= MAX_TRIALS:
         raise InputError(f"--miss-trials is {miss_trials}; give 1 to {MAX_TRIALS:,}")
@@ -70,7 +70,7 @@ def serve_command(
     devices = None if device.lower() == "none" else device
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     with server.listen(host, port) as listener:
-        server.serve(Keeper(Store(db), policy), listener, tls, devices, display.say)
+        server.serve(ServiceState(Store(db), policy), listener, tls, devices, display.say)
 
 
 def _end_with_stdin() -> None:

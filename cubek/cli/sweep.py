@@ -15,7 +15,6 @@ from cubek.autotune.searching.method import Method, parse_method
 from cubek.autotune.sweep import RESUMES, Report, sweep
 from cubek.autotune.tuning import DEFAULT_TRIALS, Options, Outcome
 from cubek.cli import app, display
-from cubek.cli.crew import cluster_crew, local_crew
 from cubek.cli.problem_options import (
     SYNTAX,
     Fields,
@@ -25,6 +24,7 @@ from cubek.cli.problem_options import (
 )
 from cubek.cli.progress import SweepProgress
 from cubek.cli.savings import Saving, captured_us, savings
+from cubek.cli.sweep_devices import cluster_devices, local_devices
 from cubek.core.codec import encode
 from cubek.core.errors import InputError
 from cubek.core.fields import parse_extent
@@ -249,18 +249,20 @@ def sweep_command(
         require_own(folders, [work.problem for work in works])
     with ExitStack() as stack:
         if ray is None:
-            crew = local_crew(find_devices(device, display.note), works, folders, compile_s, run_s)
-        else:
-            crew = stack.enter_context(
-                cluster_crew(ray, wait_s, device, works, folders, compile_s, run_s)
+            chosen = local_devices(
+                find_devices(device, display.note), works, folders, compile_s, run_s
             )
-        store, problems, first = Store(db), list(crew.calls), crew.devices[0]
-        with SweepProgress(crew.devices, problems, options.budget_s) as progress:
+        else:
+            chosen = stack.enter_context(
+                cluster_devices(ray, wait_s, device, works, folders, compile_s, run_s)
+            )
+        store, problems, first = Store(db), list(chosen.calls), chosen.devices[0]
+        with SweepProgress(chosen.devices, problems, options.budget_s) as progress:
             if first.hardware.origin == Origin.SIMULATED:
                 progress.note(f"{first.name} proves results; its times say nothing about a card")
-            executors, ranges = crew.executors(progress.note), _ranges(works)
+            executors, ranges = chosen.executors(progress.note), _ranges(works)
             report = sweep(
-                problems, executors, store, options, progress, crew.calls, ranges, crew.skipped
+                problems, executors, store, options, progress, chosen.calls, ranges, chosen.skipped
             )
             if not report.interrupted:
                 progress.complete()

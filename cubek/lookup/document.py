@@ -1,6 +1,8 @@
 """The table's JSON form. Blueprints and toolchains stand once, under names that entries cite."""
 
-from collections.abc import Iterable
+import hashlib
+import json
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -15,6 +17,7 @@ from cubek.lookup.loss import Loss
 
 FORMAT = "cubek-table"
 VERSION = 1
+CITED = ("toolchains", "blueprints")  # the sections whose values entries name
 
 T = TypeVar("T")
 
@@ -110,6 +113,11 @@ def build(devices: Iterable[Hardware], results: Iterable[Result], loss: dict[str
     return dict(encode(document))
 
 
+def heading(devices: list[Json]) -> Json:
+    """A table with no entries, and with nothing for them to cite."""
+    return {"format": FORMAT, "version": VERSION, "devices": devices} | {each: {} for each in CITED}
+
+
 def check_format(data: Any, name: str, newest: int, noun: str) -> None:
     if not isinstance(data, dict) or data.get("format") != name:
         raise InputError(f'it does not say "format": "{name}"')
@@ -143,3 +151,40 @@ def parse(data: Any) -> tuple[tuple[Hardware, ...], list[Result]]:
         )
         for entry in document.entries
     ]
+
+
+class Reader:
+    """It reads a table's versions, decoding only the entries that the last one did not have."""
+
+    def __init__(self) -> None:
+        self._known: dict[bytes, Result] = {}
+
+    def read(
+        self, text: bytes, rest: Callable[[], None]
+    ) -> tuple[tuple[Hardware, ...], list[Result]]:
+        """`rest` is called between small steps, where `json.loads` alone would hold the GIL."""
+        known, kept = self._known, {}
+        new: list[tuple[bytes, Json]] = []
+
+        def sift(value: Json) -> Any:
+            rest()
+            if "problem" not in value or "finalists" not in value:
+                return value
+            # An entry cites blueprints and toolchains by digest, so its text says all of it.
+            key = hashlib.blake2b(repr(value).encode(), digest_size=16).digest()
+            if key in known:
+                kept[key] = known[key]
+            else:
+                new.append((key, value))
+            return None
+
+        data = json.loads(text, object_hook=sift)
+        check_format(data, FORMAT, VERSION, "table")
+        if data.get("entries") != [None] * (len(kept) + len(new)):
+            return parse(json.loads(text))  # which says what is wrong with it
+        entries = [entry for _, entry in new]
+        cited = {each["blueprint"] for entry in entries for each in entry["finalists"]}
+        blueprints = {name: each for name, each in data["blueprints"].items() if name in cited}
+        devices, results = parse(data | {"entries": entries, "blueprints": blueprints})
+        self._known = kept | dict(zip((key for key, _ in new), results, strict=True))
+        return devices, [*kept.values(), *results]

@@ -1,1 +1,1 @@
-"""The HTTP service, its job queue and workers, and sweeps over a Ray cluster."""
+"""The HTTP service, its job queue and its workers."""

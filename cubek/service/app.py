@@ -12,11 +12,11 @@ from cubek.core.errors import CubekError, InputError
 from cubek.db.errors import UnusableDatabaseError
 from cubek.service import routes
 from cubek.service.access import Gate, Tokens, refusal
-from cubek.service.keeper import Keeper, log
 from cubek.service.limits import RefusedError
 from cubek.service.messages import Failure, Health
 from cubek.service.metrics import Metrics, Timed
 from cubek.service.pages import add_pages
+from cubek.service.state import ServiceState, log
 
 _SHOWN_FAULTS = 3
 
@@ -41,7 +41,7 @@ async def _refused(request: Request, error: Exception) -> Response:
     return refusal(503, "the service cannot use its database; its log says why")
 
 
-def create_app(keeper: Keeper, tokens: Tokens) -> FastAPI:
+def create_app(state: ServiceState, tokens: Tokens) -> FastAPI:
     app = FastAPI(
         title="cubek-tune",
         version=version("cubek-tune"),
@@ -51,7 +51,7 @@ def create_app(keeper: Keeper, tokens: Tokens) -> FastAPI:
         responses={"4XX": {"model": Failure, "description": "Refused; `detail` says why."}},
         exception_handlers={RequestValidationError: _malformed, CubekError: _refused},
     )
-    metrics = Metrics(keeper)
+    metrics = Metrics(state)
 
     @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", openapi_extra={"security": []})
@@ -59,10 +59,10 @@ def create_app(keeper: Keeper, tokens: Tokens) -> FastAPI:
         """The one route that needs no token."""
         return Health()
 
-    routes.add_table_routes(app.router, keeper)
-    routes.add_job_routes(app.router, keeper)
-    routes.add_worker_routes(app.router, keeper)
-    add_pages(app.router, keeper)
+    routes.add_table_routes(app.router, state)
+    routes.add_job_routes(app.router, state)
+    routes.add_worker_routes(app.router, state)
+    add_pages(app.router, state)
 
     @app.get("/metrics", response_class=PlainTextResponse)
     def prometheus_metrics() -> Response:

@@ -16,12 +16,15 @@ from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
 from cubek.db.schema import TaskRow, TrialRow, WorkerRow
 from cubek.db.store import upsert, write_device, write_result, write_trial
+from cubek.lookup.table import Table
 from cubek.service import jobs, misses
 from cubek.service.limits import MAX_TRIES, RefusedError
-from cubek.service.messages import Applicant, Ending, Heartbeat, Worker
+from cubek.service.messages import Applicant, Ending, Evidence, Heartbeat, Lease, Worker
 from cubek.service.records import NO_LEASE, Records, TaskState
 
 _CONTENDED = "another program used the device during the race"
+_NEARBY = 3
+_EARLIER_SOURCES = 2
 _WORKERS_KEPT_S = 86400
 _LEAST_ALIVE_S = 10.0  # an idle worker asks this often, however short the leases
 _NOTHING_S = 1.0  # for so long, a model's idle workers are answered without the database
@@ -61,13 +64,6 @@ class Policy:
     miss_trials: int = DEFAULT_TRIALS
 
 
-@dataclass(frozen=True)
-class Loan:
-    lease: str
-    problem: Problem
-    trials: int
-
-
 class Leases:
     def __init__(self, records: Records, policy: Policy) -> None:
         self._records, self.policy = records, policy
@@ -80,7 +76,7 @@ class Leases:
         """There may be new work."""
         self._nothing_until.clear()
 
-    def take(self, applicant: Applicant) -> Loan | None:
+    def take(self, applicant: Applicant, table: Table) -> Lease | None:
         """The next task for the applicant's model, or else its most frequent miss."""
         device, now = applicant.hardware.id, time.time()
         if applicant.worker in self._known and now < self._nothing_until.get(device, 0):
@@ -92,7 +88,8 @@ class Leases:
             about["toolchain"] = encode(applicant.toolchain)
             upsert(connection, WorkerRow, {"id": applicant.worker}, about)
             task = _next_task(connection, applicant)
-            if task is None and (miss := self._next_miss(connection, device)):
+            often = self.policy.miss_calls
+            if task is None and (miss := misses.most_frequent_waiting(connection, device, often)):
                 try:
                     misses.queue(connection, miss, self.policy.miss_trials)
                 except RefusedError:  # other models have filled the queue
@@ -106,10 +103,33 @@ class Leases:
             lease = task.lease or uuid.uuid4().hex
             holder = {"device_id": device, "worker_id": applicant.worker, "lease": lease}
             _change(connection, task, state=TaskState.RUNNING, expires_at=self._expiry(), **holder)
-        return Loan(lease, problem_from_json(task.problem), task.trials)
+        return self._with_evidence(lease, task, applicant, table)
 
-    def _next_miss(self, connection: Connection, device: str) -> Any:
-        return misses.most_frequent_waiting(connection, device, self.policy.miss_calls)
+    def _with_evidence(self, lease: str, task: Any, applicant: Applicant, table: Table) -> Lease:
+        """All that the store knows that could shorten the task's search."""
+        store, device, ours = self._records.store, applicant.hardware.id, applicant.toolchain
+        problem: Any = problem_from_json(task.problem)
+        results = store.results(device, problem)
+        sources = table.lookup(problem, device).sources if device in table.devices else ()
+        nearby = [each for each in sources if each.problem != problem][:_NEARBY]
+        earlier = [each for each in results if each.toolchain != ours][:1]
+        # Trials that differ only in source may be of code that the worker still has.
+        tried = store.toolchains(device, problem)
+        edited = [each for each in tried if each.changed_parts(ours) == ["source"]]
+        subjects = [(problem, each) for each in (ours, *edited[:_EARLIER_SOURCES])]
+        subjects += [(each.problem, each.toolchain) for each in (*earlier, *nearby)]
+        return Lease(
+            id=lease,
+            seconds=self.policy.lease_s,
+            problem=problem,
+            trials=task.trials,
+            results=results,
+            nearby=nearby,
+            evidence=[
+                Evidence(problem=each, toolchain=tools, trials=store.trials(device, each, tools))
+                for each, tools in dict.fromkeys(subjects)
+            ],
+        )
 
     def _expiry(self) -> float:
         return time.time() + self.policy.lease_s

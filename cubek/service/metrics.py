@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from cubek.core.errors import CubekError
 from cubek.db.schema import MissRow
 from cubek.service import leases
-from cubek.service.keeper import Keeper
+from cubek.service.state import ServiceState
 
 
 def _gauge(name: str, meaning: str, label: str, values: dict[str, int]) -> Metric:
@@ -24,8 +24,8 @@ def _gauge(name: str, meaning: str, label: str, values: dict[str, int]) -> Metri
 
 
 class Metrics(Collector):
-    def __init__(self, keeper: Keeper) -> None:
-        self._keeper = keeper
+    def __init__(self, state: ServiceState) -> None:
+        self._keeper = state
         self.registry = prometheus.CollectorRegistry()
         self.registry.register(self)
         prometheus.ProcessCollector(registry=self.registry)
@@ -38,8 +38,8 @@ class Metrics(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
-        edition, table = self._keeper.serving.current
-        yield GaugeMetricFamily("cubek_table_version", "The version served.", edition.version)
+        stamp, table = self._keeper.table.served
+        yield GaugeMetricFamily("cubek_table_version", "The version served.", stamp.version)
         yield GaugeMetricFamily("cubek_table_entries", "Its entries.", len(table))
         try:
             queue = list(self._of_the_queue())

@@ -7,9 +7,12 @@ from fastapi import APIRouter
 from fastapi.responses import HTMLResponse
 
 from cubek.report.page import Listing, render_listings, render_report
+from cubek.runtime.remote.client import Stamp
 from cubek.service import jobs, misses, versions
-from cubek.service.keeper import Keeper
-from cubek.service.serving import Edition
+from cubek.service.messages import JobSummary, KnownMiss, Version, Worker
+from cubek.service.state import ServiceState
+
+Row = tuple[str | int, ...]
 
 _ROWS = 50
 _REFRESH_S = 5
@@ -29,9 +32,29 @@ def _ago(moment: float) -> str:
     return f"{seconds // size:.0f} {unit} ago"
 
 
-def _fleet(keeper: Keeper) -> list[Listing]:
-    served = keeper.serving.current.edition.version
-    with keeper.records.reading() as connection:
+def _job(job: JobSummary) -> Row:
+    sizes = f"{job.progress:.0%}", job.problems, job.trials
+    return job.id, job.label, job.state, *sizes, _ago(job.created_at)
+
+
+def _worker(worker: Worker) -> Row:
+    doing, tools = str(worker.problem or "idle") if worker.alive else "gone", worker.toolchain
+    return worker.name, worker.device, doing, tools.torch, tools.compiler, _ago(worker.seen_at)
+
+
+def _miss(miss: KnownMiss, live: set[str]) -> Row:
+    waiting = "waiting" if miss.device in live else "no worker has this device"
+    state = "taken up" if miss.queued else waiting
+    return str(miss.problem), miss.device, miss.calls, state, _ago(miss.seen_at)
+
+
+def _version(version: Version, served: int) -> Row:
+    state = "served, held" if version.held else "served" * (version.version == served)
+    return version.version, version.entries, version.changed, state, _ago(version.created_at)
+
+
+def _fleet(state: ServiceState) -> list[Listing]:
+    with state.records.reading() as connection:
         recent = jobs.recent(connection, _ROWS)
         failed = [
             (job.id, str(task.problem), task.device or "", task.error or "")
@@ -40,90 +63,55 @@ def _fleet(keeper: Keeper) -> list[Listing]:
             for task in jobs.status(connection, job.id).tasks
             if task.state == "failed"
         ]
-        workers = sorted(keeper.leases.workers(connection), key=lambda worker: not worker.alive)
+        workers = sorted(state.leases.workers(connection), key=lambda worker: not worker.alive)
         missed = misses.most_frequent(connection, _ROWS)
         published = versions.recent(connection, _ROWS)
-    waits = {worker.device: "waiting" for worker in workers if worker.alive}
+    live = {worker.device for worker in workers if worker.alive}
     listings = [
         Listing(
             "Jobs",
             ("id", "label", "state", ">progress", ">problems", ">trials", ">queued"),
-            [
-                (
-                    j.id,
-                    j.label,
-                    j.state,
-                    f"{j.progress:.0%}",
-                    j.problems,
-                    j.trials,
-                    _ago(j.created_at),
-                )
-                for j in recent
-            ],
+            [_job(job) for job in recent],
             empty="No jobs yet. POST problems to /v1/jobs, or let programs report their misses.",
         ),
         Listing("Failures", ("job", "problem", "device", "error"), failed[:_ROWS]),
         Listing(
             "Workers",
             ("name", "device", "doing", "torch", "compiler", ">seen"),
-            [
-                (
-                    *(w.name, w.device, str(w.problem or "idle") if w.alive else "gone"),
-                    *(w.toolchain.torch, w.toolchain.compiler, _ago(w.seen_at)),
-                )
-                for w in workers
-            ],
+            [_worker(worker) for worker in workers],
             empty="No workers. Start one with `cubek-tune worker --server URL`.",
         ),
         Listing(
             "Misses",
             ("problem", "device", ">calls", "state", ">last reported"),
-            [
-                (
-                    str(m.problem),
-                    m.device,
-                    m.calls,
-                    "taken up" if m.queued else waits.get(m.device, "no worker has this device"),
-                    _ago(m.seen_at),
-                )
-                for m in missed
-            ],
+            [_miss(miss, live) for miss in missed],
             empty="None reported. A program opts in with cubek.use(url, report_misses=True).",
         ),
         Listing(
             "Table versions",
             (">version", ">entries", ">changed", "state", ">made"),
-            [
-                (
-                    *(v.version, v.entries, v.changed),
-                    *(
-                        "served, held" if v.held else "served" * (v.version == served),
-                        _ago(v.created_at),
-                    ),
-                )
-                for v in published
-            ],
+            [_version(version, state.table.served.stamp.version) for version in published],
         ),
     ]
     return [listing for listing in listings if listing.rows or listing.empty]
 
 
-def add_pages(router: APIRouter, keeper: Keeper) -> None:
-    drawn: dict[Edition, str] = {}
+def add_pages(router: APIRouter, state: ServiceState) -> None:
+    drawn: dict[Stamp, str] = {}
     drawing = threading.Lock()
 
     @router.get("/", response_class=HTMLResponse)
     def report() -> HTMLResponse:
         """What `cubek-tune report` writes, for the version that is served."""
         with drawing:
-            edition, table = keeper.serving.current
-            if edition not in drawn:
+            stamp, table = state.table.served
+            if stamp not in drawn:
                 drawn.clear()
-                drawn[edition] = render_report(table, keeper.records.store, links=_LINKS)
-            return HTMLResponse(drawn[edition], headers=_HEADERS)
+                drawn[stamp] = render_report(table, state.records.store, links=_LINKS)
+            return HTMLResponse(drawn[stamp], headers=_HEADERS)
 
     @router.get("/fleet", response_class=HTMLResponse)
     def fleet() -> HTMLResponse:
         """Jobs, workers, misses and versions."""
-        page = render_listings("Fleet", _fleet(keeper), links=_LINKS, refresh_s=_REFRESH_S)
+        page = render_listings("Fleet", _fleet(state), links=_LINKS, refresh_s=_REFRESH_S)
         return HTMLResponse(page, headers=_HEADERS)

@@ -16,7 +16,7 @@ from cubek.core.codec import Json
 from cubek.core.hardware import DEVICE_KINDS, Hardware
 from cubek.runtime.remote.client import GZIP
 from cubek.service import jobs, messages, misses, versions
-from cubek.service.keeper import Keeper
+from cubek.service.state import ServiceState
 from cubek.service.values import NAME
 
 Id = Annotated[str, Path(pattern=f"^{NAME}$")]
@@ -63,8 +63,8 @@ class _LookupRoute(APIRoute):
         return handle
 
 
-def add_table_routes(router: APIRouter, keeper: Keeper) -> None:
-    serving, records = keeper.serving, keeper.records
+def add_table_routes(router: APIRouter, state: ServiceState) -> None:
+    current, records = state.table, state.records
 
     def require_device(name: str) -> None:
         with records.reading() as connection:
@@ -74,13 +74,13 @@ def add_table_routes(router: APIRouter, keeper: Keeper) -> None:
 
     async def lookup(body: messages.Lookup) -> Response:
         """The blueprint for a problem, from the version that is served."""
-        edition, table = serving.current
+        stamp, table = current.served
         if body.device is not None and not _names_one_of(body.device, table.devices.values()):
             await run_in_threadpool(require_device, body.device)  # it may have no entry yet
         hit = table.lookup(
             body.problem, body.device, captured=body.captured, deterministic=body.deterministic
         )
-        found = f'"match":"{hit.match}","version":{edition.version}'
+        found = f'"match":"{hit.match}","version":{stamp.version}'
         return Response(
             f'{{"blueprint":{_blueprint_text(hit.blueprint)},{found}}}', 200, None, _JSON
         )
@@ -91,18 +91,18 @@ def add_table_routes(router: APIRouter, keeper: Keeper) -> None:
     @router.get("/v1/table", responses={304: {"description": "The ETag is still current."}})
     async def table(request: Request, version: Pinned = None) -> Response:
         """The table, as `cubek.load` reads it. `Cubek-Table-Version` gives its version."""
-        edition = serving.current.edition
-        if version not in (None, edition.version):
-            edition = await run_in_threadpool(serving.edition, version)
+        stamp = current.served.stamp
+        if version not in (None, stamp.version):
+            stamp = await run_in_threadpool(current.stamp, version)
         headers = {
-            "ETag": edition.etag,
-            "Cubek-Table-Version": str(edition.version),
+            "ETag": stamp.etag,
+            "Cubek-Table-Version": str(stamp.version),
             "Cache-Control": "no-cache",
             "Vary": "Accept-Encoding",
         }
-        if edition.etag.removeprefix("W/") in request.headers.get("If-None-Match", ""):
+        if stamp.etag.removeprefix("W/") in request.headers.get("If-None-Match", ""):
             return Response(status_code=304, headers=headers)
-        packed = await serving.download(edition.version)
+        packed = await current.download(stamp.version)
         if compressed := "gzip" in request.headers.get("Accept-Encoding", ""):
             headers |= {"Content-Encoding": "gzip", "Content-Length": str(len(packed))}
         return StreamingResponse(_pieces(packed, compressed), 200, headers, _JSON)
@@ -112,26 +112,26 @@ def add_table_routes(router: APIRouter, keeper: Keeper) -> None:
         """The table's versions, the newest first."""
         with records.reading() as connection:
             listed = versions.recent(connection, limit)
-        return messages.Versions(served=serving.current.edition.version, versions=listed)
+        return messages.Versions(served=current.served.stamp.version, versions=listed)
 
     @router.put("/v1/versions/held")
     def hold_version(body: messages.Hold) -> messages.Versions:
         """Roll back: serve this version until told otherwise. Tuning goes on meanwhile."""
         with records.writing() as connection:
             versions.hold(connection, body.version)
-        serving.update()
+        current.update()
         return list_versions()
 
 
-def add_job_routes(router: APIRouter, keeper: Keeper) -> None:
-    records = keeper.records
+def add_job_routes(router: APIRouter, state: ServiceState) -> None:
+    records = state.records
 
     @router.post("/v1/jobs")
     def submit_job(body: messages.NewJob) -> messages.Job:
         """Queue problems. One that is already waiting, running or stored is not tuned again."""
         with records.writing() as connection:
-            job_id = jobs.submit(connection, body, keeper.leases.live_devices(connection))
-        keeper.leases.wake()
+            job_id = jobs.submit(connection, body, state.leases.live_devices(connection))
+        state.leases.wake()
         return get_job(job_id)
 
     @router.get("/v1/jobs")
@@ -166,25 +166,25 @@ def add_job_routes(router: APIRouter, keeper: Keeper) -> None:
             return misses.most_frequent(connection, limit)
 
 
-def add_worker_routes(router: APIRouter, keeper: Keeper) -> None:
+def add_worker_routes(router: APIRouter, state: ServiceState) -> None:
     @router.get("/v1/workers")
     def list_workers() -> list[messages.Worker]:
         """Those seen in the last day."""
-        with keeper.records.reading() as connection:
-            return keeper.leases.workers(connection)
+        with state.records.reading() as connection:
+            return state.leases.workers(connection)
 
     @router.post("/v1/leases")
     def take_lease(body: messages.Applicant) -> messages.Lease | None:
         """For `cubek-tune worker`: a task for its device model, or null."""
-        return keeper.lend(body)
+        return state.leases.take(body, state.table.served.table)
 
     @router.post("/v1/leases/{id}/heartbeat", status_code=204)
     def renew_lease(id: Id, body: messages.Heartbeat) -> None:
         """Renew the lease, and store the trial if there is one. 409 once the lease has ended."""
-        keeper.leases.beat(id, body)
+        state.leases.beat(id, body)
 
     @router.post("/v1/leases/{id}/end", status_code=204)
     def end_lease(id: Id, body: messages.Ending) -> None:
         """Hand in a result or an error, or give the task back."""
-        keeper.leases.end(id, body)
-        keeper.new_result.set()
+        state.leases.end(id, body)
+        state.new_result.set()

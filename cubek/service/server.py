@@ -20,7 +20,7 @@ from cubek.core.errors import InputError
 from cubek.runtime.remote import tokens
 from cubek.service.access import Role, read_tokens
 from cubek.service.app import create_app
-from cubek.service.keeper import Keeper, log
+from cubek.service.state import ServiceState, log
 
 _BAD_INPUT = 2  # the exit status that no restart would change
 _RESTART_S = 2.0
@@ -112,7 +112,7 @@ def _local_workers(url: str, devices: str) -> Iterator[None]:
 
 
 def serve(
-    keeper: Keeper,
+    state: ServiceState,
     listener: socket.socket,
     tls: Tls | None,
     devices: str | None,
@@ -121,7 +121,7 @@ def serve(
     """Until Ctrl-C or SIGTERM."""
     given = read_tokens()
     is_private = Role.WRITE not in given
-    app = create_app(keeper, {**given, Role.WRITE: tokens.make_private()} if is_private else given)
+    app = create_app(state, {**given, Role.WRITE: tokens.make_private()} if is_private else given)
     gc.freeze()  # or each full collection would walk the whole table
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
@@ -132,10 +132,10 @@ def serve(
                 stack.enter_context(tokens.claiming(listener.getsockname()[:2]))
             return url
 
-        stack.enter_context(keeper.doing_chores())
-        url, (edition, table) = answer_on(listener, tls), keeper.serving.current
-        store = keeper.records.store.database.name
-        tell(f"serving version {edition.version} ({len(table):,} entries) of {store} at {url}")
+        stack.enter_context(state.doing_chores())
+        url, (stamp, table) = answer_on(listener, tls), state.table.served
+        store = state.records.store.database.name
+        tell(f"serving version {stamp.version} ({len(table):,} entries) of {store} at {url}")
         if is_private:
             tell(f"its token is in {tokens.private_file()}, where your own clients find it")
         if devices:

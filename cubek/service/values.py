@@ -104,6 +104,8 @@ def _check_result(result: Result) -> None:
     _require_storable(result)
     for finalist in result.finalists:
         _check_blueprint(finalist.blueprint)
+    for finding in result.findings:
+        _check_blueprint(finding.blueprint)
     for timing in (result.vendor, *(finalist.timing for finalist in result.finalists)):
         _check_times(timing.time_us, timing.cost_us(False))
 

@@ -7,19 +7,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import Connection, and_, bindparam, func, insert, select, update
+from sqlalchemy import Connection, Text, and_, bindparam, cast, func, insert, select, update
 
 from cubek.core.codec import Json, decode
 from cubek.core.collector import collector_paused
 from cubek.core.result import Result
 from cubek.db.schema import CitedRow, DeviceRow, EntryRow, ResultRow, VersionRow
 from cubek.lookup import document
+from cubek.lookup.merging import findings_in, heeding
 from cubek.service.limits import RefusedError
 from cubek.service.messages import Version
 from cubek.service.records import Records
 
-_SECTIONS = ("toolchains", "blueprints")
 _CHUNK = 500  # rows read in one transaction: on SQLite, a reader keeps writers waiting
+_HAS_FINDINGS = cast(ResultRow.result, Text).contains('"findings"')
 
 
 @dataclass
@@ -48,7 +49,7 @@ def _same_subject(one: Any, other: Any) -> Any:
     return and_(one.device_id == other.device_id, one.problem_key == other.problem_key)
 
 
-def _unpublished(connection: Connection) -> list[int]:
+def _unpublished(connection: Connection, thorough: bool) -> list[int]:
     """Each problem's newest result, where the latest version's entry is not from it."""
     subject = (ResultRow.device_id, ResultRow.problem_key)
     moment = func.max(ResultRow.measured_at).label("measured_at")
@@ -59,16 +60,18 @@ def _unpublished(connection: Connection) -> list[int]:
         EntryRow.measured_at == newest.c.measured_at,
     )
     is_newest = _same_subject(ResultRow, newest.c) & (ResultRow.measured_at == newest.c.measured_at)
-    query = select(func.max(ResultRow.id)).join(newest, is_newest).where(~published.exists())
+    is_due = ~published.exists()
+    if thorough:
+        is_due |= _HAS_FINDINGS
+    query = select(func.max(ResultRow.id)).join(newest, is_newest).where(is_due)
     return sorted(connection.scalars(query.group_by(*subject)))
 
 
 def _changes(records: Records, result_ids: Sequence[int]) -> _Changes:
     changes = _Changes()
     current = _same_subject(EntryRow, ResultRow) & EntryRow.until_version.is_(None)
-    query = select(ResultRow, EntryRow.id.label("entry"), EntryRow.text).outerjoin(
-        EntryRow, current
-    )
+    before = EntryRow.id.label("entry"), EntryRow.text, EntryRow.measured_at.label("dated")
+    query = select(ResultRow, *before).outerjoin(EntryRow, current)
     for chunk in chunks(result_ids):
         with records.reading() as connection:
             rows = connection.execute(query.where(ResultRow.id.in_(chunk))).all()
@@ -76,10 +79,12 @@ def _changes(records: Records, result_ids: Sequence[int]) -> _Changes:
             built = document.build((), (decode(Result, row.result) for row in rows), {})
         except ValueError as error:
             raise records.store.database.damaged(error) from None
-        changes.cited |= {(s, name): value for s in _SECTIONS for name, value in built[s].items()}
+        for section in document.CITED:
+            changes.cited |= {(section, name): value for name, value in built[section].items()}
         for row, entry in zip(rows, built["entries"], strict=True):
             if (text := json.dumps(entry, separators=(",", ":"))) == row.text:
-                changes.redated.append({"entry": row.entry, "measured_at": row.measured_at})
+                if row.dated != row.measured_at:
+                    changes.redated.append({"entry": row.entry, "measured_at": row.measured_at})
                 continue
             subject = {"device_id": row.device_id, "problem_key": row.problem_key}
             changes.added.append(subject | {"measured_at": row.measured_at, "text": text})
@@ -88,15 +93,18 @@ def _changes(records: Records, result_ids: Sequence[int]) -> _Changes:
     return changes
 
 
-def publish(records: Records) -> None:
-    """Make a version of what the store holds now, unless the latest is that."""
+def publish(records: Records, thorough: bool) -> None:
+    """Make a version of what the store holds now, unless the latest is that.
+
+    A merge can add findings to a result and leave its date. `thorough` reads every row for those.
+    """
     while True:
         with records.reading() as connection:
-            latest, result_ids = _latest(connection), _unpublished(connection)
-        if latest and not result_ids:
-            return
+            latest, result_ids = _latest(connection), _unpublished(connection, thorough)
         with collector_paused():
             changes = _changes(records, result_ids)
+        if latest and not (changes.added or changes.redated):
+            return
         with records.writing() as connection:
             if _latest(connection) == latest:  # else another server got there first
                 _write(connection, latest, changes)
@@ -151,8 +159,29 @@ def to_serve(connection: Connection) -> Any:
 def hold(connection: Connection, version: int | None) -> None:
     connection.execute(update(VersionRow).where(VersionRow.held).values(held=False))
     if version is not None:
-        describe(connection, version)
+        _require_sound(connection, version)
         connection.execute(update(VersionRow).filter_by(version=version).values(held=True))
+
+
+def _require_sound(connection: Connection, version: int) -> None:
+    """Going back must not bring back a kernel that was found wrong since."""
+    found = connection.execute(select(ResultRow).where(_HAS_FINDINGS)).all()
+    findings = findings_in(decode(Result, row.result) for row in found)
+    affected = EntryRow.problem_key.in_({row.problem_key for row in found})
+    texts = connection.scalars(select(EntryRow.text).where(affected, _is_in(version))).all()
+    data = heading(connection, version) | {"entries": [json.loads(text) for text in texts]}
+    for entry in document.parse(data)[1]:
+        if entry.served() - {each.blueprint for each in heeding(entry, findings).finalists}:
+            raise RefusedError(
+                409,
+                f"version {version} serves a kernel that was later found wrong, for "
+                f"{entry.problem} on {entry.device}; choose another version",
+            )
+
+
+def _is_in(version: int) -> Any:
+    lasts = EntryRow.until_version.is_(None) | (EntryRow.until_version > version)
+    return (EntryRow.since_version <= version) & lasts
 
 
 def recent(connection: Connection, count: int) -> list[Version]:
@@ -161,9 +190,9 @@ def recent(connection: Connection, count: int) -> list[Version]:
 
 
 def entry_ids(connection: Connection, version: int) -> list[int]:
-    lasts = EntryRow.until_version.is_(None) | (EntryRow.until_version > version)
-    query = select(EntryRow.id).where(EntryRow.since_version <= version, lasts)
-    return list(connection.scalars(query.order_by(EntryRow.id)))
+    return list(
+        connection.scalars(select(EntryRow.id).where(_is_in(version)).order_by(EntryRow.id))
+    )
 
 
 def entry_texts(records: Records, ids: Sequence[int]) -> Iterator[list[str]]:
@@ -176,9 +205,7 @@ def entry_texts(records: Records, ids: Sequence[int]) -> Iterator[list[str]]:
 
 def heading(connection: Connection, version: int) -> Json:
     """The version's document, but for its entries."""
-    devices = list(describe(connection, version).devices.values())
-    head: Json = {"format": document.FORMAT, "version": document.VERSION, "devices": devices}
-    head |= {section: {} for section in _SECTIONS}
+    head = document.heading(list(describe(connection, version).devices.values()))
     cited = select(CitedRow).where(CitedRow.since_version <= version).order_by(CitedRow.name)
     for row in connection.execute(cited):
         head[row.section][row.name] = row.value

@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from cubek.autotune.interfaces import DeviceLostError
-from cubek.service.cluster_link import Node
-from cubek.service.cluster_node import Station
+from cubek.cluster.link import Node
+from cubek.cluster.station import Station
 from tests.autotune.planted import TOOLCHAIN, PlantedDevice
 from tests.autotune.scripted import ScriptedExecutor
 
@@ -47,7 +47,7 @@ class ScriptedStation(Station):
 
 
 class MadeUpCluster:
-    """A `Link`. An answer that was on its way when the actor or its node died is lost."""
+    """A `RayLink`. An answer that was on its way when the actor or its node died is lost."""
 
     def __init__(self, *machines):
         self.machines, self.measured, self.closed = list(machines), [], False

@@ -12,11 +12,11 @@ import psutil
 import pytest
 
 from cubek.autotune.recovery import MAX_LOSSES
+from cubek.cluster import link, station
 from cubek.core.errors import CubekError
 from cubek.core.hardware import GIB
 from cubek.core.trial import State
 from cubek.db.store import Store
-from cubek.service import cluster_link, cluster_node
 from tests.autotune.planted import name_of
 from tests.autotune.watching import PATIENCE_S
 from tests.cli.commands import call
@@ -28,11 +28,11 @@ THREE = f"{ONE} --matmul 512x8x8 --matmul 8x512x8"
 
 @pytest.fixture
 def sweep(monkeypatch):
-    monkeypatch.setattr("cubek.service.cluster._LOOK_S", 0.005)
-    monkeypatch.setattr("cubek.service.cluster_executor._LAST_GASP_S", 0)
+    monkeypatch.setattr("cubek.cluster.pool._LOOK_S", 0.005)
+    monkeypatch.setattr("cubek.cluster.executor._LAST_GASP_S", 0)
 
     def run(cluster, options, *more):
-        monkeypatch.setattr("cubek.service.cluster_link.RayLink", lambda address: cluster)
+        monkeypatch.setattr("cubek.cluster.link.RayLink", lambda address: cluster)
         done = call(f"cubek-tune sweep --ray head:1 --search exhaustive --json {options}", *more)
         assert cluster.closed
         return done
@@ -197,7 +197,7 @@ def test_ranges_and_shards_give_what_a_local_sweep_would(sweep, monkeypatch, tmp
     remote = sweep(cluster, options).json["results"]
     executor = cluster.machines[0].stations[0].executor
     monkeypatch.setattr("cubek.cli.sweep.find_devices", lambda *_: [executor.device])
-    monkeypatch.setattr("cubek.cli.crew.LocalExecutor", lambda *_: executor)
+    monkeypatch.setattr("cubek.cli.sweep_devices.LocalExecutor", lambda *_: executor)
     line = f"cubek-tune sweep --search exhaustive --json {options} --db"
     assert remote == call(line, tmp_path / "local.db").json["results"] != []
 
@@ -247,8 +247,8 @@ def test_captured_calls_are_copied_to_the_node_and_removed_afterwards(sweep, tmp
 def test_a_thread_count_that_ray_chose_is_dropped(monkeypatch, nodes_own, kept):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     monkeypatch.setattr(psutil.Process, "environ", lambda process: nodes_own)
-    cluster_node._use_the_nodes_threads()
-    assert cluster_node.os.environ.get("OMP_NUM_THREADS") == kept
+    station._use_the_nodes_threads()
+    assert station.os.environ.get("OMP_NUM_THREADS") == kept
 
 
 def test_auto_takes_this_users_latest_node_and_never_anothers(monkeypatch):
@@ -261,11 +261,11 @@ def test_auto_takes_this_users_latest_node_and_never_anothers(monkeypatch):
     monkeypatch.setattr(psutil, "process_iter", lambda _: running)
     monkeypatch.delenv("RAY_TMPDIR", raising=False)
     with pytest.raises(CubekError, match="no Ray node of yours"):
-        cluster_link._joined_address()
+        link._joined_address()
     running += [raylet(1, "/a/ray", os.getuid()), raylet(2, "/b/ray", os.getuid())]
-    assert cluster_link._joined_address() == "127.0.0.1:2"
+    assert link._joined_address() == "127.0.0.1:2"
     monkeypatch.setenv("RAY_TMPDIR", "/a")
-    assert cluster_link._joined_address() == "127.0.0.1:1"
+    assert link._joined_address() == "127.0.0.1:1"
 
 
 @pytest.mark.parametrize(
@@ -281,7 +281,7 @@ def test_auto_takes_this_users_latest_node_and_never_anothers(monkeypatch):
     ],
 )
 def test_mistakes_get_one_line(monkeypatch, options, installed, status, words):
-    monkeypatch.setattr("cubek.service.cluster_link.find_spec", lambda name: installed)
+    monkeypatch.setattr("cubek.cluster.link.find_spec", lambda name: installed)
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         closed = f"127.0.0.1:{unheard.getsockname()[1]}"

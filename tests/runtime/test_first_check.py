@@ -17,7 +17,6 @@ from cubek.kernels.launch import Geometry
 from cubek.runtime import first_check, guards, miniature, planner
 from tests.gpu.blueprints import sized
 from tests.runtime.exported import export_bundle
-from tests.runtime.mock_service import service  # noqa: F401
 from tests.runtime.operand_views import assert_is_product, pair
 from tests.runtime.tables import PROBLEM, cpu_blueprint, gpu_blueprint, table_of
 from tests.runtime.test_built_in_tables import card, folder  # noqa: F401
@@ -71,7 +70,7 @@ def test_what_a_local_sweep_checked_is_not_checked_again(checked):
 
 
 @pytest.mark.filterwarnings("ignore:tuned with driver")
-@pytest.mark.parametrize("source", ["built in", "bundle", "service", "stale", "driver"])
+@pytest.mark.parametrize("source", ["built in", "bundle", "stale", "driver"])
 def test_a_wrong_library_from_elsewhere_never_serves(
     request, wrong_library, checked, tmp_path, source
 ):
@@ -80,9 +79,6 @@ def test_a_wrong_library_from_elsewhere_never_serves(
     elif source == "bundle":
         export_bundle(cpu_table(), tmp_path / "tuned")
         cubek.use(tmp_path / "tuned")
-    elif source == "service":
-        (server := request.getfixturevalue("service")).publish(cpu_table())
-        cubek.use(server.url)
     elif source == "stale":
         old = replace(cpu_table().entries[0].toolchain, compiler="older")
         cubek.use(cpu_table(toolchain=old), stale="serve")

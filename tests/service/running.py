@@ -13,8 +13,8 @@ from cubek.runtime.remote.tokens import claiming, make_private
 from cubek.service import server
 from cubek.service.access import Role
 from cubek.service.app import create_app
-from cubek.service.keeper import Keeper
 from cubek.service.leases import Policy
+from cubek.service.state import ServiceState
 from cubek.service.worker import DeviceWorker
 from tests.autotune.watching import PATIENCE_S, wait_until
 from tests.lookup.made_up import GPU, TOOLCHAIN, result
@@ -25,12 +25,12 @@ def shape(m):
 
 
 class Client(httpx.Client):
-    def __init__(self, url, token=None, keeper=None):
+    def __init__(self, url, token=None, state=None):
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         # Loading certificates would take longer than most tests.
         options = {"timeout": PATIENCE_S, "trust_env": False, "verify": False}
         super().__init__(base_url=url, headers=headers, **options)
-        self.url, self.keeper = url, keeper
+        self.url, self.state = url, state
 
     def ask(self, method, path, **body):
         answer = self.request(method, f"/v1/{path}", json=encode(body) if body else None)
@@ -66,16 +66,16 @@ class Client(httpx.Client):
 
 
 @contextmanager
-def service(location, tokens=None, *, chores=False, port=0, **policy):
+def service(location, tokens=None, *, chores=False, port=0, front=lambda app: app, **policy):
     """Without `chores`, nothing is published and no lease ends until the test says so."""
-    keeper = Keeper(Store(location), Policy(**policy))
+    state = ServiceState(Store(location), Policy(**policy))
     asked = tokens or {Role.WRITE: make_private()}
     with (
         server.listen("127.0.0.1", port) as listener,
-        server.answering(create_app(keeper, asked), listener) as url,
+        server.answering(front(create_app(state, asked)), listener) as url,
         nullcontext() if tokens else claiming(listener.getsockname()),
-        keeper.doing_chores() if chores else nullcontext(),
-        Client(url, asked[Role.WRITE], keeper) as client,
+        state.doing_chores() if chores else nullcontext(),
+        Client(url, asked[Role.WRITE], state) as client,
     ):
         yield client
 

@@ -237,7 +237,7 @@ def test_a_request_with_one_spoiled_field_is_refused_or_does_no_harm(db_location
             send("leases", worker="other", name="", hardware=card, toolchain=TOOLCHAIN)
             send("misses", misses=[{"device": "other", "problem": problem, "calls": 1}])
             send("jobs", problems=[problem], devices=[GPU.id], calls=[1], labels=[["a"]])
-            local.keeper.serving.update()
+            local.state.table.update()
             send("lookup", problem=problem, device=GPU.id)
             local.ask("POST", "lookup", problem=shape(m + 1), device=GPU.id)
             for job in local.ask("GET", "jobs?limit=2"):

@@ -21,7 +21,7 @@ def test_the_pages_show_the_fleet_and_keep_its_text_as_text(browser, tmp_path): 
         for _ in range(3):
             client.on_lease(client.take(**applicant), "end", error=f"fault {MARKUP}")
         client.report({shape(4096): 1234})
-        client.keeper.serving.update()
+        client.state.table.update()
         password = {"username": "", "password": "secret"}
         with visit(browser, client.url, http_credentials=password) as seen:
             assert f"card {MARKUP}" in seen.page.inner_text("body")

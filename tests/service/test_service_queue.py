@@ -17,18 +17,18 @@ TRIAL = Trial(blueprint(), State.OK, "", (50.0,), (100.0,))
 
 
 def run_out(client):
-    with client.keeper.records.writing() as connection:
+    with client.state.records.writing() as connection:
         connection.execute(update(TaskRow).filter_by(state="running").values(expires_at=0.0))
 
 
 def expiry(client):
-    with client.keeper.records.reading() as connection:
+    with client.state.records.reading() as connection:
         return connection.scalar(select(TaskRow.expires_at))
 
 
 def lose_the_workers(client):
     run_out(client)
-    client.keeper.leases.expire()
+    client.state.leases.expire()
 
 
 def test_a_job_is_done_only_once_its_results_are_served(client):
@@ -41,7 +41,7 @@ def test_a_job_is_done_only_once_its_results_are_served(client):
     client.finish(first)
     client.finish(client.take())
     assert client.job(job)["state"] == "running"
-    client.keeper.serving.update()
+    client.state.table.update()
     done = client.job(job)
     assert (done["state"], done["progress"]) == ("done", 1)
     assert [(t["label"], t["new_trials"]) for t in done["tasks"]] == [("b, c", 1), ("a", 0)]
@@ -56,7 +56,7 @@ def test_each_kind_of_fp8_and_of_accumulation_is_a_task_of_its_own(client):
     lease = client.take()
     assert lease["problem"]["precision"] == "fast"
     client.finish(lease)
-    client.keeper.serving.update()
+    client.state.table.update()
     matches = [client.ask("POST", "lookup", problem=each)["match"] for each in problems]
     assert matches == ["default", "exact", "default"]
 
@@ -68,7 +68,7 @@ def test_a_problem_asked_for_twice_is_one_task_with_the_larger_search(client):
     asked.append(client.submit(shape(8), trials=2))
     assert (lease["trials"], client.take("w2")) == (9, None)
     client.finish(lease)
-    client.keeper.serving.update()
+    client.state.table.update()
     assert [client.job(job)["state"] for job in asked] == ["done"] * 3
     assert client.take() is None
 
@@ -108,12 +108,12 @@ def test_requests_that_are_repeated_after_a_lost_answer_count_once(client):
     assert client.take()["id"] == lease["id"]
     for _ in range(2):
         assert client.on_lease(lease, "heartbeat", trial=TRIAL).status_code == 204
-    assert client.keeper.records.store.trials(GPU.id, shape(8), TOOLCHAIN) == [TRIAL]
+    assert client.state.records.store.trials(GPU.id, shape(8), TOOLCHAIN) == [TRIAL]
     assert [task["new_trials"] for task in client.job(job)["tasks"]] == [1, 0]
 
 
 def test_a_worker_that_lost_its_lease_can_write_nothing(client):
-    job, store = client.submit(shape(8)), client.keeper.records.store
+    job, store = client.submit(shape(8)), client.state.records.store
     old = client.take()
     lose_the_workers(client)
     assert client.take("w2")["id"] != old["id"]
@@ -128,11 +128,11 @@ def test_a_heartbeat_keeps_a_lease_and_so_does_a_restart_of_the_service(client, 
     lease = client.take()
     run_out(client)
     client.on_lease(lease, "heartbeat")
-    client.keeper.leases.expire()
+    client.state.leases.expire()
     run_out(client)
     with service(db_location, chores=True):
         wait_until(lambda: expiry(client) > 0, "the lease was extended")
-    client.keeper.leases.expire()
+    client.state.leases.expire()
     assert client.on_lease(lease, "heartbeat").status_code == 204
 
 
@@ -142,7 +142,7 @@ def test_a_problem_that_kills_every_worker_goes_to_the_back_and_then_fails(clien
     while lease := client.take(f"w{len(order)}", name="host-7"):
         order.append(lease["problem"]["m"])
         lose_the_workers(client) if order[-1] == 8 else client.finish(lease)
-    client.keeper.serving.update()
+    client.state.table.update()
     assert order == [8, 16, 8, 8]
     assert [client.job(job)["state"] for job in (deadly, harmless)] == ["failed", "done"]
     (task,) = client.job(deadly)["tasks"]
@@ -164,7 +164,7 @@ def test_cancelling_stops_only_what_no_other_job_wants(client):
     assert client.ask("DELETE", f"jobs/{unwanted}")["state"] == "cancelled"
     assert client.on_lease(running, "heartbeat").status_code == 409
     client.finish(last := client.take())
-    client.keeper.serving.update()
+    client.state.table.update()
     assert (last["problem"]["m"], client.take()) == (32, None)
     assert client.ask("DELETE", f"jobs/{kept}")["state"] == "done"
     assert [job["state"] for job in client.ask("GET", "jobs")] == ["done", "cancelled"]
@@ -179,7 +179,7 @@ def test_a_result_must_be_for_what_was_lent(client):
         {"toolchain": replace(TOOLCHAIN, torch="9")},
     ):
         assert client.on_lease(lease, "end", result=replace(right, **change)).status_code == 422
-    assert client.keeper.records.store.problems(GPU.id) == []
+    assert client.state.records.store.problems(GPU.id) == []
 
 
 def test_idle_workers_take_their_own_models_most_frequent_misses_once_each(db_location):
@@ -209,14 +209,14 @@ def test_the_rarest_misses_make_room_and_a_huge_one_costs_the_rest_nothing(clien
 def test_old_records_are_forgotten_but_not_work_in_hand_or_results(client):
     client.submit(shape(8))
     client.finish(client.take("idle"))
-    client.keeper.serving.update()
+    client.state.table.update()
     unfinished = client.submit(shape(16))
     lease = client.take("busy")
     client.report({shape(32): 1})
-    with client.keeper.records.writing() as connection:
-        for part in (jobs, client.keeper.leases, misses):
+    with client.state.records.writing() as connection:
+        for part in (jobs, client.state.leases, misses):
             part.forget_old(connection, time.time() + 31 * 86400)
     assert [job["id"] for job in client.ask("GET", "jobs")] == [unfinished]
     assert (len(client.ask("GET", "workers")), client.ask("GET", "misses")) == (1, [])
     client.finish(lease)
-    assert client.keeper.records.store.problems(GPU.id).count(shape(8)) == 1
+    assert client.state.records.store.problems(GPU.id).count(shape(8)) == 1

@@ -18,7 +18,7 @@ PROBLEM = shape(8)
 def race(client, contended):
     ended = client.on_lease(client.take(), "end", result=result(PROBLEM, contended=contended))
     assert ended.status_code == 204
-    client.keeper.serving.update()
+    client.state.table.update()
 
 
 def served(client):
@@ -26,8 +26,8 @@ def served(client):
 
 
 def waits_again(client, toolchain=TOOLCHAIN, reported_since=0):
-    with client.keeper.records.writing() as connection:
-        workers = client.keeper.leases.workers(connection)
+    with client.state.records.writing() as connection:
+        workers = client.state.leases.workers(connection)
         upgraded = [worker.model_copy(update={"toolchain": toolchain}) for worker in workers]
         misses.wait_again(connection, upgraded, reported_since)
     (miss,) = client.ask("GET", "misses")
@@ -49,7 +49,7 @@ def test_a_miss_is_raced_until_it_is_undisturbed_and_again_after_an_upgrade(clie
     race(client, contended=True)
     assert served(client) == "vendor"
     assert not waits_again(client, reported_since=time.time())
-    client.keeper._tidy()
+    client.state._tidy()
     race(client, contended=False)
     assert (served(client), waits_again(client)) == ("matmul_pipelined", False)
     assert waits_again(client, replace(TOOLCHAIN, torch="9"))
@@ -63,7 +63,7 @@ def test_a_miss_whose_task_is_in_hand_is_not_queued_again(client):
 
 
 def set_back(client, ending):
-    client.keeper.leases.wake()
+    client.state.leases.wake()
     if ending == "cancelled":
         assert client.take()
         client.ask("DELETE", f"jobs/{client.ask('GET', 'jobs')[0]['id']}")
@@ -73,7 +73,7 @@ def set_back(client, ending):
 
 
 def is_wanted_after(client, seconds):
-    with client.keeper.records.writing() as connection:
+    with client.state.records.writing() as connection:
         connection.execute(update(JobRow).values(created_at=JobRow.created_at - seconds))
     client.report({PROBLEM: 1})
     return waits_again(client)
@@ -114,7 +114,7 @@ def test_metrics_and_health_outlast_the_database(client, monkeypatch):
         raise CubekError("the database is away")
 
     assert "cubek_database_up 1.0" in client.get("/metrics").text
-    monkeypatch.setattr(client.keeper.records, "reading", away)
+    monkeypatch.setattr(client.state.records, "reading", away)
     text = client.get("/metrics").text
     assert "cubek_database_up 0.0" in text and "cubek_table_version 1.0" in text
     assert client.head("/healthz").status_code == 200

@@ -1,8 +1,10 @@
 """The table's versions: downloading, pinning and rolling back."""
 
+import json
 from dataclasses import replace
 
 from cubek import Table
+from cubek.core.result import Finding
 from cubek.service import versions
 from tests.cli.commands import call
 from tests.lookup.made_up import (
@@ -20,11 +22,11 @@ from tests.service.running import service, shape
 
 def publish(client, *results):
     """As a sweep into the service's database would."""
-    store = client.keeper.records.store
+    store = client.state.records.store
     store.add_device(GPU)
     for each in results:
         store.put_result(each)
-    client.keeper.serving.update()
+    client.state.table.update()
 
 
 def fetch(client, **query):
@@ -46,7 +48,7 @@ def test_the_download_and_lookups_are_those_of_the_store(client, monkeypatch):
     assert client.ask("POST", "lookup", problem=PROBLEM)["match"] == "default"
     table = mixed_table()
     for hardware in table.devices.values():
-        client.keeper.records.store.add_device(hardware)
+        client.state.records.store.add_device(hardware)
     publish(client, *table.entries)
     version, fetched = fetch(client)
     assert (version, fetched.entries, fetched.devices) == (2, table.entries, table.devices)
@@ -115,6 +117,25 @@ def test_a_rollback_holds_through_new_results_and_a_restart_until_it_is_lifted(c
     assert (listed["served"], depth_served(client)) == (4, 4)
     counts = [(v["version"], v["entries"], v["changed"], v["held"]) for v in listed["versions"]]
     assert counts == [(4, 1, 1, False), (3, 1, 1, False), (2, 1, 1, False), (1, 0, 0, False)]
+
+
+def test_a_merged_finding_strikes_a_winner_from_the_table_and_bars_going_back(
+    client, db_location, tmp_path
+):
+    publish(client, entry := result(PROBLEM, finalist(blueprint(2))))
+    found = entry.heeding([Finding(blueprint(2), TOOLCHAIN.source, TOOLCHAIN.compiler)])
+    weaker = replace(found, toolchain=replace(TOOLCHAIN, torch="1"))
+    (file := tmp_path / "found.json").write_text(json.dumps(Table([GPU], [weaker]).to_json()))
+    done = call("cubek-tune merge", file, "--db", db_location)
+    assert done.status == 0, done.err
+    for _ in range(2):
+        client.state.table.update(thorough=True)
+    version, table = fetch(client)
+    assert (version, table.entries) == (3, (found,))
+    assert client.ask("POST", "lookup", problem=PROBLEM)["blueprint"]["strategy"] == "vendor"
+    rollback = f"cubek-tune rollback --server {client.url}"
+    assert "later found wrong" in call(rollback, 2).err
+    assert call(rollback, 1).status == 0
 
 
 def test_two_servers_on_one_database_agree_on_each_version(client, db_location):

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from multiprocessing import util
 from typing import NamedTuple
 
+from cubek.core import forks
 from cubek.core.errors import CubekError, InputError
 from cubek.kernels.device import Device
 from cubek.runtime import coverage, staleness
-from cubek.runtime.remote import precompiling
-from cubek.runtime.remote.background import Chore, Notices, uninterrupted
+from cubek.runtime.remote.chores import Chore, Notices
 from cubek.runtime.remote.client import Download, RejectedError, UnavailableError
-from cubek.runtime.remote.fetching import START_S, Edition, Fetcher
-from cubek.runtime.remote.planning import FleetPlanner
-from cubek.runtime.remote.reporting import Reporter
+from cubek.runtime.remote.editions import START_S, Edition, Fetcher
+from cubek.runtime.remote.misses import Reporter
+from cubek.runtime.remote.planner import FleetPlanner
 
 _POLL_S = 30.0
 _PIN_S = 30.0
@@ -149,17 +149,18 @@ class Subscription:
     def _prepare(self, edition: Edition, rest: Callable[[], None]) -> FleetPlanner:
         planner = self.serving.successor(edition)
         if planner.stale == "error":
-            with uninterrupted:
-                precompiling.require_fresh(planner)
+            with forks.uninterrupted():
+                planner.require_fresh()
         self._ready(planner, rest)
         return planner
 
     def _ready(self, planner: FleetPlanner, rest: Callable[[], None]) -> None:
-        for _ in precompiling.steps(planner):
-            rest()
+        if forks.is_torn:
+            return
+        planner.compile_ahead(rest)
         # Or the switch would ask these on the caller's thread, and scan the table there.
         for place, layer in coverage.asked_of(self.serving):
-            with uninterrupted:
+            with forks.uninterrupted():
                 coverage.may_win(planner, layer, place)
             rest()
 
@@ -185,7 +186,7 @@ def _finish() -> None:
     if running := list(_running):
         for subscription in running:
             subscription.stop()
-        uninterrupted.wait()
+        forks.wait_for_others()  # an exit in the middle of a compile can abort the process
 
 
 def _finish_with_process(_: object = None) -> None:

@@ -22,7 +22,7 @@ Tell = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Crew:
+class SweepDevices:
     devices: Sequence[Device]
     calls: dict[Problem, int]
     executors: Callable[[Tell], Sequence[Executor]]
@@ -45,9 +45,9 @@ def _calls(devices: Sequence[Device], works: list[Work]) -> dict[Problem, int]:
     return {work.problem: work.calls for work in works}
 
 
-def local_crew(
+def local_devices(
     found: list[Device], works: list[Work], recordings: list[Path], compile_s: float, run_s: float
-) -> Crew:
+) -> SweepDevices:
     devices = [each.with_recordings(recordings) for each in found]
     if len(devices) > 1 and any(each.torch_device == "cpu" for each in devices):
         raise InputError("only GPUs can be swept together; sweep the other devices one at a time")
@@ -59,11 +59,11 @@ def local_crew(
         builds = BuildPool(compile_s)
         return [LocalExecutor(each, builds, run_s, tell) for each in devices]
 
-    return Crew(devices, calls, executors)
+    return SweepDevices(devices, calls, executors)
 
 
 @contextmanager
-def cluster_crew(
+def cluster_devices(
     address: str,
     wait_s: float,
     name: str,
@@ -71,27 +71,27 @@ def cluster_crew(
     recordings: list[Path],
     compile_s: float,
     run_s: float,
-) -> Iterator[Crew]:
-    from cubek.service.cluster import Fleet, parse_device
-    from cubek.service.cluster_executor import RemoteExecutor
-    from cubek.service.cluster_link import RayLink
-    from cubek.service.cluster_node import Setup, read_recordings
+) -> Iterator[SweepDevices]:
+    from cubek.cluster.executor import RemoteExecutor
+    from cubek.cluster.link import RayLink
+    from cubek.cluster.pool import Pool, parse_device
+    from cubek.cluster.station import Setup, read_recordings
 
     drop_head_start(BENCH)  # nothing is measured in a process of ours
     name, setup = parse_device(name), Setup(compile_s, run_s, read_recordings(recordings))
-    with closing(Fleet(RayLink(address), name, setup, wait_s)) as fleet:
-        fleet.tell = display.note
-        members = fleet.start()
+    with closing(Pool(RayLink(address), name, setup, wait_s)) as pool:
+        pool.tell = display.note
+        members = pool.start()
         devices = [member.device for member in members]
         _introduce(devices)
         calls = _calls(devices, works)
-        skipped = _skipped(fleet.objections(list(calls)), works)
+        skipped = _skipped(pool.objections(list(calls)), works)
 
         def executors(tell: Tell) -> list[Executor]:
-            fleet.tell = tell
-            return [RemoteExecutor(fleet, member, recordings) for member in members]
+            pool.tell = tell
+            return [RemoteExecutor(pool, member, recordings) for member in members]
 
-        yield Crew(devices, calls, executors, skipped)
+        yield SweepDevices(devices, calls, executors, skipped)
 
 
 def _introduce(devices: Sequence[Device]) -> None:

@@ -9,61 +9,31 @@ from contextlib import contextmanager
 from cubek.core.errors import CubekError
 from cubek.db.store import Store
 from cubek.service import jobs, misses
+from cubek.service.current_table import CurrentTable
 from cubek.service.leases import Leases, Policy
-from cubek.service.messages import Applicant, Evidence, Lease
 from cubek.service.records import Records
-from cubek.service.serving import Serving
 
 log = logging.getLogger("cubek.service")
 
 _TICK_S = 1.0
 _TIDY_S = 3600.0
+_LONGEST_REST_S = 60.0
 _REST = 9  # times as long as publishing took, which leaves requests most of the interpreter
-_NEARBY = 3
-_EARLIER_SOURCES = 2
+_THOROUGH_REST = 100  # likewise, for reading every result
 
 
-class Keeper:
+class ServiceState:
     def __init__(self, store: Store, policy: Policy) -> None:
         self.records = Records(store)
-        self.serving = Serving(self.records)
+        self.table = CurrentTable(self.records)
         self.leases = Leases(self.records, policy)
         self.new_result = threading.Event()
         self._stop = threading.Event()
         self._was_away = True
 
-    def lend(self, applicant: Applicant) -> Lease | None:
-        """A task, with all that the store knows that could shorten its search."""
-        if (loan := self.leases.take(applicant)) is None:
-            return None
-        store, device, table = self.records.store, applicant.hardware.id, self.serving.current.table
-        results = store.results(device, loan.problem)
-        sources = table.lookup(loan.problem, device).sources if device in table.devices else ()
-        nearby = [each for each in sources if each.problem != loan.problem][:_NEARBY]
-        earlier = [each for each in results if each.toolchain != applicant.toolchain][:1]
-        # Trials that differ only in source may be of code that the worker still has.
-        tried = store.toolchains(device, loan.problem)
-        edited = [each for each in tried if each.changed_parts(applicant.toolchain) == ["source"]]
-        subjects = dict.fromkeys(
-            [(loan.problem, each) for each in edited[:_EARLIER_SOURCES]]
-            + [(each.problem, each.toolchain) for each in (*earlier, *nearby)]
-        )
-        return Lease(
-            id=loan.lease,
-            seconds=self.leases.policy.lease_s,
-            problem=loan.problem,  # type: ignore[arg-type]  # no task is of a user's kernel
-            trials=loan.trials,
-            results=results,
-            nearby=nearby,
-            evidence=[
-                Evidence(problem=p, toolchain=tools, trials=store.trials(device, p, tools))  # type: ignore[arg-type]
-                for p, tools in ((loan.problem, applicant.toolchain), *subjects)
-            ],
-        )
-
     @contextmanager
     def doing_chores(self) -> Iterator[None]:
-        chores = (self._publish, self._watch_leases, self._tidy)
+        chores = (self._publish, self._publish_findings, self._watch_leases, self._tidy)
         threads = [threading.Thread(target=self._repeat, args=[c], daemon=True) for c in chores]
         for thread in threads:
             thread.start()
@@ -90,8 +60,13 @@ class Keeper:
         self.new_result.wait(_TICK_S)
         self.new_result.clear()
         start = time.thread_time()
-        self.serving.update()
+        self.table.update()
         return _REST * (time.thread_time() - start)
+
+    def _publish_findings(self) -> float:
+        start = time.monotonic()
+        self.table.update(thorough=True)
+        return min(_TICK_S + _THOROUGH_REST * (time.monotonic() - start), _LONGEST_REST_S)
 
     def _watch_leases(self) -> float:
         was_away, self._was_away = self._was_away, True  # it stays so if the database fails us

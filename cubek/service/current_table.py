@@ -6,7 +6,7 @@ import threading
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import select, update
 
@@ -16,29 +16,24 @@ from cubek.core.result import Result
 from cubek.db.schema import TaskRow
 from cubek.lookup import document
 from cubek.lookup.table import Table
-from cubek.runtime.remote.client import GZIP
+from cubek.runtime.remote.client import GZIP, Stamp
 from cubek.service import versions
 from cubek.service.records import Records, TaskState
 
 _KEPT_DOWNLOADS = 4
 
 
-class Edition(NamedTuple):
-    version: int
-    etag: str
-
-
-def _edition(version: int, tag: str) -> Edition:
-    # Weak, as it names the table whether or not that is compressed.
-    return Edition(version, f'W/"{version}-{tag}"')
+def _stamp(row: Any) -> Stamp:
+    # A weak tag, as it names the table whether or not that is compressed.
+    return Stamp(row.version, f'W/"{row.version}-{row.tag}"')
 
 
 class Served(NamedTuple):
-    edition: Edition
+    stamp: Stamp
     table: Table
 
 
-class Serving:
+class CurrentTable:
     def __init__(self, records: Records) -> None:
         self._records = records
         self._fingerprint: object = None
@@ -46,24 +41,24 @@ class Serving:
         self._updating = threading.Lock()
         self._downloads: dict[int, Future[bytes]] = {}
         self._packer = ThreadPoolExecutor(1, thread_name_prefix="cubek-pack")
-        self.edition = lru_cache(1024)(self._read_edition)
-        self.current = Served(Edition(0, ""), Table())
-        self.update()
+        self.stamp = lru_cache(1024)(self._read_stamp)
+        self.served = Served(Stamp(0, ""), Table())
+        self.update(thorough=True)
 
-    def update(self) -> None:
+    def update(self, *, thorough: bool = False) -> None:
         """Publish new results. Only then are their tasks done, so a done job is in the table."""
         with self._updating:
             with self._records.reading() as connection:
                 tuned = select(TaskRow.id).filter_by(state=TaskState.TUNED)
                 task_ids = list(connection.scalars(tuned))
                 fingerprint = versions.fingerprint(connection)
-            if task_ids or fingerprint != self._fingerprint:
-                versions.publish(self._records)
+            if thorough or task_ids or fingerprint != self._fingerprint:
+                versions.publish(self._records, thorough)
                 self._fingerprint = fingerprint
             with self._records.reading() as connection:
                 row = versions.to_serve(connection)
-            if (edition := _edition(row.version, row.tag)) != self.current.edition:
-                self.current = Served(edition, self._load(row.version))
+            if (stamp := _stamp(row)) != self.served.stamp:
+                self.served = Served(stamp, self._load(row.version))
             for chunk in versions.chunks(task_ids):
                 with self._records.writing() as connection:
                     done = update(TaskRow).where(TaskRow.id.in_(chunk))
@@ -84,9 +79,9 @@ class Serving:
             self._entries = {each: known[each] for each in ids}
             return Table(devices, self._entries.values())
 
-    def _read_edition(self, version: int) -> Edition:
+    def _read_stamp(self, version: int) -> Stamp:
         with self._records.reading() as connection:
-            return _edition(version, versions.describe(connection, version).tag)
+            return _stamp(versions.describe(connection, version))
 
     async def download(self, version: int) -> bytes:
         """In gzip. A fleet asks all at once, so it is packed once and waiting takes no thread."""

@@ -7,32 +7,33 @@ import os
 from dataclasses import replace
 
 import pytest
+from starlette.responses import Response
 
 import cubek
 from cubek import CubekWarning, InputError, Table
+from cubek.core.result import Finding
+from cubek.lookup.document import Reader
 from cubek.runtime import serving
-from cubek.runtime.remote import client, subscription
+from cubek.runtime.remote import client, subscription, tokens
 from cubek.runtime.remote.client import Download, Service, Stamp, UnavailableError
 from cubek.runtime.remote.copies import Copies
-from cubek.runtime.remote.parsing import Parser
-from tests.runtime import mock_service
-from tests.runtime.mock_service import PATIENCE_S, MockService, drip, hang
+from tests.autotune.watching import PATIENCE_S
 from tests.runtime.tables import PROBLEM, cpu_blueprint, table_of
+from tests.runtime.test_first_check import cpu_table, wrong_library  # noqa: F401
+from tests.runtime.test_use_serving import call
+from tests.service.clients.watched import Watched, drip, hang, table_of_bytes
 
 pytestmark = pytest.mark.torch
-service = mock_service.service
 
-HEADERS = {"Cubek-Table-Version": 9, "ETag": '"9"'}
 OUTAGES = {
     "error": 503,
     "no route": 404,
     "silence": hang,
     "drip": drip,
-    "hang-up": lambda handler: None,
-    "page": lambda handler: handler.answer(200, b"<html>"),
-    "no table": lambda handler: handler.answer(200, b"[]", HEADERS),
-    "no gzip": lambda handler: handler.answer(200, b"{}", HEADERS | {"Content-Encoding": "gzip"}),
-    "cut short": lambda handler: handler.answer(200, b"{", HEADERS | {"Content-Length": 99}),
+    "page": Response(b"<html>"),
+    "no table": table_of_bytes(b"[]"),
+    "no gzip": table_of_bytes(b"{}", content_encoding="gzip"),
+    "cut short": table_of_bytes(b"{", content_length="99"),
 }
 
 
@@ -54,7 +55,6 @@ def test_the_table_is_downloaded_once_and_then_read_from_the_copy(service, tuned
         assert served() == (2, tuned.entries)
     assert service.statuses() == [200, 304]
     assert {request.path for request in service.requests} == {"/tune/v1/table"}
-    assert "Authorization" not in service.requests[0].headers
 
 
 @pytest.mark.parametrize("outage", OUTAGES)
@@ -69,7 +69,7 @@ def test_in_an_outage_the_copy_serves_until_the_service_is_back(
         cubek.use(service.url)
     assert served() == (2, tuned.entries)
     service.faults.clear()
-    service.publish(Table())
+    service.publish()
     assert cubek.refresh(wait_s=PATIENCE_S) == 3
 
 
@@ -89,8 +89,8 @@ def test_a_request_ends_by_its_deadline_with_no_thread_to_watch_it(service, outa
 
 
 def test_a_table_that_unpacks_beyond_the_limit_is_not_read(service, tuned, monkeypatch):
-    version = service.publish(tuned)
-    monkeypatch.setattr(client, "MOST_BYTES", len(service.bodies[version]) - 100)
+    service.publish(tuned)
+    monkeypatch.setattr(client, "MOST_BYTES", len(service.client.get("/v1/table").content) - 100)
     with pytest.warns(CubekWarning, match="is over"):
         cubek.use(service.url)
 
@@ -98,7 +98,7 @@ def test_a_table_that_unpacks_beyond_the_limit_is_not_read(service, tuned, monke
 def test_the_copy_follows_a_rollback_and_holds_a_pinned_version(service, tuned):
     service.publish(tuned)
     cubek.use(service.url)
-    service.current = 1
+    service.client.ask("PUT", "versions/held", version=1)
     assert cubek.refresh(wait_s=PATIENCE_S) == 1
     service.faults["GET"] = 503
     for version, expected in ((None, (1, ())), (2, (2, tuned.entries)), (3, (None, ()))):
@@ -107,12 +107,16 @@ def test_the_copy_follows_a_rollback_and_holds_a_pinned_version(service, tuned):
         assert served() == expected
 
 
-def test_a_replaced_service_is_not_served_from_the_old_copy_of_that_number(service, tuned):
+def test_a_replaced_service_is_not_served_from_the_old_copy_of_that_number(
+    service, tuned, tmp_path
+):
+    service.publish()
     cubek.use(service.url)
-    service.bodies.clear()
+    service.close()
+    service.start(tmp_path / "another.db", service.port)
     service.publish(tuned)
-    cubek.use(service.url, version=1)
-    assert served() == (1, tuned.entries)
+    cubek.use(service.url, version=2)
+    assert served() == (2, tuned.entries)
 
 
 def test_a_damaged_or_unwritable_copy_is_harmless(service, tuned, tmp_path):
@@ -146,28 +150,26 @@ def test_copies_are_bounded_and_one_in_use_stays(service, tmp_path):
 
 def test_a_wrong_token_or_version_is_an_error_that_shows_no_token(service, tuned, monkeypatch):
     cubek.use(tuned)
-    service.token = "right-secret"
-    for token, message in (("", "needs"), ("a-secret", "refuses"), ("a\nsecret", "one line")):
+    for token, message in (("a-secret", "refuses"), ("a\nsecret", "one line")):
         monkeypatch.setenv("CUBEK_TOKEN", token)
         with pytest.raises(InputError, match=message) as raised:
             cubek.use(service.url)
         assert "secret" not in str(raised.value)
-    monkeypatch.setenv("CUBEK_TOKEN", "right-secret\n")
+    monkeypatch.setenv("CUBEK_TOKEN", f"{tokens.make_private()}\n")
     with pytest.raises(InputError, match="no table of version 7"):
         cubek.use(service.url, version=7)
     assert serving.current.planner.table is tuned
 
 
-def test_a_redirect_is_named_and_not_followed(service, monkeypatch):
-    other = MockService()
-    monkeypatch.setenv("CUBEK_TOKEN", "secret")
-    service.faults["GET"] = lambda handler: handler.answer(
-        307, b"", {"Location": f"{other.url}/v1/table?t=secret"}
-    )
-    with pytest.warns(CubekWarning, match=f"redirect to {other.url}") as warned:
-        cubek.use(service.url)
-    other.close()
-    assert not other.requests and "secret" not in str(warned[0].message)
+def test_a_redirect_is_named_and_neither_it_nor_a_proxy_is_followed(service, monkeypatch, tmp_path):
+    with Watched(tmp_path / "other.db") as other:
+        for name in ("http_proxy", "HTTP_PROXY", "ALL_PROXY"):
+            monkeypatch.setenv(name, other.url)
+        location = f"{other.url}/v1/table?t={(token := tokens.make_private())}"
+        service.faults["GET"] = Response(b"", 307, {"Location": location})
+        with pytest.warns(CubekWarning, match=f"redirect to {other.url}") as warned:
+            cubek.use(service.url)
+    assert not other.requests and token not in str(warned[0].message)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +190,7 @@ def test_a_redirect_is_named_and_not_followed(service, monkeypatch):
 )
 def test_bad_arguments(service, source, options, message):
     if isinstance(source, str):
-        source = source.format(url=service.url, port=service.server_port)
+        source = source.format(url=service.url, port=service.port)
     with pytest.raises(InputError, match=message) as raised:
         cubek.use(source, **options)
     assert "secret" not in str(raised.value) and not service.requests
@@ -204,17 +206,33 @@ def test_a_table_shares_unchanged_entries_with_the_last_and_leaves_the_collector
     (entry,) = tuned.entries
     same, changed = replace(entry, problem=replace(PROBLEM, m=1)), replace(entry, trials=99)
     tables = [Table(tuned.devices.values(), [same, each]) for each in (entry, changed)]
-    parser, collecting = Parser(), set()
-    old, new = (
-        parser.table(json.dumps(table.to_json()).encode(), lambda: collecting.add(gc.isenabled()))
-        for table in tables
-    )
+    reader, collecting = Reader(), set()
+    texts = (json.dumps(table.to_json()).encode() for table in tables)
+    old, new = (Table(*reader.read(text, lambda: collecting.add(gc.isenabled()))) for text in texts)
     assert (old.entries, new.entries) == (tables[0].entries, tables[1].entries)
     assert new.entries[0] is old.entries[0] and collecting == {True}
     doubled = tables[1].to_json()
     doubled["entries"] *= 2
     with pytest.raises(InputError, match="two entries"):
-        Parser().table(json.dumps(doubled).encode(), lambda: None)
+        Table(*Reader().read(json.dumps(doubled).encode(), lambda: None))
+
+
+def test_findings_reach_a_program_whole(service, tuned):
+    (entry,) = tuned.entries
+    wrong = Finding(cpu_blueprint((1, 1, 16)), entry.toolchain.source, entry.toolchain.compiler)
+    service.publish(tuned)
+    cubek.use(service.url)
+    service.publish(Table(tuned.devices.values(), [found := entry.heeding([wrong])]))
+    cubek.refresh(wait_s=PATIENCE_S)
+    assert served() == (3, (found,)) and found.findings == (wrong,)
+
+
+def test_a_wrong_library_that_a_service_names_never_serves(service, wrong_library):  # noqa: F811
+    service.publish(cpu_table())
+    cubek.use(service.url)
+    with pytest.warns(CubekWarning, match="torch serves 8x24x16"):
+        call(8, 9, 8)
+    assert cubek.stats().vendor == 3
 
 
 def test_exec_gives_every_process_the_version_that_it_fetched(service, tuned):
@@ -222,6 +240,6 @@ def test_exec_gives_every_process_the_version_that_it_fetched(service, tuned):
 
     service.publish(tuned)
     arguments = json.loads(_variables(service.url, "vendor")["CUBEK_EXEC"])
-    service.publish(Table())
+    service.publish()
     cubek.use(**arguments)
     assert served() == (2, tuned.entries) and service.statuses() == [200, 304]

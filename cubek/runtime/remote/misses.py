@@ -4,7 +4,7 @@ from collections import Counter
 from http import HTTPStatus
 
 from cubek.core.problem import Problem
-from cubek.runtime.remote.background import Chore, Notices
+from cubek.runtime.remote.chores import Chore, Notices
 from cubek.runtime.remote.client import RejectedError, Service
 from cubek.runtime.tally import Ledger
 

@@ -1,6 +1,7 @@
 """A Ray cluster's devices: starting an actor for each, lending them out, replacing the lost."""
 
 import math
+import pickle
 import threading
 import time
 from collections import defaultdict
@@ -17,12 +18,11 @@ from cubek.autotune.interfaces import (
     StoppedError,
 )
 from cubek.autotune.worker import START_TIMEOUT_S
+from cubek.cluster.link import Node, RayLink
+from cubek.cluster.station import GPU, RemoteDevice, Setup
 from cubek.core.errors import CubekError, InputError
 from cubek.core.problem import Problem
 from cubek.core.toolchain import Toolchain
-from cubek.service.cluster_device import RemoteDevice
-from cubek.service.cluster_link import Link, Node
-from cubek.service.cluster_node import GPU, Setup, request, result_of
 
 _ON_THE_HOST = ("cpu", "interpreter", "stand-in")
 _CHOICES = ("auto", GPU, "cuda", *_ON_THE_HOST)
@@ -72,8 +72,8 @@ class Member:
         return self.device.hardware.id, self.device.toolchain()
 
 
-class Fleet:
-    def __init__(self, link: Link, device: str, setup: Setup, wait_s: float) -> None:
+class Pool:
+    def __init__(self, link: RayLink, device: str, setup: Setup, wait_s: float) -> None:
         """`wait_s` is the time allowed for a model's last device to be replaced."""
         self._link, self._device, self._setup, self._wait_s = link, device, setup, wait_s
         self.tell: Callable[[str], None] = lambda note: None
@@ -115,8 +115,10 @@ class Fleet:
     ) -> Any:
         """The station keeps its own deadlines, and Ray notices a node that has gone silent."""
         try:
-            answer = self._link.call(member.actor, request(method, *arguments)).result(timeout_s)
-            return result_of(answer)
+            answer = pickle.loads(self._ask(member, method, *arguments).result(timeout_s))
+            if isinstance(answer, CubekError):
+                raise answer
+            return answer
         except (CubekError, DeviceLostError) as error:
             if self._closed:
                 raise StoppedError from None
@@ -216,12 +218,10 @@ class Fleet:
             self.call(member, "ping", timeout_s=_PLACING_TIMEOUT_S)
             late = f"it did not start within {START_TIMEOUT_S} s"
             opening = slot.device, slot.node.gpus if gpus else 1, self._setup
-            member.device = RemoteDevice(
-                self.call(member, "open", *opening, timeout_s=START_TIMEOUT_S)
-            )
+            member.device = self.call(member, "open", *opening, timeout_s=START_TIMEOUT_S)
             if misfit := self._misfit(member):
                 self._barred[slot] = math.inf
-                wait([self._close_station(member)], _CLOSING_TIMEOUT_S)
+                wait([self._ask(member, "close")], _CLOSING_TIMEOUT_S)
                 raise CubekError(misfit)
         except Exception as error:
             self._link.kill(member.actor)
@@ -239,8 +239,8 @@ class Fleet:
             return "the sweep began with no device of that model and toolchain"
         return None
 
-    def _close_station(self, member: Member) -> Future[bytes]:
-        return self._link.call(member.actor, request("close"))
+    def _ask(self, member: Member, method: str, *arguments: object) -> Future[bytes]:
+        return self._link.call(member.actor, pickle.dumps((method, arguments)))
 
     def close(self) -> None:
         """Stop every actor. Safe from any thread, and more than once."""
@@ -250,6 +250,6 @@ class Fleet:
             self._closed, members = True, list(self._members.values())
             self._changed.notify_all()
         try:
-            wait([self._close_station(member) for member in members], _CLOSING_TIMEOUT_S)
+            wait([self._ask(member, "close") for member in members], _CLOSING_TIMEOUT_S)
         finally:
             self._link.close()

@@ -1,4 +1,4 @@
-"""The coordinator's line to a Ray cluster, through the process of `cluster_driver`."""
+"""The coordinator's line to a Ray cluster, through the process of `driver.py`."""
 
 import itertools
 import os
@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from importlib.util import find_spec
 from multiprocessing import Pipe
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -22,7 +22,7 @@ from cubek.core.errors import CubekError, InputError
 _CONNECT_TIMEOUT_S = 90.0
 _DIAL_TIMEOUT_S = 10.0
 _HEAD_TIMEOUT_S = 90.0  # longer than Ray's own wait for a head that restarts
-_DRIVER = "cubek.service.cluster_driver"
+_DRIVER = "cubek.cluster.driver"
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
 _HEAD_LOST = "the connection to the Ray cluster was lost, with its head or with this machine's node"
 
@@ -32,24 +32,6 @@ class Node(NamedTuple):
     name: str
     cpus: int
     gpus: int
-
-
-class Link(Protocol):
-    """Safe from any thread. Once the cluster is out of reach, all but `kill` and `close` raise
-    NoDeviceError."""
-
-    def nodes(self) -> list[Node]:
-        """Those that are alive."""
-
-    def launch(self, node: Node, cpus: int, gpus: int) -> int:
-        """Ask for an actor that hosts a `Station`, and return its number."""
-
-    def call(self, actor: int, request: bytes) -> Future[bytes]:
-        """The future raises DeviceLostError if the actor dies, or has died."""
-
-    def kill(self, actor: int) -> None: ...
-
-    def close(self) -> None: ...
 
 
 def _joined_address() -> str:
@@ -88,6 +70,8 @@ def _require_reachable(address: str) -> None:
 
 
 class RayLink:
+    """Safe from any thread. Out of reach, all but `kill` and `close` raise NoDeviceError."""
+
     def __init__(self, address: str) -> None:
         if not find_spec("ray"):
             raise InputError("--ray needs Ray; from a checkout, run `pip install '.[ray]'`")
@@ -158,13 +142,16 @@ class RayLink:
             raise NoDeviceError(f"the Ray cluster's head failed: {cause}") from None
 
     def nodes(self) -> list[Node]:
+        """Those that are alive."""
         return [Node(*each) for each in self._ask_the_head("nodes")]
 
     def launch(self, node: Node, cpus: int, gpus: int) -> int:
+        """Ask for an actor that hosts a `Station`, and return its number."""
         self._ask_the_head("launch", actor := next(self._numbers), node.id, cpus, gpus)
         return actor
 
     def call(self, actor: int, request: bytes) -> Future[bytes]:
+        """The future raises DeviceLostError if the actor dies, or has died."""
         return self._ask("call", actor, request)
 
     def kill(self, actor: int) -> None:

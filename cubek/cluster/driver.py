@@ -30,7 +30,7 @@ class _Driver:
     def connect(self, address: str) -> None:
         import ray
 
-        from cubek.service.cluster_node import Station
+        from cubek.cluster.station import Station
 
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
         self._ray: Any = ray

@@ -12,14 +12,13 @@ import cubek
 from cubek import CubekWarning, MatmulProblem, Table
 from cubek.kernels.discovery import find_device
 from cubek.runtime import coverage, serving
-from cubek.runtime.remote import reporting
-from tests.runtime import mock_service
-from tests.runtime.mock_service import PATIENCE_S, report_now
+from cubek.runtime.remote import misses
+from tests.autotune.watching import PATIENCE_S
 from tests.runtime.models import Net, images, seeded
 from tests.runtime.tables import PROBLEM, cpu_blueprint, gpu_blueprint, table_of
+from tests.service.clients.watched import report_now
 
 pytestmark = pytest.mark.torch
-service = mock_service.service
 
 
 def multiply(times=1, m=8):
@@ -46,7 +45,7 @@ def test_each_call_is_reported_once_across_resets_and_refreshes(service):
     multiply(2)
     report_now()
     report_now()
-    assert service.misses == {here(): 5} and service.batches == [1]
+    assert service.misses == {here(): 5} and len(service.batches) == 1
     assert cubek.stats().misses == {PROBLEM: 2}
     multiply()
     service.publish(table_of("cpu", PROBLEM, cpu_blueprint()))
@@ -101,17 +100,24 @@ def test_only_a_reporting_process_counts_the_layers_that_torch_serves(service, r
 
 
 def test_reports_are_cut_to_size_with_the_most_called_first(service, monkeypatch):
-    monkeypatch.setattr(reporting, "MOST_IN_A_REPORT", 2)
+    monkeypatch.setattr(misses, "MOST_IN_A_REPORT", 2)
     cubek.use(service.url, report_misses=True)
     for m in (2, 3, 4):
         multiply(m, m)
     report_now()
-    assert service.batches == [2, 1] and list(service.misses.values()) == [4, 3, 2]
+    assert [[miss["calls"] for miss in batch] for batch in service.batches] == [[4, 3], [2]]
 
 
 @pytest.mark.parametrize(
     ("status", "message", "delivered"),
-    [(503, "wait", 3), (429, "wait", 3), (401, "wait", 3), (422, "dropped", 1), (403, "longer", 0)],
+    [
+        (503, "wait", 3),
+        (429, "wait", 3),
+        (404, "wait", 3),
+        (401, "wait", 3),
+        (422, "dropped", 1),
+        (403, "longer", 0),
+    ],
 )
 def test_a_report_that_fails(service, status, message, delivered):
     cubek.use(service.url, report_misses=True)
@@ -135,7 +141,7 @@ def test_a_forked_child_polls_and_reports_its_own_calls_as_it_exits(service):
 
     cubek.use(service.url, report_misses=True)
     multiply()
-    service.publish(Table())
+    service.publish()
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
     process.join(PATIENCE_S)

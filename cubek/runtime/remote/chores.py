@@ -1,6 +1,5 @@
 """Work on a thread of its own, which must not get in the way of calls."""
 
-import os
 import queue
 import random
 import threading
@@ -13,47 +12,9 @@ from cubek.core.errors import CubekWarning
 
 _WORK_S, _REST_S = 0.0002, 0.0005
 _JITTER = 0.2
-_STEP_S = 10.0
 
 # Its own generator: the program's may be seeded alike on every rank, and must not be advanced.
 _random = random.SystemRandom()
-
-
-class _Uninterrupted:
-    """Marks a step that a fork or the exit waits for.
-
-    A child would find the locks of a compiler, an import or a cached property held for good, and an
-    exit in the middle of a compile can abort the process.
-    """
-
-    def __init__(self) -> None:
-        self._renew()
-        os.register_at_fork(
-            before=self._hold, after_in_parent=self._release, after_in_child=self._renew
-        )
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        self._release()
-
-    def wait(self) -> None:
-        self._hold()
-        self._release()
-
-    def _hold(self) -> None:
-        self._lock.acquire(timeout=_STEP_S)
-
-    def _release(self) -> None:
-        with suppress(RuntimeError):  # the wait ran out
-            self._lock.release()
-
-    def _renew(self) -> None:
-        self._lock = threading.RLock()
-
-
-uninterrupted = _Uninterrupted()
 
 
 class Chore:

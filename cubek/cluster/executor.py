@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from cubek.autotune.interfaces import DeviceLostError, NoDeviceError, Race, StoppedError
+from cubek.cluster.pool import Member, Pool
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import CubekError
 from cubek.core.problem import Problem
 from cubek.core.trial import State, Trial
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Built
-from cubek.service.cluster import Fleet, Member
 
 # A node that is killed may lose a worker or a compiler a moment before it loses the actor.
 _LAST_GASP_S = 1.0
@@ -23,9 +23,9 @@ _LIKE_A_KILLING = (State.CRASH, State.COMPILE_ERROR)
 class RemoteExecutor:
     """Each turn is taken on whichever device of `member`'s model and toolchain is free."""
 
-    def __init__(self, fleet: Fleet, member: Member, recordings: Sequence[Path] = ()) -> None:
+    def __init__(self, pool: Pool, member: Member, recordings: Sequence[Path] = ()) -> None:
         self.device: Device = member.device.with_recordings(recordings)
-        self._fleet, self._kind, self._member = fleet, member.kind, member
+        self._pool, self._kind, self._member = pool, member.kind, member
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -35,19 +35,19 @@ class RemoteExecutor:
             yield
         finally:
             self._tidy("end_turn")
-            self._fleet.give_back(self._member)
+            self._pool.give_back(self._member)
 
     def _take_turn(self) -> None:
         while True:
-            self._member, taken = self._fleet.borrow(self._kind), False
+            self._member, taken = self._pool.borrow(self._kind), False
             try:
                 while not taken:
-                    taken, notes = self._fleet.call(self._member, "take_turn")
+                    taken, notes = self._pool.call(self._member, "take_turn")
                     for note in notes:
-                        self._fleet.tell(f"{self._member.slot}: {note}")
+                        self._pool.tell(f"{self._member.slot}: {note}")
                 return
             except DeviceLostError as lost:  # while idle, so not through this problem
-                self._fleet.tell(str(lost))
+                self._pool.tell(str(lost))
 
     def trials(
         self,
@@ -69,19 +69,19 @@ class RemoteExecutor:
             self._tidy("end_batch")
 
     def identities(self, problem: Problem, blueprints: Sequence[Blueprint]) -> list[str]:
-        return list(self._call("identities", problem, blueprints))
+        return list(self._call("execute", "identities", problem, blueprints))
 
     def fingerprints(self, problem: Problem, blueprints: Sequence[Blueprint]) -> list[str]:
-        return list(self._call("fingerprints", problem, blueprints))
+        return list(self._call("execute", "fingerprints", problem, blueprints))
 
     def race(self, problem: Problem, entrants: Sequence[Trial]) -> Race | list[Trial]:
-        outcome: Race | list[Trial] = self._call("race", problem, entrants)
+        outcome: Race | list[Trial] = self._call("execute", "race", problem, entrants)
         return outcome
 
     def _call(self, method: str, *arguments: object) -> Any:
         """A failure is believed only from an actor that outlives it."""
         try:
-            answer = self._fleet.call(self._member, method, *arguments)
+            answer = self._pool.call(self._member, method, *arguments)
         except NoDeviceError:
             raise
         except CubekError:
@@ -94,11 +94,11 @@ class RemoteExecutor:
 
     def _require_survival(self) -> None:
         time.sleep(_LAST_GASP_S)
-        self._fleet.call(self._member, "ping")
+        self._pool.call(self._member, "ping")
 
     def _tidy(self, method: str) -> None:
         with suppress(DeviceLostError, NoDeviceError, StoppedError):
-            self._fleet.call(self._member, method)
+            self._pool.call(self._member, method)
 
     def close(self) -> None:
-        self._fleet.close()
+        self._pool.close()

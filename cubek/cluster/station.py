@@ -6,22 +6,23 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
 from cubek.autotune.builds import BuildPool
 from cubek.autotune.capacity import require_runnable
-from cubek.autotune.interfaces import Executor, Race
+from cubek.autotune.interfaces import Executor
 from cubek.autotune.local import LocalExecutor
 from cubek.core.blueprint import Blueprint
-from cubek.core.errors import CubekError, InputError, Refusal
+from cubek.core.errors import Cause, CubekError, InputError, Refusal
 from cubek.core.problem import Problem
+from cubek.core.routine import Routine
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
 from cubek.kernels.device import Device
@@ -42,14 +43,39 @@ class Setup:
     recordings: Mapping[str, bytes]  # captured calls' files, by relative path
 
 
-@dataclass(frozen=True)
-class Description:
-    """What only the node can know."""
+class RemoteDevice(Device):
+    """A node's device, for the coordinator to plan with. It holds what only the node can know."""
 
-    device: Device
-    toolchain: Toolchain
-    compiler: str | Refusal
-    notes: list[str]
+    def __init__(self, there: Device) -> None:
+        self._there, self._toolchain = there, there.toolchain()
+        self._compiler, self._notes = there.compiler(), there.notes()
+        self.name, self.hardware, self.driver = there.name, there.hardware, there.driver
+        self.torch_device, self.timing = there.torch_device, there.timing
+        self.specializes_on_sizes = there.specializes_on_sizes
+
+    def routines(self) -> Sequence[Routine[Any, Any]]:
+        return self._there.routines()
+
+    def source_files(self) -> Iterable[Path]:
+        return self._there.source_files()
+
+    def has_our_kernels(self) -> bool:
+        """Candidates are listed here and compiled there, so both must have the same source."""
+        return self._source_digest() == self._toolchain.source
+
+    def compiler(self) -> str | Refusal:
+        return self._compiler
+
+    def notes(self) -> list[str]:
+        return self._notes
+
+    def toolchain(self, built_with: str | None = None) -> Toolchain:
+        return self._toolchain
+
+    def build(self, *_: object, **__: object) -> NoReturn:
+        raise Refusal(Cause.FEATURE, f"{self.name} is on another machine")
+
+    inspect = prepare = build
 
 
 def read_recordings(folders: Sequence[Path]) -> dict[str, bytes]:
@@ -80,7 +106,7 @@ class Station:
         self._notes: list[str] = []
         self._opened = ExitStack()
         self._held = ExitStack()
-        self._holder = ThreadPoolExecutor(1)  # a file lock belongs to the thread that took it
+        self._holder = ThreadPoolExecutor(1)  # it waits for the turn, while calls are answered
         self._taking: Future[Any] | None = None
         self._batch: Generator[Built | Trial] | None = None
 
@@ -90,19 +116,18 @@ class Station:
             method, arguments = pickle.loads(request)
             return pickle.dumps(getattr(self, method)(*arguments))
         except CubekError as error:
-            return pickle.dumps(_Raised(error))
+            return pickle.dumps(error)
         except Exception as error:
-            return pickle.dumps(_Raised(CubekError(f"{type(error).__name__}: {error}")))
+            return pickle.dumps(CubekError(f"{type(error).__name__}: {error}"))
 
     def ping(self) -> None:
         pass
 
-    def open(self, name: str, sharers: int, setup: Setup) -> Description:
+    def open(self, name: str, sharers: int, setup: Setup) -> RemoteDevice:
         """`sharers` is how many actors compile on this node's cores."""
         self._executor = self._make_executor(name, sharers, setup)
         self._opened.callback(self._executor.close)
-        device = self._executor.device
-        return Description(device, device.toolchain(), device.compiler(), device.notes())
+        return RemoteDevice(self._executor.device)
 
     def _make_executor(self, name: str, sharers: int, setup: Setup) -> Executor:
         threading.Thread(target=_end_with_the_node, args=(os.getppid(),), daemon=True).start()
@@ -180,31 +205,9 @@ class Station:
         (trial,) = self._executor.trials(problem, [blueprint], lambda: leader, lambda *_: None)
         return trial
 
-    def identities(self, problem: Problem, blueprints: Sequence[Blueprint]) -> list[str]:
-        return self._executor.identities(problem, blueprints)
-
-    def fingerprints(self, problem: Problem, blueprints: Sequence[Blueprint]) -> list[str]:
-        return self._executor.fingerprints(problem, blueprints)
-
-    def race(self, problem: Problem, entrants: Sequence[Trial]) -> Race | list[Trial]:
-        return self._executor.race(problem, entrants)
+    def execute(self, method: str, *arguments: object) -> Any:
+        """For those of the executor's methods that take one step."""
+        return getattr(self._executor, method)(*arguments)
 
     def close(self) -> None:
         self._opened.close()
-
-
-@dataclass(frozen=True)
-class _Raised:
-    error: CubekError
-
-
-def request(method: str, *arguments: object) -> bytes:
-    return pickle.dumps((method, arguments))
-
-
-def result_of(answer: bytes) -> Any:
-    """What the station's method returned, or raised."""
-    value = pickle.loads(answer)
-    if isinstance(value, _Raised):
-        raise value.error
-    return value

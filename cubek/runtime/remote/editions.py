@@ -4,10 +4,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from cubek.lookup.document import Reader
 from cubek.lookup.table import Table
 from cubek.runtime.remote.client import Download, Service, Stamp, UnavailableError
 from cubek.runtime.remote.copies import Copies
-from cubek.runtime.remote.parsing import Parser
 
 START_S = 3.0  # what a service that is down may add to a program's start
 
@@ -28,11 +28,11 @@ class Fetcher:
     def __init__(self, url: str) -> None:
         self.service = Service(url)
         self.copies = Copies(self.service.url)
-        self._parser = Parser()
+        self._reader = Reader()  # `Table.from_json` would pause every thread's collector
 
     def read(self, download: Download, rest: Callable[[], None] = lambda: None) -> Edition:
         try:
-            return Edition(self._parser.table(download.text(), rest), download.stamp)
+            return Edition(Table(*self._reader.read(download.text(), rest)), download.stamp)
         except Exception as error:  # damage can show as any error of zlib, JSON or a lookup
             raise UnavailableError(
                 f"version {download.stamp.version} from {self.service.url} cannot be read ({error})"

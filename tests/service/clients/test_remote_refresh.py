@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from starlette.responses import Response
 from torch import nn
 
 import cubek
@@ -13,12 +14,11 @@ from cubek import CubekError, CubekWarning, InputError, MatmulProblem, Table
 from cubek.kernels.cpu import compiler
 from cubek.kernels.discovery import current_toolchain, find_device
 from cubek.runtime import coverage, serving
-from tests.runtime import mock_service
-from tests.runtime.mock_service import PATIENCE_S, hang
+from tests.autotune.watching import PATIENCE_S
 from tests.runtime.tables import PROBLEM, cpu_blueprint, gpu_blueprint, table_of
+from tests.service.clients.watched import hang, table_of_bytes
 
 pytestmark = pytest.mark.torch
-service = mock_service.service
 
 
 def multiply():
@@ -54,7 +54,7 @@ def test_nothing_changes_until_a_refresh_and_counts_run_across_it(service):
 def test_the_thread_polls_unasked_and_a_refresh_does_not_wait_for_it(service):
     polled = threading.Event()
     cubek.use(service.url, poll_s=0.01)
-    service.faults["GET"] = lambda handler: (polled.set(), hang(handler))
+    service.faults["GET"] = lambda *request: polled.set() or hang(*request)
     assert polled.wait(PATIENCE_S)
     multiply()
     assert cubek.refresh() == cubek.refresh("latest") == cubek.refresh(wait_s=0.01) == 1
@@ -144,22 +144,33 @@ def test_a_version_pinned_in_an_outage_is_fetched_after_it(service):
 
 def test_a_new_version_with_the_same_tag_is_still_a_new_version(service):
     cubek.use(service.url)
-    service.publish(Table())
+    service.publish()
+
+    def unchanged(scope, receive, send):
+        service.faults.clear()
+        return Response(b"", 304, {"Cubek-Table-Version": "2"})(scope, receive, send)
+
+    service.faults["GET"] = unchanged
     assert cubek.refresh(wait_s=PATIENCE_S) == 2
 
 
-@pytest.mark.parametrize("fault", ["newer", "stale"])
-def test_a_table_that_cannot_serve_is_downloaded_once_and_passed_over(service, fault):
+def test_a_stale_table_is_downloaded_once_and_passed_over(service):
     cubek.use(service.url, stale="error")
     multiply()
     old = replace(current_toolchain(find_device("cpu").hardware), torch="1.0")
-    newer = b'{"format": "cubek-table", "version": 99}'
-    service.publish(newer if fault == "newer" else tuned(toolchain=old))
-    with pytest.warns(CubekWarning, match="upgrade" if fault == "newer" else "is stale"):
+    service.publish(tuned(toolchain=old))
+    with pytest.warns(CubekWarning, match="is stale"):
         assert cubek.refresh(wait_s=PATIENCE_S) == cubek.refresh(wait_s=PATIENCE_S) == 1
     assert service.statuses() == [200, 200, 304]
     service.publish(tuned())
     assert cubek.refresh(wait_s=PATIENCE_S) == 3
+
+
+def test_a_table_of_a_newer_format_is_passed_over(service):
+    cubek.use(service.url)
+    service.faults["GET"] = table_of_bytes(b'{"format": "cubek-table", "version": 99}')
+    with pytest.warns(CubekWarning, match="upgrade"):
+        assert cubek.refresh(wait_s=PATIENCE_S) == 1
 
 
 def test_an_optimized_model_and_traced_graphs_follow_with_no_scan_at_the_switch(

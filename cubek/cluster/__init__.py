@@ -1,0 +1,1 @@
+"""Sweeps over the devices of a Ray cluster."""
