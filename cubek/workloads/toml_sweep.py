@@ -12,6 +12,7 @@ from cubek.core.errors import InputError
 from cubek.workloads.defaults import check_defaults, check_defaults_apply
 from cubek.workloads.limits import check_problem_count
 from cubek.workloads.location import located
+from cubek.workloads.toml_bounds import check_bounds
 from cubek.workloads.toml_schema import ENTRY_KINDS, VERSION, SweepFile, whole_number
 from cubek.workloads.work import Work
 
@@ -19,7 +20,7 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 def read_toml_sweep(text: str, defaults: Mapping[str, Any]) -> list[Work]:
-    check_problem_count(len(re.findall(r"(?m)^[ \t]*\[\[", text)))  # parsing is the slow part
+    check_bounds(text)
     document = _with_plain_keys(_parse(text))
     _check_version(document)  # first, since a newer file may have keys unknown here
     sweep = _validate(SweepFile, document)
@@ -56,16 +57,12 @@ def _parse(text: str) -> dict[str, Any]:
     _check_no_hex_padding(text)
     try:
         # Floats stay as typed: 4.000 may mean 4000, which the float 4.0 would hide.
-        document = tomllib.loads(text, parse_float=str)
-        repr(document)  # fails here for what no later message could show
+        return tomllib.loads(text, parse_float=str)
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"not valid TOML: {error}; write one key a line, as in m = 4096, "
             'dtype = "bf16" or stride = "2x1"'
         ) from None
-    except (ValueError, RecursionError):
-        raise InputError("a value is too long or too deeply nested; remove it") from None
-    return document
 
 
 def _with_plain_keys(table: object) -> dict[str, Any]:

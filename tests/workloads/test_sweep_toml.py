@@ -113,3 +113,31 @@ def test_the_limit_counts_all_entries(read):
     sizes = list(range(1, 251))
     with pytest.raises(InputError, match="entry 2: more than 100,000 problems"):
         read(f"[[matmul]]\nm = {sizes}\nn = {sizes}\nk = 1\n" * 2)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a." * 5000 + "b = 1",
+        '"a" . ' * 5000 + "b = 1",
+        "[" + "'a'." * 5000 + "b]",
+        "x = { " + "a." * 5000 + "b = 1 }",
+        "x = " + "[\n" * 200 + "]" * 200,
+        "x = " + "{ a = " * 200 + "1" + "}" * 200,
+        "x = 0x" + "f" * 5000,
+        "".join(f'["t{number}"]\n' for number in range(2000)),
+        "x = [" + "{}," * 200_000 + "]",
+    ],
+    ids=lambda text: text[:12],
+)
+def test_what_would_swamp_the_parser_never_reaches_it(read_any, monkeypatch, text):
+    monkeypatch.delattr("tomllib.loads")
+    with pytest.raises(InputError):
+        read_any(text, name="a.toml")
+
+
+@pytest.mark.parametrize("quotes", ['"', "'", '"""', "'''"])
+def test_strings_and_comments_may_hold_anything(read_any, quotes):
+    noise = "a.b.c.d.e " + "[{" * 20 + "x" * 600
+    [work], _ = read_any(f'[[matmul]] # {noise}\nlabel = {quotes}#{noise}{quotes}\nshape = "1x2x3"')
+    assert work.labels == (f"#{noise}",)
