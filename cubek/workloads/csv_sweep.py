@@ -4,7 +4,6 @@ import itertools
 import re
 import reprlib
 from collections.abc import Mapping
-from functools import partial
 from pathlib import PurePath
 from typing import Any
 
@@ -38,46 +37,40 @@ def read_csv_sweep(text: str, reading: Reading) -> list[Work]:
     header = find_header(lines)
     rows = list(itertools.islice(data_rows(lines, header), MAX_PROBLEMS + 1))
     check_problem_count(len(rows))
-    defaults, is_aiter = reading.defaults, aiter.is_aiter(header.names)
-    if not is_aiter:
-        _note_bare_aiter_file(header, reading)
-    works: list[Work] = []
+    table = []
     for number, cells in rows:
         with located(f"line {number}"):
             _check_not_totals(cells)
-            fields = fields_of_row(cells, header)
+            table.append(fields_of_row(cells, header))
+    operator, defaults = _aiter_operator(table, header, reading), reading.defaults
+    works: list[Work] = []
+    for (number, cells), fields in zip(rows, table, strict=True):
+        with located(f"line {number}"):
             try:
-                if is_aiter:
-                    note = partial(reading.note, lines=[number])
-                    works += _aiter_works(fields, header, defaults, note)
+                if operator:
+                    aiter.restate(fields, operator, defaults, reading.note)
                 else:
                     _check_not_cut_off(cells, fields, header)
-                    works += _works(fields, header, defaults)
+                found = _works(fields, header, defaults)
+                if operator and isinstance(found[0].problem, MatmulProblem):
+                    check_servable(found[0].problem)
+                works += found
             except UnsupportedError as error:
                 reading.skip(str(error), [number])
             check_problem_count(len(works))
     return works
 
 
-def _note_bare_aiter_file(header: Header, reading: Reading) -> None:
-    """AITER's untuned lists have only sizes, so nothing in them tells them from anyone's."""
-    is_bare = header.positions.keys() <= {*MATMUL_SIZES, "batch"}
-    is_open = not reading.defaults.keys() & {"dtype", "b_layout"}
-    if is_bare and is_open and aiter.is_named_as_aiter(PurePath(reading.name).name):
-        reading.note(
-            "it states only sizes, so it is read as fp32 and row-major; "
-            "for AITER's weights, add --b-layout col and their --dtype"
-        )
-
-
-def _aiter_works(
-    fields: dict[str, Any], header: Header, defaults: Mapping[str, Any], note: aiter.Note
-) -> list[Work]:
-    aiter.restate(fields, defaults, note)
-    works = _works(fields, header, defaults)
-    if isinstance(works[0].problem, MatmulProblem):
-        check_servable(works[0].problem)
-    return works
+def _aiter_operator(
+    table: list[dict[str, str]], header: Header, reading: Reading
+) -> aiter.Operator | None:
+    """AITER's untuned lists have only sizes, so only their names tell them from anyone's."""
+    name = PurePath(reading.name).name
+    if not aiter.is_aiter(header.names):
+        if header.positions.keys() - {*MATMUL_SIZES, "batch"} or not aiter.is_named_as_aiter(name):
+            return None
+        reading.note("it has only sizes, and is read as AITER's because of its name")
+    return aiter.operator_of(table, name)
 
 
 def _check_not_totals(cells: list[str]) -> None:

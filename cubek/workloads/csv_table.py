@@ -33,7 +33,7 @@ def split_lines(text: str) -> list[str]:
         if len(line) > MAX_CSV_LINE_CHARACTERS:
             raise InputError(
                 f"line {number}: longer than {MAX_CSV_LINE_CHARACTERS:,} characters; "
-                "write one problem a line"
+                "write one problem a line, or in place of an unknown log use `cubek-tune capture`"
             )
     return lines
 
@@ -59,7 +59,8 @@ def find_header(lines: list[str]) -> Header:
                     return Header(index + 1, delimiter, names, ops, find_fields(names, ops))
     raise InputError(
         f"{_missing_columns(top)}; give a header such as m,n,k for matmuls, and input,weight or "
-        "in_w,in_h,in_channels,batch,out_channels,filter_w,filter_h for convolutions"
+        "in_w,in_h,in_channels,batch,out_channels,filter_w,filter_h for convolutions; or run the "
+        "program under `cubek-tune capture`"
     )
 
 
@@ -177,7 +178,7 @@ def _missing_columns(lines: list[str]) -> str:
             missing = [size for size in form if size not in fields]
             if missing and len(form) - len(missing) >= 2:
                 return f"line {number}: no {' or '.join(missing)} column"
-    return "no m, n, k columns, nor a convolution's, nor a line of another tool that is read"
+    return "an unknown kind of log or table, with no m, n, k columns, nor a convolution's"
 
 
 def _without_comment(cells: list[str], last: int, *, is_label: bool) -> list[str]:

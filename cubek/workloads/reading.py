@@ -31,23 +31,23 @@ class Reading:
     name: str = ""
     is_model: bool = False
     skipped: dict[str, list[int]] = field(default_factory=dict)  # line numbers, by reason
-    _notes: dict[str, list[int]] = field(default_factory=dict)
+    _notes: dict[str, None] = field(default_factory=dict)
 
     def skip(self, reason: str, lines: Iterable[int]) -> None:
         self.skipped.setdefault(reason, []).extend(lines)
 
-    def note(self, text: str, lines: Iterable[int] = ()) -> None:
-        """Something that was assumed, about `lines` or else about the whole file."""
-        self._notes.setdefault(text, []).extend(lines)
+    def note(self, text: str) -> None:
+        """Something that was assumed about the file."""
+        self._notes[text] = None
 
     def remarks(self) -> list[str]:
         remarks = [f"{_listed(lines)} skipped: {why}" for why, lines in self.skipped.items()]
         if rest := list(self.skipped.values())[_SHOWN_REMARKS:]:
             lines = list(itertools.chain.from_iterable(rest))
             remarks[_SHOWN_REMARKS:] = [f"{_listed(lines)} skipped, for other reasons"]
-        for text, lines in self._notes.items():
-            remarks.append(f"{_listed(lines)}: {text}" if lines else text)
-        return remarks
+        if (count := len({line for lines in self.skipped.values() for line in lines})) > 2:
+            remarks.append(f"{count:,} lines were skipped in all")
+        return [*remarks, *self._notes]
 
 
 def _listed(lines: list[int]) -> str:

@@ -10,6 +10,8 @@ TUNABLE = "GemmTunableOp_BFloat16_TN,tn_96_8_64_ld_64_64_96"
 BENCH = "hipblaslt-bench -m 96 -n 8 -k 64 --transA T --transB N -r bf16_r"
 RESULT = "transA,transB,batch_count,m,n,k,lda,a_type,b_type,d_type,us\n  T,N,1,96,8,64,64,"
 RESULT += "bf16_r,bf16_r,bf16_r,2.5\n"
+RECORD = "M: 96, N: 8, K: 64, function: 'matmul', transA: T, transB: N, precision: bf16_r"
+NEXT_LINE = ",\n  "
 FP8 = "--a_type f8_r --b_type f8_r --d_type f16_r"
 
 
@@ -66,6 +68,12 @@ def test_a_column_major_call_is_read_as_torchs(read_any, line, shown):
         f"[0]:{RESULT}[1]:{RESULT}Winner:\n[0]:{RESULT}" * 2,
         "- { function: matmul, M: 96, N: 8, K: 64, transA: T, transB: N, use_e: false, "
         "a_type: bf16_r, b_type: bf16_r, d_type: bf16_r, bias_vector: false, call_count: 2 }",
+        f"started\n[rank 0] - {{ {RECORD} }}\n- {{ {RECORD} }}  # 3 us, M: 7",
+        f"- {{ {RECORD.replace(', ', NEXT_LINE)}, call_count: 2 }}",
+        f"---\n- {RECORD.replace(', ', NEXT_LINE[1:])}  # one\n" * 2,
+        f"- &first {{ {RECORD} }}\n- {{ <<: *first, alpha: 2 }}",
+        f"Defaults:\n  call_count: 2\nTests:\n- {{ {RECORD} }}",
+        f"Definitions:\n- &a {{ M: 96 }}\nTests:\n- {{ {RECORD}, beta: [0, 1], size: [*a] }}",
         "hipblaslt-bench - and MIOpenDriver shapes\nCU Num, M, N, K, Kernel Name\n"
         + "80, 8, 96, 64, bf16_tile\n" * 2,
         f"m,n,k,dtype,b_layout,calls,source\n8,96,64,bf16,col,2,{BENCH.replace('96', '7')}",
@@ -111,7 +119,7 @@ def test_a_bad_line_is_reported_and_the_rest_is_read(read_any, good, bad, reason
 @pytest.mark.parametrize(
     ("text", "defaults", "shown", "noted"),
     [
-        ("gfx,cu_num,B,M,N,K\ngfx942,80,4,8,96,64", {}, "bf16 batch=4 b=col", "bf16 is assumed"),
+        ("gfx,cu_num,B,M,N,K\ngfx942,80,4,8,96,64", {}, "bf16 batch=4 b=col", ""),
         ("M,N,K,kernelId,kernelName\n8,96,64,1,bf16_x", {"dtype": "fp32"}, "fp32 b=col", ""),
         ("M,N,K,q_dtype_w\n8,96,64,torch.int8", {}, "int8 out=bf16 b=col scaling=row", ""),
         (
@@ -134,9 +142,9 @@ def test_a_bad_line_is_reported_and_the_rest_is_read(read_any, good, bad, reason
             "M,N,K,kernelId,kernelName\n8,96,64,1,a8w8_blockscale_x",
             {},
             "fp8 out=bf16 b=col scaling=row",
-            "line 2: block scales",
+            "block scales",
         ),
-        ("M,N,K\n8,96,64", {}, "fp32", "add --b-layout col"),
+        ("M,N,K\n8,96,64", {}, "bf16 b=col", "because of its name"),
     ],
 )
 def test_aiter_columns(read_any, text, defaults, shown, noted):
@@ -195,3 +203,51 @@ def test_a_logs_limits_count_distinct_calls_and_bytes(read_any, monkeypatch):
     assert read_any(f"{BENCH}\n{mib}\n{BENCH}")[0] == [Work(LINEAR, 2)]
     with pytest.raises(InputError, match=r"larger than 2 MiB.*uniq -c"):
         read_any(f"{BENCH}\n{mib}{mib}")
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels", "dtypes"),
+    [
+        ("x.csv", ["triton", "a8w8_blockscale_x", "a8w8_tile", "", "bf16_out"], {"fp8"}),
+        ("a8w8_blockscale_tuned_gemm.csv", ["triton", "a8w8_tile"], {"fp8"}),
+        ("a8w8_tuned_gemm.csv", ["triton", "cktile"], {"int8"}),
+        ("fp8_model.csv", ["triton", "bf16_tile"], {"bf16"}),
+    ],
+)
+def test_an_aiter_file_has_one_format(read_any, name, kernels, dtypes):
+    rows = (f"256,{m},96,64,{kernel}" for m, kernel in enumerate(kernels, start=1))
+    works, _ = read_any("\n".join(["cu_num,M,N,K,kernelName", *rows]), name=name)
+    assert (len(works), {work.problem.dtype for work in works}) == (len(kernels), dtypes)
+
+
+def test_no_row_of_a_4_bit_file_passes_for_bf16(read_any):
+    with pytest.raises(InputError, match=r"line 2, line 3 skipped: 4-bit"):
+        read_any("cu_num,M,N,K,kernelName\n256,1,2,3,a4w4_x\n256,2,2,3,triton")
+
+
+def test_a_result_counts_unless_a_command_has_its_sizes(read_any):
+    works, _ = read_any(f"{BENCH.replace('96', '32')}\n{RESULT}")
+    assert [work.problem.n for work in works] == [32, 96]
+
+
+DOUBLING = "".join(f"- &a{i + 1} {{ <<: [*a{i}, *a{i}] }}\n" for i in range(60))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        pytest.param(f"- &a0\n  function: matmul\n{DOUBLING}", "its aliases", id="doubling"),
+        pytest.param("- function: matmul\n  M: " + "[" * 10**5, "nest", id="deep"),
+        ("- &a\n  function: matmul\n  M: [*a]", "its aliases"),
+        ("- function: matmul\n  M: [1\n  N: 2", "not valid YAML.*line 3"),
+        ("- function: matmul\n" + "".join(f"  k{i}: [1, 2]\n" for i in range(20)), "the limit"),
+        ("- function: matmul\n  M: !!python/name:os.system x\n  N: 1\n  K: 1", "m is 'x'"),
+        ("[cublasLt][7][Trace][cublasLtMatmul] A=0X1 Adesc=[rows=8]\n", "unknown.*log.*capture"),
+        ("rocblas_gemm_ex,N,N,96,8,64,1,0x7f,f16_r\n", "unknown.*log.*capture"),
+        ("step 1: m=4, n=5\nm, n\n", "capture"),
+        ('{"step": 1}\n{"step": 2}\n', "unknown.*log.*capture"),
+    ],
+)
+def test_hostile_yaml_and_unknown_logs_are_named(read_any, text, message):
+    with pytest.raises(InputError, match=message):
+        read_any(text)

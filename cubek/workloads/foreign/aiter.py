@@ -3,6 +3,7 @@
 import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from cubek.core.errors import InputError
@@ -10,7 +11,7 @@ from cubek.core.fields import DTYPE_BYTES, OUTPUT_DTYPES, parse_dtype
 from cubek.workloads.foreign.dtypes import foreign_dtype
 from cubek.workloads.reading import UnsupportedError
 
-Note = Callable[[str], None]  # tells the user what was assumed about the line being read
+Note = Callable[[str], None]  # tells the user what was assumed
 
 # Those that are read, by their letters.
 COLUMNS = ("bias", "scaleab", "qdtypew", "kernelname", "gfx", "cunum")
@@ -19,6 +20,15 @@ _FNUZ_CARD = re.compile(r"(?i)gfx942\b|(80|228|304)\b")
 _OWN_NAMES = {"cunum", "solidx", "scaleab", "qdtypew", "bpreshuffle"}
 # Anyone may have such columns, but hardly in AITER's spelling.
 _OWN_SPELLINGS = ({"kernelid"}, {"libtype"}, {"splitk", "us"}, {"bias", "outdtype"})
+# What the name of a kernel or a file says, most telling first: an fp8 kernel writes bf16.
+_KINDS = {
+    "mixed": "a[46]w|a(8|16)w[46]|a16w8|fp4|f4gemm",
+    "block": "blockscale|mxscale|mxfp8|a8w8_bs_",
+    "fp8": "fp8",
+    "int8": "i8|int8",
+    "8-bit": "a8w8",
+    "bf16": "bf16",
+}
 _SWITCH = {
     **dict.fromkeys(("true", "1", "1.0", "yes"), True),
     **dict.fromkeys(("false", "0", "0.0", "no", "none"), False),
@@ -32,19 +42,43 @@ def is_aiter(names: Sequence[str]) -> bool:
 
 
 def is_named_as_aiter(file_name: str) -> bool:
-    return bool(re.search(r"(?i)aiter|untuned_(batched_)?gemm", file_name))
+    return bool(re.search(r"(?i)(?<![a-z])aiter|untuned_(batched_)?gemm", file_name))
 
 
-def restate(fields: dict[str, Any], defaults: Mapping[str, Any], note: Note) -> None:
+@dataclass(frozen=True)
+class Operator:
+    """One file is one operator's, whichever library won each of its rows."""
+
+    kind: str | None
+    is_fnuz: frozenset[bool]  # of its cards
+
+
+def operator_of(rows: Sequence[Mapping[str, str]], file_name: str) -> Operator:
+    named = _kind(file_name)
+    kinds = set(map(_kind, {row.get("kernelname", "") for row in rows})) - {None}
+    kinds = kinds - {"mixed"} or kinds  # among others, such rows are strays and are skipped
+    if kinds <= {"8-bit", "fp8"} or named == "mixed":  # the file's name may say more
+        kinds.add(named)
+    cards = {row.get("gfx") or row.get("cunum", "") for row in rows}
+    kind = next((kind for kind in _KINDS if kind in kinds), None)
+    return Operator(kind, frozenset(bool(_FNUZ_CARD.match(card)) for card in cards))
+
+
+def _kind(name: str) -> str | None:
+    return next((kind for kind, sign in _KINDS.items() if re.search(sign, name.lower())), None)
+
+
+def restate(
+    fields: dict[str, Any], operator: Operator, defaults: Mapping[str, Any], note: Note
+) -> None:
     """Replace `COLUMNS` in a row's `fields` with ours, and add what AITER takes for granted."""
-    kernel = fields.pop("kernelname", "").lower()
-    weight_dtype = fields.pop("qdtypew", None)
-    name, units = fields.pop("gfx", ""), fields.pop("cunum", "")
-    fp8 = "fp8_fnuz" if _FNUZ_CARD.match(name or units) else "fp8"
+    kernel, weight_dtype, *_ = (
+        fields.pop(x, "") for x in ("kernelname", "qdtypew", "gfx", "cunum")
+    )
     if stated := weight_dtype or fields.get("dtype"):
         fields["dtype"] = foreign_dtype(stated)
     else:
-        fields["dtype"] = parse_dtype(defaults.get("dtype") or _dtype_of_kernel(kernel, fp8, note))
+        fields["dtype"] = parse_dtype(defaults.get("dtype") or _dtype(operator, kernel, note))
     if "out_dtype" in fields:
         fields["out_dtype"] = foreign_dtype(fields["out_dtype"], OUTPUT_DTYPES)
     if "b_transposed" not in fields:
@@ -55,7 +89,7 @@ def restate(fields: dict[str, Any], defaults: Mapping[str, Any], note: Note) -> 
     if DTYPE_BYTES[fields["dtype"]] == 1:
         usual = {True: "tensor", False: "none", None: "row"}[is_scaled]
         fields.setdefault("scaling", defaults.get("scaling", usual))
-        if "blockscale" in kernel:
+        if operator.kind == "block":
             note(f"block scales are not tuned, so scaling is read as {fields['scaling']}")
 
 
@@ -67,13 +101,16 @@ def _take_switch(fields: dict[str, Any], name: str) -> bool | None:
     return switch
 
 
-def _dtype_of_kernel(kernel: str, fp8: str, note: Note) -> str:
-    if re.search("a[46]w|w[46]|fp4|f4gemm", kernel):
-        raise UnsupportedError("4-bit and 6-bit products are not tuned; --dtype takes their shapes")
-    if re.search("fp8|a8w8_blockscale", kernel):
-        return fp8
-    if "bf16" in kernel and not re.search("a8w8|i8", kernel):
-        return "bf16"
-    dtype = "int8" if re.search("a8w8|i8", kernel) else "bf16"
-    note(f"no dtype is stated, so {dtype} is assumed; --dtype gives another")
+def _dtype(operator: Operator, kernel: str, note: Note) -> str:
+    if "mixed" in (operator.kind, _kind(kernel)):
+        raise UnsupportedError(
+            "4-bit, 6-bit and mixed products are not tuned; --dtype takes their shapes"
+        )
+    if operator.kind in ("block", "fp8"):
+        if len(operator.is_fnuz) > 1:
+            note("its cards differ, so it is read as fp8; for an MI300, add --dtype fp8_fnuz")
+        return "fp8_fnuz" if all(operator.is_fnuz) else "fp8"
+    dtype = "int8" if operator.kind in ("int8", "8-bit") else "bf16"
+    if operator.kind != dtype:
+        note(f"no dtype is stated, so {dtype} is assumed; --dtype gives another")
     return dtype

@@ -1,5 +1,6 @@
 """The problem in a call of hipblaslt-bench or rocblas-bench, in each form that they write."""
 
+import json
 import re
 import reprlib
 from collections.abc import Mapping
@@ -7,6 +8,7 @@ from collections.abc import Mapping
 from cubek.core.errors import InputError
 from cubek.workloads.foreign.blas import BlasCall, BlasOperand
 from cubek.workloads.foreign.flags import number, parse_flags
+from cubek.workloads.foreign.yaml_records import yaml_records
 from cubek.workloads.reading import Reading, UnsupportedError
 from cubek.workloads.work import Work
 
@@ -20,7 +22,7 @@ _NAMES = {
 }
 _PRODUCT = re.compile("matmul|(?:rocblas_)?([sdhcz])?gemm(?:_strided)?(?:_batched)?(?:_ex)?")
 _BLAS_LETTERS = {"h": "f16_r", "s": "f32_r", "d": "f64_r", "c": "f32_c", "z": "f64_c"}
-_OFF = ("0", "false", "none")
+_OFF = ("0", "false", "none", "no", "off")
 _UNSUPPORTED = {
     "grouped_gemm": "a grouped product",
     "gradient": "a gradient epilogue",
@@ -51,8 +53,13 @@ def parse_profile(text: str, reading: Reading) -> list[Work]:
     """`text` is `{ function: matmul, M: 64, ... }`."""
     if "}" not in text:
         raise InputError("the record is cut off before its }")
-    pairs = re.findall(r"""\b(\w+)["']?:\s*["']?([^\s,"'}]*)""", text)
-    return _works({_NAMES.get(key, key): value for key, value in pairs if value}, reading)
+    records = yaml_records(text[: text.rindex("}") + 1])
+    return [work for _, record in records for work in parse_record(json.dumps(record), reading)]
+
+
+def parse_record(text: str, reading: Reading) -> list[Work]:
+    """`text` is a YAML record's keys and values, as JSON."""
+    return _works({_NAMES.get(key, key): value for key, value in json.loads(text).items()}, reading)
 
 
 def parse_result(text: str, reading: Reading) -> list[Work]:
@@ -69,7 +76,7 @@ def _is_on(flags: Mapping[str, str], name: str) -> bool:
 
 
 def _works(flags: Mapping[str, str], reading: Reading, usual_dtype: str = "f16_r") -> list[Work]:
-    function = flags.get("function", "matmul")
+    function = flags.get("function", "matmul").lower()
     if not (product := _PRODUCT.fullmatch(function)):
         raise UnsupportedError(f"{reprlib.repr(function)} is not a matmul")
     for name, meaning in _UNSUPPORTED.items():

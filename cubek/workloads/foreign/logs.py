@@ -1,26 +1,32 @@
 """Finding the calls of AMD's libraries in a log or a script, among whatever else it holds."""
 
 import functools
+import json
 import re
 from collections.abc import Iterator
 
+from cubek.core.errors import InputError
 from cubek.workloads.foreign import hipblaslt, miopen
 from cubek.workloads.foreign.records import Parser, Record, read_records
+from cubek.workloads.foreign.yaml_records import yaml_records
 from cubek.workloads.reading import Reading
 from cubek.workloads.text import is_comment, without_colour
 from cubek.workloads.work import Work
 
 _FLAGS = r"[ \t]+[-$]\S"
+_FUNCTION = r"""function["']? *: *\[? *["']?(?:matmul|rocblas_|gemm)"""
 _CALL = re.compile(
-    r"(?=[/Mhr{])(?:"  # passes quickly over what can start no call
+    r"(?=[/Mhr{f])(?:"  # passes quickly over what can start no call
     # With no flags, only a path in front tells a command from a sentence.
     r"""(?P<path>/)?MIOpenDriver(?:\.exe)?["'}]*[ \t]+(?P<verb>[\w${}]+)"""
     rf"""(?={_FLAGS}|(?(path)$|(?!)))"""
     rf"""|(?P<bench>(?:hipblaslt|rocblas)-bench)(?:\.exe)?["']?(?={_FLAGS})"""
-    r"""|(?P<profile>\{) *["']?(?:rocblas_)?function["']?: *["']?(?:matmul|rocblas_))"""
+    rf"|(?P<profile>\{{)[^{{}}]*?{_FUNCTION}"
+    rf"|(?P<block>{_FUNCTION}))"
 )
 _BARE_VERB = re.compile(r"[ \t]*(?:\$\S+[ \t]+)?(?P<verb>conv(?:fp\d+|bfp\d+|int8)?)(?=[ \t]+-\S)")
 _RESULT_HEADER = re.compile(r"[ \t]*(?:\[(\d+)\]:)?((?:function,)?transA,transB,.*\ba_type,.*)")
+_YAML_START = re.compile(r"(?:\s|#.*)*+(?:---|- |\w+:\s*\n)")
 _SIGNS = ("MIOpenDriver", "-bench", "function", "transA,transB,", "conv")
 _COUNT = re.compile(r"[ \t]*([0-9]{1,9})[ \t](?:MIOpen[(:].*|\S*)")  # as `uniq -c` writes it
 _REMEMBERED_LINES = 2**14  # a long log is a few lines, repeated
@@ -36,16 +42,34 @@ def first_call(text: str) -> int | None:
 
 
 def read_log(text: str, reading: Reading) -> list[Work]:
-    return read_records(_records(_lines(text)), reading)
+    lines = _lines(text)
+    records = list(_calls(lines))
+    parsers = {record.parse for record in records}
+    if records and parsers <= {hipblaslt.parse_profile, _parse_fragment}:
+        records = _as_yaml(text, must=_parse_fragment in parsers) or records
+    works = read_records(records, reading)
+    # A result mostly repeats the command that was echoed above it.
+    echoed = set(map(_sizes, works)) if hipblaslt.parse_command in parsers else set()
+    return works + [x for x in read_records(_results(lines), reading) if _sizes(x) not in echoed]
 
 
-def _records(lines: list[str]) -> Iterator[Record]:
-    has_commands = False
-    for record in _calls(lines):
-        has_commands |= record.parse is hipblaslt.parse_command
-        yield record
-    if not has_commands:  # or each result would repeat the command that was echoed above it
-        yield from _results(lines)
+def _sizes(work: Work) -> tuple[object, ...]:
+    return tuple(getattr(work.problem, size, None) for size in "mnk")
+
+
+def _as_yaml(text: str, *, must: bool) -> list[Record]:
+    """Nothing for a log, which has its records among other lines."""
+    try:
+        records = yaml_records(text)
+    except InputError:
+        if must and _YAML_START.match(text):
+            raise
+        return []
+    return [Record(line, hipblaslt.parse_record, json.dumps(keys)) for line, keys in records]
+
+
+def _parse_fragment(text: str, reading: Reading) -> list[Work]:
+    raise InputError("a record of several lines is read only from a file that is all YAML")
 
 
 def _lines(text: str) -> list[str]:
@@ -91,7 +115,7 @@ def _calls_in(line: str) -> list[tuple[Parser, str, int]]:
         elif call.lastgroup == "bench":
             parse = hipblaslt.parse_command
         else:
-            parse = hipblaslt.parse_profile
+            parse = hipblaslt.parse_profile if call.lastgroup == "profile" else _parse_fragment
         calls.append((parse, line[call.start(call.lastgroup) : end], count))
     return calls
 
