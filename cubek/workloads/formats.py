@@ -45,7 +45,7 @@ def read_file(path: Path, reading: Reading) -> list[Work]:
     # A file too damaged to tell gets the message of the format that its name promises.
     suffix = "" if has_header(head) else path.suffix.lower()
     if _JSON.match(head) or suffix == ".json":
-        return read_model(_text(data, MAX_TOML_MIB), reading)
+        return read_model(_text(data, MAX_TOML_MIB), path.parent, reading)
     if suffix == ".toml":
         return read_toml_sweep(_text(data, MAX_TOML_MIB), reading.defaults)
     return read_csv_sweep(_text(data, MAX_CSV_MIB), reading)

@@ -13,7 +13,9 @@ def test_problems_names_the_lines_that_it_skips(tmp_path):
     assert f"{log}: line 1 skipped: {skipped['reason']}" in done.err
 
 
+@pytest.mark.torch
 def test_problems_derives_one_ranks_ranges_from_a_models_folder(tmp_path):
+    pytest.importorskip("transformers")
     config = {"model_type": "gpt2", "n_embd": 8, "n_layer": 1, "n_head": 2, "vocab_size": 50}
     (tmp_path / "config.json").write_text(json.dumps(config))
     ranges = call("cubek-tune problems --tokens 1..64 --tp 2 --json", tmp_path).json["ranges"]

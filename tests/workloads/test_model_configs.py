@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -6,6 +7,9 @@ from cubek.core.errors import InputError
 from cubek.workloads.models.deriving import parse_tokens
 from cubek.workloads.ranges import Span
 from cubek.workloads.sources import read_source
+
+pytest.importorskip("transformers")
+pytestmark = pytest.mark.torch
 
 SMALL = {
     "model_type": "llama",
@@ -84,11 +88,12 @@ def test_experts_and_latent_attention(derive):
     config |= {"n_routed_experts": 16, "num_experts_per_tok": 2, "n_shared_experts": 2}
     config |= {"moe_intermediate_size": 20, "q_lora_rank": 28, "kv_lora_rank": 14}
     config |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 9}
+    config |= {"num_key_value_heads": 8, "head_dim": 4}
     found = derive(config, tokens=[64], tp=2)
     assert found["expert.down_proj"] == "8x64x10 bf16 b=col *32"
     assert found["shared_expert.down_proj"] == "64x64x20 bf16 b=col *2"
     assert found["down_proj"] == "64x64x88 bf16 b=col *1"
-    assert found["router"] == "64x16x64 bf16 b=col *2"
+    assert found["router"] == "64x16x64 fp32 b=col *2"
     assert found["qkv_a_proj"] == "64x46x64 bf16 b=col *3"
     assert found["q_b_proj"] == "64x40x28 bf16 b=col *3"
     assert found["kv_b_proj"] == "64x60x14 bf16 b=col *3"
@@ -100,7 +105,7 @@ def test_a_nested_config_takes_the_outer_dtype_and_its_own_defaults(derive):
     inner = {"model_type": "gemma3_text", "hidden_size": 48, "num_hidden_layers": 2}
     found = derive({"model_type": "gemma3", "dtype": "float16", "text_config": inner})
     assert found["qkv_proj"] == "5x4096x48 fp16 b=col *2"
-    assert "only the language model" in found["notes"]
+    assert "without model.multi_modal_projector, model.vision_tower" in found["notes"]
 
 
 @pytest.mark.parametrize(
@@ -126,37 +131,101 @@ def test_quantization_leaves_the_head_alone(derive, more, o_proj, noted):
 
 
 @pytest.mark.parametrize(
-    ("more", "o_proj", "noted"),
+    ("more", "label", "shown"),
     [
-        ({"model_type": "novel"}, "*3", "'novel' is not a known one"),
-        ({"layer_types": ["linear_attention", "full_attention", "mamba"]}, "*1", "of 2 layers"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "*3", "no head is listed"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "score", "5x2x64 bf16 b=col *1"),
+        ({"attn_implementation": "someone/kernel"}, "o_proj", "5x64x96 bf16 b=col *3"),
+        ({"model_type": "phi3"}, "gate_up_proj", "5x352x64 bf16 b=col *3"),
+        ({"model_type": "albert"}, "o_proj", "5x64x64 bf16 b=col bias *12"),
+        ({"model_type": "bert", "architectures": ["BertModel"]}, "pooler.dense", "1x64x64"),
+        ({"model_type": "mamba", "time_step_rank": 6}, "mixer.dt_proj", "5x176x6 bf16 b=col"),
+        ({"rms_norm_eps": {"__float__": "Infinity"}}, "o_proj", "5x64x96 bf16 b=col *3"),
+        ({"model_type": "gpt_oss"}, "expert.down_proj", "1x64x176 bf16 bias *60"),
+        ({"model_type": "llama4_text"}, "expert.gate_up_proj", "1x352x64 bf16 *15"),
+        ({"model_type": "mimo_v2_flash", "v_head_dim": 10}, "o_proj", "5x64x80 bf16 b=col *3"),
+        ({"model_type": "t5", "d_ff": 72}, "down_proj", "5x64x72 bf16 b=col"),
+        (
+            {"model_type": "deepseek_v4", "head_dim": 64, "o_groups": 2, "o_lora_rank": 20},
+            "self_attn.o_a_proj",
+            "5x20x256 bf16 batch=2 b=col *3",
+        ),
+        (
+            {"model_type": "deepseek_v32", "q_lora_rank": 20, "index_n_heads": 3},
+            "self_attn.indexer.wq_b",
+            "5x384x20 bf16 b=col *3",
+        ),
     ],
 )
-def test_what_is_assumed_or_left_out_is_said(derive, more, o_proj, noted):
-    found = derive(SMALL | more)
-    assert found["o_proj"].endswith(o_proj)
-    assert noted in found["notes"]
+def test_layers_are_those_that_the_model_runs(derive, more, label, shown):
+    assert derive(SMALL | more)[label].startswith(shown)
+
+
+def test_layers_may_differ_by_depth(read_any):
+    kinds = ["sliding_attention", "sliding_attention", "full_attention"]
+    config = SMALL | {"model_type": "gemma4_text", "global_head_dim": 20, "layer_types": kinds}
+    works, _ = read_any(json.dumps(config), [5])
+    assert {w.problem.k: w.calls for w in works if "o_proj" in w.labels} == {96: 2, 160: 1}
+
+
+def test_a_fused_projection_keeps_a_copy_of_its_one_kv_head(derive):
+    config = {"model_type": "falcon", "hidden_size": 64, "num_attention_heads": 8}
+    assert derive(config | {"num_hidden_layers": 1}, tp=4)["qkv_proj"].startswith("5x32x64 ")
+
+
+@pytest.mark.parametrize(
+    ("config", "noted"),
+    [
+        ({"model_type": "novel", "llm_config": SMALL}, "does not know model_type 'novel'"),
+        (SMALL | {"auto_map": {"AutoModel": "evil.Model"}}, "auto_map names is not run"),
+        (SMALL | {"model_type": "mamba"}, "convolutions of backbone.layers.*.mixer.conv1d"),
+        (SMALL | {"model_type": "mamba"}, "no rule says how ranks share"),
+        (SMALL | {"model_type": "xmod"}, "a pass without weights stopped"),
+    ],
+)
+def test_what_is_assumed_or_left_out_is_said(derive, config, noted):
+    assert noted in derive(config, tp=2)["notes"]
+
+
+def test_a_pass_that_stops_still_gives_routers_and_experts(derive):
+    found = derive(SMALL | {"model_type": "deepseek_v3", "first_k_dense_replace": 0})
+    assert "stopped" in found["notes"]
+    assert found["router"].startswith("5x256x64 ")
+    assert "expert.down_proj" in found
 
 
 @pytest.mark.parametrize(
     ("config", "tp", "message"),
     [
         (SMALL, 3, "--tp 3 does not divide num_attention_heads = 8"),
-        (SMALL | {"num_attention_heads": 6}, 3, "does not divide num_key_value_heads = 2"),
+        (SMALL | {"num_attention_heads": 6, "hidden_size": 48}, 3, "num_key_value_heads = 2"),
         (SMALL | {"intermediate_size": 7}, 2, "does not divide the MLP's intermediate size = 7"),
-        (SMALL | {"intermediate_size": [8, 8, 16]}, 1, "intermediate_size varies by layer"),
-        (SMALL | {"hidden_size": "wide"}, 1, "hidden_size is 'wide'"),
-        (SMALL | {"num_hidden_layers": 10**9}, 1, "too large"),
+        (SMALL | {"hidden_size": "wide"}, 1, "hidden_size.*'wide'"),
+        (SMALL | {"num_hidden_layers": 10**6}, 1, "too large"),
+        ({"model_type": "llava", "vision_config": {"depths": [1, 10**9]}}, 1, "too large"),
+        (SMALL | {"num_hidden_layers": -1}, 1, "check its depth"),
+        (SMALL | {"num_labels": 10**9}, 1, "too large"),
         (SMALL | {"torch_dtype": "float64"}, 1, "'float64'.*--dtype"),
-        (SMALL | {"is_encoder_decoder": True}, 1, "encoder-decoder.*capture"),
-        ({"model_type": "resnet"}, 1, "no vocab_size.*'resnet'.*capture"),
+        (SMALL | {"model_type": "novel"}, 1, "'novel'.*upgrade transformers.*capture"),
+        ({"model_type": "resnet"}, 1, "takes no text.*capture"),
         ({"entries": []}, 1, "not a model's config.json"),
     ],
 )
 def test_what_cannot_be_derived(derive, config, tp, message):
     with pytest.raises(InputError, match=message):
         derive(config, tp=tp)
+
+
+@pytest.mark.parametrize("limit", ["building._MAX_MODULES", "layers._MODULE_STEPS"])
+def test_a_count_under_any_name_meets_a_limit(derive, monkeypatch, limit):
+    monkeypatch.setattr(f"cubek.workloads.models.{limit}", 2)
+    with pytest.raises(InputError, match="too large"):
+        derive(SMALL)
+
+
+def test_without_transformers_the_extra_is_named(derive, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(InputError, match=r"cubek-tune\[models\]"):
+        derive(SMALL)
 
 
 def test_token_counts():

@@ -3,22 +3,35 @@
 import math
 import re
 import reprlib
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from cubek.core.errors import InputError
 from cubek.core.fields import parse_dtype, parse_extent
 from cubek.workloads.limits import check_problem_count
-from cubek.workloads.models.config import USE_CAPTURE, Config
-from cubek.workloads.models.families import FAMILIES, Family
-from cubek.workloads.models.projections import Projection, Transformer
-from cubek.workloads.models.quantization import quantized_fields
+from cubek.workloads.models.checkpoint import Stored, stored_dtype, stored_tensors
+from cubek.workloads.models.config import USE_CAPTURE, parse_json, text_configs
+from cubek.workloads.models.patterns import Patterns
+from cubek.workloads.models.quantization import (
+    LINEAR,
+    Format,
+    Quantization,
+    implied_dtype,
+    stated_scheme,
+)
 from cubek.workloads.ranges import Span, parse_size
 from cubek.workloads.reading import Reading
 from cubek.workloads.work import Work, matmul_works
 
+if TYPE_CHECKING:
+    from cubek.workloads.models.layers import Layer
+
 DEFAULT_TOKENS = Span(1, 8192)
 _FLOATS = ("fp16", "bf16", "fp32")
+_NEVER_USUAL = ("lm_head", "head_transform", "router", "shared_expert_gate")
 
 
 def parse_tokens(texts: Iterable[str]) -> list[int | Span]:
@@ -36,81 +49,117 @@ def parse_tokens(texts: Iterable[str]) -> list[int | Span]:
     return list(dict.fromkeys(tokens))
 
 
-def read_model(text: str, reading: Reading) -> list[Work]:
+def read_model(text: str, folder: Path, reading: Reading) -> list[Work]:
     reading.is_model = True
-    config, deployment = Config.parse(text), reading.deployment
-    model = Transformer(config, _family(config, reading), deployment.tp or 1, reading.note)
-    projections = list(model.projections())
-    plain, quantized = _arithmetic(config, reading)
-    if config.is_nested:
-        reading.note(f"only the language model is derived; for the other parts, {USE_CAPTURE}")
+    config = parse_json(text)
+    if not config.get("model_type"):
+        raise InputError(
+            "JSON with no model_type, so not a model's config.json; add that key, "
+            f"list shapes in a TOML or CSV file, or {USE_CAPTURE}"
+        )
+    scheme, stored = stated_scheme(config, folder), stored_tensors(folder, reading.note)
+    dtype = _dtype(config, scheme, stored, reading)
     for option in sorted(reading.defaults.keys() & {"batch", "epilogue"}):
         reading.note(f"--{option} does not apply to a model's config")
+
+    calls: Counter[Layer] = Counter()
+    for layer in _layers(config, dtype, scheme, stored, reading):
+        calls[replace(layer, path="", calls=0)] += layer.calls
     works: list[Work] = []
-    for projection in projections:
-        fields = {
-            "n": projection.n,
-            "k": projection.k,
-            "b_layout": projection.b_layout,
-            "epilogue": "bias" if projection.bias else "none",
-            **(quantized if projection.quantized else plain),
-        }
-        for tokens in deployment.tokens or [DEFAULT_TOKENS]:
-            rows, calls = _rows_and_calls(projection, tokens)
-            works += matmul_works(fields | {"m": rows}, calls, (projection.name,))
+    for layer, count in calls.items():
+        if layer.experts:
+            reading.note(
+                f"each expert is a matmul of its own, over an even share of the tokens "
+                f"({layer.rows}); a fused MoE kernel does not make these calls"
+            )
+        fields = _fields(layer, reading)
+        for tokens in reading.deployment.tokens or [DEFAULT_TOKENS]:
+            rows, reached = _rows_and_experts(layer, tokens)
+            works += matmul_works(fields | {"m": rows}, count * reached, (layer.label,))
             check_problem_count(len(works))
     return works
 
 
-def _family(config: Config, reading: Reading) -> Family:
-    name = reprlib.repr(config.family)
-    if config.get("is_encoder_decoder"):
-        raise InputError(f"{name} is an encoder-decoder, which is not derived; {USE_CAPTURE}")
-    if config.family in FAMILIES:
-        return FAMILIES[config.family]
-    config.size("vocab_size")  # or it is no language model
-    if any(key.startswith(("mamba_", "ssm_")) for key in config.values):
-        raise InputError(f"{name} has state-space layers, which are not derived; {USE_CAPTURE}")
-    like = "bert" if "type_vocab_size" in config.values else "llama"
-    reading.note(
-        f"model_type {name} is not a known one, so its layers are taken to be those of {like}; "
-        f"to be sure, {USE_CAPTURE}"
-    )
-    return FAMILIES[like]
+def _dtype(
+    config: dict[str, Any], scheme: dict[str, Any], stored: dict[str, Stored], reading: Reading
+) -> str:
+    """Options win over a config, as a model is often loaded in another dtype than it was saved."""
+    if "dtype" in reading.defaults and (asked := parse_dtype(reading.defaults["dtype"])) in _FLOATS:
+        return asked
+    found = (each.get(key) for each in text_configs(config) for key in ("dtype", "torch_dtype"))
+    stated = [each for each in found if each and not re.search("auto|float8", str(each))]
+    dtype = stated[-1] if stated else stored_dtype(stored)
+    if dtype is None:
+        dtype = implied_dtype(scheme) or "fp32"
+        reading.note(f"the config states no dtype, so {dtype} is assumed; --dtype gives another")
+    try:
+        return parse_dtype(dtype, _FLOATS)
+    except InputError as error:
+        raise InputError(f"{error}, through --dtype") from None
 
 
-def _arithmetic(config: Config, reading: Reading) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The fields of layers that are never quantized, and of the rest. Options win over a config,
-    as a model is often loaded in another dtype than it was saved in."""
-    options = reading.defaults
-    asked = parse_dtype(options["dtype"]) if "dtype" in options else None
-    if asked in _FLOATS:
-        dtype = str(asked)
-    elif config.get("dtype") in (None, "auto"):
-        dtype = "fp32"
-        reading.note("the config states no dtype, so fp32 is assumed; --dtype gives another")
-    else:
-        try:
-            dtype = parse_dtype(config.get("dtype"), _FLOATS)
-        except InputError as error:
-            raise InputError(f"{error}, through --dtype") from None
-    plain = {"dtype": dtype} | _only(options, "a_layout", "b_layout", "precision")
-    if asked is None:
-        narrow = quantized_fields(config, dtype, reading.note)
-    else:
-        narrow = {} if asked in _FLOATS else {"dtype": asked, "scaling": "tensor"}
-    if narrow:
-        narrow |= {"out_dtype": dtype} | _only(options, "scaling", "out_dtype")
-    return plain, plain | narrow
+def _layers(
+    config: dict[str, Any],
+    dtype: str,
+    scheme: dict[str, Any],
+    stored: dict[str, Stored],
+    reading: Reading,
+) -> list["Layer"]:
+    # These import torch, which takes seconds that no other file should cost.
+    from cubek.workloads.models.building import built_model, checkpoint_namer
+    from cubek.workloads.models.deployment import on_one_rank, with_fused
+    from cubek.workloads.models.layers import layers_of
+
+    with built_model(config, dtype, reading.note) as model:
+        whole = layers_of(model, reading.note)
+        layers = on_one_rank(model, whole, reading.deployment.tp or 1, reading.note)
+        name_of = checkpoint_namer(model)
+    delicate = Patterns(list(model._keep_in_fp32_modules or ()))
+    asked = parse_dtype(reading.defaults.get("dtype", dtype))
+    quantization = Quantization(scheme, stored)
+    for index, layer in enumerate(layers):
+        is_linear = layer.is_linear and layer.dtype == dtype
+        is_usual = is_linear and layer.label not in _NEVER_USUAL
+        is_usual = is_usual and not delicate.match([layer.module])
+        if "dtype" in reading.defaults:
+            found = Format(asked, "tensor", True) if is_usual and asked not in _FLOATS else None
+        else:
+            names = [*layer.names(name_of(layer.path)), *[LINEAR] * is_linear]
+            found = quantization.format_of(names, is_usual=is_usual)
+        layers[index] = replace(layer, format=found)
+    if scheme and "dtype" not in reading.defaults and not any(x.format for x in layers):
+        reading.note(f"its quantization reaches none of these layers, so they are in {dtype}")
+    return list(with_fused(layers))
+
+
+def _fields(layer: "Layer", reading: Reading) -> dict[str, Any]:
+    fields = {"n": layer.n, "k": layer.k, "batch": layer.batch, "dtype": layer.dtype}
+    fields |= {"b_layout": layer.b_layout, "epilogue": "bias" if layer.bias else "none"}
+    fields |= _only(reading.defaults, "a_layout", "b_layout", "precision")
+    if (found := layer.format) is None:
+        return fields
+    if not found.is_eight_bit:
+        reading.note(
+            f"products on weights quantized by {reprlib.repr(found.weights)} are not tuned, so "
+            f"the shapes are listed in {layer.dtype}, as they run once the weights are expanded"
+        )
+        return fields
+    if found.scales == "block":
+        reading.note("block scales are not tuned, so scaling is read as row")
+    scaling = "tensor" if found.scales == "tensor" else "row"
+    fields |= {"dtype": found.weights, "scaling": scaling, "out_dtype": layer.dtype}
+    return fields | _only(reading.defaults, "scaling", "out_dtype")
 
 
 def _only(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
     return {name: options[name] for name in names if name in options}
 
 
-def _rows_and_calls(projection: Projection, tokens: int | Span) -> tuple[int | Span, int]:
+def _rows_and_experts(layer: "Layer", tokens: int | Span) -> tuple[int | Span, int]:
     """A few tokens reach only a few experts."""
+    if layer.rows is None:
+        return 1, 1
     ends = (tokens.low, tokens.high) if isinstance(tokens, Span) else (tokens, tokens)
-    low, high = (math.ceil(end * projection.share) for end in ends)
-    reached = min(projection.experts, math.ceil(ends[1] * projection.share * projection.experts))
-    return Span(low, high) if low < high else low, projection.calls * reached
+    low, high = (math.ceil(end * layer.rows) for end in ends)
+    reached = min(layer.experts, math.ceil(ends[1] * layer.rows * layer.experts))
+    return Span(low, high) if low < high else low, reached or 1
