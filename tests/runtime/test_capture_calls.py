@@ -154,3 +154,10 @@ def test_more_problems_than_one_spool_file_holds():
         for problem in problems * 2:
             recorder.record(problem)
     assert seen.calls == dict.fromkeys(problems, 2)
+
+
+def test_problems_with_equal_calls_are_in_order_of_size():
+    with cubek.capture() as seen:
+        for rows in (100, 9, 20):
+            torch.randn(rows, 4) @ torch.randn(4, 4)
+    assert [problem.m for problem in seen.calls] == [9, 20, 100]

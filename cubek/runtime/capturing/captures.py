@@ -12,6 +12,7 @@ from pathlib import Path
 
 from cubek.core import forks
 from cubek.core.problem import Problem, problem_from_json
+from cubek.lookup.table import table_order
 from cubek.runtime.capturing import environment, recorder, spool
 
 _lock = threading.Lock()
@@ -49,7 +50,7 @@ class Capture:
         for value, count in self._counts().calls:
             if not isinstance(value, str):
                 calls[problem_from_json(value)] += count
-        return dict(calls.most_common())
+        return dict(sorted(calls.items(), key=lambda seen: (-seen[1], table_order("", seen[0]))))
 
     @property
     def skipped(self) -> dict[str, int]:
