@@ -55,6 +55,7 @@ def save_header(tmp_path):
         (compressed(["model.layers.1.self_attn.o_proj"], a=["Linear"]), "bf16+fp8 fp8 bf16"),
         (compressed([r"re:.*block_sparse_moe\.experts.*w2"], a=["Linear"]), "fp8 bf16 bf16"),
         (compressed(a=[r"re:.*experts\.\d+\.down_proj$"]), "bf16 fp8 bf16"),
+        (compressed(["re:(?!.*experts)"], a=["Linear"]), "bf16 fp8 bf16"),
         (compressed(a=["Linear"], b=["re:.*o_proj"]), "int8 fp8 bf16"),
         (compressed(a=["Linear"]) | {"ignore": []}, "fp8 fp8 fp8"),
         ({"quant_method": "fp8", "ignored_layers": ["model.layers.0"]}, "bf16+fp8 bf16+fp8 bf16"),

@@ -14,9 +14,8 @@ from cubek.core.fields import parse_dtype, parse_extent
 from cubek.workloads.limits import check_problem_count
 from cubek.workloads.models.checkpoint import Stored, stored_dtype, stored_tensors
 from cubek.workloads.models.config import USE_CAPTURE, parse_json, text_configs
-from cubek.workloads.models.patterns import Patterns
+from cubek.workloads.models.patterns import LINEAR, Patterns
 from cubek.workloads.models.quantization import (
-    LINEAR,
     Format,
     Quantization,
     implied_dtype,

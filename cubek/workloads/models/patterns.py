@@ -8,6 +8,7 @@ from typing import Any
 
 from cubek.core.errors import InputError
 
+LINEAR = "Linear"  # among a layer's names, as configs also name layers by class
 _MAX_PATTERNS = 2000  # each is tried on every layer; plain names cost nothing
 _MATCH_SECONDS = 1
 
@@ -47,7 +48,7 @@ class Patterns:
             ends = range(1, len(parts) + 1) if self._parents else [len(parts)]
             if any(".".join(parts[at:end]) in self._names for end in ends for at in range(end)):
                 return True
-            for entry, pattern in self._compiled:
+            for entry, pattern in self._compiled if name != LINEAR else ():
                 try:
                     if pattern.match(name, timeout=_MATCH_SECONDS):
                         return True

@@ -12,7 +12,7 @@ from cubek.workloads.limits import MAX_TOML_MIB
 from cubek.workloads.location import located
 from cubek.workloads.models.checkpoint import FLOATS, Stored
 from cubek.workloads.models.config import parse_json, section, text_configs
-from cubek.workloads.models.patterns import Patterns, without_wrappers
+from cubek.workloads.models.patterns import LINEAR, Patterns, without_wrappers
 
 _SIDE_FILES = {
     "hf_quant_config.json": "modelopt",
@@ -25,7 +25,6 @@ _IGNORE_LISTS = (
     *("modules_to_not_convert", "llm_int8_skip_modules", "skip_modules"),
 )
 _STORED = {"F8_E4M3": "fp8", "F8_E4M3FNUZ": "fp8_fnuz", "I8": "int8"}
-LINEAR = "Linear"  # among a layer's names, as configs also name layers by class
 
 
 @dataclass(frozen=True)
