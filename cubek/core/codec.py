@@ -38,9 +38,9 @@ def encode(value: Any) -> Any:
     if is_dataclass(value):
         tag = {"op": value.op} if hasattr(value, "op") else {}
         return tag | {
-            _key(field): encode(item)
+            _key(field): encode(getattr(value, field.name))
             for field in fields(value)
-            if (item := getattr(value, field.name)) or field.metadata != SPARSE
+            if getattr(value, field.name) or field.metadata != SPARSE
         }
     if isinstance(value, tuple | list):
         return [encode(item) for item in value]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -118,7 +117,16 @@ def constant_while_tracing(function: _Function) -> _Function:
     return function
 
 
-def never_compile(code: CodeType) -> None:
+def never_compiled(function: _Function, *, nor_its_calls: bool = True) -> _Function:
     frames = _c._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if nor_its_calls else usual)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def is_tracing_a_branch() -> bool:
+    """Whether Dynamo is inside `torch.cond` or the like, where it allows no mode to be entered."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output.current_tracer.parent is not None

@@ -63,7 +63,7 @@ def table_winning(problems, lost=lambda problem: False, **fields):
 def problems_of(run):
     """Those that `run` and its backward pass ask for under an empty table."""
     cubek.use(cubek.Table())
-    if (out := run()).requires_grad:
+    if isinstance(out := run(), torch.Tensor) and out.requires_grad:
         leaves = [node.variable for node in _nodes(out.grad_fn) if hasattr(node, "variable")]
         torch.autograd.grad(out.sin().sum(), leaves)
     return list(cubek.stats().misses)

@@ -69,7 +69,7 @@ def rows(*leading):
 
 
 def trained(model, *inputs, run=None):
-    (out := (run or model)(*inputs)).square().mean().backward()
+    (out := (model if run is None else run)(*inputs)).square().mean().backward()
     return [out, *(each.grad for each in model.parameters())]
 
 

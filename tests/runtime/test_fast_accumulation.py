@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import cubek
-from cubek import MatmulProblem, Table, ops
+from cubek import MatmulProblem, Table
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.kernels.vendor import vendor_for
+from cubek.runtime.compile import ops
 from tests.runtime.conv_operands import RAW
 from tests.runtime.fused_operands import assert_rounds, in_float64, operands_of
 from tests.runtime.tables import result

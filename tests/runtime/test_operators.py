@@ -8,7 +8,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import cubek
-from cubek import MatmulProblem, ops
+from cubek import MatmulProblem
+from cubek.runtime.compile import ops
 from tests.runtime.models import Net, images, seeded, table_winning, tune_for
 from tests.runtime.tables import PROBLEM, cpu_blueprint, cpu_table_for_any_shape, table_of
 
@@ -200,8 +201,10 @@ def test_sizes_that_a_guard_has_fixed_break_no_graph():
 
 def test_models_of_different_classes_do_not_share_a_recompile_limit():
     with torch._dynamo.config.patch(recompile_limit=2):
-        for name in "ABC":
-            model = cubek.optimize(type(name, (torch.nn.ReLU,), {})())
+        for name, forward in zip(
+            "ABC", (lambda _, x: x, lambda _, x: +x, lambda _, x: x * 1), strict=True
+        ):
+            model = cubek.optimize(type(name, (torch.nn.Module,), {"forward": forward})())
             assert compiled(model, [])(torch.ones(1)) == 1
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import cubek
-from cubek import ops
 from cubek.core.result import Finalist, Timing
 from cubek.kernels.gpu.device import InterpreterDevice
+from cubek.runtime.compile import ops
 from cubek.runtime.dispatch import guards
 from tests.runtime.tables import gpu_blueprint, table_of
 

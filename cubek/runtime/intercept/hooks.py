@@ -198,8 +198,7 @@ def _hook(name: str, by_torch: Callable[..., Any], key_name: str) -> Callable[..
             thread.counted = False
 
     # Or Dynamo would compile the hook, where a compiled function runs an operator eagerly.
-    torch_private.never_compile(hook.__code__)
-    return hook
+    return torch_private.never_compiled(hook)
 
 
 def _marked(launch: Launch, plans: Sequence[Plan]) -> Launch:

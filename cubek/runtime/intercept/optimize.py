@@ -17,7 +17,14 @@ from torch.nn import Module
 
 from cubek.core.errors import InputError
 from cubek.kernels import torch_private
-from cubek.kernels.torch_private import CALL, REPLICATE, SPARE_KEY, include_key, includes_key
+from cubek.kernels.torch_private import (
+    CALL,
+    REPLICATE,
+    SPARE_KEY,
+    include_key,
+    includes_key,
+    never_compiled,
+)
 from cubek.runtime.compile import are_plain
 from cubek.runtime.dispatch import serving
 from cubek.runtime.dispatch.coverage import may_win
@@ -31,6 +38,8 @@ ModelT = TypeVar("ModelT", bound=Module)
 _MOST_WATCHES = 64  # for one table
 _ATTRIBUTES = (CALL, REPLICATE, "__reduce_ex__")  # that a door gives its module
 _ROUTES = {function: route for each in hooks.OPERATIONS for function, route in each.ROUTES.items()}
+# A compiled function runs a door as it is where Dynamo has given up on that frame.
+_runs_as_it_is = partial(never_compiled, nor_its_calls=False)
 _NODES = {f"{name.title().replace('_', '')}Backward0" for name in hooks.READERS}
 
 
@@ -86,7 +95,7 @@ class _Door:
         module = self._module()
         run = getattr(type(module), CALL)
         if is_dynamo_compiling():
-            if _is_exporting() or torch_private.has_function_mode():
+            if _must_stay_torchs():
                 return run(module, *args, **kwargs)
             with _Routing():
                 return run(module, *args, **kwargs)
@@ -102,6 +111,7 @@ class _Door:
             thread.gains = gains
         return out
 
+    @never_compiled
     def _is_due(self, model: Module, args: Any, kwargs: Any) -> bool:
         """Whether this kind of call is yet to be watched."""
         if self._planner() is not serving.current.planner:
@@ -118,6 +128,7 @@ class _Door:
         self._watched.add(key)
         return is_new
 
+    @_runs_as_it_is
     def _watch(self, model: Module, run: Callable[[], Any]) -> Any:
         gains = thread.gains
         out = _within(True, run)
@@ -201,6 +212,7 @@ def _layers(model: Module) -> Iterator[tuple[Module, bool]]:
             yield module, any(may_win(planner, sketch) for sketch in sketches)
 
 
+@_runs_as_it_is
 def _within(is_open: bool, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     first = torch_private.next_node_number() if is_open and torch.is_grad_enabled() else None
     include_key(SPARE_KEY, is_open)
@@ -216,6 +228,7 @@ def _within(is_open: bool, run: Callable[..., Any], /, *args: Any, **kwargs: Any
     return out
 
 
+@never_compiled
 def _tensors(value: Any, depth: int = 4) -> Iterator[Tensor]:
     if type(value) is Tensor:
         yield value
@@ -228,6 +241,7 @@ def _tensors(value: Any, depth: int = 4) -> Iterator[Tensor]:
             yield from _tensors(member, depth - 1)
 
 
+@never_compiled
 def _serve_gradients(first: int, gradients: object) -> None:
     """Marks the products' nodes from number `first` to this one, once a backward pass gets here."""
     if torch.compiler.is_compiling():
@@ -244,13 +258,14 @@ def _serve_gradients(first: int, gradients: object) -> None:
         _open_for_this_node(gradients)
 
 
+@never_compiled
 def _open_for_this_node(gradients: object) -> None:
     include_key(SPARE_KEY, True)  # the engine puts a thread's keys back after each node
 
 
 @torch_private.constant_while_tracing
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()
+def _must_stay_torchs() -> bool:
+    return torch.compiler.is_exporting() or torch_private.is_tracing_a_branch()
 
 
 class _Routing(HarmlessMode):

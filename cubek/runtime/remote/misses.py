@@ -5,7 +5,7 @@ from http import HTTPStatus
 
 from cubek.core.problem import Problem
 from cubek.runtime.dispatch.tally import Ledger
-from cubek.runtime.remote.background import Chore, Notices
+from cubek.runtime.remote.chores import Chore, Notices
 from cubek.runtime.remote.client import RejectedError, Service
 
 MOST_IN_A_REPORT = 1000  # the service's limit
