@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import forward_ad
-from torch.library import Library
+from torch.library import Library, fallthrough_kernel
 from torch.utils._device import DeviceContext as DeviceContext
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -86,6 +86,14 @@ DENSE_KEYS = frozenset(
     for also in (backend, _c.DispatchKey.BackendSelect)
 )
 unregister: Callable[[Library], None] = Library._destroy
+
+
+def let_all_pass_the_spare_key(library: Library) -> None:
+    """`torch.cond` and its kind are dispatched in Python, which heeds no library's fallback."""
+    library.fallback(fallthrough_kernel, SPARE_KEY_NAME)
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(SPARE_KEY)
+    for operator in torch._ops._higher_order_ops.values():
+        operator.fallthrough(SPARE_KEY)
 
 
 def keys_below(key_name: str) -> Any:

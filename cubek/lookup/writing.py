@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, cast
 
 from cubek.core.codec import Json
 from cubek.core.errors import InputError
@@ -33,7 +33,7 @@ _MODULE_HEAD = re.compile(
 )
 _CSV_COLUMNS = {
     "op",
-    *(f.name.rstrip("_") for kind in Problem.kinds().values() for f in fields(kind)),
+    *(f.name.rstrip("_") for kind in Problem.kinds().values() for f in fields(cast(Any, kind))),
 }
 
 

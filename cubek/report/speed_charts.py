@@ -84,7 +84,8 @@ def _roofline(name: str, dtype: str, hardware: Hardware, group: Sequence[Standin
             tip += f"\nour best: {number(tflops)} TFLOP/s, {ratio(each.own_speedup)}"
             ours.append(Point(x, math.log10(tflops), tip))
         vendors.append(Point(x, math.log10(theirs), tip))
-    peak, gb_per_s = peak_tflops(hardware, shown[0].result.problem), hardware.memory_gb_per_s
+    assert problem
+    peak, gb_per_s = peak_tflops(hardware, problem), hardware.memory_gb_per_s
     top, slope = math.log10(bounded(peak)), math.log10(bounded(gb_per_s / 1e3))
     ridge, points = top - slope, ours + vendors
     (left, right), ticks = log_axis([ridge, *(point.x for point in points)], 10)

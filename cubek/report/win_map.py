@@ -41,7 +41,7 @@ _OTHERS, _VENDORS = Symbol(INK, "ring"), Symbol(VENDOR, "cross")
 
 
 def _sizes(problem: Problem) -> tuple[int, ...]:
-    gemm = problem.product and problem.product.gemm
+    gemm = problem.product.gemm if problem.product else None
     return (gemm.m, gemm.n, gemm.k) if gemm else problem.extents
 
 

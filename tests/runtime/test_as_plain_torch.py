@@ -161,6 +161,7 @@ def lazy_layers(prepare):
 @feature
 def patched_functional(prepare):
     model, stock = prepare(Net()), functional.linear
+    torch.compile(Net(), backend="eager")(images())  # Dynamo lists torch's functions only once
     functional.linear = lambda x, w, bias=None: stock(x, w.round(decimals=1), bias)
     try:
         return model(images()), torch.compile(model, backend="eager")(images())

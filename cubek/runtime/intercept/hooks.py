@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, get_num_threads
-from torch.library import Library, fallthrough_kernel
+from torch.library import Library
 
 from cubek.core import forks
 from cubek.core.errors import InputError, Refusal
@@ -107,7 +107,7 @@ def _update() -> None:
             packet, _, overload = name.partition(".")
             library = _libraries[name, key] = Library("aten" if name else "_", "IMPL")
             if not name:
-                library.fallback(fallthrough_kernel, key)
+                torch_private.let_all_pass_the_spare_key(library)
             elif found := getattr(
                 getattr(torch.ops.aten, packet, None), overload or "default", None
             ):

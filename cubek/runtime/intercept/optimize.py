@@ -100,9 +100,9 @@ class _Door:
             with _Routing():
                 return run(module, *args, **kwargs)
         was_open = includes_key(SPARE_KEY)
-        is_open = self.is_open or (self.is_root and was_open)
-        if self.is_root and (self._is_due(module, args, kwargs) and not is_open):
+        if self.is_root and self._is_due(module, args, kwargs) and not was_open:
             return self._watch(module, partial(run, module, *args, **kwargs))
+        is_open = self.is_open or (self.is_root and was_open)
         if is_open != was_open:
             return _within(is_open, run, module, *args, **kwargs)
         gains = thread.gains

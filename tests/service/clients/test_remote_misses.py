@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tests.runtime.mock_service import PATIENCE_S, report_now
 
 import cubek
 from cubek import CubekWarning, MatmulProblem, Table

@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 import torch
 from starlette.responses import Response
-from tests.runtime.mock_service import PATIENCE_S, hang
 from torch import nn
 
 import cubek
