@@ -149,7 +149,7 @@ class PlantedDevice(Device):
         again = self.folder and any(entry[:2] == ("prepared", name) for entry in self.journal())
         self._record("prepared", name)
 
-        def launch(a, b, out=None):
+        def launch(a, b, *, out=None):
             global _poisoned
             _poisoned |= name == "poisons-process"
             if _poisoned:

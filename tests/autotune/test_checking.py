@@ -5,7 +5,7 @@ import torch
 
 from cubek.autotune.checking import Checker
 from cubek.autotune.operands import allocate
-from cubek.autotune.reference import reference
+from cubek.ops.matmul.check import reference
 from cubek.ops.matmul.problem import MatmulProblem
 
 pytestmark = pytest.mark.torch
@@ -129,8 +129,8 @@ def test_a_kernel_that_keeps_its_first_answer_is_rejected():
 @pytest.mark.parametrize("operand", [0, 1])
 @pytest.mark.parametrize("offset", [3, -1])
 def test_a_kernel_that_changes_an_input_is_rejected_and_harms_no_other(operand, offset):
-    def scribbles(*tensors):
-        right(*tensors)
+    def scribbles(*tensors, out):
+        right(*tensors, out)
         beside(tensors[operand], offset).fill_(7)
 
     checker = Checker(SMALL, "cpu")
@@ -157,15 +157,17 @@ def test_a_read_past_an_input_that_reaches_the_result_is_rejected():
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_operands_are_laid_out_as_the_problem_says(dtype):
     problem = MatmulProblem(8, 16, 24, dtype, batch=2, b_layout="col", align_bytes=4)
-    a, b, out = (slots.view() for slots in allocate(problem, "cpu"))
+    a, b, out = (allocate(each, "cpu").view() for each in (*problem.operands, problem.result))
     assert (a.shape, a.stride()) == ((2, 8, 24), (192, 24, 1))
     assert (b.shape, b.stride()) == ((2, 24, 16), (384, 1, 24))
     assert [tensor.data_ptr() % 16 for tensor in (a, b, out)] == [4, 4, 0]
 
 
 def test_the_reference_is_the_same_when_worked_out_in_blocks(monkeypatch):
-    monkeypatch.setattr("cubek.autotune.reference._SIDE", 4)
+    monkeypatch.setattr("cubek.ops.matmul.check._SIDE", 4)
     generator = torch.Generator().manual_seed(0)
     a = torch.randn(3, 9, 7, generator=generator)
     b = torch.randn(3, 10, 7, generator=generator).mT
-    torch.testing.assert_close(reference(a, b, torch.float64), a.double() @ b.double())
+    torch.testing.assert_close(
+        reference(MatmulProblem(9, 10, 7, batch=3), torch.float64, a, b), a.double() @ b.double()
+    )

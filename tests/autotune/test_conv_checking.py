@@ -4,14 +4,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cubek.autotune.conv_reference import conv_reference
 from hypothesis import example, given, settings
 from torch.nn import functional
 
 from cubek.autotune.checking import Checker
-from cubek.autotune.operands import random_fused, random_operands
-from cubek.kernels.launch import UNFUSED
+from cubek.autotune.operands import random_calls, random_operands
 from cubek.kernels.vendor import vendor_for
+from cubek.ops.conv.check import reference
 from cubek.ops.conv.problem import PASSES, ConvProblem
 from tests.autotune.conv_cases import by_autograd, conv_problems
 from tests.autotune.test_checking import beside, to_tf32
@@ -29,8 +28,8 @@ LONG_SUMS = {
 
 
 def right(problem):
-    def launch(a, b, out, fused=UNFUSED):
-        return out.copy_(by_autograd(problem, a, b, fused.bias))
+    def launch(a, b, bias=None, *, out):
+        return out.copy_(by_autograd(problem, a, b, bias))
 
     return launch
 
@@ -54,21 +53,21 @@ def test_an_answer_of_zeros_has_no_error():
 @settings(max_examples=120)
 @given(problem=conv_problems(["fp32"]))
 def test_the_vendor_gives_the_right_answer_in_the_problems_layout(problem):
-    (a, b, out), fused = random_operands(problem, "cpu")[0], random_fused(problem, "cpu")
-    launch, expected = vendor_for(problem), by_autograd(problem, a, b, fused.bias).float()
-    own = launch(a, b, fused=fused)
+    ((operands, out),) = random_calls(problem, "cpu")
+    launch, expected = vendor_for(problem), by_autograd(problem, *operands).float()
+    own = launch(*operands)
     assert own.stride() == problem.pass_tensors[2].strides
-    assert launch(a, b, out, fused) is out
+    assert launch(*operands, out=out) is out
     for got in (own, out):
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("pass_", PASSES)
 def test_the_reference_is_the_same_when_worked_out_a_few_images_at_a_time(monkeypatch, pass_):
-    monkeypatch.setattr("cubek.autotune.conv_reference.CHUNK", 700)
+    monkeypatch.setattr("cubek.ops.conv.check.CHUNK", 700)
     problem = replace(LAYER, input=(5, 6, 7, 8), pass_=pass_)
     a, b = random_operands(problem, "cpu")[:2]
-    got = conv_reference(problem, a, b, torch.float64)
+    got = reference(problem, torch.float64, a, b)
     torch.testing.assert_close(got, by_autograd(problem, a, b))
 
 
@@ -81,7 +80,9 @@ def test_one_dropped_term_of_a_long_sum_is_caught(pass_, dtype):
     for dropped in (0, 1, k // 2, k - 1):
 
         def drops(a, b, out, dropped=dropped):
-            right(problem)(a.flatten().index_fill(0, torch.tensor(dropped), 0).view_as(a), b, out)
+            right(problem)(
+                a.flatten().index_fill(0, torch.tensor(dropped), 0).view_as(a), b, out=out
+            )
 
         assert checker.check(drops).fault, dropped
 
@@ -91,9 +92,9 @@ def test_one_dropped_term_of_a_long_sum_is_caught(pass_, dtype):
 def test_tf32_rounding_is_caught_unless_the_problem_allows_it(pass_, operand):
     problem = LONG_SUMS[pass_]
 
-    def rounds(*tensors):
-        a, b, out = (to_tf32(t, "even") if at == operand else t for at, t in enumerate(tensors))
-        right(problem)(a, b, out)
+    def rounds(*tensors, out):
+        a, b = (to_tf32(t, "even") if at == operand else t for at, t in enumerate(tensors))
+        right(problem)(a, b, out=out)
 
     assert "small integers" in fault(problem, rounds)
     assert fault(replace(problem, precision="tf32"), rounds) is None
@@ -107,7 +108,7 @@ def test_a_dropped_tap_is_caught(pass_, dtype):
     def drops(a, w, out):
         w = w.clone()
         w[:, :, 2, 0] = 0
-        right(problem)(a, w, out)
+        right(problem)(a, w, out=out)
 
     assert "small integers are wrong" in fault(problem, drops)
 
@@ -119,8 +120,12 @@ def test_padding_read_as_data_is_caught(pass_, x_at, mode):
     unpadded = right(replace(problem, input=(2, 6, 9, 10), padding=0))
 
     def pads_with(mode):
-        return lambda *tensors: unpadded(
-            *(functional.pad(t, [1] * 4, mode) if at == x_at else t for at, t in enumerate(tensors))
+        return lambda *tensors, out: unpadded(
+            *(
+                functional.pad(t, [1] * 4, mode) if at == x_at else t
+                for at, t in enumerate(tensors)
+            ),
+            out=out,
         )
 
     assert fault(problem, pads_with("constant")) is None
@@ -135,10 +140,10 @@ def test_an_operand_taken_for_the_other_layout_is_caught(pass_, layout, operand)
     stated = problem.pass_tensors[operand]
     other = replace(stated, channels_last=not stated.channels_last)
 
-    def mistakes(*tensors):
-        tensors = list(tensors)
+    def mistakes(a, b, out):
+        tensors = [a, b, out]
         tensors[operand] = tensors[operand].as_strided(other.shape, other.strides)
-        right(problem)(*tensors)
+        right(problem)(*tensors[:2], out=tensors[2])
 
     assert "small integers are wrong" in fault(problem, mistakes)
 
@@ -148,7 +153,7 @@ def test_a_write_past_the_end_is_caught(pass_):
     problem = replace(LAYER, pass_=pass_, layout="channels_last")
 
     def overruns(a, b, out):
-        beside(right(problem)(a, b, out), out.numel()).zero_()
+        beside(right(problem)(a, b, out=out), out.numel()).zero_()
 
     assert fault(problem, overruns) == "it wrote outside the output"
 
@@ -166,8 +171,8 @@ def test_a_data_gradient_must_zero_the_pixels_that_no_tap_reaches():
 def test_another_epilogue_is_caught(ran):
     other = replace(LAYER, epilogue=ran)
 
-    def launch(x, w, out, fused):
-        out.copy_(by_autograd(other, x, w, fused.bias if other.has_bias else None))
+    def launch(x, w, bias, out):
+        out.copy_(by_autograd(other, x, w, bias if other.has_bias else None))
 
     assert fault(replace(LAYER, epilogue="bias_relu"), launch)
 
@@ -175,7 +180,7 @@ def test_another_epilogue_is_caught(ran):
 def test_every_group_taking_the_first_groups_bias_is_caught():
     problem = replace(LAYER, epilogue="bias")
 
-    def launch(x, w, out, fused):
-        out.copy_(by_autograd(problem, x, w, fused.bias[:2].repeat(2)))
+    def launch(x, w, bias, out):
+        out.copy_(by_autograd(problem, x, w, bias[:2].repeat(2)))
 
     assert fault(problem, launch)

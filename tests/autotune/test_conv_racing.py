@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cubek.kernels.vendor.conv import conv_precision, cudnn_at_its_best
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cubek.autotune.bench import Bench
@@ -17,6 +16,7 @@ from cubek.core.errors import InputError
 from cubek.core.hardware import GIB
 from cubek.kernels.discovery import find_device
 from cubek.kernels.vendor import vendor_for
+from cubek.ops.conv import vendor
 from cubek.ops.conv.problem import PASSES, ConvProblem
 from tests.autotune.planted import PlantedDevice
 from tests.autotune.scripted import MemorySink, Notes, ScriptedExecutor
@@ -72,12 +72,12 @@ def test_every_call_of_the_vendor_searches_at_the_problems_precision(
     card = AsynchronousCard()
     monkeypatch.setattr(card, "capture", lambda work: lambda: 1.0)
     hosted = Bench(CardedDevice(card))
-    with cudnn_at_its_best(ambient), Watch(see):
+    with vendor.racing(ambient), Watch(see):
         cudnn.benchmark = False
         hosted.load(replace(LAYER, precision=precision))
         hosted.race([])
         hosted._held.close()
-        assert (cudnn.benchmark, conv_precision()) == (False, ambient)
+        assert (cudnn.benchmark, vendor.precision()) == (False, ambient)
     assert seen == {(True, precision)}
 
 
@@ -85,10 +85,10 @@ def test_every_call_of_the_vendor_searches_at_the_problems_precision(
 def test_the_older_tf32_switch_is_honoured_and_outlasts_a_race(monkeypatch, allowed, precision):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
     for raced in ("ieee", "tf32"):
-        with pytest.raises(KeyError), cudnn_at_its_best(raced):
-            assert conv_precision() == raced
+        with pytest.raises(KeyError), vendor.racing(raced):
+            assert vendor.precision() == raced
             raise KeyError
-        assert (conv_precision(), torch.backends.cudnn.allow_tf32) == (precision, allowed)
+        assert (vendor.precision(), torch.backends.cudnn.allow_tf32) == (precision, allowed)
 
 
 def test_a_gradient_on_the_cpu_is_left_to_the_vendor_with_the_reason():

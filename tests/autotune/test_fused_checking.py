@@ -1,23 +1,25 @@
 """The check on problems with 8-bit inputs, scales and epilogues."""
 
+from collections import namedtuple
+
 import pytest
 import torch
 from torch.nn import functional
 
 from cubek.autotune.capacity import needed_bytes
 from cubek.autotune.checking import Checker
-from cubek.autotune.reference import reference
 from cubek.autotune.timers import GraphTimer, WallTimer
 from cubek.core.fields import EPILOGUES
 from cubek.kernels.gpu.device import StandInCard
-from cubek.kernels.launch import UNFUSED, Fused
 from cubek.kernels.vendor import vendor_for
+from cubek.ops.matmul.check import reference
 from cubek.ops.matmul.problem import SCALINGS, MatmulProblem
 from tests.autotune.planted import PlantedDevice
 from tests.autotune.test_checking import beside, fault
 
 pytestmark = pytest.mark.torch
 
+Fused = namedtuple("Fused", "bias a_scale b_scale", defaults=[None] * 3)
 ACTIVATIONS = {
     "none": lambda values: values,
     "relu": torch.relu,
@@ -39,8 +41,8 @@ def wide_sums(a, b):
 def kernel(activation="none", sums=wide_sums, alter=lambda fused: fused):
     """A launch that is right, but for what it is given here."""
 
-    def launch(a, b, out, fused=UNFUSED):
-        values, (bias, a_scale, b_scale) = sums(a, b), alter(fused)
+    def launch(a, b, *fused, out):
+        values, (bias, a_scale, b_scale) = sums(a, b), alter(Fused(*fused))
         if a_scale is not None:
             values = values * a_scale[:, None] * b_scale
         if bias is not None:
@@ -113,8 +115,8 @@ def test_each_tensor_scale_must_be_applied_once(used):
 
 
 def test_the_tanh_form_of_gelu_is_caught():
-    def approximates(a, b, out, fused):
-        values = kernel()(a, b, torch.empty(out.shape), fused)
+    def approximates(a, b, *fused, out):
+        values = kernel()(a, b, *fused, out=torch.empty(out.shape))
         out.copy_(functional.gelu(values, approximate="tanh"))
 
     assert fault(EVERYTHING, approximates)
@@ -122,12 +124,14 @@ def test_the_tanh_form_of_gelu_is_caught():
 
 @pytest.mark.parametrize("name", Fused._fields)
 def test_bias_and_scales_are_guarded_like_any_input(name):
-    def scribbles(a, b, out, fused):
-        kernel("gelu")(a, b, out, fused)
-        beside(getattr(fused, name), -1).fill_(7)
+    def scribbles(a, b, *fused, out):
+        kernel("gelu")(a, b, *fused, out=out)
+        beside(getattr(Fused(*fused), name), -1).fill_(7)
 
-    def overreads(a, b, out, fused):
-        kernel("gelu")(a, b, out, fused)[-1, -1:] += 0 * beside(getattr(fused, name), 12)
+    def overreads(a, b, *fused, out):
+        kernel("gelu")(a, b, *fused, out=out)[-1, -1:] += 0 * beside(
+            getattr(Fused(*fused), name), 12
+        )
 
     checker = Checker(EVERYTHING, "cpu")
     assert checker.check(scribbles).fault == "it changed an input"
@@ -145,7 +149,7 @@ def test_int32_sums_are_exact_over_the_whole_range_of_int8():
     verdict = checker.check(kernel(sums=watched))
     assert (verdict.fault, verdict.error, seen) == (None, 0.0, set(range(-128, 128)))
     assert "beyond" in checker.check(kernel(sums=lambda a, b: a.float() @ b.float())).fault
-    half = checker.check(lambda a, b, out: kernel()(a[:3], b, out[:3]))
+    half = checker.check(lambda a, b, out: kernel()(a[:3], b, out=out[:3]))
     assert half.fault == "15 of 30 outputs are unwritten or NaN"
 
 
@@ -210,19 +214,20 @@ def test_small_integers_stay_exact_and_telling_under_fast_accumulation(
 
 
 def test_the_reference_finds_each_scale_and_bias_from_block_to_block(monkeypatch):
-    monkeypatch.setattr("cubek.autotune.reference._SIDE", 4)
+    monkeypatch.setattr("cubek.ops.matmul.check._SIDE", 4)
     generator = torch.Generator().manual_seed(0)
     shapes = [(2, 9, 7), (2, 7, 10), (10,), (9,), (10,)]
     a, b, *fused = (torch.randn(shape, generator=generator) for shape in shapes)
-    expected = kernel("silu")(a, b, torch.empty(2, 9, 10), Fused(*fused))
-    torch.testing.assert_close(reference(a, b, torch.float32, Fused(*fused), "silu"), expected)
+    expected = kernel("silu")(a, b, *fused, out=torch.empty(2, 9, 10))
+    problem = MatmulProblem(9, 10, 7, "fp8", batch=2, scaling="row", epilogue="bias_silu")
+    torch.testing.assert_close(reference(problem, torch.float32, a, b, *fused), expected)
 
 
 @pytest.mark.parametrize("graphs", [False, True])
 def test_every_timed_launch_gets_the_bias_and_scales(graphs):
     problem, seen = MatmulProblem(3, 5, 8, "int8", scaling="row", epilogue="bias"), set()
 
-    def launch(a, b, out=None, fused=UNFUSED):
+    def launch(a, b, *fused, out=None):
         seen.add(tuple((len(each), each.dtype) for each in fused))
 
     device = PlantedDevice(origin="simulated")

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from cubek.kernels.vendor.launcher import vendor_precision
 
-from cubek.autotune import bench, timers
+from cubek.autotune import rig, timers
 from cubek.autotune.bench import Bench
 from cubek.autotune.timers import GraphTimer, WallTimer, timer_for
 from cubek.core.trial import State
 from cubek.ops.matmul.problem import MatmulProblem
+from cubek.ops.matmul.vendor import racing
 from tests.autotune.planted import PlantedDevice, blueprint, name_of
 
 pytestmark = pytest.mark.torch
@@ -89,7 +89,7 @@ def card(monkeypatch):
     card = AsynchronousCard()
     monkeypatch.setattr(timers, "time", SimpleNamespace(perf_counter=lambda: card.host_us / 1e6))
     vendor = card.launcher(40.0)
-    monkeypatch.setattr(bench, "vendor_for", lambda _: vendor)
+    monkeypatch.setattr(rig, "vendor_for", lambda _: vendor)
     return card
 
 
@@ -128,9 +128,9 @@ def test_everything_that_a_launch_enqueues_is_inside_its_time(card):
 def test_replays_rotate_over_distinct_operand_copies_totalling_twice_the_l2(card, l2_bytes):
     captured = []
 
-    def launch(*tensors):
+    def launch(*tensors, out):
         if card.graph is not None:
-            captured.append(tuple((t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors))
+            captured.append(tuple((t.data_ptr(), t.data_ptr() + t.nbytes) for t in (*tensors, out)))
 
     timer_for(CardedDevice(card, l2_bytes=l2_bytes), PROBLEM).sampler(launch)
     copies = list(dict.fromkeys(captured))
@@ -175,12 +175,12 @@ def test_a_disturbed_race_is_run_again_and_flagged_if_it_stays_so(
 def test_the_vendor_runs_at_the_precision_of_the_problem(card, monkeypatch, precision, ambient):
     setting, timed, seen = torch.backends.cuda.matmul, card.launcher(40.0), set()
 
-    def vendor(*tensors):
+    def vendor(*tensors, out=None):
         seen.add(setting.fp32_precision)
-        return timed(*tensors)
+        return timed(*tensors, out)
 
-    monkeypatch.setattr(bench, "vendor_for", lambda _: vendor)
-    with vendor_precision(ambient):
+    monkeypatch.setattr(rig, "vendor_for", lambda _: vendor)
+    with racing(ambient):
         hosted = Bench(CardedDevice(card))
         hosted.load(MatmulProblem(16, 16, 16, precision=precision))
         hosted.race([hosted.trial(blueprint("10"), None)])
@@ -190,6 +190,11 @@ def test_the_vendor_runs_at_the_precision_of_the_problem(card, monkeypatch, prec
 
 def test_a_wrong_vendor_has_its_error_recorded_and_still_races(card, monkeypatch):
     timed = card.launcher(40.0)
-    monkeypatch.setattr(bench, "vendor_for", lambda _: lambda *tensors: timed(*tensors).mul_(1.25))
-    race = bench.ProblemBench(CardedDevice(card), PROBLEM).race([])
+    monkeypatch.setattr(
+        rig, "vendor_for", lambda _: lambda a, b, out=None: timed(a, b, out).mul_(1.25)
+    )
+    hosted = Bench(CardedDevice(card))
+    hosted.load(PROBLEM)
+    race = hosted.race([])
+    hosted._held.close()
     assert (race.vendor.time_us, race.vendor.error) == (40.0, 0.25)

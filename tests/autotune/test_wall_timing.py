@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cubek.autotune import bench, timers
+from cubek.autotune import bench, rig, timers
 from cubek.autotune.sampling import Yardstick
 from cubek.autotune.timers import WallTimer
 from cubek.ops.matmul.problem import MatmulProblem
@@ -81,12 +81,15 @@ def test_a_contended_timing_is_flagged(machine, monkeypatch, others):
         machine.work(0.05)
         return None if out is None else out.copy_(a @ b)
 
-    monkeypatch.setattr(bench, "vendor_for", lambda _: launch)
+    monkeypatch.setattr(rig, "vendor_for", lambda _: launch)
     monkeypatch.setattr(PlantedDevice, "prepare", lambda *_: launch)
+    monkeypatch.setattr(PlantedDevice, "activate", lambda _: None)
     machine.others = others
-    loaded = bench.ProblemBench(PlantedDevice(["one"], workers=CORES), PROBLEM)
+    loaded = bench.Bench(PlantedDevice(["one"], workers=CORES))
+    loaded.load(PROBLEM)
     trial = loaded.trial(blueprint("one"), None)
     assert trial.contended == loaded.race([trial]).contended == bool(others)
+    loaded._held.close()
 
 
 @pytest.mark.parametrize(("vendor_us", "taken"), [(500.0, 40), (1e5, 5)])
