@@ -18,7 +18,8 @@ import cubek
 from cubek.autotune.operands import random_operands
 from cubek.cli.display import print_table
 from cubek.ops.conv.problem import FORMATS, FORWARD, ConvProblem
-from cubek.workloads.sources import merge, read_source
+from cubek.workloads.sources import read_source
+from cubek.workloads.work import merge
 
 
 def settle_allocator() -> None:

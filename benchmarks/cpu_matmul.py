@@ -18,9 +18,9 @@ import cubek
 from cubek.autotune.operands import random_operands
 from cubek.cli.display import print_table
 from cubek.ops.matmul.problem import MatmulProblem
-from cubek.workloads.sources import merge, read_source
-from cubek.workloads.work import Work
-from cubek.workloads.writing import write_sweep_file
+from cubek.workloads.sources import read_source
+from cubek.workloads.toml_file import write_sweep_file
+from cubek.workloads.work import Work, merge
 
 
 def compare(problem: MatmulProblem, tuned: Tuned, rounds: int) -> dict[str, float]:

@@ -17,8 +17,8 @@ import cubek
 from cubek.core.problem import GemmProblem
 from cubek.db.store import Store
 from cubek.kernels.device import Device
+from cubek.workloads.toml_file import write_sweep_file
 from cubek.workloads.work import Work
-from cubek.workloads.writing import write_sweep_file
 
 ROOT = Path(__file__).resolve().parent.parent
 CUBEK_TUNE = (sys.executable, "-m", "cubek.cli.tune")  # in ROOT, so it need not be installed

@@ -32,7 +32,8 @@ def unseen(shapes: ShapeRange, table: Table, count: int, seed: int) -> list[Matm
         shapes.at({a: round(s.low * (s.high / s.low) ** draws.random()) for a, s in shapes.spans})
         for _ in range(20 * count)
     )
-    return sorted([p for p in dict.fromkeys(drawn) if table.lookup(p).match != "exact"][:count])
+    fresh = [p for p in dict.fromkeys(drawn) if table.lookup(p).match != "exact"]
+    return sorted(problem.gemm for problem in fresh[:count])
 
 
 def sweeps(shapes: Iterable[str]) -> list[str]:

@@ -1,18 +1,24 @@
-"""What both commands share: their options, and how an error becomes an exit status."""
+"""What the commands share: their options, and how an error becomes an exit status."""
 
 import atexit
+import functools
 import gc
+import inspect
 import io
 import math
 import re
 import sys
 import warnings
-from typing import Annotated
+from collections.abc import Callable, Iterable, Mapping
+from inspect import Parameter
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from cubek.cli.display import say
 from cubek.core.errors import CubekError, InputError, Refusal
+
+T = TypeVar("T")
 
 FAILED = 1
 BAD_INPUT = 2
@@ -35,6 +41,46 @@ _COUNT = r"[0-9]{1,6}(?:\.[0-9]+)?"
 _PART = rf"({_COUNT}) *([a-z]*)"
 # Only a lone number may go without a unit: the 30 of 1h30 could be minutes or seconds.
 _DURATION = rf"{_COUNT}|(?:{_COUNT} *(?:h|min|m|s) *)+"
+
+
+def _signed(function: Callable[..., T], parameters: Iterable[Parameter]) -> Callable[..., T]:
+    """Typer makes a command's options from its signature."""
+    keywords = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in parameters]
+    function.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    function.__annotations__ = {each.name: each.annotation for each in keywords}
+    return function
+
+
+def with_groups(**groups: Callable[..., Any]) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """A group is a function of options. They stand in for its keyword, which gets its result."""
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    def decorate(command: Callable[..., T]) -> Callable[..., T]:
+        @functools.wraps(command)
+        def grouped(**given: Any) -> T:
+            for name, group in groups.items():
+                given[name] = group(**{member: given.pop(member) for member in members[name]})
+            return command(**given)
+
+        own = inspect.signature(command).parameters
+        return _signed(grouped, (x for n in own for x in members.get(n, {n: own[n]}).values()))
+
+    return decorate
+
+
+def options_named(
+    annotations: Mapping[str, Any], read: Callable[[dict[str, Any]], T]
+) -> Callable[..., T]:
+    """A group of options that are known only as data. `read` gets those that were given."""
+
+    def group(**given: Any) -> T:
+        return read({name[:-1]: value for name, value in given.items() if value is not None})
+
+    parameters = (
+        Parameter(f"{name}_", Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in annotations.items()
+    )  # a name may be one of Python's keywords
+    return _signed(group, parameters)
 
 
 def _print_version(asked: bool) -> None:

@@ -17,7 +17,7 @@ from cubek.cli.execute import Command, cannot_run
 from cubek.core.errors import InputError
 from cubek.report.templating import counted
 from cubek.runtime.intercept.captures import Capture, capture_children
-from cubek.workloads.writing import check_sweep_path
+from cubek.workloads.toml_file import check_sweep_path
 
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _RELAYED = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)

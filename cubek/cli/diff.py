@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cubek.cli import app, display
-from cubek.cli.stored import read_results
+from cubek.cli.stored import open_results
 from cubek.core.codec import Json
 from cubek.core.collector import collector_paused
 from cubek.core.result import Result
@@ -24,7 +24,7 @@ def diff_command(
     as_json: app.Json = False,
 ) -> None:
     """Say what changed between two tables or stores."""
-    difference = diff(read_results(old), read_results(new))
+    difference = diff(open_results(old)[0], open_results(new)[0])
     if as_json:
         display.print_json(
             {

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from cubek.cli import display
-from cubek.cli.stored import StalePolicy, read_results
+from cubek.cli.stored import StalePolicy, open_results
 from cubek.core.errors import InputError
 from cubek.runtime.intercept import environment
 
@@ -70,7 +70,7 @@ def _variables(source: str, stale: str) -> dict[str, str]:
         table = edition.table
         options = {"version": edition.stamp and edition.stamp.version, "poll_s": math.inf}
     else:
-        table = read_results(source)
+        table, _ = open_results(source)
     if stale not in ("vendor", "serve"):
         from cubek.runtime.dispatch import staleness
 

@@ -6,16 +6,15 @@ from typing import Annotated
 import typer
 
 from cubek.cli import app, display
-from cubek.cli.stored import heeding_output, require_results, say_caveats, table_or_store
+from cubek.cli.stored import heeding_output, open_results, require_results, say_caveats
 from cubek.core.codec import Json, encode
 from cubek.core.errors import InputError
 from cubek.db.location import locate
 from cubek.kernels.bundling import package
-from cubek.kernels.freshness import is_fresh
 from cubek.lookup.bundle_writing import check_place, write_bundle
 from cubek.lookup.loss import Loss
 from cubek.lookup.pruning import prune
-from cubek.lookup.reading import is_database, load
+from cubek.lookup.reading import is_database
 from cubek.lookup.table import Table
 from cubek.lookup.writing import check_export, export
 
@@ -43,15 +42,12 @@ def export_command(
     as_json: app.Json = False,
 ) -> None:
     """Write the store's winners, with their evidence, to one file or a bundle."""
-    source, db = table_or_store(source, db)
-    if (
-        is_database(file)
-        and isinstance(store := locate(db), Path)
-        and store.resolve() == file.resolve()
-    ):
+    if is_database(file) and file.resolve() == Path(str(locate(source or db))).resolve():
         raise InputError(f"{file} is the store itself; export to another file")
     (check_place if compiled else check_export)(file)
-    table = _stored(db) if source is None else load(source)
+    table, store = open_results(source, db)
+    if store:
+        require_results(table, store.location)
     table = heeding_output(table, file)
     pruned = None if max_kernels is None else prune(table, max_kernels)
     table = pruned.table if pruned else table
@@ -82,15 +78,6 @@ def export_command(
         if loss.measured:
             display.say(f"on {device}, {_in_words(loss)}")
     say_caveats(table)
-
-
-def _stored(db: str | None) -> Table:
-    from cubek.db.store import Store
-
-    store = Store(db, create=False)
-    table = store.table(is_fresh)
-    require_results(table, store.location)
-    return table
 
 
 def _export_bundle(table: Table, folder: Path) -> Json:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from cubek.cli import app, display
-from cubek.cli.stored import open_results_if_any, stale_mark, table_or_store
+from cubek.cli.stored import NOTHING_TUNED, TableFile, open_results, stale_mark
 from cubek.core.errors import InputError
 from cubek.core.files import Kind, begins, check_output, write_output
 from cubek.core.hardware import DEVICE_KINDS
@@ -22,10 +22,7 @@ _PAGE = Kind(
 
 
 def report_command(
-    file: Annotated[
-        str | None,
-        typer.Argument(metavar="[TABLE]", help="An exported table or bundle; else the store."),
-    ] = None,
+    file: TableFile = None,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")
     ] = Path("report.html"),
@@ -45,7 +42,7 @@ def report_command(
         raise InputError(f"cannot write a report to {output.name!r}; end it in .html")
     check_output(output, _PAGE)
     require_extra()
-    table, store = open_results_if_any(*table_or_store(file, db))
+    table, store = open_results(file, db, missing_ok=True)
     stale = partial(stale_mark, table)
     if device is not None:
         table = _only(table, device)
@@ -59,7 +56,7 @@ def report_command(
     models = len({entry.device for entry in table.entries})
     display.say(f"wrote {output}: {counted(len(table), 'result')} on {counted(models, 'device')}")
     if not table:
-        display.say("nothing is tuned yet; try `cubek-tune sweep demo`")
+        display.say(NOTHING_TUNED)
 
 
 def _only(table: Table, name: str) -> Table:

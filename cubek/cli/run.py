@@ -1,20 +1,14 @@
 """The `cubek-run` command."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from cubek.cli import app, display
-from cubek.cli.problem_options import (
-    METAVARS,
-    SYNTAX,
-    Command,
-    Fields,
-    problem_of,
-    takes_problem_options,
-)
+from cubek.cli.problem_options import field_options, problem_of
 from cubek.cli.stored import StalePolicy, open_results
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import CubekError, InputError
@@ -23,6 +17,7 @@ from cubek.core.problem import GemmProblem
 from cubek.kernels.discovery import find_device
 from cubek.kernels.selection import FORCED_SUFFIX, check_name, forced_name, strategy_names
 from cubek.lookup.table import Table
+from cubek.workloads.spelling import Spelling, Values, typed_spellings
 
 cli = app.new_app("Run one problem as it would be served, check it, and time it beside torch.")
 
@@ -100,7 +95,7 @@ def _run(
         )
     else:
         borrowed = f", from {run.plan.source}" if run.plan.match == "nearest" else ""
-        rate_unit = "TOP/s" if problem.dtype == "int8" else "TFLOP/s"
+        rate_unit = "TFLOP/s" if problem.in_type.is_float else "TOP/s"
         lines = {
             "problem": f"{problem} on {target.hardware.id}",
             "match": f"{run.plan.match}{borrowed}",
@@ -123,12 +118,11 @@ def _run(
         raise CubekError(f"{served} gave a wrong result: {run.verdict.fault}")
 
 
-def _command(op: str) -> Command:
-    @takes_problem_options([op])
+def _command(spelling: Spelling) -> Callable[..., None]:
+    @app.with_groups(options=field_options(spelling))
     def command(
-        text: Annotated[str, typer.Argument(metavar=METAVARS[op], help=SYNTAX[op])],
-        *,
-        fields: Fields,
+        text: Annotated[str, typer.Argument(metavar=spelling.metavar, help=spelling.syntax)],
+        options: Values,
         device: app.DeviceName = "auto",
         strategy: Annotated[
             str | None, typer.Option(metavar="NAME", help="Let this strategy pick its blueprint.")
@@ -144,14 +138,14 @@ def _command(op: str) -> Command:
         db: app.Db = None,
         as_json: app.Json = False,
     ) -> None:
-        problem, choice = problem_of(op, text, fields), _choice(strategy, blueprint)
+        problem, choice = problem_of(spelling.op, text, options), _choice(strategy, blueprint)
         _run(problem, device, choice, _winners(table, db), stale, as_json)
 
     return command
 
 
-cli.command("matmul", help="Multiply random matrices of this shape.")(_command("matmul"))
-cli.command("conv", help="Run one pass of this convolution on random tensors.")(_command("conv"))
+for op, spelling in typed_spellings().items():
+    cli.command(op, help=spelling.run_help)(_command(spelling))
 
 
 def main() -> None:

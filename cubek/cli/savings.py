@@ -1,15 +1,12 @@
 """What a sweep's winners would save the program whose call counts it was given."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 from cubek.core.codec import Json
 from cubek.core.result import Result
 from cubek.workloads.work import Work
 
-_HEAD_BYTES = 1 << 16
 _SLACK = 1.25  # a program that is all products may take a little less than their races predict
 
 
@@ -66,20 +63,6 @@ def _duration(time_us: float) -> str:
         if time_us >= size:
             return f"{time_us / size:,.1f} {unit}"
     return f"{time_us:.1f} us"
-
-
-def captured_us(sources: Sequence[str]) -> int | None:
-    """The time of the programs that these files were captured from; None unless they all were."""
-    total = 0
-    for path in map(Path, sources):
-        if not path.is_file():
-            return None
-        with path.open("rb") as file:
-            found = re.search(rb"(?m)^captured_us *= *([0-9]{1,18})\s", file.read(_HEAD_BYTES))
-        if not found:
-            return None
-        total += int(found[1])
-    return total or None
 
 
 def savings(

@@ -5,12 +5,12 @@ from itertools import groupby
 
 from cubek.cli import app, display
 from cubek.cli.stored import (
+    NOTHING_TUNED,
     TableFile,
     changes_since,
-    open_results_if_any,
+    open_results,
     say_caveats,
     stale_mark,
-    table_or_store,
 )
 from cubek.core.collector import collector_paused
 from cubek.core.result import Result
@@ -18,13 +18,9 @@ from cubek.lookup.table import table_order
 
 
 @collector_paused()
-def show_command(
-    file: TableFile = None,
-    db: app.Db = None,
-    as_json: app.Json = False,
-) -> None:
+def show_command(file: TableFile = None, db: app.Db = None, as_json: app.Json = False) -> None:
     """Show what has been tuned."""
-    table, store = open_results_if_any(*table_or_store(file or None, db))
+    table, store = open_results(file or None, db, missing_ok=True)
     states = store.trial_states() if store else {}
     tuned = {(entry.device, entry.problem) for entry in table.entries}
     unfinished = sorted(states.keys() - tuned, key=lambda key: table_order(*key))
@@ -59,4 +55,4 @@ def show_command(
             "trials; the same sweep resumes it"
         )
     if not table and not unfinished:
-        display.say("nothing is tuned yet; try `cubek-tune sweep demo`")
+        display.say(NOTHING_TUNED)

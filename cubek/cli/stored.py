@@ -22,10 +22,11 @@ if TYPE_CHECKING:
     from cubek.db.store import Store
 
 TABLE_SUFFIXES = (".json", ".py")
+NOTHING_TUNED = "nothing is tuned yet; try `cubek-tune sweep demo`"
 _STORE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
 TableFile = Annotated[
-    str | None, typer.Argument(metavar="[TABLE]", help="An exported table; else the store.")
+    str | None, typer.Argument(metavar="[TABLE]", help="A table or a bundle; else the store.")
 ]
 StalePolicy = Annotated[
     str, typer.Option(metavar="POLICY", help="For a stale entry: vendor, serve or error.")
@@ -37,32 +38,23 @@ def names_a_store(source: str) -> bool:
     return "://" in source or path.suffix.lower() in _STORE_SUFFIXES or is_database(path)
 
 
-def table_or_store(file: str | None, db: str | None) -> tuple[str | None, str | None]:
-    """A command's `[TABLE]` and `--db`, with a store in the first one's place moved over."""
+def open_results(
+    file: str | None, db: str | None = None, *, missing_ok: bool = False
+) -> "tuple[Table, Store | None]":
+    """A table's entries; or else those that the store would export, and the store.
+
+    `file` may be a store too. With `missing_ok`, a default store that no sweep has made is empty.
+    """
     if file is not None and db is not None:
         raise InputError("give a table or --db, not both; `cubek-tune merge` puts one in a store")
-    return (None, file) if file is not None and names_a_store(file) else (file, db)
-
-
-def open_results(file: str | None, db: str | None) -> "tuple[Table, Store | None]":
-    """A table's entries; or else those that the store would export, and the store."""
-    if file is not None:
+    if file is not None and not names_a_store(file):
         return load(file), None
+    if missing_ok and file is None and db is None and not store_exists():
+        return Table(), None
     from cubek.db.store import Store
 
-    store = Store(db, create=False)
+    store = Store(file or db, create=False)
     return store.table(is_fresh), store
-
-
-def open_results_if_any(file: str | None, db: str | None) -> "tuple[Table, Store | None]":
-    """As `open_results`, but a default store that no sweep has made yet is empty."""
-    if file is None and db is None and not store_exists():
-        return Table(), None
-    return open_results(file, db)
-
-
-def read_results(source: str) -> Table:
-    return open_results(*table_or_store(source, None))[0]
 
 
 def require_results(table: Table, place: object) -> None:

@@ -4,16 +4,20 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Annotated, NamedTuple
 
-from cubek.autotune.builds import BuildPool
+import typer
+
+from cubek.autotune.builds import COMPILE_TIMEOUT_S, BuildPool
 from cubek.autotune.capacity import require_runnable
 from cubek.autotune.interfaces import Executor
-from cubek.autotune.local import BENCH, LocalExecutor
+from cubek.autotune.local import BENCH, RUN_TIMEOUT_S, LocalExecutor
 from cubek.autotune.worker import drop_head_start
-from cubek.cli import display
+from cubek.cli import app, display
 from cubek.core.errors import InputError
-from cubek.core.hardware import Hardware, Origin
+from cubek.core.hardware import Origin
 from cubek.core.problem import Problem
 from cubek.kernels.device import Device
 from cubek.workloads.work import Work, with_tf32
@@ -21,45 +25,59 @@ from cubek.workloads.work import Work, with_tf32
 Tell = Callable[[str], None]
 
 
+class Timeouts(NamedTuple):
+    compile_s: float
+    run_s: float
+
+    def executors(self, devices: Sequence[Device], tell: Tell) -> list[LocalExecutor]:
+        builds = BuildPool(self.compile_s)
+        return [LocalExecutor(each, builds, self.run_s, tell) for each in devices]
+
+
+def read_timeouts(
+    compile_timeout: Annotated[
+        str, typer.Option(metavar="TIME", help="For one candidate.")
+    ] = f"{COMPILE_TIMEOUT_S:.0f}s",
+    run_timeout: Annotated[
+        str, typer.Option(metavar="TIME", help="For one candidate; large problems get more.")
+    ] = f"{RUN_TIMEOUT_S:.0f}s",
+) -> Timeouts:
+    compile_s = app.parse_duration("--compile-timeout", compile_timeout)
+    return Timeouts(compile_s, app.parse_duration("--run-timeout", run_timeout))
+
+
 @dataclass(frozen=True)
 class SweepDevices:
     devices: Sequence[Device]
-    calls: dict[Problem, int]
+    works: list[Work]
     executors: Callable[[Tell], Sequence[Executor]]
     skipped: dict[str, set[Problem]] = field(default_factory=dict)  # by device id
 
 
-def _is_a_card(hardware: Hardware) -> bool:
-    return hardware.kind == "gpu" and hardware.origin == Origin.PROBED
-
-
-def _calls(devices: Sequence[Device], works: list[Work]) -> dict[Problem, int]:
+def _as_torch_runs(devices: Sequence[Device], works: list[Work]) -> list[Work]:
     """On a card, torch's default for a convolution is TF32, which an ieee result cannot serve."""
     left_open = sum(work.open_precision for work in works)
-    if left_open and any(_is_a_card(device.hardware) for device in devices):
+    if left_open and ("gpu", Origin.PROBED) in {
+        (x.hardware.kind, x.hardware.origin) for x in devices
+    }:
         display.note(
             f"torch allows TF32 in convolutions by default, so the {left_open} in fp32 with no "
             "precision stated will be swept at both ieee and tf32; --precision picks one"
         )
-        works = with_tf32(works)
-    return {work.problem: work.calls for work in works}
+        return with_tf32(works)
+    return works
 
 
 def local_devices(
-    found: list[Device], works: list[Work], recordings: list[Path], compile_s: float, run_s: float
+    found: list[Device], works: list[Work], recordings: list[Path], timeouts: Timeouts
 ) -> SweepDevices:
     devices = [each.with_recordings(recordings) for each in found]
     if len(devices) > 1 and any(each.torch_device == "cpu" for each in devices):
         raise InputError("only GPUs can be swept together; sweep the other devices one at a time")
-    calls = _calls(devices, works)
+    works = _as_torch_runs(devices, works)
     for each in devices:
-        require_runnable(each, list(calls))
-
-    def executors(tell: Tell) -> list[Executor]:
-        builds = BuildPool(compile_s)
-        return [LocalExecutor(each, builds, run_s, tell) for each in devices]
-
-    return SweepDevices(devices, calls, executors)
+        require_runnable(each, [work.problem for work in works])
+    return SweepDevices(devices, works, partial(timeouts.executors, devices))
 
 
 @contextmanager
@@ -69,8 +87,7 @@ def cluster_devices(
     name: str,
     works: list[Work],
     recordings: list[Path],
-    compile_s: float,
-    run_s: float,
+    timeouts: Timeouts,
 ) -> Iterator[SweepDevices]:
     from cubek.cluster.executor import RemoteExecutor
     from cubek.cluster.link import RayLink
@@ -78,20 +95,20 @@ def cluster_devices(
     from cubek.cluster.station import Setup, read_recordings
 
     drop_head_start(BENCH)  # nothing is measured in a process of ours
-    name, setup = parse_device(name), Setup(compile_s, run_s, read_recordings(recordings))
+    name, setup = parse_device(name), Setup(*timeouts, read_recordings(recordings))
     with closing(Pool(RayLink(address), name, setup, wait_s)) as pool:
         pool.tell = display.note
         members = pool.start()
         devices = [member.device for member in members]
         _introduce(devices)
-        calls = _calls(devices, works)
-        skipped = _skipped(pool.objections(list(calls)), works)
+        swept = _as_torch_runs(devices, works)
+        skipped = _skipped(pool.objections([work.problem for work in swept]), works)
 
         def executors(tell: Tell) -> list[Executor]:
             pool.tell = tell
             return [RemoteExecutor(pool, member, recordings) for member in members]
 
-        yield SweepDevices(devices, calls, executors, skipped)
+        yield SweepDevices(devices, swept, executors, skipped)
 
 
 def _introduce(devices: Sequence[Device]) -> None:

@@ -3,19 +3,21 @@
 from cubek.autotune.local import BENCH
 from cubek.autotune.worker import head_start
 from cubek.cli import app
+from cubek.cli.candidates import candidates_command
 from cubek.cli.capture import capture_command
+from cubek.cli.devices import devices_command
 from cubek.cli.diff import diff_command
 from cubek.cli.execute import TAKES_A_COMMAND, exec_command
 from cubek.cli.export import export_command
 from cubek.cli.fleet import rollback_command, serve_command, worker_command
 from cubek.cli.merge import merge_command
-from cubek.cli.planning import candidates_command, devices_command
+from cubek.cli.problems import problems_command
 from cubek.cli.report import report_command
 from cubek.cli.show import show_command
-from cubek.cli.sweep import problems_command, sweep_command
+from cubek.cli.sweep import sweep_command
 from cubek.cli.verify import verify_command
 
-cli = app.new_app("Find the fastest kernel for each matmul and convolution, and keep the winners.")
+cli = app.new_app("Find the fastest kernel for each of your problems, and keep the winners.")
 cli.command("sweep")(head_start(BENCH)(sweep_command))
 cli.command("capture", context_settings=TAKES_A_COMMAND)(capture_command)
 cli.command("exec", context_settings=TAKES_A_COMMAND)(exec_command)

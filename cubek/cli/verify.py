@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.progress import Progress
 
-from cubek.autotune.builds import COMPILE_TIMEOUT_S, BuildPool
 from cubek.autotune.capacity import require_runnable
-from cubek.autotune.local import RUN_TIMEOUT_S, LocalExecutor
 from cubek.autotune.renewal import Verdict, Verified
 from cubek.autotune.slowdown import leading
 from cubek.autotune.verifying import DEFAULT_TOLERANCE, Verification, verify
@@ -23,8 +21,8 @@ from cubek.cli.stored import (
     heeding_output,
     open_results,
     require_results,
-    table_or_store,
 )
+from cubek.cli.sweep_devices import Timeouts, read_timeouts
 from cubek.core.codec import Json
 from cubek.core.errors import InputError
 from cubek.core.hardware import Origin
@@ -49,6 +47,7 @@ _NOTES = {
 }
 
 
+@app.with_groups(timeouts=read_timeouts)
 def verify_command(
     file: TableFile = None,
     output: Annotated[
@@ -63,33 +62,22 @@ def verify_command(
         str | None,
         typer.Option(metavar="NAME", help="Else every device here that the entries are for."),
     ] = None,
-    compile_timeout: Annotated[
-        str, typer.Option(metavar="TIME", help="For one finalist.")
-    ] = f"{COMPILE_TIMEOUT_S:.0f}s",
-    run_timeout: Annotated[
-        str, typer.Option(metavar="TIME", help="For one finalist; large problems get more.")
-    ] = f"{RUN_TIMEOUT_S:.0f}s",
+    *,
+    timeouts: Timeouts,
     db: app.Db = None,
     as_json: app.Json = False,
 ) -> None:
     """Check and time the winners and finalists again, and renew what is stale."""
     tolerance = DEFAULT_TOLERANCE if fail_slower is None else _parse_percent(fail_slower)
-    compile_s = app.parse_duration("--compile-timeout", compile_timeout)
-    run_s = app.parse_duration("--run-timeout", run_timeout)
     if output:
         check_table_output(output)
-    file, db = table_or_store(file, db)
     table, store = open_results(file, db)
     require_results(table, store.location if store else file)
     devices = _devices(table, device)
-
-    def teams() -> Iterator[list[LocalExecutor]]:
-        # Devices that run on the host would disturb each other.
-        cards = [each for each in devices if each.torch_device != "cpu"]
-        for team in filter(None, [cards, *([each] for each in devices if each not in cards)]):
-            builds = BuildPool(compile_s)
-            yield [LocalExecutor(each, builds, run_s, display.note) for each in team]
-
+    # Devices that run on the host would disturb each other.
+    cards = [each for each in devices if each.torch_device != "cpu"]
+    teams = filter(None, [cards, *([each] for each in devices if each not in cards)])
+    executors = (timeouts.executors(team, display.note) for team in teams)
     models = {each.hardware.id for each in devices}
     quiet = not display.messages.is_terminal
     # Drawing takes a core from whatever is being timed, so the bar moves only between entries.
@@ -104,14 +92,14 @@ def verify_command(
             _say_finished(verified, quiet)
             bar.update(task, advance=1, refresh=True)
 
-        verification = verify(table, teams(), tolerance, finished)
+        verification = verify(table, executors, tolerance, finished)
 
     errors = _errors(verification, fail_slower)
     _show(verification, errors, as_json)
     if output:
         export(heeding_output(verification.renewed(), output), output)
         display.say(f"wrote {output}")
-    elif file and any(_changes(each) or each.failures for each in verification.verified):
+    elif not store and any(_changes(each) or each.failures for each in verification.verified):
         display.note(f"{file} is unchanged; -o FILE writes the renewed table")
     for error in errors:
         display.say(f"error: {error}")

@@ -10,6 +10,7 @@ from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import forward_ad
 from torch.library import Library, fallthrough_kernel
 from torch.utils._device import DeviceContext as DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _c: Any = torch._C  # much of it is not in torch's annotations
@@ -64,6 +65,7 @@ def tensor_guard(*tensors: Tensor | None) -> Callable[..., bool] | None:
 
 
 # Operators and settings with no public spelling, or a slow one.
+ITEM = torch.ops.aten._local_scalar_dense.default
 scaled_mm = torch._scaled_mm
 int_mm = torch._int_mm
 addmm_activation = torch._addmm_activation

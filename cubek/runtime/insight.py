@@ -31,8 +31,8 @@ class Stats:
 
     def write_misses(self, path: str | os.PathLike[str]) -> None:
         """Write a sweep file of the problems that had no entry of their own, with their calls."""
+        from cubek.workloads.toml_file import write_sweep_file
         from cubek.workloads.work import Work
-        from cubek.workloads.writing import write_sweep_file
 
         write_sweep_file(Path(path), [Work(*missed) for missed in self.misses.items()])
 

@@ -1,13 +1,25 @@
-"""What the reader of one file is given, and what it has to tell the user besides the work."""
+"""What every reader shares: what it is given, its limits, and how it tells the user of faults."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from cubek.core.errors import InputError
 from cubek.workloads.ranges import Span
 
+# Far above real use, so that a slip fails fast.
+MAX_CSV_MIB = 64
+MAX_LOG_MIB = 256
+MAX_TOML_MIB = 16  # TOML parses at a few MiB a second, and only as a whole
+MAX_YAML_MIB = 4  # as a whole; a larger file is read as a log, with a record on each line
+MAX_LINES = 2_000_000
+MAX_CSV_LINE_CHARACTERS = 50_000
+MAX_PROBLEMS = 100_000  # before equal problems are merged; in a log, a repeated line counts once
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _SHOWN_RUNS = 20  # of line numbers, in one remark
 _SHOWN_REMARKS = 100
 
@@ -16,20 +28,14 @@ class UnsupportedError(InputError):
     """A sound line asks for something that is not tuned. It costs that line, never the file."""
 
 
-@dataclass(frozen=True)
-class Deployment:
-    """How the model of a Hugging Face config is run. None is a value that was not given."""
-
-    tokens: Sequence[int | Span] | None = None
-    tp: int | None = None
-
-
 @dataclass
 class Reading:
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-    deployment: Deployment = Deployment()
     name: str = ""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    tokens: Sequence[int | Span] = ()  # with `tp`, how the model of a config is run
+    tp: int = 1
     is_model: bool = False
+    captured_us: int = 0  # the time of the program that the file was captured from
     skipped: dict[str, list[int]] = field(default_factory=dict)  # line numbers, by reason
     _notes: dict[str, None] = field(default_factory=dict)
 
@@ -63,3 +69,28 @@ def _listed(lines: list[int]) -> str:
     )
     more = sum(map(len, runs[_SHOWN_RUNS:]))
     return f"{shown} and {more:,} more" if more else shown
+
+
+def check_problem_count(count: int) -> None:
+    if count > MAX_PROBLEMS:
+        raise InputError(
+            f"more than {MAX_PROBLEMS:,} problems, the limit for one file; "
+            "list fewer, or split the file"
+        )
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put `place` in front of the message of any InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def without_colour(text: str) -> str:
+    return _COLOUR.sub("", text)
+
+
+def is_comment(line: str) -> bool:
+    return line.lstrip().startswith("#")

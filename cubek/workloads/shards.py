@@ -5,6 +5,7 @@ import re
 import reprlib
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cubek.core.codec import canonical_key
 from cubek.core.errors import InputError
@@ -45,7 +46,7 @@ def shard(works: Sequence[Work], number: int, count: int) -> list[Work]:
             mine.add(key)
     taken = {work.problem for key in mine for work in units[key]}
     return [
-        work.within([each for each in work.ranges if str(each) in mine])
+        replace(work, ranges=tuple(each for each in work.ranges if str(each) in mine))
         for work in works
         if work.problem in taken
     ]

@@ -1,4 +1,4 @@
-"""Whole numbers as people and spreadsheets write them."""
+"""Whole numbers, and yes or no, as people and spreadsheets write them."""
 
 import re
 import reprlib
@@ -12,29 +12,40 @@ _GROUPED = re.compile(
     r"(?:(?!(?P=mark))[.,]0*)?"
 )
 _SCIENTIFIC = re.compile(r"([1-9])(?:[.,]([0-9]+))?[eE]\+?([0-9]{1,2})")
-_ONE_POINT = re.compile(r"\+?[1-9][0-9]{0,2}\.[0-9]{3}")
-_ONE_COMMA = re.compile(r"\+?[1-9][0-9]{0,2},000")
+_SWITCH = {
+    **dict.fromkeys(("1", "1.0", "true", "yes", "t", "y"), True),
+    **dict.fromkeys(("0", "0.0", "false", "no", "f", "n", "none"), False),
+}
 
 
-def parse_whole_number(name: str, text: str, *, decimal_comma: bool = False) -> int:
-    """The number in `4096`, `4,096`, `4 096` or `4096.0`. Refuses what has two readings.
+def parse_switch(name: str, text: str) -> bool:
+    if (switch := _SWITCH.get(text.lower().replace(",", "."))) is None:
+        raise InputError(f"{name} is {reprlib.repr(text)}; use 0 or 1, or false or true")
+    return switch
 
-    `decimal_comma` says that the file may come from a locale that writes 4 as `4,000`.
-    """
-    text = text.strip()
-    digits = text if text.isascii() and text.isdigit() else _digits(name, text, decimal_comma)
+
+def parse_whole_number(name: str, value: object) -> int:
+    """The number in `4096`, `4,096`, `4 096` or `4096.0`. Refuses what has two readings."""
+    if isinstance(value, bool) or not isinstance(value, int | str):
+        raise InputError(f"{name} is {reprlib.repr(value)}; give a whole number")
+    text = str(value).strip()
+    digits = text if text.isascii() and text.isdigit() else _digits(name, text)
     if len(digits) > _MAX_DIGITS:
         raise InputError(f"{name} is {reprlib.repr(text)}, which is too large; check the value")
     return int(digits)
 
 
-def _digits(name: str, text: str, decimal_comma: bool) -> str:
-    found = f"{name} is {reprlib.repr(text)}"
-    if _ONE_POINT.fullmatch(text) or (decimal_comma and _ONE_COMMA.fullmatch(text)):
+def check_one_reading(name: str, text: str, ending: str = r"\.[0-9]{3}") -> None:
+    if re.fullmatch(rf"\+?[1-9][0-9]{{0,2}}{ending}", text):
         raise InputError(
-            f"{found}, where {text[-4]!r} could mark thousands or decimals; "
-            f"write digits alone, as in {re.sub('[^0-9]', '', text)}"
+            f"{name} is {reprlib.repr(text)}, where {text[-4]!r} could mark thousands or "
+            f"decimals; write digits alone, as in {re.sub('[^0-9]', '', text)}"
         )
+
+
+def _digits(name: str, text: str) -> str:
+    found = f"{name} is {reprlib.repr(text)}"
+    check_one_reading(name, text)
     if scientific := _SCIENTIFIC.fullmatch(text):
         first, rest, exponent = scientific[1], scientific[2] or "", int(scientific[3])
         if len(rest) < exponent:  # a spreadsheet shows 128256 as 1.28E+05

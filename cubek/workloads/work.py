@@ -1,16 +1,14 @@
 """A problem, with how often a workload runs it and what the workload calls it."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cubek.core.errors import InputError
 from cubek.core.problem import Problem
-from cubek.ops.conv.problem import ConvProblem
 from cubek.workloads.ranges import ShapeRange
-from cubek.workloads.text import without_colour
+from cubek.workloads.reading import without_colour
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -20,7 +18,7 @@ class Work:
     problem: Problem
     calls: int = 1
     labels: tuple[str, ...] = ()
-    # An fp32 convolution that is ieee only because nobody stated a precision.
+    # It is ieee only because nobody stated a precision, and torch's default allows TF32.
     open_precision: bool = field(default=False, compare=False)
     ranges: tuple[ShapeRange, ...] = ()  # of which this is one of the first problems
 
@@ -28,51 +26,46 @@ class Work:
         if self.calls < 1:
             raise InputError(f"calls is {self.calls}; give 1 or more, or remove the problem")
 
-    def within(self, ranges: Iterable[ShapeRange]) -> "Work":
-        return replace(self, ranges=tuple(ranges))
-
-
-def matmul_works(
-    fields: Mapping[str, Any], calls: int = 1, labels: tuple[str, ...] = ()
-) -> list[Work]:
-    """One product, or the first problems of a range where `fields` has a `Span` for a size."""
-    shapes = ShapeRange.of(fields)
-    if not shapes.spans:
-        return [Work(shapes.largest, calls, labels)]
-    return [Work(problem, calls, labels, ranges=(shapes,)) for problem in shapes.first_problems()]
-
 
 def merge(works: Iterable[Work]) -> list[Work]:
     """One `Work` per problem, in first-seen order, with calls summed and each label kept once."""
-    calls: Counter[Problem] = Counter()
-    labels: dict[Problem, list[str]] = {}
-    ranges: dict[Problem, dict[ShapeRange, None]] = {}
-    left_open = set()
+    alike: dict[Problem, list[Work]] = {}
     for work in works:
-        if work.open_precision:
-            left_open.add(work.problem)
-        calls[work.problem] += work.calls
-        labels.setdefault(work.problem, []).extend(work.labels)
-        ranges.setdefault(work.problem, {}).update(dict.fromkeys(work.ranges))
+        alike.setdefault(work.problem, []).append(work)
     return [
         Work(
             problem,
-            calls[problem],
-            tuple(dict.fromkeys(names)),
-            problem in left_open,
-            tuple(ranges[problem]),
+            sum(work.calls for work in group),
+            tuple(dict.fromkeys(label for work in group for label in work.labels)),
+            any(work.open_precision for work in group),
+            tuple(ranges_of(group)),
         )
-        for problem, names in labels.items()
+        for problem, group in alike.items()
     ]
 
 
-def with_tf32(works: Iterable[Work]) -> list[Work]:
-    """`works`, with a TF32 twin after each one whose precision is open."""
+def ranges_of(works: Iterable[Work]) -> list[ShapeRange]:
+    return list(dict.fromkeys(each for work in works for each in work.ranges))
+
+
+def with_tf32(works: Sequence[Work]) -> list[Work]:
+    """`works`, with a TF32 twin after each one whose precision is open, and of each such range."""
+
+    def twin(problem: Any) -> Any:
+        return replace(problem, precision="tf32")
+
+    left_open = {work.problem for work in works if work.open_precision}
+    twins = {
+        each: replace(each, largest=twin(each.largest))
+        for each in ranges_of(works)
+        if left_open.issuperset(each.first_problems())
+    }
     both = []
     for work in works:
         both.append(work)
-        if work.open_precision and isinstance(work.problem, ConvProblem):
-            both.append(Work(replace(work.problem, precision="tf32"), work.calls, work.labels))
+        if work.open_precision:
+            ranges = tuple(twins[each] for each in work.ranges if each in twins)
+            both.append(Work(twin(work.problem), work.calls, work.labels, ranges=ranges))
     return merge(both)
 
 

@@ -6,8 +6,8 @@ from cubek import MatmulProblem, Table
 from cubek.autotune.sweep import sweep
 from cubek.autotune.tuning import Options
 from cubek.core.trial import State
+from cubek.ops.matmul.spelling import SPELLING
 from cubek.workloads.ranges import Span
-from cubek.workloads.work import matmul_works
 from tests.autotune.planted import HARDWARE, name_of
 from tests.autotune.scripted import MemorySink, ScriptedExecutor
 
@@ -39,7 +39,7 @@ def thin_until(last_m, wide_on_thin=150.0):
 
 
 def swept(executor, sink, n=64):
-    works = matmul_works({"m": Span(1, 1024), "n": n, "k": 64})
+    works = list(SPELLING.grid({"m": Span(1, 1024), "n": n, "k": 64}, {}))
     problems = [work.problem for work in works]
     return sweep(problems, [executor], sink, Options(), ranges=works[0].ranges).outcomes
 

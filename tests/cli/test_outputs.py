@@ -11,8 +11,8 @@ import cubek
 from cubek.core.errors import InputError
 from cubek.db.store import Store
 from cubek.lookup.writing import export
+from cubek.workloads.toml_file import write_sweep_file
 from cubek.workloads.work import Work
-from cubek.workloads.writing import write_sweep_file
 from tests.cli.commands import call
 from tests.db.stocked import run_sql
 from tests.formats.test_stored_formats import SAMPLES

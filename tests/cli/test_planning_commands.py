@@ -100,8 +100,8 @@ def three_strategies(monkeypatch):
         outcome = ("refused", "too large") if blueprint.strategy == "y" else made
         return SimpleNamespace(result=lambda: outcome)
 
-    monkeypatch.setattr("cubek.cli.planning.find_device", lambda *_: device)
-    monkeypatch.setattr("cubek.cli.planning.BuildPool.inspect", inspect)
+    monkeypatch.setattr("cubek.cli.candidates.find_device", lambda *_: device)
+    monkeypatch.setattr("cubek.cli.candidates.BuildPool.inspect", inspect)
 
 
 @pytest.mark.usefixtures("three_strategies")

@@ -1,12 +1,15 @@
 """What a sweep says that its winners would save."""
 
+import inspect
+
 import pytest
 
 from cubek import MatmulProblem
-from cubek.cli.savings import captured_us, savings
+from cubek.cli.problems import read_workload
+from cubek.cli.savings import savings
 from cubek.core.result import Timing
+from cubek.workloads.toml_file import write_sweep_file
 from cubek.workloads.work import Work
-from cubek.workloads.writing import write_sweep_file
 from tests.cli.commands import call
 
 pytestmark = pytest.mark.torch
@@ -40,6 +43,10 @@ def test_a_capture_that_outran_this_device_gives_no_share(results):
 
 
 def test_the_program_has_a_time_only_if_every_source_is_a_capture(tmp_path):
+    def captured_us(sources):
+        unset = dict.fromkeys(inspect.signature(read_workload).parameters)
+        return read_workload(**unset | {"sources": sources}).captured_us
+
     captured, typed = tmp_path / "captured.toml", tmp_path / "typed.toml"
     write_sweep_file(captured, WORKS, captured_us=40)
     write_sweep_file(typed, WORKS)

@@ -69,7 +69,7 @@ def script(monkeypatch, ours_us=50.0, state=State.OK):
             finalists = tuple(Finalist(each.blueprint, Timing(ours_us, 0.0)) for each in entrants)
             return Race(finalists, Timing(100.0, 0.0), False)
 
-    monkeypatch.setattr("cubek.cli.verify.LocalExecutor", Scripted)
+    monkeypatch.setattr("cubek.cli.sweep_devices.LocalExecutor", Scripted)
 
 
 def column(command, key):

@@ -17,7 +17,7 @@ import cubek
 from cubek.db.store import Store
 from cubek.kernels.cpu.compiler import TEMPLATE
 from cubek.workloads.sources import read_source
-from cubek.workloads.suite_files import suite_files
+from cubek.workloads.sources import suite_files
 import cubek.cli.run, cubek.cli.tune
 
 assert Store("new.db").trial_states() == {}

@@ -12,7 +12,8 @@ from cubek import ConvProblem, MatmulProblem
 from cubek.core.result import Timing
 from cubek.kernels.discovery import find_device
 from cubek.runtime.dispatch import tally
-from cubek.workloads.sources import Work, read_source
+from cubek.workloads.sources import read_source
+from cubek.workloads.work import Work
 from tests.runtime.tables import PROBLEM, cpu_blueprint, result
 
 pytestmark = pytest.mark.torch

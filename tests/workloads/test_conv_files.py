@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cubek import ConvProblem, InputError, MatmulProblem
-from cubek.workloads.csv_sweep import read_csv_sweep
+from cubek.workloads.csv_file import read_csv_sweep
 from cubek.workloads.reading import Reading
-from cubek.workloads.sources import Work, read_source
+from cubek.workloads.sources import read_source
+from cubek.workloads.work import Work
 
 HEADER = "in_w,in_h,in_channels,batch,out_channels,filter_w,filter_h,pad_w,pad_h,stride_w,stride_h"
 ROW = "300,120,3,4,1024,9,5,4,0,2,1"

@@ -1,14 +1,14 @@
 import pytest
 
 from cubek import ConvProblem, InputError
-from cubek.workloads.conv_spec import read_conv_spec
+from cubek.cli.problem_options import typed_works
 from cubek.workloads.work import merge, with_tf32
 
 SHAPES = "input=8x64x56x40,weight=128x64x3x5"
 
 
 def read(spec, **defaults):
-    return [work.problem for work in read_conv_spec(spec, defaults)]
+    return [work.problem for work in typed_works("conv", spec, defaults)]
 
 
 def conv(**fields):
@@ -51,13 +51,13 @@ def test_defaults_fill_only_what_a_spec_leaves_open():
 
 def test_only_an_fp32_convolution_with_no_stated_precision_gains_a_tf32_twin():
     def precisions(*extras, **defaults):
-        works = [work for extra in extras for work in read_conv_spec(SHAPES + extra, defaults)]
+        works = [work for extra in extras for work in typed_works("conv", SHAPES + extra, defaults)]
         return [work.problem.precision for work in with_tf32(merge(works))]
 
     assert precisions("") == precisions("", ",precision=tf32") == ["ieee", "tf32"]
     assert precisions(",precision=ieee", "") == ["ieee", "tf32"]
     assert precisions(",precision=ieee") == precisions("", precision="ieee") == ["ieee"]
-    assert not read_conv_spec(SHAPES, {"dtype": "fp16"})[0].open_precision
+    assert not typed_works("conv", SHAPES, {"dtype": "fp16"})[0].open_precision
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from cubek.cli.problem_options import problem_of
 from cubek.core.errors import InputError
 from cubek.ops.matmul.problem import MatmulProblem
 from cubek.workloads.sources import read_source
+from cubek.workloads.toml_file import write_sweep_file
 from cubek.workloads.work import Work
-from cubek.workloads.writing import write_sweep_file
 
 FAST = MatmulProblem(8, 96, 64, "fp8", precision="fast")
 MATMUL = '[[matmul]]\nm = 8\nn = 96\nk = 64\ndtype = "fp8"\n'

@@ -2,8 +2,8 @@ import pytest
 
 from cubek.core.errors import CubekWarning, InputError
 from cubek.ops.matmul.problem import MatmulProblem as Matmul
-from cubek.workloads import formats, limits
-from cubek.workloads.sources import Work, read_source
+from cubek.workloads.sources import read_source
+from cubek.workloads.work import Work
 
 LINEAR = Matmul(8, 96, 64, "bf16", b_layout="col")
 TUNABLE = "GemmTunableOp_BFloat16_TN,tn_96_8_64_ld_64_64_96"
@@ -193,12 +193,12 @@ def test_a_caller_that_takes_no_remarks_is_warned(tmp_path):
 
 
 def test_a_logs_limits_count_distinct_calls_and_bytes(read_any, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_PROBLEMS", 3)
+    monkeypatch.setattr("cubek.workloads.reading.MAX_PROBLEMS", 3)
     assert read_any(f"{BENCH}\n" * 9)[0] == [Work(LINEAR, 9)]
     with pytest.raises(InputError, match="problems, the limit"):
         read_any("".join(f"{BENCH} --batch_count {batch}\n" for batch in range(1, 5)))
-    monkeypatch.setattr(formats, "MAX_CSV_MIB", 1)
-    monkeypatch.setattr(formats, "MAX_LOG_MIB", 2)
+    monkeypatch.setattr("cubek.workloads.sources.MAX_CSV_MIB", 1)
+    monkeypatch.setattr("cubek.workloads.sources.MAX_LOG_MIB", 2)
     mib = "." * 2**20
     assert read_any(f"{BENCH}\n{mib}\n{BENCH}")[0] == [Work(LINEAR, 2)]
     with pytest.raises(InputError, match=r"larger than 2 MiB.*uniq -c"):

@@ -4,7 +4,7 @@ import pytest
 
 from cubek.ops.conv.problem import PASSES
 from cubek.ops.conv.problem import ConvProblem as Conv
-from cubek.workloads.sources import Work
+from cubek.workloads.work import Work
 
 SHORT = "-n 2 -c 8 -H 20 -W 30 -k 12 -y 3 -x 5 -p 1 -q 2 -u 2 -v 3 -l 2 -j 1 -g 4"
 LONG = (

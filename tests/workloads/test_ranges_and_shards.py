@@ -7,7 +7,8 @@ import pytest
 from cubek import InputError, MatmulProblem
 from cubek.cli.problem_options import problem_of, typed_works
 from cubek.workloads.shards import parse_shard, shard
-from cubek.workloads.sources import Work, merge, read_source
+from cubek.workloads.sources import read_source
+from cubek.workloads.work import Work, merge
 
 
 def ranged(text, **fields):

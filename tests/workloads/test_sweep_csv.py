@@ -4,9 +4,10 @@ from hypothesis import strategies as st
 
 from cubek.core.errors import InputError
 from cubek.ops.matmul.problem import MatmulProblem
-from cubek.workloads.csv_sweep import read_csv_sweep
+from cubek.workloads.csv_file import read_csv_sweep
 from cubek.workloads.reading import Reading
-from cubek.workloads.sources import Work, read_source
+from cubek.workloads.sources import read_source
+from cubek.workloads.work import Work
 
 CLEAN = "m,n,k,dtype\n64,4096,1024,fp16\n8,128,256,bf16\n"
 WORKS = [Work(MatmulProblem(64, 4096, 1024, "fp16")), Work(MatmulProblem(8, 128, 256, "bf16"))]

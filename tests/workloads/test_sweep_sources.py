@@ -2,8 +2,9 @@ import pytest
 
 from cubek.core.errors import InputError
 from cubek.ops.matmul.problem import MatmulProblem
-from cubek.workloads import suite_files
-from cubek.workloads.sources import Work, merge, read_source, suite_names
+from cubek.workloads import sources
+from cubek.workloads.sources import read_source
+from cubek.workloads.work import Work, merge
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +19,13 @@ def test_merge_sums_calls_and_joins_labels_in_first_seen_order():
 
 
 def test_an_unknown_name_lists_the_suites():
-    assert suite_names() == ["bert-base", "demo", "llama3-8b", "mobilenet-v2", "resnet50"]
+    assert list(sources.suite_files()) == [
+        "bert-base",
+        "demo",
+        "llama3-8b",
+        "mobilenet-v2",
+        "resnet50",
+    ]
     with pytest.raises(InputError, match=r"llama: no such.*bert-base, demo, llama3-8b"):
         read_source("llama")
 
@@ -32,7 +39,7 @@ def test_an_installed_package_reads_its_own_suites(tmp_path, monkeypatch):
     package = tmp_path / "cubek" / "workloads"
     (package / "suites").mkdir(parents=True)
     (package / "suites" / "packed.toml").write_text('[[matmul]]\nshape = "2x3x4"')
-    monkeypatch.setattr(suite_files, "__file__", str(package / "suite_files.py"))
+    monkeypatch.setattr(sources, "__file__", str(package / "sources.py"))
     assert read_source("packed") == [Work(MatmulProblem(2, 3, 4))]
 
 

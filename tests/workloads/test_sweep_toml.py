@@ -2,7 +2,8 @@ import pytest
 
 from cubek.core.errors import InputError
 from cubek.ops.matmul.problem import MatmulProblem
-from cubek.workloads.sources import Work, read_source
+from cubek.workloads.sources import read_source
+from cubek.workloads.work import Work
 
 ENTRY = '[[matmul]]\nshape = "2x3x4"\n'
 

@@ -68,8 +68,8 @@ class Capture:
         Returns the folder beside it that has the code and tensors of users' kernels, if any ran.
         """
         from cubek.ops.user import sealing
+        from cubek.workloads.toml_file import attachments_of, check_sweep_path, write_sweep_file
         from cubek.workloads.work import Work
-        from cubek.workloads.writing import attachments_of, check_sweep_path, write_sweep_file
 
         check_sweep_path(file := Path(path))
         saved, folder = (

@@ -5,10 +5,9 @@ import itertools
 import os
 import reprlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -46,12 +45,23 @@ def built_model(values: dict[str, Any], dtype: str, note: Callable[[str], None])
     if "auto_map" in values:
         note("the code that auto_map names is not run; the layers are those of transformers")
     with ExitStack() as stack:
-        stack.enter_context(patch.object(constants, "HF_HUB_OFFLINE", True))
-        stack.enter_context(patch.dict(os.environ, USE_HUB_KERNELS="NO"))
+        stack.enter_context(_set(vars(constants), "HF_HUB_OFFLINE", True))
+        stack.enter_context(_set(os.environ, "USE_HUB_KERNELS", "NO"))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
         transformers.logging.set_verbosity(transformers.logging.CRITICAL)
         yield _first_that_builds(transformers, values, dtype, note)
+
+
+@contextmanager
+def _set(settings: MutableMapping[str, Any], name: str, value: object) -> Iterator[None]:
+    before = {name: settings[name]} if name in settings else {}
+    settings[name] = value
+    try:
+        yield
+    finally:
+        del settings[name]
+        settings.update(before)
 
 
 def _first_that_builds(

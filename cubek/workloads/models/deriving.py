@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from cubek.core.errors import InputError
 from cubek.core.fields import parse_extent
 from cubek.core.types import parse_dtype
-from cubek.workloads.limits import check_problem_count
+from cubek.ops.matmul.spelling import SPELLING
 from cubek.workloads.models.checkpoint import Stored, stored_dtype, stored_tensors
 from cubek.workloads.models.config import USE_CAPTURE, parse_json, text_configs
 from cubek.workloads.models.patterns import LINEAR, Patterns
@@ -23,8 +23,8 @@ from cubek.workloads.models.quantization import (
     stated_scheme,
 )
 from cubek.workloads.ranges import Span, parse_size
-from cubek.workloads.reading import Reading
-from cubek.workloads.work import Work, matmul_works
+from cubek.workloads.reading import Reading, check_problem_count
+from cubek.workloads.work import Work
 
 if TYPE_CHECKING:
     from cubek.workloads.models.layers import Layer
@@ -73,9 +73,10 @@ def read_model(text: str, folder: Path, reading: Reading) -> list[Work]:
                 f"({layer.rows}); a fused MoE kernel does not make these calls"
             )
         fields = _fields(layer, reading)
-        for tokens in reading.deployment.tokens or [DEFAULT_TOKENS]:
+        for tokens in reading.tokens or [DEFAULT_TOKENS]:
             rows, reached = _rows_and_experts(layer, tokens)
-            works += matmul_works(fields | {"m": rows}, count * reached, (layer.label,))
+            work = {"m": rows, "calls": count * reached, "label": layer.label}
+            works += SPELLING.grid(fields | work, {})
             check_problem_count(len(works))
     return works
 
@@ -112,7 +113,7 @@ def _layers(
 
     with built_model(config, dtype, reading.note) as model:
         whole = layers_of(model, reading.note)
-        layers = on_one_rank(model, whole, reading.deployment.tp or 1, reading.note)
+        layers = on_one_rank(model, whole, reading.tp, reading.note)
         name_of = checkpoint_namer(model)
     delicate = Patterns(list(model._keep_in_fp32_modules or ()))
     asked = parse_dtype(reading.defaults.get("dtype", dtype))

@@ -10,10 +10,10 @@ from fractions import Fraction
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from cubek.core.errors import InputError
 from cubek.core.types import parse_dtype
+from cubek.kernels.torch_private import ITEM, TorchDispatchMode
 from cubek.workloads.models.building import cause_of
 from cubek.workloads.models.config import USE_CAPTURE
 from cubek.workloads.models.quantization import Format
@@ -79,7 +79,7 @@ class _Trace(TorchDispatchMode):
         if self._steps_left < 0:
             raise InputError("a count of steps in it is too large for a pass to end; check it")
         name = func.overloadpacket.__name__
-        if name == "_local_scalar_dense" and args[0].is_meta:
+        if func is ITEM and args[0].is_meta:
             return args[0].dtype == torch.bool or 0  # mostly asked by checks of the input
         result = func(*args, **(kwargs or {}))
         tensors = [each for each in args if isinstance(each, torch.Tensor)]

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from cubek.core.errors import InputError
-from cubek.workloads.limits import MAX_TOML_MIB
-from cubek.workloads.location import located
 from cubek.workloads.models.checkpoint import FLOATS, Stored
 from cubek.workloads.models.config import parse_json, section, text_configs
 from cubek.workloads.models.patterns import LINEAR, Patterns, without_wrappers
+from cubek.workloads.reading import MAX_TOML_MIB, located
 
 _SIDE_FILES = {
     "hf_quant_config.json": "modelopt",

@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterator
 
 from cubek.core.errors import InputError
-from cubek.workloads.foreign import hipblaslt, miopen
-from cubek.workloads.foreign.records import Parser, Record, read_records
-from cubek.workloads.foreign.yaml_records import yaml_records
-from cubek.workloads.reading import Reading
-from cubek.workloads.text import is_comment, without_colour
+from cubek.workloads.other_tools import hipblaslt, miopen
+from cubek.workloads.other_tools.records import Parser, Record, read_records
+from cubek.workloads.other_tools.yaml_records import yaml_records
+from cubek.workloads.reading import Reading, is_comment, without_colour
 from cubek.workloads.work import Work
 
 _FLAGS = r"[ \t]+[-$]\S"
@@ -54,7 +53,7 @@ def read_log(text: str, reading: Reading) -> list[Work]:
 
 
 def _sizes(work: Work) -> tuple[object, ...]:
-    return tuple(getattr(work.problem, size, None) for size in "mnk")
+    return work.problem.extents[:3]
 
 
 def _as_yaml(text: str, *, must: bool) -> list[Record]:
@@ -109,6 +108,7 @@ def _calls_in(line: str) -> list[tuple[Parser, str, int]]:
         before = line[found[index - 1].end() if index else 0 : call.start()]
         counted = None if index else _COUNT.fullmatch(before)
         count = int(counted[1]) if counted else 1
+        parse: Parser
         if call.lastgroup == "verb":
             parse = miopen.parse_logged_command if "[LogCmd" in before else miopen.parse_command
             count = 0 if "[LogCmdFind" in before else count  # a search, before the real call

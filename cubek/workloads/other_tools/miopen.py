@@ -2,14 +2,14 @@
 
 import reprlib
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from cubek.core.errors import InputError
 from cubek.core.fields import parse_choice, parse_extent
 from cubek.ops.conv.problem import DATA_GRAD, FORWARD, PASSES, WEIGHT_GRAD
-from cubek.workloads.conv_fields import conv_works
-from cubek.workloads.defaults import means_all_passes
-from cubek.workloads.foreign.flags import number, parse_flags
+from cubek.ops.conv.spelling import ALL_PASSES, SPELLING
+from cubek.workloads.other_tools.records import number, parse_flags
 from cubek.workloads.reading import Reading, UnsupportedError
 from cubek.workloads.work import Work
 
@@ -65,12 +65,11 @@ def parse_command(text: str, reading: Reading, *, logged: bool = False) -> list[
         rest = _layouts(flags, pass_, is_transposed) | {"pass": pass_}
         if "bias" in flags:
             rest["epilogue"] = "bias" if number(flags, "bias", 0) and not is_transposed else "none"
-        works += conv_works(fields | rest, reading.defaults)
+        works += SPELLING.grid(fields | rest, reading.defaults)
     return works
 
 
-def parse_logged_command(text: str, reading: Reading) -> list[Work]:
-    return parse_command(text, reading, logged=True)
+parse_logged_command = partial(parse_command, logged=True)
 
 
 def _geometry(flags: Mapping[str, str], is_transposed: bool, logged: bool) -> dict[str, Any]:
@@ -101,18 +100,18 @@ def _geometry(flags: Mapping[str, str], is_transposed: bool, logged: bool) -> di
     if inputs % groups:
         raise InputError(f"group_count = {groups} does not divide {inputs} channels")
     return {
-        "input": [number(flags, "batchsize", 100), inputs, *sizes],
-        "weight": [outputs, inputs // groups, *taps],
-        "stride": stride,
-        "padding": padding,
-        "extra_padding": extra,
-        "dilation": dilation,
+        "input": (number(flags, "batchsize", 100), inputs, *sizes),
+        "weight": (outputs, inputs // groups, *taps),
+        "stride": tuple(stride),
+        "padding": tuple(padding),
+        "extra_padding": tuple(extra),
+        "dilation": tuple(dilation),
         "groups": groups,
     }
 
 
 def _passes(flags: Mapping[str, str], defaults: Mapping[str, Any]) -> list[str]:
-    if "forw" not in flags and not means_all_passes(defaults.get("pass", "all")):
+    if "forw" not in flags and defaults.get("pass", ALL_PASSES) != ALL_PASSES:
         return [defaults["pass"]]
     bits = parse_extent("forw", number(flags, "forw", 0), 0, 7)
     return [name for name in PASSES if not bits or bits & _PASS_BITS[name]]

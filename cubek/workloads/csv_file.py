@@ -1,33 +1,105 @@
-"""Finding the header and the rows in a CSV file as people save or type it."""
+"""Reading a CSV sweep file as people save or type it: one problem a row, columns by name."""
 
 import csv
 import itertools
 import re
 import reprlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from cubek.core.errors import InputError
-from cubek.workloads.csv_columns import FORMS, SIZES, field_of, find_fields, ops_of
-from cubek.workloads.limits import MAX_CSV_LINE_CHARACTERS
-from cubek.workloads.location import located
-from cubek.workloads.text import is_comment
+from cubek.workloads.csv_header import (
+    Header,
+    csv_spellings,
+    field_of,
+    find_header,
+    looks_like_row,
+    ops_of,
+)
+from cubek.workloads.other_tools import aiter
+from cubek.workloads.other_tools.blas import check_servable
+from cubek.workloads.ranges import DOTS
+from cubek.workloads.reading import (
+    MAX_CSV_LINE_CHARACTERS,
+    MAX_PROBLEMS,
+    Reading,
+    UnsupportedError,
+    check_problem_count,
+    is_comment,
+    located,
+)
+from cubek.workloads.spelling import Spelling
+from cubek.workloads.whole_numbers import check_one_reading
+from cubek.workloads.work import Work
 
-_HEADER_LINES = 1000  # how far down the header may be
 _SPREADSHEET_ERROR = r"#N/A|#NV|#[A-Z/0]+[!?]|#{3,}(?! )"
 _BOM = "\N{ZERO WIDTH NO-BREAK SPACE}"
 
 
-@dataclass(frozen=True)
-class Header:
-    line: int
-    delimiter: str
-    names: list[str]
-    ops: list[str]  # those whose sizes have columns
-    positions: dict[str, int]  # of each field that has a column
+def read_csv_sweep(text: str, reading: Reading) -> list[Work]:
+    if not text.strip():
+        return []
+    lines = _split_lines(text)
+    header = find_header(lines)
+    rows = list(itertools.islice(_data_rows(lines, header), MAX_PROBLEMS + 1))
+    check_problem_count(len(rows))
+    table = []
+    for number, cells in rows:
+        with located(f"line {number}"):
+            _check_not_totals(cells)
+            table.append(_fields_of_row(cells, header))
+    operator = aiter.operator_of(header.names, header.positions, table, reading)
+    works: list[Work] = []
+    for (number, cells), fields in zip(rows, table, strict=True):
+        with located(f"line {number}"):
+            try:
+                if operator:
+                    aiter.restate(fields, operator, reading)
+                found = _works(fields, header, len(cells), reading.defaults)
+                if operator:
+                    check_servable(found[0].problem)
+                works += found
+            except UnsupportedError as error:
+                reading.skip(str(error), [number])
+            check_problem_count(len(works))
+    return works
 
 
-def split_lines(text: str) -> list[str]:
+def _works(
+    fields: dict[str, str], header: Header, cells: int, defaults: Mapping[str, Any]
+) -> list[Work]:
+    spelling = _take_op(fields, header)
+    for name, text in fields.items():
+        # Where commas separate no cells, the file's locale may write 4 as 4,000.
+        if header.delimiter != "," and "," in text and name != "label":
+            for end in DOTS.split(text):
+                check_one_reading(name, end.strip(), ",000")
+    cut_off = [name for name, position in header.positions.items() if position >= cells]
+    values = spelling.from_row(spelling.read(fields, "csv"), header.positions, cut_off)
+    return list(spelling.grid(values, defaults))
+
+
+def _take_op(fields: dict[str, str], header: Header) -> Spelling:
+    """The row's operation: the one it names, or the one whose sizes it has."""
+    if named := fields.pop("op", None):
+        known, found = csv_spellings(), f"op is {reprlib.repr(named)}"
+        ops = [x for x in known if re.fullmatch(f"{x.op}|{x.other_names}", named.lower())]
+        if not ops:
+            raise UnsupportedError(f"{found}; only {' and '.join(x.op for x in known)} are read")
+        if ops[0] not in header.ops:
+            usable = " or ".join(x.op for x in header.ops)
+            raise InputError(f"{found}; under this header use {usable}, or remove the row")
+    else:
+        ops = ops_of(fields, header.ops) or header.ops
+    if stray := [name for name in fields if name not in ops[0].fields_in("csv")]:
+        raise InputError(
+            f"{stray[0]} does not apply to {ops[0].noun}; "
+            "leave it blank, or give the row's op and sizes"
+        )
+    return ops[0]
+
+
+def _split_lines(text: str) -> list[str]:
     lines = text.split("\n")
     for number, line in enumerate(lines, start=1):
         if len(line) > MAX_CSV_LINE_CHARACTERS:
@@ -38,33 +110,7 @@ def split_lines(text: str) -> list[str]:
     return lines
 
 
-def has_header(text: str) -> bool:
-    """Whether a line near the top, and not a comment, has a cell for each size of an operation."""
-    lines = (line for line in text.split("\n")[:_HEADER_LINES] if not is_comment(line))
-    return any(ops_of(set(map(field_of, re.split("[,;\t|]", line)))) for line in lines)
-
-
-def find_header(lines: list[str]) -> Header:
-    """The first line that names an operation's sizes. What stands above it is a title."""
-    top = lines[:_HEADER_LINES]
-    # A comment or a title may mention m, n and k, so the plainest kind of header goes first.
-    for commented, delimiters in itertools.product((False, True), (",;\t|", " ")):
-        for (index, line), delimiter in itertools.product(enumerate(top), delimiters):
-            if is_comment(line) != commented:
-                continue
-            names = _header_names(line, delimiter)
-            if ops := ops_of(set(map(field_of, names))):
-                _check_title(top[:index], ops)
-                with located(f"line {index + 1}"):
-                    return Header(index + 1, delimiter, names, ops, find_fields(names, ops))
-    raise InputError(
-        f"{_missing_columns(top)}; give a header such as m,n,k for matmuls, and input,weight or "
-        "in_w,in_h,in_channels,batch,out_channels,filter_w,filter_h for convolutions; or run the "
-        "program under `cubek-tune capture`"
-    )
-
-
-def data_rows(lines: list[str], header: Header) -> Iterator[tuple[int, list[str]]]:
+def _data_rows(lines: list[str], header: Header) -> Iterator[tuple[int, list[str]]]:
     """Each row's line number and cells, without blank rows, comments or a repeated header."""
     numbered = enumerate(lines[header.line :], start=header.line + 1)
     for number, line in numbered:
@@ -83,7 +129,7 @@ def data_rows(lines: list[str], header: Header) -> Iterator[tuple[int, list[str]
             yield number, cells
 
 
-def fields_of_row(cells: list[str], header: Header) -> dict[str, str]:
+def _fields_of_row(cells: list[str], header: Header) -> dict[str, str]:
     """The cells that are not blank, by field. Refuses a row that does not fit the header."""
     named = [position for position, name in enumerate(header.names) if name]
     last = named[-1]
@@ -100,7 +146,9 @@ def fields_of_row(cells: list[str], header: Header) -> dict[str, str]:
                 f"{hint}name the column, or quote a cell that holds {header.delimiter!r}"
             )
     # A split number can also push a blank optional cell off the end of the row.
-    ends_in_size = field_of(header.names[last]) in SIZES
+    ends_in_size = any(
+        header.positions.get(x) == last for op in header.ops for x in op.size_columns
+    )
     overflows = len(cells) > len(header.names) and split_number and not ends_in_size
     if overflows or (header.delimiter == " " and len(cells) != len(header.names)):
         raise InputError(
@@ -115,13 +163,6 @@ def fields_of_row(cells: list[str], header: Header) -> dict[str, str]:
     }
 
 
-def _header_names(line: str, delimiter: str) -> list[str]:
-    line = re.sub(r"(?<=\w)\s+#\s.*", "", line).strip(" ")
-    line = line.removeprefix("# ")  # as numpy.savetxt writes a header
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    return [cell.strip() for cell in cells]
-
-
 def _split_row(lines: Iterator[str], header: Header) -> list[str]:
     # Strict, or an unclosed quote would swallow rows; but strict forbids padding after a quote.
     padding = rf'" +(?={re.escape(header.delimiter)})'
@@ -133,30 +174,17 @@ def _split_row(lines: Iterator[str], header: Header) -> list[str]:
         raise InputError(
             f'cannot be split into cells ({error}); close each quote, and write "" for one inside'
         ) from None
-    if any(_looks_like_row(line) for cell in cells for line in cell.split("\n")[1:]):
+    if any(looks_like_row(line) for cell in cells for line in cell.split("\n")[1:]):
         raise InputError("a quote opened here takes in the rows below; close it on this line")
     return [cell.strip() for cell in cells] or [""]
 
 
-def _looks_like_row(line: str) -> bool:
-    cells = re.split("[,;\t|]" if re.search("[,;\t|]", line) else " ", line)
-    cells = [cell.strip(' "').lower() for cell in cells]
-    numbers = sum(bool(re.fullmatch(r"[0-9]+(\.0*)?", cell)) for cell in cells)
-    shapes = sum(bool(re.fullmatch("([0-9]+|n)(x[0-9]+){2,4}", cell)) for cell in cells)
-    return numbers >= 3 or shapes >= 2
-
-
-def _check_title(lines: list[str], ops: list[str]) -> None:
-    for number, line in enumerate(lines, start=1):
-        if is_comment(line):
-            continue
-        setting = re.match(r'\s*"?(\w+)"?\s*[,;\t:=]\s*"?\w', line)
-        is_setting = setting and field_of(setting[1], ops) not in (None, "label", "calls")
-        if is_setting or _looks_like_row(line):
-            raise InputError(
-                f"line {number}: {reprlib.repr(line)} looks like data, but is above the header; "
-                "move it into the table, or start the line with #"
-            )
+def _check_not_totals(cells: list[str]) -> None:
+    first = next(filter(None, cells))
+    if first.lower().rstrip(":") in ("total", "totals", "subtotal", "grand total"):
+        raise InputError(
+            f"{first!r} marks a row of sums; remove it, or relabel it if it is a problem"
+        )
 
 
 def _check_comment(line: str, header: Header) -> None:
@@ -164,21 +192,11 @@ def _check_comment(line: str, header: Header) -> None:
     if failure := re.match(rf"\s*({_SPREADSHEET_ERROR}) *{re.escape(header.delimiter)} *\d", line):
         raise InputError(f"the first cell is a spreadsheet's error, {failure[1]}; fill it in")
     first_field = field_of(header.names[0], header.ops)
-    if first_field in (None, "label") and re.match(r"\s*#[^\s#]", line) and _looks_like_row(line):
+    if first_field in (None, "label") and re.match(r"\s*#[^\s#]", line) and looks_like_row(line):
         raise InputError(
             "this could be a comment or a row; put a space after # for a comment, "
             "or quote the first cell for a row"
         )
-
-
-def _missing_columns(lines: list[str]) -> str:
-    for number, line in enumerate(lines, start=1):
-        fields = set(map(field_of, re.split("[,;\t|]", line)))
-        for form in FORMS:
-            missing = [size for size in form if size not in fields]
-            if missing and len(form) - len(missing) >= 2:
-                return f"line {number}: no {' or '.join(missing)} column"
-    return "an unknown kind of log or table, with no m, n, k columns, nor a convolution's"
 
 
 def _without_comment(cells: list[str], last: int, *, is_label: bool) -> list[str]:

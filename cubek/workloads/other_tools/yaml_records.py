@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import yaml
 
 from cubek.core.errors import InputError
-from cubek.workloads.limits import MAX_CSV_MIB, MAX_YAML_MIB, check_problem_count
+from cubek.workloads.reading import MAX_CSV_MIB, MAX_YAML_MIB, check_problem_count
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MAX_DEPTH = 16  # libyaml's composer recurses in C, where nothing checks the stack

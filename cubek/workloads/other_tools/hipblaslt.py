@@ -6,9 +6,9 @@ import reprlib
 from collections.abc import Mapping
 
 from cubek.core.errors import InputError
-from cubek.workloads.foreign.blas import BlasCall, BlasOperand
-from cubek.workloads.foreign.flags import number, parse_flags
-from cubek.workloads.foreign.yaml_records import yaml_records
+from cubek.workloads.other_tools.blas import BlasCall, BlasOperand
+from cubek.workloads.other_tools.records import number, parse_flags
+from cubek.workloads.other_tools.yaml_records import yaml_records
 from cubek.workloads.reading import Reading, UnsupportedError
 from cubek.workloads.work import Work
 

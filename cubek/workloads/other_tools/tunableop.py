@@ -5,8 +5,8 @@ import reprlib
 from collections.abc import Iterator
 
 from cubek.core.errors import InputError
-from cubek.workloads.foreign.blas import BlasCall, BlasOperand
-from cubek.workloads.foreign.records import Record, read_records
+from cubek.workloads.other_tools.blas import BlasCall, BlasOperand
+from cubek.workloads.other_tools.records import Record, read_records
 from cubek.workloads.reading import Reading, UnsupportedError
 from cubek.workloads.work import Work
 

@@ -6,9 +6,9 @@ from math import gcd
 
 from cubek.core.errors import InputError
 from cubek.core.fields import FULL_ALIGN_BYTES
-from cubek.core.types import OUTPUT_DTYPES
+from cubek.core.problem import Problem
+from cubek.core.types import INPUT_DTYPES, OUTPUT_DTYPES, parse_dtype
 from cubek.ops.matmul.problem import MatmulProblem
-from cubek.workloads.foreign.dtypes import foreign_dtype
 from cubek.workloads.reading import UnsupportedError
 
 
@@ -61,13 +61,21 @@ class BlasCall:
         return replace(problem, align_bytes=_align_bytes(problem, left, right))
 
 
-def check_servable(problem: MatmulProblem) -> None:
-    if problem.element_bytes > 1 and problem.out_dtype != problem.dtype:
-        raise UnsupportedError(f"{problem.dtype} into {problem.out_dtype} is not tuned")
-    if problem.element_bytes > 1 and problem.scaling != "none":
-        raise UnsupportedError(f"scales are tuned for fp8 and int8, not for {problem.dtype}")
-    if problem.out_dtype == "int32" and (problem.dtype != "int8" or problem.is_fused):
-        raise UnsupportedError("int32 outputs are tuned only for plain int8 products")
+def foreign_dtype(name: str, allowed: tuple[str, ...] = INPUT_DTYPES) -> str:
+    """Our name for torch's `Half`, or for BLAS's `f16_r`."""
+    plain = name.strip().lower().removeprefix("torch.").removesuffix("_r")
+    try:
+        return parse_dtype(plain, allowed)
+    except InputError:
+        role = "outputs" if allowed == OUTPUT_DTYPES else "inputs"
+        raise UnsupportedError(
+            f"{role} of dtype {reprlib.repr(name)} are not tuned, only {', '.join(allowed)}"
+        ) from None
+
+
+def check_servable(problem: Problem) -> None:
+    if (product := problem.product) and (refusal := product.impossibility()):
+        raise UnsupportedError(f"{product.dtype} into {product.out_dtype} is not tuned: {refusal}")
 
 
 def _align_bytes(problem: MatmulProblem, left: BlasOperand, right: BlasOperand) -> int:

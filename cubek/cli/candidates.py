@@ -1,4 +1,4 @@
-"""`cubek-tune devices` and `cubek-tune candidates`."""
+"""`cubek-tune candidates`."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -10,17 +10,17 @@ import typer
 from cubek.autotune.builds import BuildPool
 from cubek.autotune.ranking import best_of_each_strategy
 from cubek.cli import app, display
-from cubek.cli.problem_options import SYNTAX, Fields, problem_of, takes_problem_options
-from cubek.core.codec import Json, encode
+from cubek.cli.problem_options import Typed, field_options, problem_of, typed_flags, typed_problems
+from cubek.core.codec import Json
 from cubek.core.errors import InputError, Refusal
 from cubek.core.files import Kind, begins, check_ours, write_output
-from cubek.core.hardware import GIB, Origin
 from cubek.core.problem import GemmProblem
 from cubek.core.routine import Candidate
 from cubek.kernels import selection
 from cubek.kernels.device import Device
-from cubek.kernels.discovery import all_devices, find_device
+from cubek.kernels.discovery import find_device
 from cubek.kernels.launch import Compiled
+from cubek.workloads.spelling import Values
 
 # How GCC's or Clang's assembly, PTX and AMDGCN open.
 _LISTING = Kind(
@@ -28,48 +28,6 @@ _LISTING = Kind(
     begins(rb'.*(\.file\s+"\w+\.c"|\.build_version|by LLVM NVPTX Back-End|\.amdgcn_target)'),
 )
 _SHOWN = 20
-_STATUS = {
-    Origin.PROBED: "present",
-    Origin.SIMULATED: "simulated",
-    Origin.CATALOGUE: "absent",
-}
-_LEGEND = "simulated: proves results, not speed; absent: plans and compiles, runs nothing"
-
-
-def _device_row(device: Device) -> list[object]:
-    hardware = device.hardware
-    return [
-        device.name,
-        _STATUS[hardware.origin],
-        hardware.arch,
-        hardware.workers,
-        f"{hardware.memory_bytes / GIB:.0f}",
-        " ".join(hardware.features),
-    ]
-
-
-def devices_command(as_json: app.Json = False) -> None:
-    """List what --device can name."""
-    devices = all_devices()
-    compilers = [device.compiler() for device in devices]
-    if as_json:
-        documents = [
-            {"device": device.name, **encode(device.hardware)}
-            | {"compiler": None if isinstance(compiler, Refusal) else compiler}
-            for device, compiler in zip(devices, compilers, strict=True)
-        ]
-        display.print_json({"devices": documents})
-    else:
-        headers = ("device", "status", "arch", ">cores", ">GiB", "features")
-        display.print_table(headers, map(_device_row, devices))
-        print()
-        for device in devices:
-            if device.hardware.id != device.name:
-                print(f"{device.name}: its results are stored under {device.hardware.id}")
-        print(_LEGEND)
-    missing = [str(compiler) for compiler in compilers if isinstance(compiler, Refusal)]
-    for note in dict.fromkeys([*missing, *(note for device in devices for note in device.notes())]):
-        display.note(note)
 
 
 def _listing(folder: Path, rank: int, candidate: Candidate, suffix: str) -> Path:
@@ -116,12 +74,10 @@ def _overview(candidates: Sequence[Candidate], compiling: bool) -> list[Candidat
     return list(dict.fromkeys([*bests, *candidates[:_SHOWN]]))[: max(len(bests), _SHOWN)]
 
 
-@takes_problem_options()
+@app.with_groups(typed=typed_problems(many=False), options=field_options())
 def candidates_command(
-    matmul: Annotated[str | None, typer.Option(metavar="MxNxK", help=SYNTAX["matmul"])] = None,
-    conv: Annotated[str | None, typer.Option(metavar="SPEC", help=SYNTAX["conv"])] = None,
-    *,
-    fields: Fields,
+    typed: Typed,
+    options: Values,
     device: app.DeviceName = "auto",
     strategy: Annotated[str | None, typer.Option(metavar="NAME", help="Only this one.")] = None,
     limit: Annotated[
@@ -141,10 +97,9 @@ def candidates_command(
     as_json: app.Json = False,
 ) -> None:
     """List a problem's candidates by estimate, and the strategies that refuse it."""
-    typed = [(op, text) for op, text in (("matmul", matmul), ("conv", conv)) if text is not None]
     if len(typed) != 1:
-        raise InputError("candidates are for one problem; give --matmul MxNxK or --conv SPEC")
-    problem = problem_of(*typed[0], fields)
+        raise InputError(f"candidates are for one problem; give {typed_flags()}")
+    problem = problem_of(*typed[0], options)
     if limit is not None and limit < 1:
         raise InputError(f"--limit is {limit}; give 1 or more")
     target = find_device(device, display.note)

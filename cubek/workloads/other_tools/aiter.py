@@ -1,22 +1,21 @@
 """The columns that AITER's GEMM files have beside M, N and K."""
 
 import re
-import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
-from cubek.core.errors import InputError
 from cubek.core.types import OUTPUT_DTYPES, TYPES, parse_dtype
-from cubek.workloads.foreign.dtypes import foreign_dtype
-from cubek.workloads.reading import UnsupportedError
-
-Note = Callable[[str], None]  # tells the user what was assumed
+from cubek.workloads.other_tools.blas import foreign_dtype
+from cubek.workloads.reading import Reading, UnsupportedError
+from cubek.workloads.whole_numbers import parse_switch
 
 # Those that are read, by their letters.
 COLUMNS = ("bias", "scaleab", "qdtypew", "kernelname", "gfx", "cunum")
 # The MI300 series, whose fp8 is fnuz: by name, or in older files by its count of compute units.
 _FNUZ_CARD = re.compile(r"(?i)gfx942\b|(80|228|304)\b")
+_OWN_FILE_NAMES = re.compile(r"(?i)(?<![a-z])aiter|untuned_(batched_)?gemm")
 _OWN_NAMES = {"cunum", "solidx", "scaleab", "qdtypew", "bpreshuffle"}
 # Anyone may have such columns, but hardly in AITER's spelling.
 _OWN_SPELLINGS = ({"kernelid"}, {"libtype"}, {"splitk", "us"}, {"bias", "outdtype"})
@@ -29,20 +28,12 @@ _KINDS = {
     "8-bit": "a8w8",
     "bf16": "bf16",
 }
-_SWITCH = {
-    **dict.fromkeys(("true", "1", "1.0", "yes"), True),
-    **dict.fromkeys(("false", "0", "0.0", "no", "none"), False),
-}
 
 
 def is_aiter(names: Sequence[str]) -> bool:
     lowered = {name.lower() for name in names}
     letters = {re.sub(r"[\W_]", "", name) for name in lowered}
     return bool(letters & _OWN_NAMES) or any(sign <= lowered for sign in _OWN_SPELLINGS)
-
-
-def is_named_as_aiter(file_name: str) -> bool:
-    return bool(re.search(r"(?i)(?<![a-z])aiter|untuned_(batched_)?gemm", file_name))
 
 
 @dataclass(frozen=True)
@@ -53,7 +44,18 @@ class Operator:
     is_fnuz: frozenset[bool]  # of its cards
 
 
-def operator_of(rows: Sequence[Mapping[str, str]], file_name: str) -> Operator:
+def operator_of(
+    names: Sequence[str],
+    fields: Collection[str],
+    rows: Sequence[Mapping[str, str]],
+    reading: Reading,
+) -> Operator | None:
+    """None for anyone else's table. The untuned lists have only sizes, so their names tell."""
+    file_name = PurePath(reading.name).name
+    if not is_aiter(names):
+        if set(fields) - {"m", "n", "k", "batch"} or not _OWN_FILE_NAMES.search(file_name):
+            return None
+        reading.note("it has only sizes, and is read as AITER's because of its name")
     named = _kind(file_name)
     kinds = set(map(_kind, {row.get("kernelname", "") for row in rows})) - {None}
     kinds = kinds - {"mixed"} or kinds  # among others, such rows are strays and are skipped
@@ -68,10 +70,9 @@ def _kind(name: str) -> str | None:
     return next((kind for kind, sign in _KINDS.items() if re.search(sign, name.lower())), None)
 
 
-def restate(
-    fields: dict[str, Any], operator: Operator, defaults: Mapping[str, Any], note: Note
-) -> None:
+def restate(fields: dict[str, Any], operator: Operator, reading: Reading) -> None:
     """Replace `COLUMNS` in a row's `fields` with ours, and add what AITER takes for granted."""
+    defaults, note = reading.defaults, reading.note
     kernel, weight_dtype, *_ = (
         fields.pop(x, "") for x in ("kernelname", "qdtypew", "gfx", "cunum")
     )
@@ -86,7 +87,7 @@ def restate(
     if (has_bias := _take_switch(fields, "bias")) is not None:
         fields.setdefault("epilogue", "bias" if has_bias else "none")
     is_scaled = _take_switch(fields, "scaleab")
-    if TYPES[fields["dtype"]].size_bytes == 1:
+    if TYPES[fields["dtype"]].is_quantized:
         usual = {True: "tensor", False: "none", None: "row"}[is_scaled]
         fields.setdefault("scaling", defaults.get("scaling", usual))
         if operator.kind == "block":
@@ -94,14 +95,10 @@ def restate(
 
 
 def _take_switch(fields: dict[str, Any], name: str) -> bool | None:
-    if (text := fields.pop(name, None)) is None:
-        return None
-    if (switch := _SWITCH.get(text.lower().replace(",", "."))) is None:
-        raise InputError(f"{name} is {reprlib.repr(text)}; use True or False")
-    return switch
+    return parse_switch(name, fields.pop(name)) if name in fields else None
 
 
-def _dtype(operator: Operator, kernel: str, note: Note) -> str:
+def _dtype(operator: Operator, kernel: str, note: Callable[[str], None]) -> str:
     if "mixed" in (operator.kind, _kind(kernel)):
         raise UnsupportedError(
             "4-bit, 6-bit and mixed products are not tuned; --dtype takes their shapes"

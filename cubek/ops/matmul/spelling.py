@@ -1,0 +1,133 @@
+"""How a matmul is written in sweep files and on the command line."""
+
+import reprlib
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from cubek.core.errors import InputError
+from cubek.ops.matmul.problem import TIMES_SIGN, MatmulProblem, parse_shape
+from cubek.workloads.ranges import ShapeRange, is_range, parse_size
+from cubek.workloads.spelling import (
+    BATCH,
+    DTYPE,
+    EPILOGUE,
+    LIKE_BATCH,
+    LIKE_OUT_DTYPE,
+    LOOKALIKES,
+    Field,
+    Spelling,
+    Values,
+    parse_text,
+)
+from cubek.workloads.whole_numbers import parse_switch, parse_whole_number
+
+SIZES = ("m", "n", "k")
+
+_LAYOUT_HELP = "row (the default), or col as in nn.Linear."
+_TRANSPOSE = "(is)?(t|trans|transpose|transposed|op|order|major)"
+_ROW_MAJOR = "(row or col, for a row-major output)"  # BLAS's transA is column-major
+
+
+def _shape(name: str, value: object) -> Values:
+    text = parse_text(name, value)
+    sizes = TIMES_SIGN.split(text) if is_range(text) else parse_shape(text)
+    if len(sizes) != len(SIZES):
+        raise InputError(f"{reprlib.repr(text)} is not a shape; write MxNxK, as in 1..64x4096x1024")
+    return {axis: parse_size(axis, size) for axis, size in zip(SIZES, sizes, strict=True)}
+
+
+def _rows(name: str, value: object) -> Any:
+    return "batch" if str(value).strip().lower() == "batch" else parse_size(name, value)
+
+
+class _Matmul(Spelling):
+    op, noun = MatmulProblem.op, "a matmul"
+    fields = (
+        Field("shape", _shape, only="toml"),
+        Field("m", _rows, takes_list=True),
+        Field("n", parse_size, takes_list=True),
+        Field("k", parse_size, takes_list=True),
+        replace(DTYPE, option="fp32 (the default), fp16, bf16, fp8 (e4m3fn), fp8_fnuz or int8."),
+        replace(BATCH, option="separate pairs of matrices; 1 by default."),
+        Field(
+            "precision",
+            option="ieee (the default); on a GPU tf32 for fp32, or fast for fp8 (use_fast_accum).",
+        ),
+        EPILOGUE,
+        Field("a_layout", option=_LAYOUT_HELP, columns=("layout_a",)),
+        Field("b_layout", option=_LAYOUT_HELP, columns=("layout_b",)),
+        Field("a_transposed", parse_switch, only="csv"),
+        Field("b_transposed", parse_switch, only="csv"),
+        Field(
+            "scaling",
+            option="for fp8 and int8, none (the default), tensor, or row (of A, and column of B).",
+        ),
+        Field(
+            "out_dtype",
+            option="for fp8 and int8, bf16 (the default), fp16, fp32; int32 for plain int8 sums.",
+            columns=("output_dtype",),
+        ),
+        Field("align_bytes", parse_whole_number),
+    )
+    example: ClassVar = dict.fromkeys(SIZES, 1)
+    ranged = (*SIZES, "batch")
+    unstamped_keys = (
+        "m n k dtype batch out_dtype a_layout b_layout align_bytes precision epilogue scaling"
+    )
+
+    metavar, syntax = "MxNxK", "A is MxK, B is KxN."
+    range_syntax = "A size may be a range: 1..8192."
+    run_help = "Multiply random matrices of this shape."
+
+    forms, size_columns, other_names = (SIZES,), SIZES, "gemm|b?mm"
+    lookalikes: ClassVar = {
+        f"a{_TRANSPOSE}|{_TRANSPOSE}a": f"a_layout {_ROW_MAJOR}",
+        f"b{_TRANSPOSE}|{_TRANSPOSE}b": f"b_layout {_ROW_MAJOR}",
+        "(trans|transposed?|.?layouts?|layout.|ld[ab])": f"a_layout or b_layout {_ROW_MAJOR}",
+        LIKE_OUT_DTYPE: "out_dtype",
+        LIKE_BATCH: "batch (the number of separate products)",  # a batch_size often belongs in M
+        "align(ment)?[ab]?": "align_bytes",
+        "[ab]?scale[sd]?|scal(e|ing)(a|b|mode|type)|rowwise": "scaling (none, tensor or row)",
+        "(use|is)?(fp8)?fast(fp8)?acc(um(ulat(e|ion))?)?": "precision (ieee, or fast)",
+        **LOOKALIKES,
+    }
+
+    def split(self, text: str) -> Values:
+        return _shape("shape", text)
+
+    def from_row(self, values: Values, columns: Collection[str], cut_off: Sequence[str]) -> Values:
+        self.require_cells(values, SIZES)
+        for operand in "ab":
+            flag, name = f"{operand}_transposed", f"{operand}_layout"
+            if flag in values:
+                layout = "col" if values.pop(flag) else "row"
+                if values.setdefault(name, layout).lower() != layout:
+                    raise InputError(
+                        f"{name} is {reprlib.repr(values[name])}, but {flag} means {layout}; "
+                        "remove one of the two columns"
+                    )
+        return values
+
+    def settle(self, given: Values, defaults: Values) -> Values:
+        if "shape" in given and given.keys() & set(SIZES):
+            raise InputError("has both shape and m, n or k; keep one of the two forms")
+        values = defaults | given
+        values |= values.pop("shape", {})
+        if missing := ", ".join(name for name in SIZES if name not in values):
+            raise InputError(f'lacks {missing}; give m, n and k, or shape = "MxNxK"')
+        if values["m"] == "batch":  # a linear layer takes a batch as the rows of one product
+            values["m"] = values.pop("batch", 1)
+        return values
+
+    def problem(self, values: Values) -> MatmulProblem:
+        return MatmulProblem(**values)
+
+    def range_text(self, shapes: ShapeRange) -> str:
+        *sizes, batch = (dict(enumerate(shapes.largest.extents)) | dict(shapes.spans)).values()
+        rest = str(shapes.largest).partition(" ")[2]
+        rest = rest.replace(f"batch={shapes.largest.extents[-1]}", f"batch={batch}")
+        return f"{'x'.join(map(str, sizes))} {rest}"
+
+
+SPELLING = _Matmul()
