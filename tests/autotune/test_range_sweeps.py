@@ -5,6 +5,7 @@ import pytest
 from cubek import MatmulProblem, Table
 from cubek.autotune.sweep import sweep
 from cubek.autotune.tuning import Options
+from cubek.cli.problem_options import typed_works
 from cubek.core.trial import State
 from cubek.ops.matmul.spelling import SPELLING
 from cubek.workloads.ranges import Span
@@ -82,6 +83,13 @@ def test_two_ranged_sizes_are_each_refined():
     outcomes = swept(ByShape(thin_until(40)), MemorySink(), n=Span(64, 128))
     shapes = {(outcome.result.problem.m, outcome.result.problem.n) for outcome in outcomes}
     assert shapes == {(m, n) for m in (1, 4, 16, 32, 48, 64, 256, 1024) for n in (64, 128)}
+
+
+def test_a_convolutions_batch_is_refined_as_a_matmuls_m_is():
+    works = typed_works("conv", "input=1..256x4x1,weight=4x4x1", {})  # its product's M is its batch
+    executor, problems = ByShape(lambda p: thin_until(40)(p.gemm)), [w.problem for w in works]
+    outcomes = sweep(problems, [executor], MemorySink(), Options(), ranges=works[0].ranges).outcomes
+    assert [each.result.problem.input[0] for each in outcomes] == [1, 4, 16, 32, 48, 64, 256]
 
 
 def test_a_neighbours_winner_opens_the_search_and_counts_as_a_trial():

@@ -6,9 +6,10 @@ import pytest
 
 from cubek import InputError, MatmulProblem
 from cubek.cli.problem_options import problem_of, typed_works
+from cubek.workloads.ranges import Span
 from cubek.workloads.shards import parse_shard, shard
 from cubek.workloads.sources import read_source
-from cubek.workloads.work import Work, merge
+from cubek.workloads.work import Work, merge, ranges_of, with_tf32
 
 
 def ranged(text, **fields):
@@ -53,6 +54,64 @@ def test_a_range_keeps_a_layout_that_its_first_point_has_no_use_for():
 def test_a_bad_range_names_its_fault(text, message):
     with pytest.raises(InputError, match=message):
         ranged(text)
+
+
+OPEN = "input=Nx4x9x8,weight=6x4x3x3"
+SIZE_COLUMNS = "in_w;in_h;in_channels;out_channels;filter_w;filter_h"
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ('[[conv]]\ninput = "1..20x4x9x8"\nweight = "6x4x3x3"', {}),
+        ('[[conv]]\ninput = ["1..20", 4, 9, 8]\nweight = "6x4x3x3"', {}),
+        ('[[conv]]\ninput = "Nx4x9x8"\nweight = "6x4x3x3"\nbatch = "1..20"', {}),
+        ('batch = ["1..20"]\n[[conv]]\ninput = "Nx4x9x8"\nweight = "6x4x3x3"', {}),
+        ("input,weight\n1...20x4x9x8,6x4x3x3", {}),
+        ("input,weight\nNx4x9x8,6x4x3x3", {"batch": "1..20"}),
+        (f"{SIZE_COLUMNS};batch\n8;9;4;6;3;3;1\N{HORIZONTAL ELLIPSIS}20", {}),
+    ],
+)
+def test_a_convolutions_batch_may_be_a_range_in_any_source(read_any, text, options):
+    works, _ = read_any(text, **options)
+    assert works == typed_works("conv", OPEN.replace("N", "1..20"), {})
+    assert works == typed_works("conv", f"{OPEN},batch=1..20", {})
+    assert [work.problem.input for work in works] == [(n, 4, 9, 8) for n in (1, 4, 16, 20)]
+    assert str(works[0].ranges[0]) == "1..20x4x9x8*6x4x3x3 fp32"
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("input=2x4x9..20x8,weight=6x4x3x3", "only the batch may be a range"),
+        ("input=1..8x4x9x8,weight=6x4x3x3,batch=1..9", "different batches"),
+        (f"{OPEN},batch=8..1", "smaller end first"),
+    ],
+)
+def test_a_convolutions_bad_range(spec, message):
+    with pytest.raises(InputError, match=message):
+        typed_works("conv", spec, {})
+
+
+def test_a_range_of_batches_reaches_a_whole_model():
+    *convs, classifier = map(str, ranges_of(read_source("resnet50", {"batch": "1..64"})))
+    assert len(convs) == 23 and all(each.startswith("1..64x") for each in convs)
+    assert classifier.startswith("1..64x1000x2048 ")
+
+
+def test_a_matmuls_batch_may_be_one_too():
+    works = ranged("2..4x8x4", batch=Span(1, 3))
+    assert [(w.problem.m, w.problem.batch) for w in works] == [(2, 1), (2, 3), (4, 1), (4, 3)]
+    assert str(works[0].ranges[0]) == "2..4x8x4 fp32 batch=1..3"
+
+
+def test_a_tf32_twin_has_a_range_of_its_own_if_all_its_points_have_twins():
+    def ranges(*specs):
+        works = merge(work for spec in specs for work in typed_works("conv", spec, {}))
+        return [each.largest.precision for each in ranges_of(with_tf32(works))]
+
+    assert ranges(f"{OPEN},batch=1..8") == ["ieee", "tf32"]
+    assert ranges(f"{OPEN},batch=1..8,precision=ieee", f"{OPEN},batch=4") == ["ieee"]
 
 
 def test_a_command_for_one_shape_refuses_a_range():
