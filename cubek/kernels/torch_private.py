@@ -113,6 +113,14 @@ def node_number(node: Any) -> int:
 CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
 
 
+def runs_its_class(module: torch.nn.Module) -> bool:
+    """Whether calling it runs its class's `forward`, with no hook."""
+    own = module._forward_hooks or module._forward_pre_hooks
+    own = own or module._backward_hooks or module._backward_pre_hooks  # type: ignore[assignment]
+    patched = "forward" in module.__dict__ or "_conv_forward" in module.__dict__
+    return not (own or patched or torch.nn.modules.module._has_any_global_hook())
+
+
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
     inner = model._modules.get("_orig_mod")
     return model if inner is None else inner
@@ -133,8 +141,9 @@ def never_compiled(function: _Function, *, nor_its_calls: bool = True) -> _Funct
     return function
 
 
+@constant_while_tracing
 def is_tracing_a_branch() -> bool:
-    """Whether Dynamo is inside `torch.cond` or the like, where it allows no mode to be entered."""
+    """Whether Dynamo is inside `torch.cond`, a checkpoint or the like, where no mode works."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return InstructionTranslator.current_tx().output.current_tracer.parent is not None

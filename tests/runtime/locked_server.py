@@ -95,10 +95,10 @@ def _serve(table, products, device=None, libcuda=None):
     def recording_prepare(device, problem, *rest):
         launch = prepare(device, problem, *rest)
 
-        def recording_launch(*operands):
-            if len(operands) == 2:  # a check brings its own output
+        def recording_launch(*operands, **out):
+            if not out:  # a check brings its own output
                 ours.append(problem.m)
-            return launch(*operands)
+            return launch(*operands, **out)
 
         return recording_launch
 

@@ -299,6 +299,25 @@ def compiled_checkpoints(prepare):
 
 
 @feature
+def a_compiled_checkpoint_of_a_convolution(prepare):
+    model = prepare(Net())
+    run = torch.compile(
+        lambda x: checkpoint(model.conv, x, use_reentrant=False),
+        backend="aot_eager",
+        fullgraph=True,
+    )
+    return trained(model.conv, images(), run=run)
+
+
+@feature
+def flex_attention(prepare):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    with torch.no_grad():
+        return prepare(Calls(lambda m, x: flex_attention(x, x, x) @ m.w))(rows(1, 2))
+
+
+@feature
 def control_flow(prepare):
     def branches(m, x):
         return torch.cond(x.sum() < 1e9, lambda x: m.layer(x), lambda x: x @ m.w, (x,))

@@ -14,11 +14,10 @@ from cubek.kernels import cuda, selection
 from cubek.kernels.discovery import current_toolchain, find_device
 from cubek.kernels.freshness import current_fingerprint
 from cubek.kernels.gpu.catalogue import describe_gpu
-from cubek.kernels.gpu.planning.strategy import Product
 from cubek.lookup.writing import export
 from cubek.runtime import built_in
 from cubek.runtime.dispatch import serving
-from cubek.runtime.dispatch.coverage import may_win
+from cubek.runtime.dispatch.coverage import Sketch, may_win
 from cubek.runtime.sources import default_table
 from tests.cli.commands import call
 from tests.runtime.operand_views import assert_is_product, pair
@@ -174,7 +173,7 @@ def test_a_layer_that_was_left_to_torch_is_judged_again_once_it_has_joined(card)
     user_tunes(table_of("cpu", MatmulProblem(4096, 4096, 4096), cpu_blueprint()))
     card.initialised = False
     card.ships(PROBLEM)
-    layer = Product(PROBLEM.m, PROBLEM.n, PROBLEM.k)
+    layer = Sketch.of("matmul", *PROBLEM.extents)
     assert not may_win(serving.current.planner, layer)
     card.initialised = True
     assert may_win(serving.current.planner, layer)
@@ -209,12 +208,26 @@ def test_what_a_store_exports_serves_its_card(folder, runs, tmp_path):
     assert runs == [(problem, blueprint)]
 
 
-def test_each_table_that_ships_is_one_real_cards_and_named_for_it():
-    for file in SHIPPED.glob("*.json"):
-        table = cubek.load(file)
-        (hardware,) = table.devices.values()
-        assert (hardware.id, hardware.kind, hardware.origin) == (file.stem, "gpu", "probed")
-        assert not any(entry.no_vendor or entry.allow_atomics for entry in table.entries)
+def may_ship(file):
+    table = cubek.load(file)
+    (hardware,) = table.devices.values()
+    is_a_cards = (hardware.id, hardware.kind, hardware.origin) == (file.stem, "gpu", "probed")
+    return is_a_cards and not any(each.no_vendor or each.allow_atomics for each in table.entries)
+
+
+def test_only_a_real_cards_table_that_is_named_for_it_may_ship(folder):
+    card = describe_gpu("NVIDIA H100", "sm_90", 132, 80 * 2**30, 50 * 2**20, 32, None)
+
+    def written(name, hardware=card, **fields):
+        export(Table([hardware], [result(hardware, FAR, **fields)]), folder / f"{name}.json")
+        return folder / f"{name}.json"
+
+    simulated = find_device("interpreter").hardware
+    assert not may_ship(written("h100"))
+    assert not may_ship(written(simulated.id, simulated))
+    assert not may_ship(written(card.id, no_vendor=True))
+    assert not may_ship(written(card.id, allow_atomics=True))
+    assert all(map(may_ship, [written(card.id), *SHIPPED.glob("*.json")]))
 
 
 def test_after_an_edit_an_entry_is_judged_only_when_a_call_finds_it(card, runs, monkeypatch):

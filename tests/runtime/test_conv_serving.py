@@ -157,7 +157,9 @@ def test_it_behaves_under_autograd_as_torchs_does(runs, use, won):
     serve([replace(problem, pass_=pass_) for pass_ in won])
     x, w, _ = tensors_of(problem, ALL)
     torch.testing.assert_close(use(cubek.conv1d, x, w), use(functional.conv1d, x, w))
-    assert set(passes(runs)) == set(won) - set(PASSES[1:] if use is batched_gradients else ())
+    assert set(passes(runs)) == set(won) - set(
+        PASSES[1:] if use in (batched_gradients, saved_in_another_format) else ()
+    )
 
 
 def test_a_saved_tensor_that_comes_back_smaller_is_not_read_past_its_end(runs):

@@ -57,7 +57,7 @@ def ran(monkeypatch):
     problems = []
 
     def prepare(device, problem, blueprint, geometry):
-        return lambda *operands: problems.append(problem) or vendor_for(problem)(*operands)
+        return lambda *given, **out: problems.append(problem) or vendor_for(problem)(*given, **out)
 
     monkeypatch.setattr(selection, "prepare", prepare)
     yield problems

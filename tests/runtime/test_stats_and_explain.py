@@ -71,7 +71,7 @@ def test_endless_misses_are_counted_but_not_all_kept(monkeypatch):
     monkeypatch.setattr(tally, "_MOST_TALLIES", 10)
     for n in range(1, 40):
         call(MatmulProblem(1, n, 1))
-    assert (cubek.stats().vendor, len(cubek.stats().misses)) == (39, 8)
+    assert (cubek.stats().vendor, len(cubek.stats().misses)) == (39, 9)
 
 
 @pytest.mark.parametrize(

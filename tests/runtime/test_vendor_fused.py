@@ -10,7 +10,7 @@ import torch
 import cubek
 from cubek.autotune.checking import Checker
 from cubek.core.fields import EPILOGUES
-from cubek.kernels import cuda
+from cubek.kernels import cuda, torch_private
 from cubek.kernels.dtypes import DTYPE_NAMES, TORCH_DTYPES
 from cubek.kernels.vendor import race_settings, vendor_for
 from cubek.ops.matmul import quantized_vendor
@@ -50,8 +50,8 @@ def card(monkeypatch):
         return sums if out is None else out.copy_(sums)
 
     monkeypatch.setattr(quantized_vendor, "_has_tensor_cores", lambda device, dtype: True)
-    monkeypatch.setattr(torch, "_int_mm", int_mm)
-    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    monkeypatch.setattr(torch_private, "int_mm", int_mm)
+    monkeypatch.setattr(torch_private, "scaled_mm", scaled_mm)
     return calls
 
 
@@ -145,7 +145,7 @@ def cublaslt(monkeypatch):
             sums = sums.fmax(torch.zeros(()))
         return sums if out is None else out.copy_(sums)
 
-    monkeypatch.setattr(torch, "_addmm_activation", addmm_activation)
+    monkeypatch.setattr(torch_private, "addmm_activation", addmm_activation)
     return calls
 
 

@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from cubek.core.fields import epilogue_name
 from cubek.ops.conv import aten, eager, plans, traced
 from cubek.ops.conv.problem import FORWARD, GRADIENTS, PerAxis
+from cubek.ops.conv.vendor import CONVOLUTIONS
 from cubek.runtime.dispatch.calls import activation_name
 from cubek.runtime.dispatch.coverage import Sketch
 from cubek.runtime.dispatch.planner import Strategy
@@ -105,3 +106,13 @@ def layer_sketches(layer: Any) -> list[Sketch]:
         epilogue_name(layer.bias is not None),
     )
     return sketches(None, input, weight, layer.stride, layer.groups, epilogue, True)
+
+
+def trace_layer(layer: Any, x: Tensor) -> Tensor | None:
+    if type(layer) not in (nn.Conv1d, nn.Conv2d, nn.Conv3d) or layer.padding_mode != "zeros":
+        return None
+    rank = len(layer.kernel_size)
+    if getattr(nn.functional, f"conv{rank}d") is not CONVOLUTIONS[rank]:
+        return None
+    window = (layer.stride, layer.padding, layer.dilation, layer.groups)
+    return traced.convolve(x, layer.weight, layer.bias, rank, window, "none", None)

@@ -46,7 +46,7 @@ def convolve(
         call = ConvCall(rank, *map(whole_numbers, _WINDOW_NAMES, window), activation)  # type: ignore[call-arg]
         is_spelt = spelling is not None and all(map(_is_plain, window))
         plan = partial(plan_conv, x, w, bias, call, strategy, gradients)
-        found = find(form if is_spelt else (call, strategy), (x, w, bias), RULES, plan, is_spelt)
+        found = find((call, strategy), (x, w, bias), RULES, plan, [form] * is_spelt)
     if isinstance(found, str):
         return detour(found, strategy, convolve, torch_conv, x, w, bias, rank, window, activation)
     return found(x, w, bias)
@@ -70,9 +70,7 @@ def gradients(
     """Torch computes them in a backward pass that will itself be differentiated."""
     if not (torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling()):
         plan = partial(plan_gradients, call, strategy, dy, x, w, wanted)
-        found: Any = find(
-            (call, strategy, tuple(wanted)), (dy, x, w), RULES, plan, has_shortcut=False
-        )
+        found: Any = find((call, strategy, tuple(wanted)), (dy, x, w), RULES, plan, spellings=())
         if not isinstance(found, str):
             served: Gradients = found(dy, x, w)
             return served

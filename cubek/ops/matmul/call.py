@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from cubek.core.errors import InputError
 from cubek.core.fields import epilogue_name
+from cubek.kernels import torch_private
 from cubek.ops.matmul import aten, eager, plans, traced
 from cubek.ops.matmul.arguments import read_scaled
 from cubek.ops.matmul.quantized_vendor import Extras
@@ -126,3 +127,8 @@ def layer_sketches(layer: Any) -> list[Sketch]:
         Sketch.of("matmul", 0, k, n, 0, b_layout="row", epilogue="none"),
         Sketch.of("matmul", n, k, 0, 0, b_layout="row", epilogue="none"),
     ]
+
+
+def trace_layer(layer: Any, x: Tensor) -> Tensor | None:
+    is_stock = type(layer) is nn.Linear and nn.functional.linear is torch_private.linear
+    return traced.linear(x, layer.weight, layer.bias) if is_stock else None

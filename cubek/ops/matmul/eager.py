@@ -110,7 +110,7 @@ def _find_plain(
 
     if guards.gradients_wanted(a, b, *extras):
         return "inputs that need a gradient"
-    return find((fusion, strategy), (a, b, *extras), RULES, plan, has_shortcut=False)
+    return find((fusion, strategy), (a, b, *extras), RULES, plan, spellings=())
 
 
 def write_product(

@@ -39,11 +39,11 @@ def find(
     tensors: tuple[Any, ...],
     rules: guards.Rules,
     plan: Callable[[Planner], Planned],
-    has_shortcut: bool = True,
+    spellings: Sequence[Hashable] | None = None,
 ) -> Launch | str:
     """The launch of a call, which is then counted; or else why only torch can serve it.
 
-    `form` is all of the call but its tensors.
+    `form` is all of the call but its tensors. A shortcut is added under it, or its `spellings`.
     """
     if why := guards.obstacle(*tensors):
         return why
@@ -68,8 +68,8 @@ def find(
         tally = state.planner.ledger.tally(*(each.outcome for each in plans))
         known = state.remember(key, (watch(planned, plans), tally))
     launch: Launch = known[0]
-    if has_shortcut:
-        shortcuts.add(state.shortcuts, form, tensors, settings, *known)
+    for spelling in (form,) if spellings is None else spellings:
+        shortcuts.add(state.shortcuts, spelling, tensors, settings, *known)
     known[1].calls += 1
     return launch
 

@@ -344,7 +344,9 @@ def _callers_stack_level() -> int:
     """What makes a warning name the line that called into this package."""
     frames = enumerate(traceback.walk_stack(inspect.currentframe()))
     modules = ((level, frame.f_globals.get("__name__", "")) for level, (frame, _) in frames)
-    return next((level for level, name in modules if not name.startswith("cubek.")), 1)
+    return next(
+        (level for level, name in modules if not name.startswith(("cubek.", "contextlib"))), 1
+    )
 
 
 def names_vendor(strategy: Strategy) -> bool:

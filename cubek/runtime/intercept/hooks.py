@@ -61,6 +61,9 @@ class Calls(Protocol):
     def layer_sketches(self, layer: torch.nn.Module) -> list[Sketch]:
         """Of each pass, for one of torch's own layers of this operation."""
 
+    def trace_layer(self, layer: torch.nn.Module, x: Tensor) -> Tensor | None:
+        """What Dynamo traces in place of such a layer, if nothing in it has been patched."""
+
 
 OPERATIONS: list[Calls] = parts("call")
 READERS = {name: (read, each.RULES) for each in OPERATIONS for name, read in each.READERS.items()}
@@ -158,8 +161,9 @@ def _hook(name: str, by_torch: Callable[..., Any], key_name: str) -> Callable[..
         state, first, started_ns = serving.current, arguments[0], monotonic_ns()
         on_gpu = not first.is_cpu or state.planner.host is not None
         settings = rules.on_gpu if on_gpu else rules.on_cpu
+        threads = (serves or settings) and get_num_threads()  # asking sets a new thread's count
         key = (
-            name, serves, signature(arguments), get_num_threads(), settings and settings(first),
+            name, serves, signature(arguments), threads, settings and settings(first),
             (options and (*options, *signature(options.values()))) or None,
         )  # fmt: skip
         out = options.get("out")

@@ -95,8 +95,10 @@ class _Door:
         module = self._module()
         run = getattr(type(module), CALL)
         if is_dynamo_compiling():
-            if _must_stay_torchs():
+            if _is_exporting():
                 return run(module, *args, **kwargs)
+            if torch_private.is_tracing_a_branch():
+                return _trace_without_a_mode(module, run, args, kwargs)
             with _Routing():
                 return run(module, *args, **kwargs)
         was_open = includes_key(SPARE_KEY)
@@ -264,8 +266,18 @@ def _open_for_this_node(gradients: object) -> None:
 
 
 @torch_private.constant_while_tracing
-def _must_stay_torchs() -> bool:
-    return torch.compiler.is_exporting() or torch_private.is_tracing_a_branch()
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+def _trace_without_a_mode(module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Only a layer that runs nothing but torch's own code can be routed there."""
+    if len(args) == 1 and not kwargs and are_plain(*args) and torch_private.runs_its_class(module):
+        for each in hooks.OPERATIONS:
+            out = each.trace_layer(module, args[0])
+            if out is not None:
+                return out
+    return run(module, *args, **kwargs)
 
 
 class _Routing(HarmlessMode):
