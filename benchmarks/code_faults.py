@@ -4,12 +4,12 @@ import re
 
 from cubek.core.hardware import Hardware
 from cubek.kernels.gpu import compiler
+from cubek.kernels.gpu.launches import Launches
 from cubek.kernels.gpu.planning.explicit import ExplicitMatmul
+from cubek.kernels.gpu.planning.instructions import GROUP_INSTRUCTIONS
 from cubek.kernels.gpu.planning.kernel import GpuKernel
-from cubek.kernels.gpu.planning.product import GROUP_INSTRUCTIONS
 from cubek.kernels.gpu.planning.specialized import SpecializedMatmul
 from cubek.kernels.gpu.planning.strategy import Buffering, Transport
-from cubek.kernels.gpu.steps import Launches
 
 CHECKS = ("spills", "loads", "pipeline", "serial", "operands", "main loop")
 VECTOR_BYTES = 16

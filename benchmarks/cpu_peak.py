@@ -19,9 +19,8 @@ import cubek
 from cubek.autotune.operands import random_operands
 from cubek.cli.display import print_table
 from cubek.core.errors import Refusal
-from cubek.kernels.cpu.compiler import find_compiler
+from cubek.kernels.cpu.compiler import ISAS, find_compiler
 from cubek.kernels.cpu.device import probe
-from cubek.kernels.cpu.isa import ISAS
 from cubek.ops.matmul.problem import MatmulProblem, parse_shape
 
 SHAPES = ("2048x2048x2048", "4096x4096x4096", "3000x5000x2500")

@@ -26,8 +26,8 @@ from cubek.cli.display import print_table
 from cubek.core.blueprint import Blueprint
 from cubek.core.problem import GemmProblem
 from cubek.kernels import selection
-from cubek.kernels.cpu.plans import conv_scratch_bytes
 from cubek.kernels.discovery import find_device
+from cubek.ops.conv.cpu import ROUTINES
 from cubek.ops.conv.problem import FORMATS, ConvProblem
 from cubek.ops.matmul.problem import MatmulProblem
 
@@ -72,7 +72,9 @@ def conv_bytes(problem: ConvProblem) -> tuple[int, int]:
     """What the hungriest candidate plans, and what it takes."""
     device = find_device("cpu")
     planned = {
-        each.blueprint: conv_scratch_bytes(problem, each.blueprint, device.hardware.workers)
+        each.blueprint: ROUTINES[each.blueprint.strategy].scratch_bytes(
+            problem, each.blueprint, device.hardware.workers
+        )
         for each in selection.offer(device, problem).candidates
     }
     if not planned:

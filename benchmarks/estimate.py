@@ -40,8 +40,8 @@ from cubek.kernels.gpu.planning import cost
 from cubek.kernels.gpu.planning.kernel import BlockSettings
 from cubek.kernels.gpu.planning.placement import Placement
 from cubek.kernels.gpu.planning.product import StageProduct
-from cubek.kernels.gpu.planning.routine import GPU_ROUTINES
 from cubek.kernels.gpu.planning.staging import StagedMatmul
+from cubek.ops.matmul.gpu import ROUTINES as GPU_ROUTINES
 from cubek.ops.matmul.problem import MatmulProblem, parse_shape
 
 TOP = 10

@@ -22,7 +22,7 @@ from cubek.core.hardware import Hardware
 from cubek.core.routine import gather
 from cubek.kernels.gpu.catalogue import CATALOGUE, MIB
 from cubek.kernels.gpu.planning import cost
-from cubek.kernels.gpu.planning.routine import GPU_ROUTINES
+from cubek.ops.matmul.gpu import ROUTINES as GPU_ROUTINES
 from cubek.ops.matmul.problem import MatmulProblem
 
 SAMPLE = 6

@@ -29,8 +29,7 @@ from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.problem import GemmProblem
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
-from cubek.kernels.gpu.signature import plan_launches
-from cubek.kernels.gpu.steps import Launches
+from cubek.kernels.gpu.launches import Launches, plan_launches
 from cubek.ops.conv.problem import ConvProblem
 
 CARDS = ("h100", "b200")

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
@@ -12,12 +11,11 @@ from cubek.autotune.searching.knobs import Floats, Knobs, KnobSpace
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Refusal
 from cubek.core.problem import Problem
-from cubek.core.routine import Candidate
+from cubek.core.routine import Candidate, routines_of
 from cubek.core.tiling import Level
 from cubek.core.trial import State, Trial
 from cubek.kernels import selection
 from cubek.kernels.device import Device
-from cubek.kernels.gpu.planning.strategy import CONV_STRATEGIES, STRATEGIES
 
 _MOST_SURPRISE = 1.0  # log; also what a failure counts as
 _TRIALS_EACH = 48  # of a nearby problem's, so that the model's fit stays quick
@@ -37,8 +35,9 @@ def knobs_of(blueprint: Blueprint) -> Knobs:
     tiling = blueprint.tiling
     if tiling is None:  # a config of a user's kernel
         return blueprint.knobs
+    routine = routines_of("gpu").get(blueprint.strategy)
     knobs: dict[str, object] = {
-        **_axes(blueprint.strategy),
+        **(routine.axes if routine else {"strategy": blueprint.strategy}),
         "depth": blueprint.pipeline_depth,
         "split": (blueprint.split_k, blueprint.atomic),
         "schedule": blueprint.schedule,
@@ -59,19 +58,6 @@ def knobs_of(blueprint: Blueprint) -> Knobs:
         knobs["threads"] = (tiling.stage.m, tiling.stage.n)
     # A CPU's blocks are whole tiles, so another tile moves them a little.
     return knobs | {axis: 2 ** round(math.log2(getattr(block, axis))) for axis in "mnk"}
-
-
-@cache
-def _axes(strategy: str) -> Knobs:
-    """What one strategy's trials teach then carries over to those that share an axis with it."""
-    if (known := STRATEGIES.get(strategy) or CONV_STRATEGIES.get(strategy)) is None:
-        return {"strategy": strategy}
-    return {
-        "buffering": known.buffering,
-        "transport": known.transport,
-        "product": known.product,
-        "division": (known.lhs, known.rhs),
-    }
 
 
 def surprises(device: Device, problem: Problem, trials: Sequence[Trial]) -> list[Surprise]:

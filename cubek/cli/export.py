@@ -10,7 +10,7 @@ from cubek.cli.stored import heeding_output, require_results, say_caveats, table
 from cubek.core.codec import Json, encode
 from cubek.core.errors import InputError
 from cubek.db.location import locate
-from cubek.kernels.bundling import package
+from cubek.kernels.binaries import package
 from cubek.kernels.freshness import is_fresh
 from cubek.lookup.bundle_writing import check_place, write_bundle
 from cubek.lookup.loss import Loss

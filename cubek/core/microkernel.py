@@ -1,13 +1,13 @@
 """CubeK's Microkernel trait: what one owner of a piece of work runs."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol, Self, TypeVar
 
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.tiling import Size
-from cubek.core.vectorization import Vectorization
 
 Item = TypeVar("Item", contravariant=True)
 Settings = TypeVar("Settings")
@@ -21,6 +21,17 @@ class CubePlanes:
     @property
     def threads(self) -> int:
         return self.count * self.width
+
+
+class Vectorization:
+    """How many elements one access to each operand may move: the most that meets all it is told."""
+
+    def __init__(self, operands: Iterable[str], ceiling: int) -> None:
+        self.widths = dict.fromkeys(operands, 1 << (ceiling.bit_length() - 1))
+
+    def divides(self, operand: str, length: int) -> None:
+        """The width must divide `length`: an access, a masked extent or an alignment."""
+        self.widths[operand] = math.gcd(self.widths[operand], length)
 
 
 @dataclass
@@ -93,7 +104,7 @@ class Microkernel(Protocol[Item, Settings]):
 
     @classmethod
     def best(cls, hardware: Hardware, item: Item, settings: Settings) -> Self | Refusal:
-        """The first candidate; else the reason from `admits`; else the one from `decline`."""
+        """The first candidate, for one built on this; else `admits` or `decline` says why."""
         if refusal := cls.admits(item):
             return refusal
         for candidate in cls.candidates(hardware, item, settings):
@@ -101,8 +112,8 @@ class Microkernel(Protocol[Item, Settings]):
         return Refusal(Cause.DECLINED, cls.decline(settings))
 
     def vectorize(self, cube_space: Size, vectorization: Vectorization) -> None:
-        """Add what this microkernel's own accesses require of the operands' widths."""
-        ...
+        """Add what this microkernel's own accesses require of the operands' widths, if anything."""
+        return None
 
     def estimate(
         self, item: Item, cube_space: Size, planes: CubePlanes, estimate: KernelEstimate

@@ -3,17 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from functools import cache
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.collector import collector_paused
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.microkernel import Microkernel
+from cubek.core.operation import parts
 from cubek.core.problem import GemmProblem
 
 Op = TypeVar("Op", bound=GemmProblem)
 Kernel = TypeVar("Kernel", bound=Microkernel[Any, Any])
+Value = TypeVar("Value")
 
 _NEEDS_ATOMICS = Refusal(Cause.CALL, "needs atomics, which are opt-in")
 
@@ -39,9 +42,14 @@ class Routine(ABC, Generic[Op, Kernel]):
     name: str
     microkernel: type[Kernel]
 
-    @abstractmethod
+    @property
+    def algorithm(self) -> str:
+        """Its name, less any choice that a forced blueprint makes for itself."""
+        return self.name
+
     def item(self, problem: Op) -> Any:
         """The problem as the microkernel is handed it."""
+        return problem
 
     @abstractmethod
     def device_refusal(self, hardware: Hardware, problem: Op) -> Refusal | None:
@@ -52,8 +60,8 @@ class Routine(ABC, Generic[Op, Kernel]):
         """The ways worth trying to cover `problem` with `kernel`."""
 
     @abstractmethod
-    def _adopt(self, hardware: Hardware, problem: Op, blueprint: Blueprint) -> Candidate | Refusal:
-        """Check every field of `blueprint`, and work out its requirements afresh."""
+    def _adopt(self, hardware: Hardware, problem: Op, blueprint: Blueprint) -> Candidate:
+        """Work its requirements out afresh, or raise the refusal of one of its fields."""
 
     def refusal(self, hardware: Hardware, problem: Op) -> Refusal | None:
         return (
@@ -66,9 +74,12 @@ class Routine(ABC, Generic[Op, Kernel]):
         """A blueprint from outside, trusted in nothing, as this routine would run it."""
         if blueprint.op != self.op:
             return Refusal(Cause.BLUEPRINT, f"its op must be {self.op}")
-        adopted = self.refusal(hardware, problem) or self._adopt(hardware, problem, blueprint)
-        if isinstance(adopted, Refusal):
-            return adopted
+        if lacking := self.refusal(hardware, problem):
+            return lacking
+        try:
+            adopted = self._adopt(hardware, problem, blueprint)
+        except Refusal as refusal:
+            return Refusal(*refusal.args)  # with no traceback, as it may be kept
         return adopted.blueprint.refusal(problem, hardware) or adopted
 
     def survey(self, hardware: Hardware, problem: Op) -> Iterator[Candidate | Refusal]:
@@ -86,13 +97,32 @@ class Routine(ABC, Generic[Op, Kernel]):
     def survey_at(
         self, hardware: Hardware, problem: Op, settings: Any
     ) -> Iterator[Candidate | Refusal]:
-        item = self.item(problem)
-        if isinstance(best := self.microkernel.best(hardware, item, settings), Refusal):
-            yield best
-            return
-        for kernel in self.microkernel.candidates(hardware, item, settings):
+        kernels = list(self.microkernel.candidates(hardware, self.item(problem), settings))
+        if not kernels:
+            yield Refusal(Cause.DECLINED, self.microkernel.decline(settings))
+        for kernel in kernels:
             for candidate in self.place(hardware, problem, kernel):
                 yield candidate.blueprint.refusal(problem, hardware) or candidate
+
+
+@cache
+def routines_of(device_kind: Literal["gpu", "cpu"]) -> dict[str, Any]:
+    """By name: the `ROUTINES` of that part of every operation."""
+    return {name: each for found in parts(device_kind) for name, each in found.ROUTINES.items()}
+
+
+def all_routines() -> dict[str, Routine[Any, Any]]:
+    return routines_of("gpu") | routines_of("cpu")
+
+
+def refuse(reason: str) -> Refusal:
+    return Refusal(Cause.BLUEPRINT, reason)
+
+
+def accepted(outcome: Value | Refusal) -> Value:
+    if isinstance(outcome, Refusal):
+        raise outcome
+    return outcome
 
 
 @collector_paused()

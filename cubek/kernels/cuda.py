@@ -1,15 +1,16 @@
-"""All use of `torch.cuda`, which is also how torch reaches AMD cards."""
+"""All use of `torch.cuda`, which is also how torch reaches AMD cards, and of their libraries."""
 
+import ctypes
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
 from cubek.core.collector import collector_paused
-from cubek.kernels.monitors import AmdMonitor, Monitor, NvidiaMonitor, nvml
 
 _BUSY_PERCENT = 10
 _UTILIZATION_PERIOD_S = 1.1  # the driver averages over up to a second
@@ -60,18 +61,48 @@ def uuid(index: int) -> str:
     return str(torch.cuda.get_device_properties(index).uuid)
 
 
+def _nvml() -> Any:
+    import pynvml
+
+    pynvml.nvmlInit()
+    return pynvml
+
+
 def driver_version() -> str:
     try:
-        return str(nvml().nvmlSystemGetDriverVersion())
+        return str(_nvml().nvmlSystemGetDriverVersion())
     except Exception:  # NVML's errors share no base with a failed import; AMD has no NVML
         return ""
 
 
-def _monitor(index: int) -> Monitor:
+class _Monitor(NamedTuple):
+    """Making or asking one raises whatever NVML or AMD SMI does, or an ImportError."""
+
+    load_percent: Callable[[], int]
+    processes: Callable[[], list[Any]]
+
+
+def _monitor(index: int) -> _Monitor:
+    """Neither library counts cards as CUDA or HIP does, so none is looked up by its index."""
     card: Any = torch.cuda.get_device_properties(index)  # its annotations lack the PCI address
     if torch.version.hip:
-        return AmdMonitor(card.pci_domain_id, card.pci_bus_id, card.pci_device_id)
-    return NvidiaMonitor(str(card.uuid))
+        import amdsmi
+
+        amdsmi.amdsmi_init()
+        # HIP's UUID is not AMD SMI's.
+        address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+        handle = amdsmi.amdsmi_get_processor_handle_from_bdf(address)
+        return _Monitor(
+            lambda: int(amdsmi.amdsmi_get_gpu_activity(handle)["gfx_activity"]),
+            lambda: amdsmi.amdsmi_get_gpu_process_list(handle),
+        )
+    # A MIG slice has no load to report, and nor has the card that it is cut from.
+    nvml = _nvml()
+    handle = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{card.uuid}")
+    return _Monitor(
+        lambda: int(nvml.nvmlDeviceGetUtilizationRates(handle).gpu),
+        lambda: nvml.nvmlDeviceGetComputeRunningProcesses(handle),
+    )
 
 
 def is_busy(index: int) -> bool:
@@ -92,6 +123,36 @@ def current_index() -> int:
 
 def on_device(index: int) -> AbstractContextManager[object]:
     return torch.cuda.device(index)
+
+
+def ensure_context(index: int) -> None:
+    """Where this thread has none, it gets the one that torch and Triton use for that card.
+
+    The CUDA runtime makes one current only when it has work for the driver. A thread whose tensors
+    all came from torch's cache, as in a backward pass or a server's pool, may have none.
+    """
+    current = ctypes.c_void_p()
+    _call("cuCtxGetCurrent", ctypes.byref(current))
+    if not current:
+        _call("cuCtxSetCurrent", _primary_context(index))
+
+
+@cache
+def _primary_context(index: int) -> ctypes.c_void_p:
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    _call("cuDeviceGet", ctypes.byref(device), index)
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    return context
+
+
+def _call(name: str, *arguments: object) -> None:
+    if error := getattr(_libcuda(), name)(*arguments):
+        raise RuntimeError(f"{name} failed with CUDA error {error}")
+
+
+@cache
+def _libcuda() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 @dataclass(frozen=True)
@@ -125,7 +186,7 @@ class CudaCard:
     def others_active(self) -> bool:
         try:
             monitor = _monitor(self.index)
-            if monitor.process_count() < 2:
+            if len(monitor.processes()) < 2:
                 return False
             monitor.load_percent()  # a card that cannot say is not worth the wait below
         except Exception:  # as in is_busy

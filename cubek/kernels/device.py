@@ -2,22 +2,25 @@
 
 import copy
 import hashlib
+import inspect
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Literal, Protocol, Self, TypeVar
 
 from cubek import core
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.operand import Geometry
+from cubek.core.operation import OPS, part
 from cubek.core.problem import GemmProblem
-from cubek.core.routine import Routine
+from cubek.core.routine import Routine, routines_of
 from cubek.core.toolchain import Toolchain
 from cubek.kernels import plugins
 from cubek.kernels.launch import Built, Compiled, Launch
-from cubek.kernels.packaging import Case, Tell
 from cubek.lookup.bundle import Binaries, Build
 from cubek.lookup.bundle_writing import Contents
 
@@ -26,6 +29,15 @@ WALL_TIMING = "wall-warm-2"
 GRAPH_TIMING = "graph-cold-1"
 
 NO_COMPILER = "none"
+
+_SOURCE_SUFFIXES = (".c", ".h", ".py")
+_MOST_THREADS = 8  # each compile may take a gigabyte
+
+Case = tuple[GemmProblem, Blueprint]
+Tell = Callable[[str], None]
+
+Key = TypeVar("Key")
+Made = TypeVar("Made")
 
 
 class Card(Protocol):
@@ -62,12 +74,25 @@ class Device(ABC):
         """None where a launch returns only once it is done."""
         return None
 
-    @abstractmethod
-    def routines(self) -> Sequence[Routine[Any, Any]]: ...
+    @property
+    def _back_end(self) -> Literal["gpu", "cpu"]:
+        return "gpu" if self.hardware.kind == "gpu" else "cpu"
 
-    @abstractmethod
+    def routines(self) -> Sequence[Routine[Any, Any]]:
+        return tuple(routines_of(self._back_end).values())
+
     def source_files(self) -> Iterable[Path]:
         """Every file of the back end. While none changes, no fingerprint need be worked out."""
+        files = list((Path(__file__).parent / self._back_end).rglob("*"))
+        for op in (op for op in OPS if part(op, self._back_end)):
+            problem = part(op, "problem")
+            folder = Path(problem.__file__).parent
+            files += (*folder.glob(f"{self._back_end}.*"), *(folder / self._back_end).rglob("*"))
+            # Planning reads the problem, and the values of its own folder that it is made of.
+            for module in set(map(inspect.getmodule, vars(problem).values())):
+                if module and module.__package__ == problem.__package__:
+                    files.append(Path(inspect.getfile(module)))
+        return (file for file in files if file.suffix in _SOURCE_SUFFIXES)
 
     @abstractmethod
     def compiler(self) -> str | Refusal:
@@ -157,3 +182,23 @@ class Device(ABC):
             torch=str(torch.__version__),
             timing=self.timing,
         )
+
+
+def build_all(
+    jobs: Mapping[Key, tuple[str, Callable[[], Made]]], left_out: Tell
+) -> dict[Key, Made]:
+    """What each named job made. One that fails costs only itself, unless the disk is at fault."""
+    made = {}
+    pool = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
+    try:
+        futures = {key: (name, pool.submit(job)) for key, (name, job) in jobs.items()}
+        for key, (name, future) in futures.items():
+            try:
+                made[key] = future.result()
+            except OSError:
+                raise
+            except Exception as error:  # compilers raise anything
+                left_out(f"{name}: {error}")
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return made

@@ -13,7 +13,7 @@ from cubek.core.errors import Cause, CubekWarning, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.microkernel import CubePlanes, KernelEstimate
 from cubek.core.operand import Geometry
-from cubek.core.routine import Candidate, Routine
+from cubek.core.routine import Candidate, Routine, refuse
 from cubek.core.tiling import Size, TilingScheme, ceil_div
 from cubek.kernels import definitions
 from cubek.kernels.launch import Launch
@@ -43,9 +43,6 @@ class PluginRoutine(Routine[MatmulProblem, Any]):
         self.kind: str = microkernel.DEVICE_KIND
         self.digest = text_digest(repr(definitions.reached(microkernel)))
 
-    def item(self, problem: MatmulProblem) -> MatmulProblem:
-        return problem
-
     def device_refusal(self, hardware: Hardware, problem: MatmulProblem) -> Refusal | None:
         if problem.is_fused or problem.out_dtype != problem.dtype:
             return Refusal(Cause.CALL, "a plugin runs only plain products")
@@ -70,13 +67,11 @@ class PluginRoutine(Routine[MatmulProblem, Any]):
         blueprint = Blueprint.from_json(blueprint.to_json())
         yield Candidate(blueprint, 1 + cubes * max(multiplying_us, moving_us))
 
-    def _adopt(
-        self, hardware: Hardware, problem: MatmulProblem, blueprint: Blueprint
-    ) -> Candidate | Refusal:
+    def _adopt(self, hardware: Hardware, problem: MatmulProblem, blueprint: Blueprint) -> Candidate:
         for each in self.survey(hardware, problem):
             if isinstance(each, Candidate) and each.blueprint.knobs == blueprint.knobs:
                 return each
-        return Refusal(Cause.BLUEPRINT, "its microkernel offers no candidate with these knobs")
+        raise refuse("its microkernel offers no candidate with these knobs")
 
     def prepare(self, problem: MatmulProblem, blueprint: Blueprint, geometry: Geometry) -> Launch:
         kernel = self.microkernel(**blueprint.knobs)

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import cache
 from typing import Any, Protocol
 
 from cubek.core.blueprint import VENDOR, VENDORS, Blueprint
@@ -10,17 +11,12 @@ from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.operand import Geometry
 from cubek.core.operation import part
 from cubek.core.problem import GemmProblem, Problem
-from cubek.core.routine import Candidate, Offer, Routine, gather
+from cubek.core.routine import Candidate, Offer, Routine, all_routines, gather
 from cubek.core.toolchain import Toolchain
 from cubek.kernels import plugins
-from cubek.kernels.cpu.routine import CPU_ROUTINES
 from cubek.kernels.device import Device
-from cubek.kernels.gpu.planning.strategy import CONV_ALGORITHMS
-from cubek.kernels.gpu.signature import ALL_GPU_ROUTINES
 from cubek.kernels.launch import Built, Launch
-from cubek.ops.matmul.problem import MatmulProblem
 
-AUTO = ("matmul_auto", "conv_auto")  # our best candidate by estimate
 FORCED_SUFFIX = "_forced"
 
 
@@ -43,9 +39,14 @@ def own_code(device: Device, problem: Problem) -> OwnCode:
     return code
 
 
+@cache
+def _auto_names() -> tuple[str, ...]:
+    """Each stands for our best candidate by estimate."""
+    return tuple(dict.fromkeys(f"{routine.op}_auto" for routine in all_routines().values()))
+
+
 def strategy_names() -> list[str]:
-    routines: tuple[Routine[Any, Any], ...] = (*ALL_GPU_ROUTINES.values(), *CPU_ROUTINES)
-    return [*(routine.name for routine in routines), *plugins.installed(), *AUTO, VENDOR.strategy]
+    return [*all_routines(), *plugins.installed(), *_auto_names(), VENDOR.strategy]
 
 
 def check_name(strategy: str) -> None:
@@ -56,9 +57,8 @@ def check_name(strategy: str) -> None:
 
 
 def forced_name(strategy: str) -> str:
-    """As CubeK shows it: a forced convolution leaves its instruction to the blueprint."""
-    algorithm = strategy.rpartition("_")[0]
-    return (algorithm if algorithm in CONV_ALGORITHMS else strategy) + FORCED_SUFFIX
+    routine = all_routines().get(strategy)
+    return (routine.algorithm if routine else strategy) + FORCED_SUFFIX
 
 
 def _routine(device: Device, problem: Problem, strategy: str) -> Routine[Any, Any] | Refusal:
@@ -77,7 +77,7 @@ def offer(
     """Our candidates for `problem`: of every strategy, or of the one named."""
     if not problem.product:
         return own_code(device, problem).offer()
-    if strategy is None or strategy in AUTO:
+    if strategy is None or strategy in _auto_names():
         known = (*device.routines(), *plugins.for_hardware(device.hardware))
         routines = (routine for routine in known if routine.op == problem.op)
         offered = gather(routines, device.hardware, problem.product, atomics=atomics)
@@ -109,7 +109,7 @@ def force(device: Device, problem: Problem, blueprint: Blueprint) -> Blueprint:
 
 def appraise(device: Device, problem: Problem, blueprint: Blueprint) -> Candidate:
     """As `force`, for one of ours, with its estimate."""
-    if blueprint.strategy in AUTO:
+    if blueprint.strategy in _auto_names():
         raise InputError(
             f"{blueprint.strategy} picks its own blueprint; name the strategy that should run"
         )
@@ -178,8 +178,8 @@ def prepare(
 
         return vendor_for(problem)
     checked = force(device, problem, blueprint)
-    if (plugin := plugins.installed().get(checked.strategy)) and isinstance(problem, MatmulProblem):
-        return plugin.prepare(problem, checked, geometry)
+    if plugin := plugins.installed().get(checked.strategy):
+        return plugin.prepare(problem.gemm, checked, geometry)
     if not device.binaries and isinstance(missing := device.compiler(), Refusal):
         raise _named(blueprint.strategy, missing, problem)
     return device.prepare(problem, checked, geometry)

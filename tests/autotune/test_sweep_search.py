@@ -13,10 +13,10 @@ from cubek.autotune.searching.method import Method
 from cubek.autotune.sweep import sweep
 from cubek.autotune.tuning import Options
 from cubek.core.result import Finalist, Timing
+from cubek.core.routine import routines_of
 from cubek.core.trial import State, Trial
 from cubek.db.store import Store
 from cubek.kernels import selection
-from cubek.kernels.cpu.routine import CPU_ROUTINES
 from tests.autotune.planted import HARDWARE, TOOLCHAIN, PlantedDevice
 from tests.autotune.scripted import MemorySink, ScriptedExecutor, tune
 
@@ -37,7 +37,7 @@ class Misjudged:
 
     def __init__(self):
         self.device = PlantedDevice()
-        self.device.hardware, self.device.routines = CPU, lambda: CPU_ROUTINES
+        self.device.hardware, self.device.routines = CPU, lambda: routines_of("cpu").values()
         self.batches = []
 
     def time_us(self, problem, blueprint):

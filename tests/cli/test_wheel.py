@@ -6,6 +6,7 @@ import subprocess
 import sys
 import zipfile
 from configparser import ConfigParser
+from pathlib import Path
 
 import pytest
 
@@ -15,7 +16,7 @@ USE = """
 import json, sys
 import cubek
 from cubek.db.store import Store
-from cubek.kernels.cpu.compiler import TEMPLATE
+from cubek.kernels.discovery import find_device
 from cubek.workloads.sources import read_source
 from cubek.workloads.suite_files import suite_files
 import cubek.cli.run, cubek.cli.tune
@@ -23,8 +24,9 @@ import cubek.cli.run, cubek.cli.tune
 assert Store("new.db").trial_states() == {}
 suites = {name: len(read_source(name, {})) for name in suite_files()}
 modules = [m.__file__ for name, m in sys.modules.items() if name.split(".")[0] == "cubek"]
-files = [*modules, *map(str, [TEMPLATE, *suite_files().values()])]
-print(json.dumps({"suites": suites, "files": files, "template": TEMPLATE.read_text()}))
+sources = [str(path) for path in find_device("cpu").source_files() if path.suffix != ".py"]
+files = [*modules, *sources, *map(str, suite_files().values())]
+print(json.dumps({"suites": suites, "files": files, "sources": sources}))
 """
 
 
@@ -45,7 +47,8 @@ def test_it_finds_its_suites_kernel_source_and_migrations(site, tmp_path, pytest
     assert [file for file in found["files"] if not file.startswith(str(site))] == []
     assert set(found["suites"]) == {path.stem for path in root.glob("configs/*.toml")}
     assert found["suites"]["demo"] > 0
-    assert found["template"] == (root / "cubek/kernels/cpu/gemm.c").read_text()
+    shipped = {Path(file).relative_to(site) for file in found["sources"]}
+    assert shipped == {path.relative_to(root) for path in root.glob("cubek/**/*.[ch]")}
 
 
 def test_it_declares_both_commands(site):

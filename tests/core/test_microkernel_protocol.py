@@ -107,13 +107,17 @@ def test_gather_follows_the_devices_settings_and_lists_a_blueprint_once():
     assert walks(gather([Toy()], replace(GPU, workers=2), PROBLEM)) == [(2, 2), (2, 1)]
 
 
-def test_gather_skips_a_setting_that_best_refuses():
-    class Short(Walk):
-        @classmethod
-        def best(cls, hardware, item, settings):
-            return DECLINED if settings > 2 else super().best(hardware, item, settings)
+def test_gather_asks_for_the_candidates_of_each_setting_once():
+    asked = []
 
-    assert walks(gather([Toy(Short)], GPU, PROBLEM)) == [(2, 2), (2, 1)]
+    class Counted(Walk):
+        @classmethod
+        def candidates(cls, hardware, item, settings):
+            asked.append(settings)
+            return super().candidates(hardware, item, settings)
+
+    gather([Toy(Counted)], GPU, PROBLEM)
+    assert asked == Walk.settings(GPU)
 
 
 def test_a_routine_with_no_candidate_gives_its_reason_and_the_others_go_on():

@@ -11,24 +11,25 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.fields import EPILOGUES
 from cubek.core.tiling import Size, TilingScheme
 from cubek.kernels import selection
-from cubek.kernels.cpu.conv_microkernel import GatheringTile, ImplicitProduct
-from cubek.kernels.cpu.depthwise import DepthwiseTile
+from cubek.kernels.cpu.compiler import ISAS
 from cubek.kernels.cpu.device import CpuDevice
-from cubek.kernels.cpu.isa import ISAS
+from cubek.kernels.cpu.microkernel import RegisterTile
+from cubek.ops.conv.cpu.depthwise import DepthwiseTile
+from cubek.ops.conv.cpu.microkernel import ConvMatrices
 from cubek.ops.conv.problem import FORMATS, ConvProblem
 from tests.cpu.gemm_cases import blueprint_of
 
 _ONE = Size(1, 1, 1)
 
 
-def small_tiles(isas) -> list[GatheringTile | DepthwiseTile]:
+def small_tiles(isas) -> list[RegisterTile | DepthwiseTile]:
     """Each form of both kernels, small enough to build quickly."""
     return [
         tile
         for isa in map(ISAS.get, isas)
         for tile in (
-            GatheringTile(isa, 3, 2 * isa.lanes, along_k=False),
-            GatheringTile(isa, 2, 3, along_k=True),
+            RegisterTile(isa, 3, 2 * isa.lanes, along_k=False),
+            RegisterTile(isa, 2, 3, along_k=True),
             DepthwiseTile(isa, 4, 2 * isa.lanes, across_channels=True),
             DepthwiseTile(isa, 3 * isa.lanes, 1, across_channels=False),
         )
@@ -116,7 +117,7 @@ def random_blueprint(rng: Random, tile, problem: ConvProblem) -> Blueprint:
     shares = Size(rng.randint(1, 3), rng.randint(1, 3), rng.choice([1, 1, 2, 50]))
     if isinstance(tile, DepthwiseTile):
         return depthwise_blueprint(tile, shares)
-    item = ImplicitProduct.of(problem)
+    item = ConvMatrices.of(problem)
     gathered = "ab"[item.filters_down] * (not problem.is_pointwise)
     pack = "".join(
         name

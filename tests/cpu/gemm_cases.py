@@ -26,8 +26,7 @@ needs_openmp = pytest.mark.skipif(
 
 
 def shipped_tiles(isa: str) -> list[RegisterTile]:
-    settings = RegisterTile.settings(replace(probe(), features=(isa,)))
-    return [RegisterTile(each.isa, each.rows, each.cols, each.along_k) for each in settings]
+    return RegisterTile.settings(replace(probe(), features=(isa,)))
 
 
 def first_tile(isa: str, *, along_k: bool = False) -> RegisterTile:

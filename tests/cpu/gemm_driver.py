@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from cubek.kernels.cpu import plans
-from cubek.kernels.cpu.compiler import TEMPLATE, Compiler, find_compiler
+from cubek.core.routine import routines_of
+from cubek.kernels.cpu.compiler import Compiler, Library, find_compiler
 from tests.cpu.gemm_cases import HOST_ISAS, Case
 
 _SOURCE = Path(__file__).with_name("fenced_driver.c")
@@ -38,22 +38,23 @@ class Answer:
 
 
 class Driver:
-    def __init__(self, tile, folder: Path, *, fused=False) -> None:
-        self.tile = tile
+    def __init__(self, tile, folder: Path, strategy="cpu_gemm", *, fused=False) -> None:
+        self.tile, self._routine = tile, routines_of("cpu")[strategy]
+        library = Library(self._routine.template, tile, fused)
         isa, program = tile.isa.name, str(folder / "driver")
         emulated = isa not in HOST_ISAS
         if emulated and isa != "neon":
             pytest.skip(f"this CPU has no {isa}")
         if emulated and not shutil.which(_EMULATOR):
             pytest.skip(f"{_EMULATOR} is not installed")
-        arguments = [*compiler_for(isa).arguments(tile, fused), *["-static"] * emulated]
-        arguments += [f"-I{TEMPLATE.parent}", f'-DTEMPLATE="{tile.template}"']
+        arguments = [*compiler_for(isa).arguments(library), *["-static"] * emulated]
+        arguments += [f'-DTEMPLATE="{library.template}"']
         subprocess.run([*arguments, _SOURCE, "-o", program], check=True)
         self._command = [_EMULATOR] * emulated + [program]
 
     def run(self, case: Case, a, b, bias=None, *, threads=1, allocations=2**62) -> list[Answer]:
         """One answer with the unmapped pages behind the buffers, and one with them in front."""
-        plan = plans.describe(case.problem, case.blueprint, case.geometry, threads)
+        plan = self._routine.plan(case.problem, case.blueprint, case.geometry, threads)
         a, b = (torch.empty(0).set_(operand.untyped_storage()).numpy() for operand in (a, b))
         bias = (torch.empty(0) if bias is None else bias).numpy()
         requests = b"".join(

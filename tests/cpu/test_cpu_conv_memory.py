@@ -5,8 +5,9 @@ from random import Random
 import pytest
 import torch
 
-from cubek.kernels.cpu.isa import ISAS
-from cubek.kernels.cpu.plans import conv_scratch_bytes
+from cubek.kernels.cpu.compiler import ISAS
+from cubek.ops.conv.cpu import ROUTINES
+from cubek.ops.conv.cpu.depthwise import DepthwiseTile
 from cubek.ops.conv.problem import ConvProblem
 from tests.cpu.conv_cases import (
     assert_convolves,
@@ -24,7 +25,8 @@ pytestmark = pytest.mark.torch
 
 @pytest.fixture(scope="module", params=small_tiles(ISAS), ids=form_name)
 def driver(request, tmp_path_factory):
-    return Driver(request.param, tmp_path_factory.mktemp("driver"), fused=True)
+    strategy = "cpu_depthwise" if isinstance(request.param, DepthwiseTile) else "cpu_conv"
+    return Driver(request.param, tmp_path_factory.mktemp("driver"), strategy, fused=True)
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +42,9 @@ def test_sums_are_exact_within_the_buffers_and_the_planned_scratch(driver):
             assert answer.status == 0
             got = answer.out.as_strided(out.shape, out.strides)
             assert_convolves(got, problem, operands, blueprint)
-            assert answer.scratch_bytes <= conv_scratch_bytes(problem, blueprint, threads)
+            assert answer.scratch_bytes <= ROUTINES[blueprint.strategy].scratch_bytes(
+                problem, blueprint, threads
+            )
 
 
 def test_a_failed_allocation_is_reported(driver):
@@ -48,4 +52,4 @@ def test_a_failed_allocation_is_reported(driver):
     blueprint = random_blueprint(Random(0), driver.tile, problem)
     case = Case(problem, blueprint, problem.geometry)
     answer, _ = driver.run(case, *operands_of(problem), allocations=0)
-    assert answer.status == (conv_scratch_bytes(problem, blueprint, 1) > 0)
+    assert answer.status == (ROUTINES[blueprint.strategy].scratch_bytes(problem, blueprint, 1) > 0)

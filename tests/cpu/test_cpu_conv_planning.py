@@ -11,8 +11,8 @@ from cubek.core.errors import Cause, Refusal
 from cubek.core.mapping import CubeOrder, OrderKind
 from cubek.core.tiling import Size
 from cubek.kernels import selection
-from cubek.kernels.cpu import plans
 from cubek.kernels.cpu.device import CpuDevice, probe
+from cubek.ops.conv.cpu import ROUTINES
 from cubek.ops.conv.problem import FORMATS, ConvProblem
 from cubek.workloads.sources import read_source
 from tests.cpu.conv_cases import conv_blueprint, depthwise_blueprint, random_problem, small_tiles
@@ -30,7 +30,9 @@ def cpu_with(features=("avx2",), workers=2):
 
 
 def what_runs(device, problem, blueprint):
-    plan = plans.describe(problem, blueprint, problem.geometry, device.hardware.workers)
+    plan = ROUTINES[blueprint.strategy].plan(
+        problem, blueprint, problem.geometry, device.hardware.workers
+    )
     return device.build_key(problem, blueprint), plan
 
 
@@ -73,7 +75,7 @@ def test_planned_scratch_stays_under_the_input_plus_the_weight(layout):
         x, weight, _ = problem.tensors
         direct = [depthwise_blueprint(ACROSS_CHANNELS)] * problem.is_depthwise
         for blueprint, threads in product(greedy + direct, (1, 2, 256)):
-            planned = plans.conv_scratch_bytes(problem, blueprint, threads)
+            planned = ROUTINES[blueprint.strategy].scratch_bytes(problem, blueprint, threads)
             assert 0 < planned < 4 * (x.elements + weight.elements), problem
 
 

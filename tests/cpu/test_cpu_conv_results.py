@@ -9,9 +9,8 @@ import torch
 from cubek.core.errors import Refusal
 from cubek.core.tiling import Size
 from cubek.kernels import selection
-from cubek.kernels.cpu.depthwise import DepthwiseTile
 from cubek.kernels.cpu.device import CpuDevice
-from cubek.kernels.cpu.plans import tile_of
+from cubek.ops.conv.cpu.depthwise import DepthwiseTile
 from cubek.ops.conv.problem import FORMATS, ConvProblem
 from tests.cpu.conv_cases import (
     assert_convolves,
@@ -86,7 +85,7 @@ def test_a_borrowed_blueprint_runs_whatever_its_requirements_admit(layout, weigh
     device, rng = CpuDevice(), Random(0)
     tuned = ConvProblem((1, 64, 28, 28), weight, groups=groups, layout=layout)
     blueprint = selection.infer(device, tuned, "conv_auto")
-    depthwise, admitted = isinstance(tile_of(blueprint), DepthwiseTile), 0
+    depthwise, admitted = blueprint.strategy == "cpu_depthwise", 0
     for _ in range(150):
         problem = random_problem(rng, depthwise=depthwise and rng.random() < 0.7, fused=False)
         for each in (problem, replace(problem, layout=layout, weight_layout="same")):

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,10 +13,10 @@ from cubek.core.errors import Cause, Refusal
 from cubek.core.tiling import Size
 from cubek.kernels import selection
 from cubek.kernels.cpu import compiler
-from cubek.kernels.cpu.compiler import CompileError, find_compiler
+from cubek.kernels.cpu.compiler import ISAS, CompileError, find_compiler
 from cubek.kernels.cpu.device import CpuDevice
-from cubek.kernels.cpu.isa import ISAS
 from cubek.kernels.cpu.microkernel import RegisterTile
+from cubek.ops.matmul.cpu import CpuGemm
 from cubek.ops.matmul.problem import MatmulProblem
 from tests.cpu.gemm_cases import HOST_ISAS, blueprint_of, both_forms, needs_vectors, tile_name
 from tests.cpu.gemm_driver import compiler_for
@@ -41,6 +42,10 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+def library(tile):
+    return compiler.Library(CpuGemm.template, tile)
+
+
 def launch_of(tile):
     problem, blueprint = MatmulProblem(2, 2, 2), blueprint_of(tile, shares=Size(2, 1, 1))
     return selection.prepare(CpuDevice(), problem, blueprint, problem.geometry)
@@ -53,7 +58,7 @@ def assert_multiplies(launch):
 
 @pytest.mark.parametrize("tile", both_forms(ISAS), ids=tile_name)
 def test_every_sum_of_a_tile_is_a_vector_fma(tile):
-    assembly = compiler_for(tile.isa.name).assembly(tile)
+    assembly = compiler_for(tile.isa.name).assembly(library(tile))
     assert len(re.findall(VECTOR_FMA[tile.isa.name], assembly)) >= tile.rows * tile.vectors_across
     assert ("%zmm" in assembly) == (tile.isa.name == "avx512")
 
@@ -61,21 +66,21 @@ def test_every_sum_of_a_tile_is_a_vector_fma(tile):
 @pytest.mark.parametrize("isa", ISAS)
 def test_a_tile_has_one_loop_that_prefetches_b_and_one_that_does_not(isa):
     tile = RegisterTile(ISAS[isa], 6, 2 * ISAS[isa].lanes, along_k=False)
-    runs = re.split(r"(?m)^\.?L\w+:", compiler_for(isa).assembly(tile))
+    runs = re.split(r"(?m)^\.?L\w+:", compiler_for(isa).assembly(library(tile)))
     whole = [run for run in runs if len(re.findall(VECTOR_FMA[isa], run)) >= 2 * 12]  # unrolled
     assert {bool(re.search(r"prefetcht0|pldl1keep", run, re.I)) for run in whole} == {False, True}
 
 
 @pytest.mark.parametrize("tile", both_forms(ISAS), ids=tile_name)
 def test_no_flag_loosens_arithmetic_or_ties_a_build_to_its_host(tile):
-    flags = " ".join(compiler.Compiler(("cc",), "", openmp=True).arguments(tile))
+    flags = " ".join(compiler.Compiler(("cc",), "", openmp=True).arguments(library(tile)))
     assert not re.search("-math|-Ofast|no-signed-zeros|native", flags)
 
 
 def test_a_library_is_built_once(tile, cache, monkeypatch):
-    built = find_compiler().library(tile)
+    built = find_compiler().library(library(tile))
     monkeypatch.setattr(compiler, "_run", lambda *_: pytest.fail("it compiled again"))
-    assert find_compiler().library(tile) == built
+    assert find_compiler().library(library(tile)) == built
     assert list(cache.iterdir()) == [built]
 
 
@@ -89,34 +94,34 @@ def test_threads_that_build_together_leave_one_whole_library(tile, cache):
 def test_an_edited_template_is_built_afresh_and_its_failure_leaves_nothing(
     tile, cache, tmp_path, monkeypatch
 ):
-    built = find_compiler().library(tile)
+    built = find_compiler().library(library(tile))
     edited = tmp_path / "gemm.c"
     edited.write_text("#error planted\n")
-    monkeypatch.setattr(compiler, "TEMPLATE", edited)
+    monkeypatch.setattr(CpuGemm, "template", edited)
     with pytest.raises(CompileError, match="planted"):
-        find_compiler().library(tile)
+        find_compiler().library(library(tile))
     assert list(cache.iterdir()) == [built]
 
 
 def test_an_edited_header_is_another_library(tile, cache, tmp_path, monkeypatch):
-    built = find_compiler().library(tile)
-    first, *others = compiler.HEADERS
-    edited = tmp_path / first.name
-    edited.write_text(first.read_text() + "\n")
-    monkeypatch.setattr(compiler, "HEADERS", (edited, *others))
-    assert find_compiler().library(tile) != built
+    built = find_compiler().library(library(tile))
+    headers = shutil.copytree(compiler.HEADERS, tmp_path / "headers")
+    monkeypatch.setattr(compiler, "HEADERS", headers)
+    assert find_compiler().library(library(tile)) == built
+    (headers / "pack.h").write_text((headers / "pack.h").read_text() + "\n")
+    assert find_compiler().library(library(tile)) != built
 
 
 @pytest.mark.parametrize("kept", [0, 5000], ids=["empty", "truncated"])
 def test_a_corrupt_library_is_built_again(tile, cache, kept):
-    built = find_compiler().library(tile)
+    built = find_compiler().library(library(tile))
     built.write_bytes(built.read_bytes()[:kept])
     assert_multiplies(launch_of(tile))
     assert list(cache.iterdir()) == [built]
 
 
 def test_a_library_that_others_could_have_changed_is_built_again(tile, cache):
-    built = find_compiler().library(tile)
+    built = find_compiler().library(library(tile))
     built.write_bytes(b"planted")
     compiler._seal(built)
     built.chmod(0o666)

@@ -11,8 +11,8 @@ from cubek.core.errors import Cause
 from cubek.core.fields import EPILOGUES
 from cubek.core.tiling import Size
 from cubek.kernels import selection
+from cubek.kernels.cpu.compiler import ISAS
 from cubek.kernels.cpu.device import CpuDevice
-from cubek.kernels.cpu.isa import ISAS
 from cubek.ops.matmul.problem import MatmulProblem
 from tests.cpu.gemm_cases import Case, blueprint_of, both_forms, cases, needs_vectors, tile_name
 from tests.cpu.gemm_driver import Driver

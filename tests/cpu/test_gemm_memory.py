@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cubek.core.tiling import Level, Size
-from cubek.kernels.cpu.isa import ISAS
+from cubek.kernels.cpu.compiler import ISAS
 from cubek.ops.matmul.problem import MatmulProblem
 from tests.cpu.gemm_cases import (
     HOST_ISAS,

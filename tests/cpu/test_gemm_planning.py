@@ -15,8 +15,8 @@ from cubek.core.mapping import CountPlan, CubeOrder, OrderKind, PlanKind
 from cubek.core.tiling import GlobalPartition, Size
 from cubek.kernels import selection
 from cubek.kernels.cpu import compiler
+from cubek.kernels.cpu.compiler import ISAS
 from cubek.kernels.cpu.device import CpuDevice, probe
-from cubek.kernels.cpu.isa import ISAS
 from cubek.kernels.cpu.microkernel import BlockedGemm, RegisterTile
 from cubek.ops.matmul.problem import MatmulProblem
 from tests.cpu.gemm_cases import HOST_ISAS, blueprint_of, first_tile, needs_vectors

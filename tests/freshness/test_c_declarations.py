@@ -6,29 +6,33 @@ import subprocess
 
 import pytest
 
-from cubek.kernels.cpu.compiler import TEMPLATE, find_compiler
+from cubek.kernels.cpu.compiler import HEADERS, find_compiler
 from cubek.kernels.cpu.declarations import reached
 from cubek.kernels.cpu.preprocessor import SYSTEM_MACRO, preprocess
 
-GEMM = {"LANES": 8, "MR": 6, "NR": 16, "DOT": 0, "CONV": 0, "FUSED": 0}
+PACKAGE = HEADERS.parents[1]
+GEMM = {"LANES": 8, "MR": 6, "NR": 16, "DOT": 0, "FUSED": 0}
 DEPTHWISE = {"LANES": 16, "MR": 4, "NR": 16, "ACROSS_CHANNELS": 1, "FUSED": 0}
 BUILDS = {
-    "gemm": ("gemm.c", GEMM),
-    "fused": ("gemm.c", GEMM | {"FUSED": 1}),
-    "conv": ("gemm.c", GEMM | {"CONV": 1}),
-    "dot": ("gemm.c", GEMM | {"DOT": 1, "LANES": 4, "NR": 4}),
-    "depthwise": ("depthwise.c", DEPTHWISE),
-    "planes": ("depthwise.c", DEPTHWISE | {"ACROSS_CHANNELS": 0, "NR": 1}),
+    "gemm": ("ops/matmul/cpu.c", GEMM),
+    "fused": ("ops/matmul/cpu.c", GEMM | {"FUSED": 1}),
+    "conv": ("ops/conv/cpu/conv.c", GEMM),
+    "dot": ("ops/matmul/cpu.c", GEMM | {"DOT": 1, "LANES": 4, "NR": 4}),
+    "depthwise": ("ops/conv/cpu/depthwise.c", DEPTHWISE),
+    "planes": ("ops/conv/cpu/depthwise.c", DEPTHWISE | {"ACROSS_CHANNELS": 0, "NR": 1}),
 }
 
 
 def programs(folder):
-    return {name: reached(folder / file, defines) for name, (file, defines) in BUILDS.items()}
+    headers = folder / "kernels/cpu"
+    return {
+        name: reached(folder / file, defines, headers) for name, (file, defines) in BUILDS.items()
+    }
 
 
 @pytest.fixture(scope="module")
 def shipped():
-    return programs(TEMPLATE.parent)
+    return programs(PACKAGE)
 
 
 @pytest.mark.parametrize(
@@ -37,6 +41,7 @@ def shipped():
         ("depthwise.c", "return step == 1 &&", "return step < 2 &&", {"depthwise", "planes"}),
         ("depthwise.c", "#define UNIT 1", "#define UNIT 2", {"planes"}),
         ("gather.h", "MAX_ROW_TAPS 32", "MAX_ROW_TAPS 16", {"conv"}),
+        ("element.h", "typedef float element", "typedef double element", set(BUILDS)),
         ("epilogue.h", "0.35f", "0.36f", {"fused"}),
         ("tiles.h", "COLS_AHEAD (4", "COLS_AHEAD (2", {"gemm", "fused", "conv"}),
         ("vector.h", "loadups512_mask(from,", "loadups512_mask(0,", {"depthwise", "planes"}),
@@ -47,10 +52,11 @@ def shipped():
     ],
 )
 def test_an_edit_reaches_exactly_the_builds_that_use_it(shipped, tmp_path, file, old, new, stale):
-    folder = shutil.copytree(TEMPLATE.parent, tmp_path / "cpu")
-    text = (folder / file).read_text()
+    folder = shutil.copytree(PACKAGE, tmp_path / "cubek", ignore=shutil.ignore_patterns("*.py*"))
+    (edited,) = folder.rglob(file)
+    text = edited.read_text()
     assert old in text
-    (folder / file).write_text(text.replace(old, new))
+    edited.write_text(text.replace(old, new))
     assert {name for name, now in programs(folder).items() if now != shipped[name]} == stale
 
 
@@ -77,7 +83,7 @@ FIRST = "static int first(int x) { return x + table[FAST]; }\n"
 
 def read(folder, text, width=4):
     (folder / "main.c").write_text(text)
-    return reached(folder / "main.c", {"WIDTH": width})
+    return reached(folder / "main.c", {"WIDTH": width}, folder)
 
 
 @pytest.mark.parametrize(
@@ -122,15 +128,15 @@ def test_what_changes_it(tmp_path, old, new):
 def test_nothing_that_a_real_compiler_keeps_is_dropped(shipped, build):
     file, defines = BUILDS[build]
     flags = [f"-D{name}={value}" for name, value in defines.items()]
-    command = [*find_compiler().command, *flags, "-std=gnu11", "-E", str(TEMPLATE.with_name(file))]
+    command = [*find_compiler().command, *flags, "-std=gnu11", f"-I{HEADERS}", "-E", PACKAGE / file]
     ours, kept = False, set()
     for line in subprocess.check_output(command, text=True).splitlines():
         if marker := re.match(r'# \d+ "(.*)"', line):
-            ours = marker[1].startswith(str(TEMPLATE.parent))
+            ours = marker[1].startswith(str(PACKAGE))
         elif ours:
             kept.update(re.findall(r"\b[a-z]\w*", line))
-    sources = "".join(path.read_text() for path in TEMPLATE.parent.glob("*.[ch]"))
-    tokens = preprocess(TEMPLATE.with_name(file), defines)
+    sources = "".join(path.read_text() for path in PACKAGE.rglob("*.[ch]"))
+    tokens = preprocess(PACKAGE / file, defines, HEADERS)
     seen = set(re.findall(r"\w+", " ".join(w for t in tokens for w in (t.text, *t.context))))
     assert len(kept) > 100
     assert kept & set(re.findall(r"\w+", sources)) <= seen | {"pragma"}

@@ -63,8 +63,8 @@ def test_an_edit_to_depthwise_leaves_a_swept_product_fresh_everywhere(tmp_path):
         )
         assert call("cubek-tune export --compiled", tmp_path / "bundle").status == 0
     tree = Tree(tmp_path / "edited")
-    tree.replace("kernels/cpu/depthwise.c", "return step == 1 &&", "return step < 2 &&")
-    tree.replace("kernels/cpu/gemm.c", "// C = A * B", "// Reworded: C = A * B")
+    tree.replace("ops/conv/cpu/depthwise.c", "return step == 1 &&", "return step < 2 &&")
+    tree.replace("kernels/cpu/gemm.h", "// C = A * B", "// Reworded: C = A * B")
     seen = tree.run(_USE, tmp_path)
     assert [each["new_trials"] for each in seen.pop("sweep")["results"]] == [0]
     kinds = ["exact", "stale"]

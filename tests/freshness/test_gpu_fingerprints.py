@@ -11,7 +11,7 @@ from cubek import ConvProblem, MatmulProblem
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu import device as gpu_device
-from cubek.kernels.gpu.signature import plan_launches
+from cubek.kernels.gpu.launches import plan_launches
 from tests.freshness.edited_tree import Tree
 from tests.gpu.blueprints import sized
 from tests.lookup.child_python import ROOT
@@ -28,6 +28,7 @@ import json
 from tests.freshness.test_gpu_fingerprints import fingerprints
 print(json.dumps(fingerprints()))
 """
+_KEYS = _PRINT.replace("import fingerprints", "import cache_keys as fingerprints")
 
 
 def cases():
@@ -97,7 +98,7 @@ def test_comments_layout_order_files_and_unreached_code_change_none(tree, before
 
     start_with(tree, "plain", "if planted.constexpr(0) == 1:\n    planted.device_print('never')")
     tree.append(kernel_of("plain")[0], "@triton.jit\ndef new_kernel(x):\n    planted.store(x, 1)\n")
-    files = [path.relative_to(tree.file("")) for path in tree.file("kernels/gpu").rglob("*.py")]
+    files = [path.relative_to(tree.file("")) for path in tree.file("").glob("**/gpu/**/*.py")]
     for file in files:
         tree.rewrite(file, scramble)
     for file in (each for each in files if each.parent.name in ("jit", "gluon")):
@@ -117,6 +118,32 @@ def test_comments_layout_order_files_and_unreached_code_change_none(tree, before
 def test_an_edited_kernel_changes_only_those_that_run_it(tree, before, edited, stale):
     start_with(tree, edited, "planted.device_print('edited')")
     assert changed(tree, before) == stale
+
+
+def test_an_edited_piece_of_an_operation_is_compiled_again(tree):
+    """Triton's own cache key covers only the functions that a kernel names."""
+    keys = [tree.run(_KEYS)]
+    tree.replace("ops/conv/gpu/jit/gather.py", "mask & (taps == 0)", "mask & (taps <= 0)")
+    keys.append(tree.run(_KEYS))
+    assert {name for name in keys[0] if keys[0][name] != keys[1][name]} == {"conv"}
+
+
+def cache_keys():
+    from cubek.kernels.gpu.compiler import _parsed
+
+    return {
+        name: _parsed(plan_launches(H100.hardware, *case, case[0].geometry).multiply.variant).hash()
+        for name, case in cases().items()
+    }
+
+
+@pytest.mark.parametrize("kind", ["cpu", "h100"])
+def test_a_source_digest_covers_every_operations_part_and_what_it_reads(kind):
+    files = {str(path.relative_to(ROOT / "cubek")) for path in find_device(kind).source_files()}
+    parts = {"ops/matmul/cpu.c", "ops/conv/cpu/gather.h", "kernels/cpu/gemm.h"}
+    others = {"ops/matmul/gpu.py", "ops/conv/gpu/jit/gather.py", "kernels/gpu/jit/kernel.py"}
+    assert files & (parts | others) == (parts if kind == "cpu" else others)
+    assert {"ops/matmul/problem.py", "ops/conv/problem.py", "ops/conv/window.py"} <= files
 
 
 @pytest.mark.parametrize(

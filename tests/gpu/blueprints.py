@@ -6,8 +6,8 @@ from cubek.core.tiling import Size
 from cubek.kernels import selection
 from cubek.kernels.gpu.planning.kernel import BlockSettings
 from cubek.kernels.gpu.planning.placement import Placement
-from cubek.kernels.gpu.planning.routine import GPU_ROUTINES
 from cubek.kernels.gpu.planning.strategy import Buffering
+from cubek.ops.matmul.gpu import ROUTINES as GPU_ROUTINES
 
 
 def chosen(device, routine, problem, block, planes, knobs):

@@ -8,9 +8,9 @@ from torch.nn import functional
 from cubek import ConvProblem
 from cubek.kernels import selection
 from cubek.kernels.dtypes import TORCH_DTYPES
-from cubek.kernels.gpu.planning.conv_routine import GPU_CONV_ROUTINES
 from cubek.kernels.gpu.planning.placement import Placement
 from cubek.kernels.gpu.planning.strategy import Buffering
+from cubek.ops.conv.gpu.routine import ROUTINES as GPU_CONV_ROUTINES
 from tests.gpu.blueprints import chosen
 
 GUARD = 64

@@ -4,7 +4,7 @@ import re
 
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu import compiler
-from cubek.kernels.gpu.signature import plan_launches
+from cubek.kernels.gpu.launches import plan_launches
 
 H100 = find_device("h100")
 WATCHED = {"HGMMA", "HMMA", "LDGSTS", "UTMALDG", "USETMAXREG", "LDG"}

@@ -16,8 +16,8 @@ import triton
 from benchmarks import stub_card
 from cubek import ConvProblem, MatmulProblem
 from cubek.autotune.operands import random_operands
-from cubek.kernels import contexts, selection
-from cubek.kernels.gpu import relaunch
+from cubek.kernels import cuda, selection
+from cubek.kernels.gpu import triton_private
 from cubek.kernels.gpu.planning import triton_release
 from tests.gpu import conv_cases
 from tests.gpu.arrangements import BOXED, EARLY
@@ -83,7 +83,7 @@ class Driver:
 def check_against_triton(driver, prepare, a, b):
     """With a hook, Triton's own Python launches. Without, the driver must be told the same."""
     launch, runtime, names = prepare(), triton.knobs.runtime, []
-    with patch.object(relaunch, "_c_entry", return_value=None):
+    with patch.object(triton_private, "_c_entry", return_value=None):
         unread = prepare()
 
     def hook(metadata):
@@ -115,7 +115,7 @@ def check_against_triton(driver, prepare, a, b):
 def check_from_new_threads(driver, prepare, a, b):
     """Each has no context yet, as in autograd's threads or a server's, and new addresses."""
     launch, operands = prepare(), []
-    with patch.object(relaunch, "_c_entry", return_value=None):
+    with patch.object(triton_private, "_c_entry", return_value=None):
         unread = prepare()
 
     def in_a_new_thread(launch):
@@ -129,14 +129,14 @@ def check_from_new_threads(driver, prepare, a, b):
     with patch.object(triton.knobs.runtime, "launch_enter_hook", lambda metadata: None):
         in_a_new_thread(launch)
     # A remembered descriptor costs no call of ours to the driver.
-    with patch.object(contexts, "_libcuda", None):
+    with patch.object(cuda, "_libcuda", None):
         launch(*operands[0])
 
 
 def check_which_context(driver):
     def device_after(*indices):
         for index in indices:
-            contexts.ensure_context(index)
+            cuda.ensure_context(index)
         return driver.device
 
     for indices in [(3,), (3, 0)]:  # one that is current stays so

@@ -10,8 +10,8 @@ from cubek import ConvProblem, MatmulProblem, Refusal
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu import audit, compiler
+from cubek.kernels.gpu.launches import plan_launches
 from cubek.kernels.gpu.planning import triton_release
-from cubek.kernels.gpu.signature import plan_launches
 from tests.gpu import conv_cases
 from tests.gpu.arrangements import BOXED, CASES, CLUSTER, STAYS, TMA, needs_clusters
 from tests.gpu.blueprints import sized

@@ -8,7 +8,7 @@ from triton.runtime import interpreter
 
 from cubek import ConvProblem, MatmulProblem
 from cubek.kernels import selection
-from cubek.kernels.gpu.signature import plan_launches
+from cubek.kernels.gpu.launches import plan_launches
 from tests.gpu import conv_cases
 from tests.gpu.arrangements import (
     BOXED,

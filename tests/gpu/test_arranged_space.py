@@ -17,10 +17,11 @@ from cubek.core.tiling import GlobalPartition, Level, ceil_div
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu.device import GpuDevice
+from cubek.kernels.gpu.launches import plan_launches
 from cubek.kernels.gpu.planning import triton_release
-from cubek.kernels.gpu.planning.strategy import CONV_STRATEGIES, STRATEGIES
-from cubek.kernels.gpu.signature import plan_launches
 from cubek.kernels.launch import Built
+from cubek.ops.conv.gpu.routine import ROUTINES as GPU_CONV_ROUTINES
+from cubek.ops.matmul.gpu import ROUTINES as GPU_ROUTINES
 from cubek.runtime.dispatch import miniature
 from cubek.runtime.dispatch.miniature import STAGES_EACH
 from tests.gpu.blueprints import sized
@@ -212,7 +213,7 @@ def test_the_search_sees_a_strategys_axes():
 
     assert differing("matmul_specialized_tma_mma") == {"product"}
     assert differing("matmul_double_tma_cmma") == {"buffering"}
-    for names in (STRATEGIES, CONV_STRATEGIES):
+    for names in (GPU_ROUTINES, GPU_CONV_ROUTINES):
         points = {repr(knobs_of(replace(usual, strategy=name))) for name in names}
         assert len(points) == len(names)
 

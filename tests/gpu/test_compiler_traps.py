@@ -8,7 +8,7 @@ from triton.compiler import ASTSource
 from cubek import MatmulProblem, Refusal
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu import compiler
-from cubek.kernels.gpu.signature import plan_launches
+from cubek.kernels.gpu.launches import plan_launches
 from tests.gpu.blueprints import sized
 
 pytestmark = [

@@ -11,8 +11,8 @@ from cubek.core.routine import Candidate
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu import audit, compiler
 from cubek.kernels.gpu.catalogue import CATALOGUE
-from cubek.kernels.gpu.planning.conv_routine import GPU_CONV_ROUTINES
-from cubek.kernels.gpu.signature import plan_launches
+from cubek.kernels.gpu.launches import plan_launches
+from cubek.ops.conv.gpu.routine import ROUTINES as GPU_CONV_ROUTINES
 from cubek.workloads.sources import read_source
 from tests.gpu.conv_cases import sized
 from tests.gpu.cubek_names import CONVOLUTIONS

@@ -130,7 +130,10 @@ def test_the_graph_timer_ranks_by_device_time_and_records_the_host_apart(card, m
     device.torch_device = "cpu"
     timer = GraphTimer(device, cubek.MatmulProblem(2048, 2048, 1024, "fp16"), device.card)
     quick_kernel, slow_kernel = timer.race(
-        [lambda *_: card.launch(20.0, host_us=90.0), lambda *_: card.launch(30.0, host_us=4.0)]
+        [
+            lambda *_, out=None: card.launch(20.0, host_us=90.0),
+            lambda *_, out=None: card.launch(30.0, host_us=4.0),
+        ]
     )
     assert (quick_kernel.time_us, quick_kernel.host_us) == pytest.approx((20.0, 90.0))
     assert (slow_kernel.time_us, slow_kernel.host_us) == pytest.approx((30.0, 4.0))
@@ -150,7 +153,7 @@ def test_a_kernel_is_loaded_and_launched_on_its_own_card(card, monkeypatch):
 
     def prepare(*_):
         seen.append(card.current)
-        return lambda *_: seen.append(card.current)
+        return lambda *_, out: seen.append(card.current)
 
     monkeypatch.setattr(GpuDevice, "prepare", prepare)
     CardDevice(2).prepare(None, None, None)(None, None)

@@ -12,9 +12,10 @@ from cubek import MatmulProblem
 from cubek.autotune.checking import Checker
 from cubek.kernels import selection
 from cubek.kernels.gpu.device import InterpreterDevice
-from cubek.kernels.gpu.gluon import loader, matmul, output, ring, specialized, stages, tensor_memory
+from cubek.kernels.gpu.gluon import kernel as ring
+from cubek.kernels.gpu.gluon import output, specialized, stages, tensor_memory
 from cubek.kernels.gpu.hazards import HazardError
-from cubek.kernels.gpu.jit import matmul as plain
+from cubek.kernels.gpu.jit import kernel as plain
 from cubek.kernels.gpu.jit import splits
 from tests.gpu.arrangements import CASES, reuse_scratch
 from tests.gpu.blueprints import sized
@@ -63,7 +64,7 @@ def check(strategy):
         ),
         ("double_async_cyclic_mma", ring._deposit, "hw.commit_copies()", "pass", "missing wait"),
         ("double_tma_mma", ring.walk_ring, "hw.wait(ring", "(ring", "missing wait"),
-        ("double_tma_mma", ring.walk_ring, "done // WALK.depth % 2", "0", "missing wait"),
+        ("double_tma_mma", ring.walk_ring, "done // KERNEL.depth % 2", "0", "missing wait"),
         ("double_tma_mma", stages.request, "LHS.cube_bytes +", "2 * LHS.cube_bytes +", "deadlock"),
         ("double_tma_mma", stages.publish, "hw.fence()", "pass", "missing fence"),
         ("simple_cyclic_cmma", stages.publish, "hw.fence()", "pass", "missing fence"),
@@ -81,18 +82,18 @@ def check(strategy):
         ("specialized_tma_cmma", specialized._walk, "group_mma(0", "group_mma(1", "missing wait"),
         (
             "specialized_tma_mma",
-            loader.produce,
+            specialized.produce,
             "hw.wait(empty",
             "(empty",
             "arrivals|missing wait",
         ),
-        ("specialized_tma_mma", loader.produce, "depth + 1) % 2", "depth) % 2", "deadlock"),
+        ("specialized_tma_mma", specialized.produce, "depth + 1) % 2", "depth) % 2", "deadlock"),
         ("specialized_cyclic_cmma", specialized._walk, "hw.fence()", "pass", "missing fence"),
         ("specialized_tma_mma", specialized._release, "hw.fence()", "pass", "missing fence"),
         (
             "specialized_cyclic_mma",
-            matmul.gluon_matmul_kernel,
-            "32 * WALK.loader_planes",
+            ring.gluon_kernel,
+            "32 * KERNEL.loader_planes",
             "1",
             "arrivals",
         ),
@@ -110,7 +111,7 @@ def test_a_planted_fault_is_caught(monkeypatch, strategy, kernel, old, new, haza
         (
             "cooperative",
             specialized.walk_in_teams,
-            "LHS.parts * RHS.parts",
+            "KERNEL.lhs.parts * KERNEL.rhs.parts",
             "1",
             "missing|deadlock",
         ),
@@ -133,14 +134,14 @@ def test_a_planted_fault_is_caught(monkeypatch, strategy, kernel, old, new, haza
         ),
         ("TMA store", output._store_box, "hw.fence()", "pass", "missing fence"),
         ("TMA store", output.retire_staging, "hw.wait_for_stores(0)", "pass", "work in flight"),
-        ("cluster", loader.produce, "len(empty)", "1", "the other cube may be reading"),
-        ("cluster", loader.produce, "len(empty)", "1, 2", "others may be reading"),
+        ("cluster", specialized.produce, "len(empty)", "1", "the other cube may be reading"),
+        ("cluster", specialized.produce, "len(empty)", "1, 2", "others may be reading"),
         ("cluster", stages.begin_work, "hw.cluster_barrier()", "pass", "may not be set up"),
         ("cluster", stages.end_work, "hw.cluster_barrier()", "pass", "retired signal"),
-        ("fp8", specialized._walk, "short, WALK, 0)", "short, WALK, 1)", "is refilled"),
+        ("fp8", specialized._walk, "short, KERNEL, 0)", "short, KERNEL, 1)", "is refilled"),
         ("swapped", stages.begin_work, "await_earlier_launch()", "pass", "the launch before"),
         ("swapped ring", ring.walk_ring, "await_earlier_launch()", "pass", "the launch before"),
-        ("swapped plain", plain.matmul_kernel, "await_earlier_launch()", "pass", "launch before"),
+        ("swapped plain", plain.multiply_kernel, "await_earlier_launch()", "pass", "launch before"),
         ("swapped", splits.take_ticket, "tl.debug_barrier()", "pass", "others are still storing"),
         ("tensor memory", tensor_memory.drain, "hw.wait(ready", "(ready", "deadlock"),
         ("tensor memory", tensor_memory.issue, "hw.wait(drained", "(drained", "missing|deadlock"),
@@ -154,7 +155,7 @@ def test_a_planted_fault_is_caught(monkeypatch, strategy, kernel, old, new, haza
         ),
         ("tensor memory", tensor_memory.drain, "== STRIPS - 1", "== 0", "missing barrier"),
         ("tensor memory copies", tensor_memory.issue, "hw.fence()", "pass", "missing fence"),
-        ("two cubes", matmul.gluon_matmul_kernel, 'RHS.cluster == "cols"', "False", "other cube"),
+        ("two cubes", ring.gluon_kernel, 'RHS.cluster == "cols"', "False", "other cube"),
         ("two cubes", tensor_memory.walk_in_tensor_memory, "1, True", "1, False", "other cube"),
     ],
 )
@@ -171,9 +172,9 @@ def test_a_fault_in_an_arrangement_is_caught(monkeypatch, case, kernel, old, new
         ("swapped", specialized.consume, "open_ticket(", "("),
         ("swapped", splits.take_ticket, "tl.store(ticket, 0, is_last)", "pass"),
         ("swapped teams", splits._ticket, "+ TEAM", ""),
-        ("fp8", stages.multiply, "not WALK.promoted", "True"),
+        ("fp8", stages.multiply, "not KERNEL.promoted", "True"),
         ("tensor memory", tensor_memory.issue, "use_acc=step > first", "use_acc=True"),
-        ("tensor memory idle split", tensor_memory.drain, "WORK.may_idle", "False"),
+        ("tensor memory idle split", tensor_memory.drain, "KERNEL.may_idle", "False"),
     ],
 )
 def test_a_fault_that_is_no_race_gives_a_wrong_result(monkeypatch, case, kernel, old, new):

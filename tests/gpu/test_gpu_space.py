@@ -11,8 +11,8 @@ from cubek.core.tiling import Level, Size
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu.catalogue import CATALOGUE
+from cubek.kernels.gpu.launches import plan_launches
 from cubek.kernels.gpu.planning.staging import StagedMatmul
-from cubek.kernels.gpu.signature import plan_launches
 from tests.gpu.blueprints import sized
 
 H100 = find_device("h100")

@@ -15,7 +15,7 @@ from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu import audit, compiler
 from cubek.kernels.gpu.catalogue import CATALOGUE
-from cubek.kernels.gpu.signature import plan_launches
+from cubek.kernels.gpu.launches import plan_launches
 from tests.gpu.blueprints import sized
 from tests.gpu.cubek_names import ACCELERATED, ALL, CONVOLUTIONS, PLAIN
 from tests.gpu.machine_code import H100, WATCHED, compiled, machine_code, opcodes, promised_opcodes

@@ -15,7 +15,7 @@ from cubek.core.mapping import CountPlan, CubeOrder, PlanKind
 from cubek.core.tiling import GlobalPartition, Size
 from cubek.kernels import selection
 from cubek.kernels.gpu.device import InterpreterDevice
-from cubek.kernels.gpu.signature import plan_launches
+from cubek.kernels.gpu.launches import plan_launches
 from tests.gpu.blueprints import sized
 from tests.gpu.cubek_names import ACCELERATED, ALL, PLAIN
 

@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 
 from cubek import ConvProblem, MatmulProblem, Table
 from cubek.core.blueprint import Requirements
-from cubek.core.routine import Candidate, gather
-from cubek.kernels.cpu.routine import CPU_ROUTINES
+from cubek.core.routine import Candidate, gather, routines_of
 from cubek.kernels.gpu.catalogue import CATALOGUE
-from cubek.kernels.gpu.planning.conv_routine import GPU_CONV_ROUTINES
-from cubek.kernels.gpu.planning.routine import GPU_ROUTINES
+from cubek.ops.conv.gpu.routine import ROUTINES as GPU_CONV_ROUTINES
+from cubek.ops.matmul.gpu import ROUTINES as GPU_ROUTINES
 from tests.lookup.made_up import CPU, GPU, PROBLEM, blueprint, finalist, result
 
 GPU_CONVS = GPU_CONV_ROUTINES.values()
@@ -73,8 +72,8 @@ def test_a_misaligned_call_passes_over_a_nearer_winner_that_needs_alignment():
         (CATALOGUE["h100"], GPU_ROUTINES.values(), {"dtype": "bf16", "b_layout": "col"}),
         (CATALOGUE["a100"], GPU_ROUTINES.values(), {"precision": "tf32"}),
         (CATALOGUE["mi300x"], GPU_ROUTINES.values(), {"dtype": "fp16", "a_layout": "col"}),
-        (CPU, CPU_ROUTINES, {"b_layout": "col"}),
-        (CPU, CPU_ROUTINES, {}),
+        (CPU, routines_of("cpu").values(), {"b_layout": "col"}),
+        (CPU, routines_of("cpu").values(), {}),
     ],
     ids=["h100", "a100", "mi300x", "cpu-col", "cpu-row"],
 )
@@ -119,8 +118,8 @@ def any_conv(rng, each_group, taps, fields):
         (CATALOGUE["h100"], GPU_CONVS, {"dtype": "fp16", "layout": "channels_last"}),
         (CATALOGUE["a100"], GPU_CONVS, {"precision": "tf32", "pass_": "weight_grad"}),
         (CATALOGUE["mi300x"], GPU_CONVS, {"pass_": "data_grad", "stride": 2}),
-        (CPU, CPU_ROUTINES, {}),
-        (CPU, CPU_ROUTINES, {"layout": "channels_last"}),
+        (CPU, routines_of("cpu").values(), {}),
+        (CPU, routines_of("cpu").values(), {"layout": "channels_last"}),
     ],
     ids=["h100", "a100", "mi300x", "cpu", "cpu-last"],
 )

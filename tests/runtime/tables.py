@@ -7,7 +7,7 @@ from cubek import Blueprint, MatmulProblem, Table
 from cubek.core.result import Finalist, Result, Timing
 from cubek.core.tiling import Size, TilingScheme
 from cubek.kernels import selection
-from cubek.kernels.cpu.isa import ISAS
+from cubek.kernels.cpu.compiler import ISAS
 from cubek.kernels.discovery import current_toolchain, find_device
 
 PROBLEM = MatmulProblem(8, 24, 16)

@@ -13,6 +13,7 @@ from cubek.kernels import selection
 from cubek.kernels.cpu import compiler
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu.device import InterpreterDevice
+from cubek.ops.matmul.cpu import CpuGemm
 from cubek.runtime.dispatch import first_check, guards, miniature
 from tests.gpu.blueprints import sized
 from tests.runtime.exported import export_bundle
@@ -41,7 +42,7 @@ def wrong_library(monkeypatch, tmp_path):
     """As a compiler's fault would: the source is right, and the binary loses a term."""
     planted = tmp_path / "gemm.c"
     planted.write_text(
-        f'#define launch right_launch\n#include "{compiler.TEMPLATE}"\n#undef launch\n'
+        f'#define launch right_launch\n#include "{CpuGemm.template}"\n#undef launch\n'
         "int launch(const struct plan *plan, const struct call *call) {\n"
         "    struct plan shorter = *plan;\n"
         "    shorter.k--;\n"
@@ -50,10 +51,8 @@ def wrong_library(monkeypatch, tmp_path):
     )
     library = compiler.Compiler.library
 
-    def build(*arguments):
-        with monkeypatch.context() as context:
-            context.setattr(compiler, "TEMPLATE", planted)
-            return library(*arguments)
+    def build(self, right):
+        return library(self, replace(right, template=planted))
 
     monkeypatch.setattr(compiler.Compiler, "library", build)
 

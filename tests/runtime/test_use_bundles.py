@@ -10,8 +10,8 @@ from torch.nn import functional
 import cubek
 from cubek import ConvProblem, Table
 from cubek.kernels import selection
-from cubek.kernels.cpu.compiler import CompileError, Compiler, library_digest
-from cubek.kernels.cpu.plans import tile_of
+from cubek.kernels.cpu import device as cpu_device
+from cubek.kernels.cpu.compiler import CompileError, Compiler
 from cubek.kernels.discovery import current_toolchain, find_device
 from cubek.lookup.bundle import file_name
 from tests.cli import commands
@@ -134,7 +134,8 @@ def test_binaries_of_other_code_are_never_loaded(runs, bundle, remove_compiler):
     source = current_toolchain(find_device("cpu").hardware).source
     for name in ("bundle.json", "table.json"):
         edit(bundle / name, source, "older")
-    edit(bundle / "bundle.json", library_digest(tile_of(cpu_blueprint()), False), "other code")
+    digest = cpu_device.library_of(cubek.MatmulProblem(1, 1, 1), cpu_blueprint()).digest()
+    edit(bundle / "bundle.json", digest, "other code")
     remove_compiler()
     cubek.use(bundle)
     with one_warning("stale .source older is now .*verify"):

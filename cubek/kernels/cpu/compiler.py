@@ -10,16 +10,15 @@ import tempfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Protocol
 
 from cubek.core.codec import text_digest
 from cubek.core.errors import Cause, CubekError, Refusal
 from cubek.core.files import INTERNAL, replacing
 from cubek.core.folders import cache_folder, is_own
 from cubek.kernels.cpu import declarations
-from cubek.kernels.cpu.isa import Tile
 
-TEMPLATE = Path(__file__).with_name("gemm.c")
-HEADERS = tuple(sorted(TEMPLATE.parent.glob("*.h")))
+HEADERS = Path(__file__).parent  # those that templates share
 
 # Contraction fuses a multiply into its add and nothing more: NaN, infinity and order are kept.
 _FLAGS = ("-O2", "-std=gnu11", "-fPIC", "-ffp-contract=fast")
@@ -27,6 +26,61 @@ _FLAGS = ("-O2", "-std=gnu11", "-fPIC", "-ffp-contract=fast")
 # Clang's OpenMP is another library than torch's, and would start a second pool of threads.
 _OPENMP_PROBE = "#if defined(__clang__) || !defined(_OPENMP)\n#error\n#endif\n"
 _PROBE = "#include <stdlib.h>\nvoid probe(int *x) {\n#pragma omp parallel\n*x = 1;\n}\n"
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    lanes: int  # floats in a vector
+    registers: int
+    flags: tuple[str, ...]
+
+
+# Widest first.
+ISAS = {
+    isa.name: isa
+    for isa in (
+        Isa("avx512", 16, 32, ("-mavx512f", "-mfma")),
+        Isa("avx2", 8, 16, ("-mavx2", "-mfma")),
+        Isa("neon", 4, 32, ()),
+    )
+}
+
+
+class Tile(Protocol):
+    """A register tile, which a template is built around."""
+
+    @property
+    def isa(self) -> Isa: ...
+
+    @property
+    def defines(self) -> dict[str, int]: ...
+
+    @property
+    def registers(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Library:
+    """One build of a template."""
+
+    template: Path
+    tile: Tile
+    fused: bool = False
+
+    @property
+    def defines(self) -> dict[str, int]:
+        return {"LANES": self.tile.isa.lanes, **self.tile.defines, "FUSED": int(self.fused)}
+
+    @property
+    def name(self) -> str:
+        return f"{self.template.name} {self.tile.isa.name} {self.defines}"
+
+    @cache  # noqa: B019 (there are a few dozen)
+    def digest(self) -> str:
+        """Under one compiler, equal for libraries that are the same program."""
+        program = declarations.reached(self.template, self.defines, HEADERS)
+        return text_digest(repr((program, _FLAGS, self.tile.isa.flags)))
 
 
 class CompileError(CubekError):
@@ -42,46 +96,35 @@ class Compiler:
     def __str__(self) -> str:
         return self.version if self.openmp else f"{self.version}, no OpenMP"
 
-    def arguments(self, tile: Tile, fused: bool = False) -> list[str]:
+    def arguments(self, library: Library) -> list[str]:
         return [
             *self.command,
             *_FLAGS,
-            *tile.isa.flags,
+            *library.tile.isa.flags,
+            f"-I{HEADERS}",
             *(["-fopenmp"] if self.openmp else []),
-            *(f"-D{name}={value:d}" for name, value in defines_of(tile, fused).items()),
+            *(f"-D{name}={value:d}" for name, value in library.defines.items()),
         ]
 
-    def assembly(self, tile: Tile, fused: bool = False) -> str:
-        return _run([*self.arguments(tile, fused), "-S", "-o", "-", str(_template(tile))])
+    def assembly(self, library: Library) -> str:
+        return _run([*self.arguments(library), "-S", "-o", "-", str(library.template)])
 
-    def library(self, tile: Tile, fused: bool = False) -> Path:
-        """The shared library for `tile`, built unless the cache has it whole."""
-        arguments = [*self.arguments(tile, fused), "-shared"]
-        source = b"".join(path.read_bytes() for path in (_template(tile), *HEADERS))
-        key = hashlib.sha256(source + repr((self.version, arguments)).encode())
-        path = cache_folder() / f"{_template(tile).stem}-{key.hexdigest()[:20]}.so"
+    def library(self, library: Library) -> Path:
+        """The shared library for it, built unless the cache has it whole."""
+        arguments = [*self.arguments(library), "-shared"]
+        headers = (*library.template.parent.glob("*.h"), *HEADERS.glob("*.h"))
+        source = b"".join(path.read_bytes() for path in (library.template, *sorted(headers)))
+        # Every installation of the same source shares a library, wherever its headers are.
+        flags = [each for each in arguments if each != f"-I{HEADERS}"]
+        key = hashlib.sha256(source + repr((self.version, flags)).encode())
+        path = cache_folder() / f"{library.template.stem}-{key.hexdigest()[:20]}.so"
         if not _is_sealed(path):
             with replacing(path, INTERNAL) as draft:
                 draft.touch()  # an unwritable cache is then an OSError, not the candidate's fault
-                _run([*arguments, "-o", str(draft), str(_template(tile))])
+                _run([*arguments, "-o", str(draft), str(library.template)])
                 _seal(draft)
             path.chmod(0o755)  # whatever the umask
         return path
-
-
-def defines_of(tile: Tile, fused: bool) -> dict[str, int]:
-    return {"LANES": tile.isa.lanes, **tile.defines, "FUSED": fused}
-
-
-@cache
-def library_digest(tile: Tile, fused: bool) -> str:
-    """Under one compiler, equal for libraries that are the same program."""
-    program = declarations.reached(_template(tile), defines_of(tile, fused))
-    return text_digest(repr((program, _FLAGS, tile.isa.flags)))
-
-
-def _template(tile: Tile) -> Path:
-    return TEMPLATE.with_name(tile.template)
 
 
 def _seal(library: Path) -> None:

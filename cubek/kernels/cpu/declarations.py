@@ -55,9 +55,9 @@ def _names(declaration: Declaration) -> set[str]:
     return set() if declaration[0].text == "#" else names - _KEYWORDS
 
 
-def reached(template: Path, defines: Mapping[str, int]) -> list[str]:
+def reached(template: Path, defines: Mapping[str, int], headers: Path) -> list[str]:
     """As text, sorted, with no trace of comments, layout, order or files."""
-    declarations = list(_split(preprocess(template, defines)))
+    declarations = list(_split(preprocess(template, defines, headers)))
     # Moving a function may call for a prototype, which says nothing that its definition does not.
     heads = set(map(_head, declarations))
     waiting = {each: _names(each) for each in declarations if each[:-1] not in heads}

@@ -1,8 +1,7 @@
 """The host's processor as a device."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -13,21 +12,16 @@ from cubek.core.errors import Refusal
 from cubek.core.hardware import Hardware, Origin, cpu_id
 from cubek.core.operand import Geometry
 from cubek.core.problem import GemmProblem
-from cubek.core.routine import Routine
-from cubek.kernels.cpu import plans
-from cubek.kernels.cpu.compiler import Compiler, find_compiler, library_digest
-from cubek.kernels.cpu.isa import Tile
-from cubek.kernels.cpu.routine import CPU_ROUTINES
-from cubek.kernels.device import Device
+from cubek.core.routine import routines_of
+from cubek.kernels.cpu.compiler import Compiler, Library, find_compiler
+from cubek.kernels.cpu.routine import CpuRoutine
+from cubek.kernels.device import Case, Device, Tell, build_all
 from cubek.kernels.launch import Compiled, Launch
-from cubek.kernels.packaging import Case, Tell, build_all
 from cubek.lookup.bundle_writing import Contents
 
 # A server core of the 2020s. Estimates need only their proportions.
 _CORE_TFLOPS = 0.1
 _CORE_GB_PER_S = 10.0
-
-_SOURCE_SUFFIXES = (".c", ".h", ".py")
 
 
 def probe() -> Hardware:
@@ -66,9 +60,13 @@ def _compiler() -> Compiler:
     return found
 
 
-def _library_key(tile: Tile, fused: bool) -> str:
-    defines = (f"{name}={value:d}" for name, value in sorted(tile.defines.items()))
-    return " ".join([tile.template, tile.isa.name, *defines, f"FUSED={fused:d}"])
+def _routine(blueprint: Blueprint) -> CpuRoutine[Any, Any]:
+    routine: CpuRoutine[Any, Any] = routines_of("cpu")[blueprint.strategy]
+    return routine
+
+
+def library_of(problem: GemmProblem, blueprint: Blueprint) -> Library:
+    return _routine(blueprint).library(problem, blueprint)
 
 
 class CpuDevice(Device):
@@ -77,12 +75,6 @@ class CpuDevice(Device):
 
     def __init__(self, hardware: Hardware | None = None) -> None:
         self.hardware = hardware or probe()
-
-    def routines(self) -> Sequence[Routine[Any, Any]]:
-        return CPU_ROUTINES
-
-    def source_files(self) -> Iterable[Path]:
-        return (path for path in Path(__file__).parent.iterdir() if path.suffix in _SOURCE_SUFFIXES)
 
     def compiler(self) -> str | Refusal:
         found = find_compiler()
@@ -103,36 +95,39 @@ class CpuDevice(Device):
         torch.set_num_threads(self.hardware.workers)
 
     def build(self, problem: GemmProblem, blueprint: Blueprint) -> None:
-        _compiler().library(plans.tile_of(blueprint), problem.is_fused)
+        _compiler().library(library_of(problem, blueprint))
 
     def build_key(self, problem: GemmProblem, blueprint: Blueprint) -> object:
-        return plans.tile_of(blueprint), problem.is_fused
+        return library_of(problem, blueprint)
 
     def inspect(self, problem: GemmProblem, blueprint: Blueprint) -> Compiled:
-        tile = plans.tile_of(blueprint)
-        assembly = _compiler().assembly(tile, problem.is_fused)
-        return Compiled(assembly, ".s", registers=tile.registers)
+        library = library_of(problem, blueprint)
+        return Compiled(_compiler().assembly(library), ".s", registers=library.tile.registers)
 
     def prepare(self, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry) -> Launch:
+        threads = self.hardware.workers
+        return _routine(blueprint).bind(self._load, problem, blueprint, geometry, threads)
+
+    def _load(
+        self, library: Library, plan: bytes, problem: GemmProblem, geometry: Geometry
+    ) -> Launch:
         from cubek.kernels.cpu import launcher
 
-        plan = plans.describe(problem, blueprint, geometry, self.hardware.workers)
-        tile, fused = plans.tile_of(blueprint), problem.is_fused
         if self.binaries:
-            key = self._bundle_key(_library_key(tile, fused), partial(library_digest, tile, fused))
+            key = self._bundle_key(library.name, library.digest)
             try:
                 if bundled := self.binaries.find(key):
                     return launcher.bind(bundled[0], plan, problem, geometry)
             except OSError as error:
                 self.binaries.reject(key, error)
-        return launcher.bind(_compiler().library(tile, fused), plan, problem, geometry)
+        return launcher.bind(_compiler().library(library), plan, problem, geometry)
 
     def code_key(self, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry) -> str:
-        return _library_key(plans.tile_of(blueprint), problem.is_fused)
+        return library_of(problem, blueprint).name
 
     def fingerprint(self, problem: GemmProblem, blueprint: Blueprint) -> str:
-        plan = plans.describe(problem, blueprint, problem.geometry, self.hardware.workers)
-        return text_digest(library_digest(plans.tile_of(blueprint), problem.is_fused) + plan.hex())
+        plan = _routine(blueprint).plan(problem, blueprint, problem.geometry, self.hardware.workers)
+        return text_digest(library_of(problem, blueprint).digest() + plan.hex())
 
     def packaging_obstacle(self) -> str | None:
         here, there = probe().arch, self.hardware.arch
@@ -141,10 +136,10 @@ class CpuDevice(Device):
     def package(self, cases: Iterable[Case], left_out: Tell) -> Contents:
         jobs = {}
         for problem, blueprint in cases:
-            build = plans.tile_of(blueprint), problem.is_fused
-            jobs[build] = str(blueprint), partial(_compiler().library, *build)
+            library = library_of(problem, blueprint)
+            jobs[library] = str(blueprint), partial(_compiler().library, library)
         return {
             key: {".so": path.read_bytes()}
-            for build, path in build_all(jobs, left_out).items()
-            for key in (_library_key(*build), library_digest(*build))
+            for library, path in build_all(jobs, left_out).items()
+            for key in (library.name, library.digest())
         }

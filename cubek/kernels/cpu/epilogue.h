@@ -4,7 +4,7 @@
 #pragma once
 #include "vector.h"
 
-enum activation { IDENTITY, RELU, GELU, SILU };  // as plans.py numbers them
+enum activation { IDENTITY, RELU, GELU, SILU };  // as routine.py numbers them
 
 INLINE vec magnitude(vec x) { return (vec)((ivec)x & INT32_MAX); }
 INLINE vec choose(ivec mask, vec yes, vec no) {

@@ -14,6 +14,7 @@ from torch import Tensor
 from cubek.core.operand import Geometry
 from cubek.core.problem import GemmProblem
 from cubek.kernels import torch_private
+from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.kernels.launch import BY_ADDRESS, Launch, out_strides_of
 
 # The struct of team.h. ctypes passes bytes as a pointer faster than it converts integers.
@@ -50,7 +51,7 @@ def bind(library: Path, plan: bytes, problem: GemmProblem, geometry: Geometry) -
     out_shape, has_bias = geometry.out_shape, problem.has_bias
     out_strides = out_strides_of(problem, geometry)
     allocate = torch_private.allocator("cpu")
-    dtype = torch.float32
+    dtype = TORCH_DTYPES[problem.out_dtype]
 
     def launch(a: Tensor, b: Tensor, bias: Any = None, *, out: Tensor | None = None) -> Tensor:
         if out is None:

@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from cubek.core.errors import Cause, Refusal
+from cubek.core.errors import Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.microkernel import CubePlanes, KernelEstimate, Microkernel
-from cubek.core.problem import GemmProblem
+from cubek.core.routine import refuse
 from cubek.core.tiling import Size, ceil_div, next_power_of_two, round_up
-from cubek.core.vectorization import Vectorization
-from cubek.kernels.cpu.isa import ISAS, Isa
-from cubek.ops.conv.problem import FORWARD, ConvProblem
+from cubek.kernels.cpu.compiler import ISAS, Isa
 from cubek.ops.matmul.problem import MatmulProblem
 
 FLOAT_BYTES = 4
@@ -33,31 +31,14 @@ _L2_SHARES = (0.5, 0.25)  # for the block of B; A and C pass through the rest
 _PACKED_A_BYTES = 4 * 2**20  # a core's usual share of the last cache
 
 
-def call_refusal(problem: GemmProblem) -> Refusal | None:
-    """What none of the CPU's kernels runs."""
-    if problem.dtype != "fp32":
-        return Refusal(Cause.DTYPE, f"our CPU kernels are fp32 only, and this is {problem.dtype}")
-    if isinstance(problem, ConvProblem) and problem.pass_ != FORWARD:
-        return Refusal(
-            Cause.CALL, f"our CPU kernels run the forward pass only, and this is {problem.pass_}"
-        )
-    return None
-
-
 @dataclass(frozen=True)
-class TileSettings:
-    isa: Isa
-    rows: int
-    cols: int
-    along_k: bool
+class RegisterTile(Microkernel[MatmulProblem, "RegisterTile"]):
+    """The part of C that one thread holds in vector registers while it walks K.
 
-
-@dataclass(frozen=True)
-class RegisterTile(Microkernel[MatmulProblem, TileSettings]):
-    """The part of C that one thread holds in vector registers while it walks K."""
+    It is its own settings. Loads need no alignment and edges overlap, so it constrains no width.
+    """
 
     DECLINE: ClassVar[str] = "the tile is taller or wider than this problem has use for"
-    template: ClassVar[str] = "gemm.c"
 
     isa: Isa
     rows: int
@@ -73,27 +54,30 @@ class RegisterTile(Microkernel[MatmulProblem, TileSettings]):
         return self.cols if self.along_k else self.cols // self.isa.lanes
 
     @property
+    def b_layout(self) -> str:
+        """The layout of B that it can read where it lies."""
+        return "col" if self.along_k else "row"
+
+    @property
     def registers(self) -> int:
         """The sums, the shorter side of their operands, and one more in passing."""
         return self.rows * self.vectors_across + min(self.rows, self.vectors_across) + 1
 
     @property
     def defines(self) -> dict[str, int]:
-        return {"MR": self.rows, "NR": self.cols, "DOT": self.along_k, "CONV": False}
+        return {"MR": self.rows, "NR": self.cols, "DOT": self.along_k}
 
     def refusal(self) -> Refusal | None:
         if not self.along_k and self.cols % self.isa.lanes:
-            return Refusal(Cause.BLUEPRINT, f"tile.n must be a multiple of {self.isa.lanes}")
+            return refuse(f"tile.n must be a multiple of {self.isa.lanes}")
         if self.rows > MAX_ROWS or self.registers > self.isa.registers:
-            return Refusal(
-                Cause.BLUEPRINT, f"a {self.size} tile does not fit {self.isa.name}'s registers"
-            )
+            return refuse(f"a {self.size} tile does not fit {self.isa.name}'s registers")
         return None
 
     @classmethod
-    def settings(cls, hardware: Hardware) -> list[TileSettings]:
+    def settings(cls, hardware: Hardware) -> list["RegisterTile"]:
         return [
-            TileSettings(isa, rows, across * (1 if along_k else isa.lanes), along_k)
+            cls(isa, rows, across * (1 if along_k else isa.lanes), along_k)
             for isa in ISAS.values()
             if isa.name in hardware.features
             for along_k, tiles in ((False, _TILES_ALONG_N), (True, _TILES_ALONG_K))
@@ -101,27 +85,11 @@ class RegisterTile(Microkernel[MatmulProblem, TileSettings]):
         ]
 
     @classmethod
-    def admits(cls, item: MatmulProblem) -> Refusal | None:
-        return call_refusal(item)
-
-    @classmethod
-    def candidates(
-        cls, hardware: Hardware, item: MatmulProblem, settings: TileSettings
-    ) -> Iterator[Self]:
-        tile = cls(settings.isa, settings.rows, settings.cols, settings.along_k)
+    def candidates(cls, hardware: Hardware, item: MatmulProblem, settings: Any) -> Iterator[Self]:
+        tile: Self = settings
         wasteful = tile.rows >= 2 * item.m or (tile.along_k and tile.cols >= 2 * item.n + 6)
         if tile.isa.name in hardware.features and not wasteful and not tile.refusal():
             yield tile
-
-    def vectorize(self, cube_space: Size, vectorization: Vectorization) -> None:
-        # Loads need no alignment and edges overlap, so only the register's width binds.
-        vectorization.divides("b", self.isa.lanes)
-        if self.along_k:
-            vectorization.match("a", "b")
-            vectorization.scalar("out")
-        else:
-            vectorization.scalar("a")
-            vectorization.match("b", "out")
 
     def estimate(
         self, item: MatmulProblem, cube_space: Size, planes: CubePlanes, estimate: KernelEstimate
@@ -135,7 +103,7 @@ class RegisterTile(Microkernel[MatmulProblem, TileSettings]):
 
 @dataclass(frozen=True)
 class BlockSettings:
-    tile: TileSettings
+    tile: RegisterTile
     depth: int
     l2_share: float
 
@@ -143,10 +111,9 @@ class BlockSettings:
     def is_streaming(self) -> bool:
         return self.depth in _STREAMING_DEPTHS
 
-    def block(
-        self, hardware: Hardware, item: MatmulProblem, tile: RegisterTile, pack_b: bool
-    ) -> Size:
+    def block(self, hardware: Hardware, item: MatmulProblem, pack_b: bool) -> Size:
         """Blocks stop growing at the problem's size, so that equal walks are equal values."""
+        tile = self.tile
         depth = min(self.depth, max(next_power_of_two(item.k), tile.size.k))
         line_bytes = depth * FLOAT_BYTES
         rows = min(_PACKED_A_BYTES // line_bytes, next_power_of_two(item.m))
@@ -169,11 +136,6 @@ class BlockedGemm(Microkernel[MatmulProblem, BlockSettings]):
     pack_b: bool
 
     @property
-    def unpacked_b_layout(self) -> str:
-        """The layout of B that the tile can read where it lies."""
-        return "col" if self.tile.along_k else "row"
-
-    @property
     def scratch_bytes(self) -> int:
         """The packing buffers of one thread, before padding."""
         lines = self.block.m * self.pack_a + (self.block.n if self.pack_b else self.tile.cols)
@@ -189,27 +151,21 @@ class BlockedGemm(Microkernel[MatmulProblem, BlockSettings]):
         ]
 
     @classmethod
-    def admits(cls, item: MatmulProblem) -> Refusal | None:
-        return RegisterTile.admits(item)
-
-    @classmethod
     def candidates(
         cls, hardware: Hardware, item: MatmulProblem, settings: BlockSettings
     ) -> Iterator[Self]:
-        for tile in RegisterTile.candidates(hardware, item, settings.tile):
-            one_sliver = item.m <= tile.rows
-            b_in_place = item.b_layout == ("col" if tile.along_k else "row")
-            for pack_b in (False, True) if b_in_place else (True,):
-                if pack_b and (settings.is_streaming or (one_sliver and b_in_place)):
-                    continue
-                block = settings.block(hardware, item, tile, pack_b)
-                if item.a_layout == "row":
-                    yield cls(tile, block, False, pack_b)
-                if item.a_layout == "col" or (item.n > block.n and not one_sliver):
-                    yield cls(tile, block, True, pack_b)
-
-    def vectorize(self, cube_space: Size, vectorization: Vectorization) -> None:
-        self.tile.vectorize(cube_space, vectorization)
+        if isinstance(tile := RegisterTile.best(hardware, item, settings.tile), Refusal):
+            return
+        one_sliver = item.m <= tile.rows
+        b_in_place = item.b_layout == tile.b_layout
+        for pack_b in (False, True) if b_in_place else (True,):
+            if pack_b and (settings.is_streaming or (one_sliver and b_in_place)):
+                continue
+            block = settings.block(hardware, item, pack_b)
+            if item.a_layout == "row":
+                yield cls(tile, block, False, pack_b)
+            if item.a_layout == "col" or (item.n > block.n and not one_sliver):
+                yield cls(tile, block, True, pack_b)
 
     def estimate(
         self, item: MatmulProblem, cube_space: Size, planes: CubePlanes, estimate: KernelEstimate

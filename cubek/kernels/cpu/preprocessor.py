@@ -63,7 +63,8 @@ def _lines(text: str) -> list[Words]:
 
 
 class _Preprocessor:
-    def __init__(self, defines: Mapping[str, int]) -> None:
+    def __init__(self, defines: Mapping[str, int], headers: Path) -> None:
+        self._headers = headers
         self._macros: dict[str, Words] = {name: (f"{value:d}",) for name, value in defines.items()}
         self._open: list[_Conditional] = []
         self._read_once: set[Path] = set()
@@ -78,7 +79,8 @@ class _Preprocessor:
             guard = tuple(word for each in self._open if not each.holds for word in each.words)
             match directive:
                 case ("include", name) if name.startswith('"'):
-                    yield from self.tokens(file.parent / name.strip('"'))
+                    beside, shared = (at / name.strip('"') for at in (file.parent, self._headers))
+                    yield from self.tokens(beside if beside.exists() else shared)
                 case ("include", *_):
                     pass
                 case ("pragma", "once"):
@@ -153,5 +155,5 @@ class _Preprocessor:
         return int(spelt) if re.fullmatch("0|[1-9][0-9]*", spelt) else None
 
 
-def preprocess(template: Path, defines: Mapping[str, int]) -> list[Token]:
-    return list(_Preprocessor(defines).tokens(template))
+def preprocess(template: Path, defines: Mapping[str, int], headers: Path) -> list[Token]:
+    return list(_Preprocessor(defines, headers).tokens(template))

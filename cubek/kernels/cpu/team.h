@@ -4,14 +4,14 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "element.h"
 #include "progress.h"
-#include "vector.h"
 
 #define MOST_VISITED 256  // shares, whose progress is kept on the stack
 
 // launcher.py packs this.
 struct call {
-    const float *a, *b;
+    const element *a, *b;
     float *c;
     i64 threads;
     const float *bias;  // or NULL

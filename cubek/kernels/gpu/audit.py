@@ -9,7 +9,7 @@ from math import prod
 
 from cubek.kernels.gpu.planning import triton_release
 from cubek.kernels.gpu.planning.kernel import GpuKernel
-from cubek.kernels.gpu.planning.strategy import Buffering, Product, Transport
+from cubek.kernels.gpu.planning.strategy import Arithmetic, Buffering, Transport
 
 _MARKS = {
     "mma": r"mma\.sync|v_mfma|v_wmma",
@@ -36,7 +36,7 @@ def instruction_trap(kernel: GpuKernel, listing: str) -> str | None:
     strategy, found = kernel.task.strategy, marks(listing)
     if "tf32" in found and kernel.task.problem.precision != "tf32":
         return "silent TF32: IEEE arithmetic was turned into a TF32 product"
-    if strategy.product in (Product.CMMA, Product.MMA) and kernel.instruction not in found:
+    if strategy.product in (Arithmetic.CMMA, Arithmetic.MMA) and kernel.instruction not in found:
         return f"silent fallback: it has no {kernel.instruction} instruction"
     if strategy.transport in (Transport.TMA, Transport.ASYNC) and strategy.transport not in found:
         return f"silent fallback: its {strategy.transport} copies became plain loads"

@@ -1,42 +1,29 @@
 """Compiling a variant for any target. It needs no card, no driver and no torch."""
 
-import hashlib
+import inspect
 import re
 import subprocess
 import tempfile
-import threading
-from functools import lru_cache
-from importlib import import_module
+from collections.abc import Iterator
+from dataclasses import is_dataclass
+from functools import cache, lru_cache
 from typing import Any
 
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
+from cubek.core.codec import text_digest
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
-from cubek.kernels.gpu import audit
-from cubek.kernels.gpu.conv_sizes import filled, leaves
+from cubek.kernels.gpu import audit, triton_private
+from cubek.kernels.gpu.constexprs import Piece
+from cubek.kernels.gpu.launches import Parameter, Variant, filled, leaves
 from cubek.kernels.gpu.planning.kernel import GpuKernel
-from cubek.kernels.gpu.steps import Parameter, Variant
+from cubek.kernels.gpu.triton_private import TRITON_GLOBALS, GPUTarget
 from cubek.kernels.launch import Compiled
 
-# Imported on demand: Gluon is experimental, and a Triton that breaks it should cost only those.
-_MODULES = {
-    "matmul": "jit.matmul",
-    "reduce": "jit.epilogue",
-    "stream_fixup": "jit.epilogue",
-    "repack": "jit.repack",
-    "gluon_matmul": "gluon.matmul",
-}
 _DEBUG_LINES = re.compile(r"^\s*(\.loc\s|\.file\s|//|;|\$L__(tmp|func)|\.Ltmp).*\n", re.MULTILINE)
 _STACK_ACCESS = re.compile(r"\b(STL|LDL)\b")
-# Python 3.11's `ast.parse` fails if another thread enters it meanwhile. Triton calls it.
-_PARSING = threading.Lock()
-
-
-def jitted(name: str) -> Any:
-    return getattr(import_module(f"cubek.kernels.gpu.{_MODULES[name]}"), f"{name}_kernel")
+_SYMBOL = re.compile(r'@(?:"[^"]*"|[A-Za-z_][\w$.]*)')
 
 
 def target(hardware: Hardware) -> GPUTarget:
@@ -57,7 +44,7 @@ def _type(parameter: Parameter) -> Any:
 
 
 def source_of(variant: Variant) -> Any:
-    function = jitted(variant.kernel)
+    function = variant.kernel.load()
     forms = dict(zip(function.arg_names[len(variant.parameters) :], variant.forms, strict=True))
     signature = {parameter.name: _type(parameter) for parameter in variant.parameters}
     divisors = {
@@ -65,24 +52,20 @@ def source_of(variant: Variant) -> Any:
         for path, divisor in leaves(tuple(each.divisor for each in variant.parameters)).items()
         if divisor > 1
     }
-    source_type = ASTSource
-    if function.is_gluon():
-        source_type = import_module("triton.experimental.gluon._runtime").GluonASTSource
-    return source_type(function, signature | dict.fromkeys(forms, "constexpr"), forms, divisors)
+    signature |= dict.fromkeys(forms, "constexpr")
+    return triton_private.source(function, signature, forms, divisors)
 
 
-def parsed_in_turn(source: Any) -> Any:
-    """The passes that follow, which take most of the time, still run side by side."""
-    make_ir = source.make_ir
+def _pieces(form: Any) -> Iterator[Any]:
+    members = inspect.getmembers(type(form), lambda member: isinstance(member, Piece))
+    yield from (piece.load() for _, piece in members)
+    for inner in filter(is_dataclass, vars(form).values()):
+        yield from _pieces(inner)
 
-    def make_ir_alone(*arguments: Any) -> Any:
-        with _PARSING:
-            return make_ir(*arguments)
 
-    with _PARSING:
-        source.hash()  # the first call parses every function that the kernel calls
-    source.make_ir = make_ir_alone
-    return source
+def _parsed(variant: Variant) -> Any:
+    pieces = [piece for form in variant.forms for piece in _pieces(form)]
+    return triton_private.parsed_in_turn(source_of(variant), pieces)
 
 
 def compile_options(variant: Variant) -> dict[str, int]:
@@ -94,7 +77,7 @@ def compile_options(variant: Variant) -> dict[str, int]:
 
 def compile_variant(hardware: Hardware, variant: Variant) -> Any:
     """Triton's CompiledKernel, through its cache on disk. Raises a Refusal if it cannot fit."""
-    source = parsed_in_turn(source_of(variant))
+    source = _parsed(variant)
     kernel = triton.compile(source, target=target(hardware), options=compile_options(variant))
     if kernel.metadata.shared > hardware.shared_bytes:
         raise Refusal(
@@ -103,6 +86,21 @@ def compile_variant(hardware: Hardware, variant: Variant) -> Any:
             f"{hardware.name} allows {hardware.shared_bytes:,}",
         )
     return kernel
+
+
+@cache
+def variant_digest(hardware: Hardware, variant: Variant) -> str:
+    """Under one Triton, equal for variants that become the same machine code. Nothing is assembled.
+
+    The front end follows only the branches that a variant's forms select. Once calls are inlined,
+    no comment, line number, file or name is left in what it makes.
+    """
+    options = compile_options(variant)
+    with TRITON_GLOBALS:
+        text = triton_private.inlined_ir(_parsed(variant), target(hardware), options)
+    numbers: dict[str, str] = {}
+    text = _SYMBOL.sub(lambda name: numbers.setdefault(name[0], f"@{len(numbers)}"), text)
+    return text_digest(repr((text, sorted(options.items()))))
 
 
 def _listing(compiled: Any) -> str:
@@ -120,7 +118,7 @@ def code_digest(compiled: Any) -> str:
     """Equal for kernels that differ only in what they say about their source lines."""
     code = re.split(r"\.section\s+\.debug", _listing(compiled))[0]
     launch = (compiled.metadata.shared, compiled.metadata.num_warps)
-    return hashlib.sha256(f"{launch}{_DEBUG_LINES.sub('', code)}".encode()).hexdigest()[:16]
+    return text_digest(f"{launch}{_DEBUG_LINES.sub('', code)}")
 
 
 def describe(compiled: Any) -> Compiled:

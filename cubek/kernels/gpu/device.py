@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
@@ -15,13 +15,10 @@ from cubek.core.hardware import Hardware
 from cubek.core.mapping import Triple
 from cubek.core.operand import Geometry
 from cubek.core.problem import GemmProblem
-from cubek.kernels.device import GRAPH_TIMING, WALL_TIMING, Card, Device
+from cubek.kernels.device import GRAPH_TIMING, WALL_TIMING, Card, Case, Device, Tell
 from cubek.kernels.gpu.catalogue import describe_gpu, simulated_h100
-from cubek.kernels.gpu.planning.routine import GpuRoutine
-from cubek.kernels.gpu.signature import ALL_GPU_ROUTINES, plan_launches
-from cubek.kernels.gpu.steps import Launches, Variant
+from cubek.kernels.gpu.launches import Launches, Variant, plan_launches
 from cubek.kernels.launch import BY_ADDRESS, Built, Compiled, Launch
-from cubek.kernels.packaging import Case, Tell
 from cubek.lookup.bundle import Build
 from cubek.lookup.bundle_writing import Contents
 
@@ -39,7 +36,7 @@ def _compiled(hardware: Hardware, variant: Variant, owner: str) -> Any:
 
 @cache
 def _unpacked(files: tuple[Path, ...], variant: Variant, owner: str) -> Any:
-    from cubek.kernels.gpu.bundled import unpack
+    from cubek.kernels.gpu.binaries import unpack
 
     return unpack(variant, files)
 
@@ -55,12 +52,6 @@ class GpuDevice(Device):
         self.hardware = hardware
         self._audited: set[Variant] = set()
 
-    def routines(self) -> Sequence[GpuRoutine[Any]]:
-        return tuple(ALL_GPU_ROUTINES.values())
-
-    def source_files(self) -> Iterable[Path]:
-        return Path(__file__).parent.rglob("*.py")
-
     def compiler(self) -> str | Refusal:
         try:
             import triton
@@ -74,8 +65,8 @@ class GpuDevice(Device):
     def _bundled(self, variant: Variant) -> tuple[Path, ...]:
         if not self.binaries:
             return ()
-        from cubek.kernels.gpu.bundled import variant_key
-        from cubek.kernels.gpu.front_end import variant_digest
+        from cubek.kernels.gpu.binaries import variant_key
+        from cubek.kernels.gpu.compiler import variant_digest
 
         by_code = partial(variant_digest, self.hardware, variant)
         return self.binaries.find(self._bundle_key(variant_key(variant), by_code))
@@ -87,7 +78,7 @@ class GpuDevice(Device):
 
     def _runner(self, variant: Variant, grid: Triple) -> Callable[..., Any]:
         """Asking for one starts Triton's driver, and has it load the kernel."""
-        from cubek.kernels.gpu.host_modules import taken_from
+        from cubek.kernels.gpu.binaries import taken_from
 
         kernel = self._kernel(variant)
         backend = kernel.metadata.target.backend
@@ -98,10 +89,8 @@ class GpuDevice(Device):
     def _compile(self, launches: Launches) -> list[Any]:
         from cubek.kernels.gpu.compiler import refuse_traps
 
-        compiled, variant = (
-            [self._kernel(s.variant) for s in launches.steps],
-            launches.multiply.variant,
-        )
+        compiled = [self._kernel(step.variant) for step in launches.steps]
+        variant = launches.multiply.variant
         if variant not in self._audited:
             if not self._bundled(variant):
                 refuse_traps(launches.kernel, compiled[0])
@@ -113,7 +102,7 @@ class GpuDevice(Device):
         return tuple(step.variant for step in launches.steps)
 
     def fingerprint(self, problem: GemmProblem, blueprint: Blueprint) -> str:
-        from cubek.kernels.gpu.front_end import variant_digest
+        from cubek.kernels.gpu.compiler import variant_digest
 
         steps = self._dense(problem, blueprint).steps
         launches = [(variant_digest(self.hardware, s.variant), s.grid, s.integers) for s in steps]
@@ -123,7 +112,7 @@ class GpuDevice(Device):
         return build.compiler == self.compiler()
 
     def package(self, cases: Iterable[Case], left_out: Tell) -> Contents:
-        from cubek.kernels.gpu.bundled import package
+        from cubek.kernels.gpu.binaries import package
 
         return package(self.hardware, cases, left_out)
 
@@ -179,7 +168,7 @@ class CardDevice(GpuDevice):
         return CudaCard(self.index)
 
     def load(self, variant: Variant, grid: Triple) -> Callable[..., Any]:
-        from cubek.kernels.gpu.relaunch import LoadedKernel
+        from cubek.kernels.gpu.launcher import LoadedKernel
 
         runner = self._runner(variant, grid)
         return LoadedKernel(self._kernel(variant), grid, runner)
@@ -220,10 +209,9 @@ class InterpreterDevice(GpuDevice):
         pass
 
     def load(self, variant: Variant, grid: Triple) -> Callable[..., Any]:
-        from cubek.kernels.gpu.compiler import jitted
         from cubek.kernels.gpu.simulation import interpret
 
-        return partial(interpret, jitted(variant.kernel), grid)
+        return partial(interpret, variant.kernel.load(), grid)
 
 
 class StandInCard:
@@ -258,13 +246,13 @@ class StandInDevice(GpuDevice):
         return StandInCard()
 
     def audit(self, launches: Launches) -> None:
-        from cubek.kernels.gpu.simulation import TRITON_GLOBALS
+        from cubek.kernels.gpu.triton_private import TRITON_GLOBALS
 
         with TRITON_GLOBALS:
             super().audit(launches)
 
     def load(self, variant: Variant, grid: Triple) -> Callable[..., Any]:
-        from cubek.kernels.gpu.relaunch import LoadedKernel
+        from cubek.kernels.gpu.launcher import LoadedKernel
         from cubek.kernels.gpu.simulation import StandInDriver
 
         driver = StandInDriver(self.hardware)

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
-from triton.runtime.jit import JITFunction
 
 from cubek.kernels.device import Device
 from cubek.kernels.gpu import simulation
+from cubek.kernels.gpu.triton_private import TRITON_GLOBALS, JITFunction, patched
 
 # What `triton.autotune` passes over, as a config that does not suit the card or the call.
 UNSUITABLE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
@@ -28,7 +27,7 @@ class LenientDriver(simulation.StandInDriver):
 def simulate(device: Device, kernel: Any, grid: Any, arguments: dict[str, Any]) -> Any:
     """Launch a JITFunction on the interpreter or the stand-in."""
     # Triton makes `x.sum()` a method only where TRITON_INTERPRET was set as it was imported.
-    with simulation.TRITON_GLOBALS, patch.object(JITFunction, "__get__", _as_method, create=True):
+    with TRITON_GLOBALS, patched(JITFunction, __get__=_as_method):
         return _simulate(device, kernel, grid, arguments)
 
 

@@ -13,7 +13,7 @@ from cubek.core.result import Result
 from cubek.kernels import plugins, selection
 from cubek.kernels.device import Device
 from cubek.kernels.gpu.device import GpuDevice
-from cubek.kernels.gpu.signature import plan_launches
+from cubek.kernels.gpu.launches import plan_launches
 from cubek.lookup.table import Hit
 from cubek.runtime.dispatch import staleness
 from cubek.runtime.dispatch.planner import MOST_BUILDS, Plan, Planner, Strategy, is_disabled

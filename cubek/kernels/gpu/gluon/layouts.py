@@ -9,13 +9,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import blackwell, hopper
 
-from cubek.kernels.gpu.forms import OperandForm, OutputForm, WalkForm
+from cubek.kernels.gpu.constexprs import KernelForm, OperandForm
 from cubek.kernels.gpu.planning.division import ThreadLayout
 
 
 @gluon.constexpr_function
-def _along_rows(walk: WalkForm) -> list[list[int]]:
-    return [[1, 0]] * (walk.cubes - 1)
+def _along_rows(kernel: KernelForm) -> list[list[int]]:
+    return [[1, 0]] * (kernel.cubes - 1)
 
 
 @gluon.constexpr_function
@@ -24,12 +24,12 @@ def blocked(threads: ThreadLayout) -> Any:
 
 
 @gluon.constexpr_function
-def store_layout(form: OutputForm, walk: WalkForm) -> Any:
-    threads = form.threads
+def store_layout(kernel: KernelForm) -> Any:
+    threads = kernel.out.threads
     assert threads is not None
     parts = (threads.each, threads.lanes, threads.planes, (1, 0))
-    turned = (list(part[::-1] if form.transposed else part) for part in parts)
-    return gl.BlockedLayout(*turned, _along_rows(walk))
+    turned = (list(part[::-1] if kernel.out.transposed else part) for part in parts)
+    return gl.BlockedLayout(*turned, _along_rows(kernel))
 
 
 @gluon.constexpr_function
@@ -57,31 +57,27 @@ def signal_layout(cubes: int, joint: bool) -> Any:
 
 
 @gluon.constexpr_function
-def sums_shape(lhs: OperandForm, rhs: OperandForm, walk: WalkForm) -> list[int]:
-    return [rhs.cols, lhs.rows] if walk.swapped else [lhs.rows, rhs.cols]
+def sums_shape(kernel: KernelForm) -> list[int]:
+    sides = [kernel.lhs.rows, kernel.rhs.cols]
+    return sides[::-1] if kernel.swapped else sides
 
 
 @gluon.constexpr_function
-def sums_type(walk: WalkForm) -> Any:
-    return gl.int32 if walk.sums == "int32" else gl.float32
-
-
-@gluon.constexpr_function
-def sums_layout(walk: WalkForm) -> Any:
-    planes = [walk.planes_m, walk.planes_n]
-    if walk.product == "mma":
+def sums_layout(kernel: KernelForm) -> Any:
+    planes = [kernel.planes_m, kernel.planes_n]
+    if kernel.product == "mma":
         return gl.NVMMADistributedLayout([2, 0], planes, [16, 8])
-    instruction = [16, walk.instruction_n, walk.instruction_k]
-    return gl.NVMMADistributedLayout([3, 0], planes, instruction, _along_rows(walk))
+    instruction = [16, kernel.instruction_n, kernel.instruction_k]
+    return gl.NVMMADistributedLayout([3, 0], planes, instruction, _along_rows(kernel))
 
 
 @gluon.constexpr_function
-def tensor_memory_layout(walk: WalkForm) -> Any:
-    cluster = {"cga_layout": _along_rows(walk), "two_ctas": True} if walk.cubes > 1 else {}
-    return blackwell.TensorMemoryLayout((128, walk.instruction_n), 1, **cluster)
+def tensor_memory_layout(kernel: KernelForm) -> Any:
+    cluster = {"cga_layout": _along_rows(kernel), "two_ctas": True} if kernel.cubes > 1 else {}
+    return blackwell.TensorMemoryLayout((128, kernel.instruction_n), 1, **cluster)
 
 
 @gluon.constexpr_function
-def lanes_layout(walk: WalkForm, cols: int) -> Any:
+def lanes_layout(kernel: KernelForm, cols: int) -> Any:
     """Tensor memory is read with a row to each thread."""
-    return gl.BlockedLayout([1, cols], [32, 1], [4, 1], [0, 1], _along_rows(walk))
+    return gl.BlockedLayout([1, cols], [32, 1], [4, 1], [0, 1], _along_rows(kernel))

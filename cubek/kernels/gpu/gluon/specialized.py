@@ -1,11 +1,10 @@
-"""Specialized buffering with sums in registers: some planes only load, and teams multiply."""
+"""Specialized buffering where some planes only load, and teams multiply into registers."""
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from cubek.kernels.gpu.gluon import primitives as hw
-from cubek.kernels.gpu.gluon.loader import produce
 from cubek.kernels.gpu.gluon.output import allocate_staging, gather_splits, retire_staging, write
 from cubek.kernels.gpu.gluon.stages import (
     allocate_signals,
@@ -13,6 +12,7 @@ from cubek.kernels.gpu.gluon.stages import (
     end_work,
     factors,
     multiply,
+    request,
     zero_sums,
 )
 from cubek.kernels.gpu.jit.placement import work_item, work_items
@@ -20,49 +20,79 @@ from cubek.kernels.gpu.jit.splits import open_ticket
 
 
 @gluon.jit
-def _release(empty: tl.tuple, done: tl.tensor, wanted: tl.tensor, WALK: tl.constexpr) -> None:
+def _pinned(operand: tl.tuple, zero: tl.tensor) -> tl.tuple:
+    source, rows, cols, batch_stride, lead, own = operand
+    return source, rows, cols, batch_stride, lead + zero, own
+
+
+@gluon.jit
+def produce(
+    operands: tl.tuple,
+    ring: tl.tuple,
+    empty: tl.tuple,
+    sizes: tl.tuple,
+    zero: tl.tensor,
+    KERNEL: tl.constexpr,
+) -> None:
+    """A slot is free once each of `empty` has said so."""
+    # Addresses that do not hang on `zero` are worked out early, while these planes wait with 24
+    # registers each, and are spilled. The factor keeps what is known of their alignment.
+    zero *= 256
+    pinned = (_pinned(operands[0], zero), _pinned(operands[1], zero))
+    done = 0
+    begin, end, stride = work_items(sizes, KERNEL)
+    for item in range(begin, end, stride):
+        corner, first, last = work_item(item, sizes, KERNEL)
+        place = (corner[0], corner[1] + zero, corner[2] + zero, corner[3])
+        for step in range(first, last):
+            slot = done % KERNEL.depth
+            # On the first lap this names the phase before the first, which counts as past.
+            for each in tl.static_range(len(empty)):
+                hw.wait(empty[each].index(slot), (done // KERNEL.depth + 1) % 2)
+            request(pinned, ring, place, step, last, slot, zero, KERNEL)
+            if KERNEL.lhs.transport == "async":
+                hw.arrive_after_copies(ring[2].index(slot), increment_count=False)
+            done += 1
+
+
+@gluon.jit
+def _release(empty: tl.tuple, done: tl.tensor, wanted: tl.tensor, KERNEL: tl.constexpr) -> None:
     """Hand the slot of the step before `done` back to the loaders."""
-    if WALK.fenced and WALK.product == "mma":  # threads read it, and TMA will write it
+    if KERNEL.fenced and KERNEL.product == "mma":  # threads read it, and TMA will write it
         hw.fence()
     for each in tl.static_range(len(empty)):
-        hw.arrive(empty[each].index((done + WALK.depth - 1) % WALK.depth), wanted)
+        hw.arrive(empty[each].index((done + KERNEL.depth - 1) % KERNEL.depth), wanted)
 
 
 @gluon.jit
 def _walk(
-    ring: tl.tuple,
-    empty: tl.tuple,
-    turns: tl.tensor,
-    start: tl.tensor,
-    stop: tl.tensor,
-    TEAM: tl.constexpr,
-    LHS: tl.constexpr,
-    RHS: tl.constexpr,
-    WALK: tl.constexpr,
+    ring: tl.tuple, signals: tl.tuple, steps: tl.tuple, TEAM: tl.constexpr, KERNEL: tl.constexpr
 ) -> tl.tensor:
     """A team's sums over a run of the cube's steps."""
     # With one product left running, the tensor cores never wait for a signal.
-    RUNNING: tl.constexpr = 1 if WALK.product == "wgmma" and not WALK.promoted else 0
-    sums = zero_sums(LHS, RHS, WALK)
+    RUNNING: tl.constexpr = 1 if KERNEL.product == "wgmma" and not KERNEL.promoted else 0
+    empty, turns = signals
+    start, stop = steps
+    sums = zero_sums(KERNEL)
     short = sums
     for done in range(start, stop):
-        slot = done % WALK.depth
-        hw.wait(ring[2].index(slot), done // WALK.depth % 2)
-        if WALK.product == "wgmma" and LHS.transport == "async":
+        slot = done % KERNEL.depth
+        hw.wait(ring[2].index(slot), done // KERNEL.depth % 2)
+        if KERNEL.product == "wgmma" and KERNEL.lhs.transport == "async":
             hw.fence()
-        tiles = factors(ring, slot, TEAM, LHS, RHS, WALK)
-        if WALK.promoted:  # the other team has the tensor cores while this one adds
-            short = multiply(tiles, short, WALK, 0)
-            _release(empty, done + 1, True, WALK)
+        tiles = factors(ring, slot, TEAM, KERNEL)
+        if KERNEL.promoted:  # the other team has the tensor cores while this one adds
+            short = multiply(tiles, short, KERNEL, 0)
+            _release(empty, done + 1, True, KERNEL)
             sums += short
         else:
-            sums = multiply(tiles, sums, WALK, RUNNING)
-            _release(empty, done + 1 - RUNNING, done >= start + RUNNING, WALK)
-    if WALK.takes_turns:
+            sums = multiply(tiles, sums, KERNEL, RUNNING)
+            _release(empty, done + 1 - RUNNING, done >= start + RUNNING, KERNEL)
+    if KERNEL.takes_turns:
         hw.arrive(turns.index(1 - TEAM), True)
     if RUNNING > 0:
         sums = hw.wait_for_group_mma(0, deps=[sums])
-        _release(empty, stop, stop > start, WALK)
+        _release(empty, stop, stop > start, KERNEL)
     return sums
 
 
@@ -74,30 +104,27 @@ def consume(
     turns: tl.tensor,
     sizes: tl.tuple,
     TEAM: tl.constexpr,
-    WORK: tl.constexpr,
-    LHS: tl.constexpr,
-    RHS: tl.constexpr,
-    WALK: tl.constexpr,
-    OUT: tl.constexpr,
+    KERNEL: tl.constexpr,
 ) -> None:
-    corner = (TEAM % LHS.parts * LHS.rows, TEAM % RHS.parts * RHS.cols)
+    OUT: tl.constexpr = KERNEL.out
+    corner = (TEAM % KERNEL.lhs.parts * KERNEL.lhs.rows, TEAM % KERNEL.rhs.parts * KERNEL.rhs.cols)
     staging = allocate_staging(outputs[0], OUT)
     done = 0  # steps of all items so far: it picks the slot, and the phase of its signal
     taken = 0
-    begin, end, stride = work_items(sizes, WORK)
+    begin, end, stride = work_items(sizes, KERNEL)
     for item in range(begin, end, stride):
-        place, first, last = work_item(item, sizes, WORK)
+        place, first, last = work_item(item, sizes, KERNEL)
         stop = done + last - first
-        if not WALK.takes_turns or taken % 2 == TEAM:
-            if WALK.takes_turns:
+        if not KERNEL.takes_turns or taken % 2 == TEAM:
+            if KERNEL.takes_turns:
                 # A signal's phase has one bit, so a team may not look for its steps a lap early.
                 hw.wait(turns.index(TEAM), (taken // 2 + 1 - TEAM) % 2)
-            if WORK.in_launch:
+            if KERNEL.in_launch:
                 open_ticket(outputs[1], place[3], TEAM, OUT)
-            sums = _walk(ring, empty, turns, done, stop, TEAM, LHS, RHS, WALK)
-            write(sums, outputs, staging, place, corner, sizes, WALK, OUT)
-            if WORK.in_launch:
-                gather_splits(outputs, place, corner, sizes, TEAM, LHS, RHS, WALK, OUT)
+            sums = _walk(ring, (empty, turns), (done, stop), TEAM, KERNEL)
+            write(sums, (outputs, place, sizes), staging, corner, KERNEL)
+            if KERNEL.in_launch:
+                gather_splits((outputs, place, sizes), corner, TEAM, KERNEL)
         done = stop
         taken += 1
     retire_staging(OUT)
@@ -105,34 +132,26 @@ def consume(
 
 @gluon.jit
 def walk_in_teams(
-    operands: tl.tuple,
-    ring: tl.tuple,
-    outputs: tl.tuple,
-    sizes: tl.tuple,
-    WORK: tl.constexpr,
-    LHS: tl.constexpr,
-    RHS: tl.constexpr,
-    WALK: tl.constexpr,
-    OUT: tl.constexpr,
+    operands: tl.tuple, ring: tl.tuple, outputs: tl.tuple, sizes: tl.tuple, KERNEL: tl.constexpr
 ) -> None:
-    LOADERS: tl.constexpr = WALK.loader_planes
-    LOADER_REGISTERS: tl.constexpr = WALK.loader_registers
-    TEAM_REGISTERS: tl.constexpr = WALK.team_registers
-    READERS: tl.constexpr = LHS.parts * RHS.parts
-    empty: tl.tuple = (allocate_signals(WALK.depth, READERS, False, WALK),)
-    if WALK.cubes > 1:  # the first cube sends B to both, so it must hear from both
-        empty += (allocate_signals(WALK.depth, READERS, True, WALK),)
-    if WALK.takes_turns:
-        turns = allocate_signals(2, 1, False, WALK)
+    LOADERS: tl.constexpr = KERNEL.loader_planes
+    LOADER_REGISTERS: tl.constexpr = KERNEL.loader_registers
+    TEAM_REGISTERS: tl.constexpr = KERNEL.team_registers
+    READERS: tl.constexpr = KERNEL.lhs.parts * KERNEL.rhs.parts
+    empty: tl.tuple = (allocate_signals(KERNEL.depth, READERS, False, KERNEL),)
+    if KERNEL.cubes > 1:  # the first cube sends B to both, so it must hear from both
+        empty += (allocate_signals(KERNEL.depth, READERS, True, KERNEL),)
+    if KERNEL.takes_turns:
+        turns = allocate_signals(2, 1, False, KERNEL)
     else:
         turns = 0
-    begin_work(WORK, WALK)
+    begin_work(KERNEL)
     zero = hw.opaque_zero()
-    if WALK.teams == 1:
+    if KERNEL.teams == 1:
         gl.warp_specialize(
             [
-                (consume, (outputs, ring, empty, turns, sizes, 0, WORK, LHS, RHS, WALK, OUT)),
-                (produce, (operands, ring, empty, sizes, zero, WORK, LHS, RHS, WALK)),
+                (consume, (outputs, ring, empty, turns, sizes, 0, KERNEL)),
+                (produce, (operands, ring, empty, sizes, zero, KERNEL)),
             ],
             [LOADERS],
             [LOADER_REGISTERS],
@@ -140,13 +159,13 @@ def walk_in_teams(
     else:
         gl.warp_specialize(
             [
-                (consume, (outputs, ring, empty, turns, sizes, 0, WORK, LHS, RHS, WALK, OUT)),
-                (consume, (outputs, ring, empty, turns, sizes, 1, WORK, LHS, RHS, WALK, OUT)),
-                (produce, (operands, ring, empty, sizes, zero, WORK, LHS, RHS, WALK)),
+                (consume, (outputs, ring, empty, turns, sizes, 0, KERNEL)),
+                (consume, (outputs, ring, empty, turns, sizes, 1, KERNEL)),
+                (produce, (operands, ring, empty, sizes, zero, KERNEL)),
             ],
             [4, LOADERS],
             [TEAM_REGISTERS, LOADER_REGISTERS],
         )
-    if WALK.takes_turns:
+    if KERNEL.takes_turns:
         empty += (turns,)
-    end_work(empty + (ring[2],), WALK)  # noqa: RUF005 (Triton 3.6 cannot unpack)
+    end_work(empty + (ring[2],), KERNEL)  # noqa: RUF005 (Triton 3.6 cannot unpack)

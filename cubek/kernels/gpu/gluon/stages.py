@@ -16,9 +16,8 @@ from cubek.kernels.gpu.gluon.layouts import (
     signal_layout,
     sums_layout,
     sums_shape,
-    sums_type,
 )
-from cubek.kernels.gpu.jit.loaders import address_tile, box_corner
+from cubek.kernels.gpu.jit.loaders import box_corner, decode, element_type
 from cubek.kernels.gpu.jit.placement import await_earlier_launch
 
 
@@ -30,11 +29,11 @@ def allocate_buffers(source: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
 
 @gluon.jit
 def allocate_signals(
-    COUNT: tl.constexpr, ARRIVALS: tl.constexpr, JOINT: tl.constexpr, WALK: tl.constexpr
+    COUNT: tl.constexpr, ARRIVALS: tl.constexpr, JOINT: tl.constexpr, KERNEL: tl.constexpr
 ) -> tl.tensor:
     """ARRIVALS are those of one cube."""
-    EACH: tl.constexpr = 1 if JOINT else WALK.cubes
-    signals = gl.allocate_shared_memory(gl.int64, [COUNT, EACH], signal_layout(WALK.cubes, JOINT))
+    EACH: tl.constexpr = 1 if JOINT else KERNEL.cubes
+    signals = gl.allocate_shared_memory(gl.int64, [COUNT, EACH], signal_layout(KERNEL.cubes, JOINT))
     for slot in gl.static_range(COUNT):
         hw.init_signal(signals.index(slot), ARRIVALS)
     return signals
@@ -48,19 +47,19 @@ def _retire(signals: tl.tensor) -> None:
 
 
 @gluon.jit
-def begin_work(WORK: tl.constexpr, WALK: tl.constexpr) -> None:
+def begin_work(KERNEL: tl.constexpr) -> None:
     """Once the signals are set up. All before this may overlap the launch before."""
-    publish(WALK)
-    if WALK.cubes > 1:
+    publish(KERNEL)
+    if KERNEL.cubes > 1:
         hw.cluster_barrier()
-    if WORK.dependent:
+    if KERNEL.dependent:
         await_earlier_launch()
 
 
 @gluon.jit
-def end_work(signals: tl.tuple, WALK: tl.constexpr) -> None:
+def end_work(signals: tl.tuple, KERNEL: tl.constexpr) -> None:
     """Until their signals are retired, that memory may be put to no other use."""
-    if WALK.cubes > 1:  # the other cube may still arrive on them
+    if KERNEL.cubes > 1:  # the other cube may still arrive on them
         hw.cluster_barrier()
     hw.barrier()
     for each in gl.static_range(len(signals)):
@@ -69,19 +68,12 @@ def end_work(signals: tl.tuple, WALK: tl.constexpr) -> None:
 
 @gluon.jit
 def _request_tile(
-    operand: tl.tuple,
-    corner: tl.tuple,
-    buffer: tl.tensor,
-    full: tl.tensor,
-    slot: tl.tensor,
-    wanted: tl.tensor,
-    zero: tl.tensor | None,
-    FORM: tl.constexpr,
+    operand: tl.tuple, corner: tl.tuple, into: tl.tuple, zero: tl.tensor | None, FORM: tl.constexpr
 ) -> tl.tensor:
-    batch, row, col = corner
+    buffer, full, slot, wanted = into
     tile = slot
     if FORM.transport == "tma":
-        coordinates = box_corner(operand, batch, row, col, FORM)
+        coordinates = box_corner(operand, corner, FORM)
         if FORM.cluster == "both":
             hw.copy_box(operand[0], coordinates, full.index(slot), buffer, wanted, multicast=True)
         else:
@@ -93,9 +85,9 @@ def _request_tile(
             BITS: tl.constexpr = FORM.threads.line_bits
             lines = hw.opaque_sum(lines & BITS, zero) + (lines & (-1 - BITS))
         if FORM.layout == "row":
-            pointers, mask = address_tile(operand, batch, row, col, lines, along, FORM)
+            pointers, mask = FORM.address(operand, corner, lines, along, FORM)
         else:
-            pointers, mask = address_tile(operand, batch, row, col, along, lines, FORM)
+            pointers, mask = FORM.address(operand, corner, along, lines, FORM)
         if FORM.transport == "async":
             hw.copy(buffer, pointers, mask & wanted)
         else:
@@ -121,13 +113,14 @@ def request(
     last: tl.tensor,
     slot: tl.tensor,
     zero: tl.tensor | None,
-    LHS: tl.constexpr,
-    RHS: tl.constexpr,
+    KERNEL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Start loading `step`, unless it is past the last. Synchronous tiles return in registers.
 
     Only planes that do nothing but load have a `zero`: see `produce`.
     """
+    LHS: tl.constexpr = KERNEL.lhs
+    RHS: tl.constexpr = KERNEL.rhs
     DOWN: tl.constexpr = LHS.parts
     ACROSS: tl.constexpr = RHS.parts
     batch, row, col, _ = place
@@ -138,18 +131,18 @@ def request(
     for team in gl.static_range(DOWN):
         corner = (batch, row + team * LHS.rows, depth)
         buffer = buffer_of(ring[0], slot, team, LHS)
-        lhs = _request_tile(operands[0], corner, buffer, ring[2], slot, wanted, zero, LHS)
+        lhs = _request_tile(operands[0], corner, (buffer, ring[2], slot, wanted), zero, LHS)
     for team in gl.static_range(ACROSS):
         corner = (batch, depth, col + team * RHS.cols)
         buffer = buffer_of(ring[1], slot, team, RHS)
-        rhs = _request_tile(operands[1], corner, buffer, ring[2], slot, wanted, zero, RHS)
+        rhs = _request_tile(operands[1], corner, (buffer, ring[2], slot, wanted), zero, RHS)
     return lhs, rhs
 
 
 @gluon.jit
-def zero_sums(LHS: tl.constexpr, RHS: tl.constexpr, WALK: tl.constexpr) -> tl.tensor:
-    SHAPE: tl.constexpr = sums_shape(LHS, RHS, WALK)
-    return gl.zeros(SHAPE, sums_type(WALK), sums_layout(WALK))
+def zero_sums(KERNEL: tl.constexpr) -> tl.tensor:
+    SHAPE: tl.constexpr = sums_shape(KERNEL)
+    return gl.zeros(SHAPE, element_type(KERNEL.sums), sums_layout(KERNEL))
 
 
 @gluon.jit
@@ -163,44 +156,51 @@ def as_lines(buffer: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
 
 @gluon.jit
 def factors(
-    ring: tl.tuple,
-    slot: tl.tensor,
-    TEAM: tl.constexpr,
-    LHS: tl.constexpr,
-    RHS: tl.constexpr,
-    WALK: tl.constexpr,
+    ring: tl.tuple, slot: tl.tensor, TEAM: tl.constexpr, KERNEL: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """A team's two tiles of a slot, as the instruction takes them."""
+    LHS: tl.constexpr = KERNEL.lhs
+    RHS: tl.constexpr = KERNEL.rhs
     lhs = as_lines(buffer_of(ring[0], slot, TEAM, LHS), LHS)
     rhs = as_lines(buffer_of(ring[1], slot, TEAM, RHS), RHS)
-    if (LHS.layout == "col") != WALK.swapped:
+    if (LHS.layout == "col") != KERNEL.swapped:
         lhs = lhs.permute([1, 0])
-    if (RHS.layout == "col") != WALK.swapped:
+    if (RHS.layout == "col") != KERNEL.swapped:
         rhs = rhs.permute([1, 0])
-    if WALK.swapped:
+    if KERNEL.swapped:
         lhs, rhs = rhs, lhs
     return lhs, rhs
 
 
 @gluon.jit
+def _read(tile: tl.tensor, LAYOUT: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+    values = tile.load(LAYOUT)
+    if FORM.transport != "sync":  # such a tile was decoded on its way into the buffer
+        values = decode(values, FORM)
+    return values
+
+
+@gluon.jit
 def multiply(
-    tiles: tl.tuple, sums: tl.tensor, WALK: tl.constexpr, IN_FLIGHT: tl.constexpr
+    tiles: tl.tuple, sums: tl.tensor, KERNEL: tl.constexpr, IN_FLIGHT: tl.constexpr
 ) -> tl.tensor:
     """A group instruction may leave the last IN_FLIGHT products running on their slots."""
+    LHS: tl.constexpr = KERNEL.lhs
+    RHS: tl.constexpr = KERNEL.rhs
     lhs, rhs = tiles
-    if WALK.product == "wgmma":
-        running = hw.start_group_mma(lhs, rhs, sums, use_acc=not WALK.promoted, is_async=True)
+    if KERNEL.product == "wgmma":
+        running = hw.start_group_mma(lhs, rhs, sums, use_acc=not KERNEL.promoted, is_async=True)
         sums = hw.wait_for_group_mma(IN_FLIGHT, deps=[running])
     else:
-        SUMS: tl.constexpr = sums_layout(WALK)
-        rows = lhs.load(gl.DotOperandLayout(0, SUMS, 2))
-        sums = hw.mma(rows, rhs.load(gl.DotOperandLayout(1, SUMS, 2)), sums)
+        SUMS: tl.constexpr = sums_layout(KERNEL)
+        rows = _read(lhs, gl.DotOperandLayout(0, SUMS, 2), LHS)
+        sums = hw.mma(rows, _read(rhs, gl.DotOperandLayout(1, SUMS, 2), RHS), sums)
     return sums
 
 
 @gluon.jit
-def publish(WALK: tl.constexpr) -> None:
+def publish(KERNEL: tl.constexpr) -> None:
     """Order this thread's use of the buffers before everyone's next, TMA's and wgmma's included."""
-    if WALK.fenced:
+    if KERNEL.fenced:
         hw.fence()
     hw.barrier()

@@ -15,11 +15,11 @@ from typing import Any
 
 import triton.language as tl
 from triton.experimental.gluon import language as gl
-from triton.runtime import JITFunction
 
 from cubek.kernels.gpu.gluon import primitives
 from cubek.kernels.gpu.hazards import Buffer, Knowledge, Signal, Stamp, forbid, learn
 from cubek.kernels.gpu.jit.epilogue import column_halves
+from cubek.kernels.gpu.triton_private import JITFunction
 
 _JUNK = 12345  # what tensor memory holds before it is written
 
@@ -369,8 +369,9 @@ class _Language:
         return getattr(gl, name)
 
 
-def rebind(kernel: Any, cube: Cube) -> Callable[..., None]:
-    """The kernel's own code, and that of the Gluon functions that it calls, running on `cube`."""
+def cube_runner(kernel: Any) -> Callable[..., None]:
+    """The kernel's own code, and that of the Gluon functions that it calls, running one cube."""
+    cube = Cube()
     swaps = {id(gl): _Language(cube), id(primitives): cube}
     scopes: dict[str, dict[str, Any]] = {}
 
@@ -382,4 +383,10 @@ def rebind(kernel: Any, cube: Cube) -> Callable[..., None]:
                 scope[name] = bound(value.fn) if is_gluon else swaps.get(id(value), value)
         return types.FunctionType(function.__code__, scopes[function.__module__])
 
-    return bound(kernel.fn)
+    def run(*values: Any) -> None:
+        cube.reset()
+        body(*values)
+        cube.finish()
+
+    body = bound(kernel.fn)
+    return run

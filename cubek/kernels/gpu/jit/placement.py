@@ -1,13 +1,11 @@
 """What a cube works on: `cubek.core.mapping` and the schedules, on the device.
 
-`sizes` is (m, n, k, batches, shares, a convolution's sizes). The shares are the splits of K, or
+`sizes` is (m, n, k, batches, shares, the operation's own). The shares are the splits of K, or
 under stream-K the cubes.
 """
 
 import triton
 import triton.language as tl
-
-from cubek.kernels.gpu.jit.window import phase_depth
 
 
 @triton.jit
@@ -156,9 +154,9 @@ def work_item(item: tl.tensor, sizes: tl.tuple, WORK: tl.constexpr) -> tl.tuple:
             first = tl.maximum(start, 0)
             last = tl.minimum(start + each, steps)
             part = tl.where(last - first == steps, -1, stream_slot(tl.program_id(0), start))
-    WINDOW: tl.constexpr = WORK.window
-    if WINDOW.rank > 0:
-        own_steps = tl.cdiv(phase_depth(z, sizes[5], WINDOW), WORK.block_k)
+    if WORK.depths is not None:
+        DEPTHS: tl.constexpr = WORK.depths
+        own_steps = tl.cdiv(DEPTHS.depth(z, sizes[5], DEPTHS), WORK.block_k)
         last = tl.maximum(first, tl.minimum(last, own_steps))
     return (z, x * WORK.block_m, y * WORK.block_n, part), first, last
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from cubek.core.hardware import Hardware
 from cubek.core.microkernel import KernelEstimate
 from cubek.core.tiling import ceil_div
-from cubek.kernels.gpu.planning.product import GROUP_INSTRUCTIONS, group_instruction
+from cubek.kernels.gpu.planning.instructions import GROUP_INSTRUCTIONS, group_instruction
 from cubek.ops.matmul.problem import MatmulProblem
+
+OTHER_REGISTERS = 24  # counters, masks and scalars
 
 _REGISTERS_PER_SM = 65536  # in lanes of 32; AMD's wider planes have twice as many
 _THREADS_PER_SM = 2048

@@ -1,7 +1,8 @@
 """The microkernels with no tile product: matrix-vector kernels, and the naive one."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from typing import ClassVar, Self
@@ -9,7 +10,8 @@ from typing import ClassVar, Self
 from cubek.core.blueprint import Blueprint, Requirements
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
-from cubek.core.microkernel import CubePlanes, KernelEstimate
+from cubek.core.microkernel import CubePlanes, KernelEstimate, Vectorization
+from cubek.core.routine import refuse
 from cubek.core.tiling import (
     GlobalPartition,
     Level,
@@ -18,9 +20,10 @@ from cubek.core.tiling import (
     next_power_of_two,
     round_up,
 )
-from cubek.core.vectorization import Vectorization
-from cubek.kernels.gpu.planning.kernel import BARRIER_BYTES, BlockSettings, GpuKernel, Task, refuse
-from cubek.kernels.gpu.planning.strategy import Buffering, Product
+from cubek.kernels.gpu.constexprs import KernelForm
+from cubek.kernels.gpu.planning.kernel import BARRIER_BYTES, BlockSettings, GpuKernel, Task
+from cubek.kernels.gpu.planning.placement import Placement
+from cubek.kernels.gpu.planning.strategy import Arithmetic, Buffering
 
 _PLANES = (4, 8, 2)
 _NAIVE_ROWS = 8
@@ -28,44 +31,60 @@ _UNROLLS = (8, 16)
 
 
 @cache
-def _blocks(lanes: int) -> dict[Product, tuple[BlockSettings, ...]]:
+def _blocks(lanes: int) -> dict[Arithmetic, tuple[BlockSettings, ...]]:
     """Each product's blocks. A lane's share of a row is a vector of 1 to 16 elements."""
     depths = [lanes * vector for vector in (8, 16, 4, 2, 1)]
     dots = [(planes, depth) for planes, depth in product(_PLANES, depths)]
     return {
-        Product.PLANE_SUM: tuple(
+        Arithmetic.PLANE_SUM: tuple(
             BlockSettings(Size(1, planes * columns, depth), planes)
             for planes, depth in dots
             for columns in (2, 1, 4)
         ),
-        Product.LANE_SUMS: tuple(
+        Arithmetic.LANE_SUMS: tuple(
             BlockSettings(block, planes)
             for planes, depth in dots
             for block in (Size(1, planes, depth), Size(planes, 1, depth))
         ),
-        Product.COLUMNS: tuple(
+        Arithmetic.COLUMNS: tuple(
             BlockSettings(Size(1, planes * lanes * vector, unroll), planes)
             for planes, vector, unroll in product((*_PLANES, 1), (8, 4, 2, 1), _UNROLLS)
         ),
-        Product.ELEMENTS: (BlockSettings(Size(_NAIVE_ROWS, lanes, 1), _NAIVE_ROWS),),
+        Arithmetic.ELEMENTS: (BlockSettings(Size(_NAIVE_ROWS, lanes, 1), _NAIVE_ROWS),),
     }
 
 
 @dataclass(frozen=True)
-class DirectMatmul(GpuKernel):
+class DirectKernel(GpuKernel):
+    """One with a fixed list of blocks, which plain multiply-adds work through."""
+
     DECLINE: ClassVar[str] = "no block suits this problem"
     COMPILER_PICKS: ClassVar[tuple[str, ...]] = ("tile", "partition")
 
     @classmethod
-    def read(cls, hardware: Hardware, item: Task, blueprint: Blueprint) -> Self | Refusal:
-        assert blueprint.tiling is not None
-        block, planes = (
-            blueprint.tiling.elements(Level.STAGE),
-            blueprint.tiling.partitions_per_stage,
-        )
-        if BlockSettings(block, planes) not in _blocks(hardware.plane_width)[item.strategy.product]:
-            return refuse(f"it has no {block} block on {planes} planes")
+    @abstractmethod
+    def blocks(cls, hardware: Hardware, item: Task) -> Sequence[BlockSettings]:
+        """Those of `settings` that are for such an item."""
+
+    @classmethod
+    def read(cls, hardware: Hardware, item: Task, blueprint: Blueprint) -> Self:
+        tiling = blueprint.tiling
+        assert tiling is not None
+        block, planes = tiling.elements(Level.STAGE), tiling.partitions_per_stage
+        if BlockSettings(block, planes) not in cls.blocks(hardware, item):
+            raise refuse(f"for this problem, it has no {block} block on {planes} planes")
         return cls(item, block, CubePlanes(planes, hardware.plane_width), blueprint.pipeline_depth)
+
+    @property
+    def instruction(self) -> str:
+        return "unit"
+
+
+@dataclass(frozen=True)
+class DirectMatmul(DirectKernel):
+    @classmethod
+    def blocks(cls, hardware: Hardware, item: Task) -> Sequence[BlockSettings]:
+        return _blocks(hardware.plane_width)[item.strategy.product]
 
     def tiling(self, global_partition: GlobalPartition) -> TilingScheme:
         block, count = self.block, self.planes.count
@@ -75,14 +94,8 @@ class DirectMatmul(GpuKernel):
 
     @property
     def tile_depth(self) -> int:
-        """The elements of K that one load brings."""
-        return (
-            1 if self.task.strategy.product in (Product.COLUMNS, Product.ELEMENTS) else self.block.k
-        )
-
-    @property
-    def instruction(self) -> str:
-        return "unit"
+        is_outer = self.task.strategy.product in (Arithmetic.COLUMNS, Arithmetic.ELEMENTS)
+        return 1 if is_outer else self.block.k
 
     @property
     def buffer_bytes(self) -> int:
@@ -91,7 +104,7 @@ class DirectMatmul(GpuKernel):
 
     @property
     def needs(self) -> Requirements:
-        if self.task.strategy.product not in (Product.LANE_SUMS, Product.COLUMNS):
+        if self.task.strategy.product not in (Arithmetic.LANE_SUMS, Arithmetic.COLUMNS):
             return Requirements()
         return Requirements(max_m=1) if self.block.m == 1 else Requirements(max_n=1)
 
@@ -103,18 +116,18 @@ class DirectMatmul(GpuKernel):
     @classmethod
     def admits(cls, item: Task) -> Refusal | None:
         problem, kind = item.problem, item.strategy.product
-        if problem.element_bytes == 1:
+        if problem.in_type.is_quantized:
             return Refusal(Cause.DTYPE, "8-bit inputs need tensor cores")
-        if kind == Product.COLUMNS and problem.m > 1:
+        if kind == Arithmetic.COLUMNS and problem.m > 1:
             return Refusal(Cause.CALL, "it multiplies a vector by a matrix: M must be 1")
-        if kind == Product.LANE_SUMS and min(problem.m, problem.n) > 1:
+        if kind == Arithmetic.LANE_SUMS and min(problem.m, problem.n) > 1:
             return Refusal(Cause.CALL, "one operand must be a vector: M or N must be 1")
         return None
 
     @classmethod
     def candidates(cls, hardware: Hardware, item: Task, settings: BlockSettings) -> Iterator[Self]:
         block, lanes, problem = settings.block, hardware.plane_width, item.problem
-        if settings not in _blocks(lanes)[item.strategy.product]:
+        if settings not in cls.blocks(hardware, item):
             return
         if all(
             side <= max(lanes, next_power_of_two(size))
@@ -124,9 +137,7 @@ class DirectMatmul(GpuKernel):
             yield cls(item, block, CubePlanes(settings.planes, lanes), depth)
 
     def vectorize(self, cube_space: Size, vectorization: Vectorization) -> None:
-        problem, depth = self.task.problem, self.tile_depth
-        vectorization.divides("a", depth if problem.a_layout == "row" else self.block.m)
-        vectorization.divides("b", self.block.n if problem.b_layout == "row" else depth)
+        super().vectorize(cube_space, vectorization)
         vectorization.divides("out", self.block.n)
 
     def estimate(
@@ -137,21 +148,24 @@ class DirectMatmul(GpuKernel):
         terms = block.m * block.n * block.k
         if self.tile_depth == 1 and item.problem.b_layout == "col":
             estimate.run_bytes = item.problem.element_bytes
-        if kind == Product.ELEMENTS:
+        if kind == Arithmetic.ELEMENTS:
             estimate.loads_per_step = 2
         estimate.instruction = "unit"
         estimate.steps_ahead = self.depth - 1
         # A sum across a plane is five shuffles, each as long as a barrier.
         shuffles = 5 * block.m * block.n // planes.count
-        estimate.barriers_per_step = 2 + shuffles if kind == Product.PLANE_SUM else 0
+        estimate.barriers_per_step = 2 + shuffles if kind == Arithmetic.PLANE_SUM else 0
         # Each term is converted as well as multiplied.
         rows, cols = round_up(cube_space.m, block.m), round_up(cube_space.n, block.n)
         estimate.operations = 4 * rows * cols * round_up(cube_space.k, block.k)
         held = self.depth**2  # Triton 3.6 holds tiles that are loaded ahead as fp32
-        if self.tile_depth > 1 and (item.problem.a_layout, item.problem.b_layout) == ("row", "col"):
+        if self.tile_depth > 1 and item.is_along_k:
             # Each output loads both of its factors.
             held *= item.problem.element_bytes // 2
-            estimate.loads_per_step = (
-                sum(terms / self.widths.width(x) for x in "ab") / planes.threads
-            )
-        estimate.registers += terms // planes.threads * (held + (kind == Product.LANE_SUMS))
+            estimate.loads_per_step = sum(terms / self.widths[x] for x in "ab") / planes.threads
+        estimate.registers += terms // planes.threads * (held + (kind == Arithmetic.LANE_SUMS))
+
+    def walking(self, form: KernelForm, placement: Placement) -> KernelForm:
+        strategy = self.task.strategy
+        product = "outer" if self.tile_depth == 1 else strategy.product.value
+        return replace(form, product=product, prefetch=strategy.prefetches)

@@ -11,24 +11,24 @@ from cubek.core.errors import Cause, Refusal
 from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.hardware import Hardware
 from cubek.core.microkernel import CubePlanes, KernelEstimate
-from cubek.core.tiling import GlobalPartition, Size, TilingScheme, ceil_div
-from cubek.core.vectorization import Vectorization
-from cubek.kernels.gpu.planning.division import ThreadLayout, divide
-from cubek.kernels.gpu.planning.kernel import BARRIER_BYTES, BlockSettings, GpuKernel, Task, refuse
-from cubek.kernels.gpu.planning.placement import Knobs
-from cubek.kernels.gpu.planning.product import StageProduct, block_settings
+from cubek.core.routine import accepted, refuse
+from cubek.core.tiling import Size, ceil_div
+from cubek.kernels.gpu.constexprs import KernelForm, OperandForm, OutputForm
+from cubek.kernels.gpu.planning.division import LANES, ThreadLayout, cyclic, divide
+from cubek.kernels.gpu.planning.kernel import BARRIER_BYTES, BlockSettings, Task
+from cubek.kernels.gpu.planning.placement import Knobs, Placement
+from cubek.kernels.gpu.planning.product import StageProduct, TiledKernel, block_settings
 from cubek.kernels.gpu.planning.strategy import Buffering, Transport
 
 SWIZZLES = (32, 64, 128)
 
 _STEP_BYTES = (64, 128, 256)  # from half of a swizzled line to two
 _ASYNC_DEPTHS = (3, 4, 6)
-_WIDEST_INT8 = 128  # of the powers of two that Triton allows
+_INSTRUCTION_BYTES = 32  # along K
 
 
 def _is_too_wide(item: Task, product: StageProduct) -> bool:
-    is_int8 = item.problem.dtype == "int8" and product.instruction == "wgmma"
-    return is_int8 and product.tile_n > _WIDEST_INT8
+    return product.instruction == "wgmma" and product.tile_n > item.type.widest_wgmma
 
 
 @cache
@@ -38,14 +38,13 @@ def _settings() -> tuple[BlockSettings, ...]:
 
 
 @dataclass(frozen=True)
-class ExplicitMatmul(GpuKernel):
+class ExplicitMatmul(TiledKernel):
     """The same planes load a ring of buffers and multiply it."""
 
     DECLINE: ClassVar[str] = "no block suits both this problem and this way of loading"
     COMPILER_PICKS: ClassVar[tuple[str, ...]] = ()
     KNOBS: ClassVar[dict[str, str]] = {"swizzle_bytes": "32, 64 or 128", "swapped": "true"}
 
-    product: StageProduct
     swizzle_bytes: int  # the widest; a tile with shorter lines takes their length
     cubes: int = 1  # of a cluster, which lie along M
 
@@ -74,7 +73,8 @@ class ExplicitMatmul(GpuKernel):
         if self.product.swapped and not strategy.is_deep:
             return refuse("swapped operands need a ring that is filled asynchronously")
         if _is_too_wide(self.task, self.product):
-            return refuse(f"an int8 wgmma has at most {_WIDEST_INT8} columns")
+            dtype, widest = self.task.problem.dtype, self.task.type.widest_wgmma
+            return refuse(f"an {dtype} wgmma has at most {widest} columns")
         if min(self.swizzles()) < SWIZZLES[0]:
             return refuse(f"a tile's lines must hold {SWIZZLES[0]} bytes or more")
         if strategy.transport != Transport.TMA:
@@ -86,28 +86,17 @@ class ExplicitMatmul(GpuKernel):
         return self
 
     @classmethod
-    def read(cls, hardware: Hardware, item: Task, blueprint: Blueprint) -> Self | Refusal:
+    def read(cls, hardware: Hardware, item: Task, blueprint: Blueprint) -> Self:
         tiling, knobs = blueprint.tiling, blueprint.knobs
         assert tiling is not None
-        product = StageProduct.read(hardware, item, blueprint)
-        if not isinstance(product, Refusal):
-            product = product.shared_as(tiling.stage, tiling.tile)
-        if isinstance(product, Refusal):
-            return product
-        swizzle = knobs.get("swizzle_bytes")
-        depth = blueprint.pipeline_depth
-        return cls.around(item, product, depth, swizzle if type(swizzle) is int else 0, knobs)
-
-    def tiling(self, global_partition: GlobalPartition) -> TilingScheme:
-        return self.product.tiling(global_partition)
-
-    @property
-    def instruction(self) -> str:
-        return self.product.instruction
+        usual = StageProduct.read(hardware, item, blueprint)
+        product = accepted(usual.shared_as(tiling.stage, tiling.tile))
+        swizzle = given if type(given := knobs.get("swizzle_bytes")) is int else 0
+        return accepted(cls.around(item, product, blueprint.pipeline_depth, swizzle, knobs))
 
     @property
     def knobs(self) -> Knobs:
-        return {"swizzle_bytes": self.swizzle_bytes, **self.product.knobs}
+        return {"swizzle_bytes": self.swizzle_bytes, **super().knobs}
 
     @property
     def needs(self) -> Requirements:
@@ -173,7 +162,7 @@ class ExplicitMatmul(GpuKernel):
         strategy, planes = self.task.strategy, self.loading_planes
         by_rows = self.task.problem.a_layout == "row"
         return [
-            divide(division, *shape, vector or self.widths.width(operand), planes, by_rows)
+            divide(division, *shape, vector or self.widths[operand], planes, by_rows)
             for operand, division, shape in zip(
                 "ab", (strategy.lhs, strategy.rhs), self._tile_shapes, strict=True
             )
@@ -185,11 +174,9 @@ class ExplicitMatmul(GpuKernel):
 
     @classmethod
     def admits(cls, item: Task) -> Refusal | None:
-        if item.problem.element_bytes != 2:
-            return StageProduct.admits(item) or Refusal(
-                Cause.DTYPE, "its tiles are laid out for 16 bits"
-            )
-        return None
+        if item.type.reads_across_k:
+            return None
+        return super().admits(item) or Refusal(Cause.DTYPE, "its tiles are laid out for 16 bits")
 
     @classmethod
     def products(
@@ -202,7 +189,7 @@ class ExplicitMatmul(GpuKernel):
             if item.strategy.buffering == Buffering.ORDERED and usual.instruction == "mma":
                 product = usual.shared_as(Size(settings.planes, 1, 1), Size(16, usual.tile_n, 16))
             elif _is_too_wide(item, usual):
-                product = replace(usual, tile_n=_WIDEST_INT8)
+                product = replace(usual, tile_n=item.type.widest_wgmma)
             if not isinstance(product, Refusal):
                 yield product
 
@@ -218,10 +205,6 @@ class ExplicitMatmul(GpuKernel):
             if not isinstance(kernel := cls.around(item, product, depths[0], None, {}), Refusal):
                 yield kernel
                 yield from (replace(kernel, depth=depth) for depth in depths[1:])
-
-    def vectorize(self, cube_space: Size, vectorization: Vectorization) -> None:
-        super().vectorize(cube_space, vectorization)
-        self.product.vectorize(cube_space, vectorization)
 
     def estimate(
         self, item: Task, cube_space: Size, planes: CubePlanes, estimate: KernelEstimate
@@ -246,3 +229,52 @@ class ExplicitMatmul(GpuKernel):
         if self.instruction == "mma":  # a whole step's operands are read before any is used
             sides = self.block.m // self.product.owners[0] + self.block.n // self.product.owners[1]
             estimate.registers += sides * (self.block.k - 32) // 128
+
+    def operand_forms(self, wide: bool) -> tuple[OperandForm, OperandForm]:
+        forms, tma = (
+            list(super().operand_forms(wide)),
+            self.task.strategy.transport == Transport.TMA,
+        )
+        clusters = ("rows", "cols" if self.instruction == "tcgen05" else "both")
+        for index, layout in enumerate([None, None] if tma else self.divided()):
+            assert isinstance(layout, ThreadLayout | None)
+            forms[index] = replace(
+                forms[index],
+                threads=layout,
+                buffers=self.buffers[index],
+                swizzle_bytes=self.swizzles()[index],
+                element_bytes=self.task.problem.element_bytes,
+                parts=self.parts[index],
+                cluster=clusters[index] if self.cubes > 1 else "",
+            )
+        return forms[0], forms[1]
+
+    def output_form(self, placement: Placement, transposed: bool = False) -> OutputForm:
+        form = super().output_form(placement, transposed)
+        rows, cols = self.part.m, form.strip_cols
+        if placement.tma_store:
+            size = self.task.problem.out_type.size_bytes
+            box = OperandForm(
+                *(rows, cols, "row", "tma", True, True, False),
+                buffers=min(2, self.part.n // cols),
+                swizzle_bytes=min(SWIZZLES[-1], cols * size),
+                element_bytes=size,
+                cluster="rows" if self.cubes > 1 else "",
+            )
+            return replace(form, box=box)
+        # No wider than gives each thread its own elements.
+        rows, planes = rows // self.cubes, self.team_planes
+        vector = min(self.widths["out"], max(1, rows * cols // (planes * LANES)))
+        return replace(form, threads=cyclic(rows if transposed else cols, vector, planes))
+
+    def walking(self, form: KernelForm, placement: Placement) -> KernelForm:
+        return replace(
+            super().walking(form, placement),
+            product=self.instruction,
+            fenced=self.instruction != "mma" or self.task.strategy.transport == Transport.TMA,
+            depth=self.depth,
+            planes_m=self.team_owners[0],
+            planes_n=self.team_owners[1],
+            instruction_n=self.product.tile_n,
+            instruction_k=_INSTRUCTION_BYTES // self.task.problem.element_bytes,
+        )

@@ -2,25 +2,24 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from cubek.core.blueprint import Blueprint, Requirements
+from cubek.core.blueprint import Blueprint, Requirements, Schedule
 from cubek.core.cached import cached_property
-from cubek.core.errors import Cause, Refusal
 from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.hardware import Hardware
-from cubek.core.microkernel import CubePlanes, KernelEstimate, Microkernel
+from cubek.core.microkernel import CubePlanes, KernelEstimate, Microkernel, Vectorization
 from cubek.core.tiling import GlobalPartition, Size, TilingScheme, ceil_div
-from cubek.core.vectorization import Vectorization
-from cubek.kernels.gpu.planning.lowering import Lowering
+from cubek.kernels.gpu.constexprs import KernelForm, OperandForm, OutputForm
+from cubek.kernels.gpu.planning.cost import OTHER_REGISTERS
+from cubek.kernels.gpu.planning.instructions import GPU_TYPES, GpuType
 from cubek.kernels.gpu.planning.placement import Knobs, Placement
 from cubek.kernels.gpu.planning.strategy import Strategy, Transport
 from cubek.ops.matmul.problem import MatmulProblem
 
 PLANE_COUNTS = (1, 2, 4, 8, 16)
 MAX_DEPTH = 8
-OTHER_REGISTERS = 24  # counters, masks and scalars
 ASYNC_COPY_BYTES = 4  # the narrowest asynchronous copy
 BARRIER_BYTES = 1024  # barriers, and the padding that aligns them
 
@@ -29,15 +28,35 @@ _STORE_SCRATCH_BYTES = 65536  # what the compiler may use to lay a whole stage o
 
 @dataclass(frozen=True)
 class Task:
-    """The work item of the GPU's microkernels: a problem, and the algorithm asked for."""
+    """The work item of the GPU's microkernels: a problem, and the algorithm asked for.
+
+    An operation whose operands are no strided matrices subclasses it.
+    """
 
     strategy: Strategy
     problem: MatmulProblem
-    lowering: Lowering | None = None  # of the convolution that `problem` stands for
+
+    @cached_property
+    def type(self) -> GpuType:
+        return GPU_TYPES[self.problem.dtype]
 
     @property
     def allows_matrix_unit(self) -> bool:
-        return self.problem.dtype != "fp32" or self.problem.precision == "tf32"
+        return self.type.precision in (None, self.problem.precision)
+
+    @property
+    def is_along_k(self) -> bool:
+        return (self.problem.a_layout, self.problem.b_layout) == ("row", "col")
+
+    @property
+    def k_run(self) -> int:
+        """No step spans two runs of K."""
+        return self.problem.k
+
+    @property
+    def has_deep_boxes(self) -> bool:
+        """Whether TMA brings a tile as a box of more axes, which must be reshaped."""
+        return False
 
     @property
     def align_bytes(self) -> int:
@@ -45,15 +64,24 @@ class Task:
         needs = {Transport.TMA: FULL_ALIGN_BYTES, Transport.ASYNC: ASYNC_COPY_BYTES}
         return needs.get(self.strategy.transport, 1)
 
+    def vectorize(self, kernel: "GpuKernel", vectorization: Vectorization) -> None:
+        """Add what the operands' own alignment requires, once the kernel has added its part."""
+        problem, size = self.problem, self.problem.element_bytes
+        a_run = problem.a_align_bytes // size
+        if problem.a_layout == "col" and a_run < vectorization.widths["a"]:
+            # M changes from call to call, so it gets two compiled widths: the widest and the least.
+            vectorization.divides(
+                "a", max(self.align_bytes, kernel.needs.align_bytes, size) // size
+            )
+        vectorization.divides("a", a_run)
+        vectorization.divides("b", problem.b_align_bytes // size)
+        vectorization.divides("out", problem.n)
+
 
 @dataclass(frozen=True)
 class BlockSettings:
     block: Size
     planes: int
-
-
-def refuse(reason: str) -> Refusal:
-    return Refusal(Cause.BLUEPRINT, reason)
 
 
 @dataclass(frozen=True)
@@ -70,8 +98,8 @@ class GpuKernel(Microkernel[Task, BlockSettings]):
 
     @classmethod
     @abstractmethod
-    def read(cls, hardware: Hardware, item: Task, blueprint: Blueprint) -> Self | Refusal:
-        """The microkernel that a blueprint from outside describes."""
+    def read(cls, hardware: Hardware, item: Task, blueprint: Blueprint) -> Self:
+        """The microkernel that a blueprint from outside describes. Raises a Refusal."""
 
     @abstractmethod
     def tiling(self, global_partition: GlobalPartition) -> TilingScheme: ...
@@ -112,6 +140,11 @@ class GpuKernel(Microkernel[Task, BlockSettings]):
     def part(self) -> Size:
         """What one team of planes multiplies of a `span`. It sizes the tiles that are loaded."""
         return self.block
+
+    @property
+    def tile_depth(self) -> int:
+        """The elements of K that one load brings."""
+        return self.block.k
 
     def strip_cols(self, placement: Placement) -> int:
         """The columns of a `part` that are written at a time."""
@@ -155,35 +188,32 @@ class GpuKernel(Microkernel[Task, BlockSettings]):
         return self.buffer_bytes + scratch if several_stages else max(self.buffer_bytes, scratch)
 
     @cached_property
-    def widths(self) -> Vectorization:
+    def widths(self) -> dict[str, int]:
         """The elements that one access to each operand moves."""
         problem = self.task.problem
-        size = problem.element_bytes
-        vectorization = Vectorization(("a", "b", "out"), FULL_ALIGN_BYTES // size)
-        runs = (problem.a_align_bytes // size, problem.b_align_bytes // size, problem.n)
-        if self.task.lowering:
-            runs = self.task.lowering.vectors
+        vectorization = Vectorization(("a", "b", "out"), FULL_ALIGN_BYTES // problem.element_bytes)
         self.vectorize(self.block, vectorization)
-        along_m = problem.a_layout == "col" and not self.task.lowering
-        if along_m and runs[0] < vectorization.width("a"):
-            # M changes from call to call, so it gets two compiled widths: the widest and the least.
-            least_bytes = max(self.task.align_bytes, self.needs.align_bytes, size)
-            vectorization.divides("a", least_bytes // size)
-        for operand, run in zip(("a", "b", "out"), runs, strict=True):
-            vectorization.divides(operand, run)
+        self.task.vectorize(self, vectorization)
         vectorization.divides("out", FULL_ALIGN_BYTES // problem.out_type.size_bytes)
-        return vectorization
+        return vectorization.widths
+
+    def runs(self, depth: int) -> tuple[int, int]:
+        """The contiguous sides of A's and B's tiles."""
+        block, problem = self.block, self.task.problem
+        return (
+            depth if problem.a_layout == "row" else block.m,
+            block.n if problem.b_layout == "row" else depth,
+        )
 
     def vectorize(self, cube_space: Size, vectorization: Vectorization) -> None:
-        block, problem = self.block, self.task.problem
-        vectorization.divides("a", block.k if problem.a_layout == "row" else block.m)
-        vectorization.divides("b", block.n if problem.b_layout == "row" else block.k)
+        for operand, run in zip("ab", self.runs(self.tile_depth), strict=True):
+            vectorization.divides(operand, run)
 
     def loads_per_step(self, threads: int) -> float:
         """The load instructions of each of the `threads` that load."""
         if self.task.strategy.transport == Transport.TMA:
             return 0
-        vectors = self.block.m / self.widths.width("a") + self.block.n / self.widths.width("b")
+        vectors = self.block.m / self.widths["a"] + self.block.n / self.widths["b"]
         return vectors * self.block.k / threads
 
     def count_staging(self, cube_space: Size, estimate: KernelEstimate) -> None:
@@ -195,12 +225,35 @@ class GpuKernel(Microkernel[Task, BlockSettings]):
         if self.task.strategy.transport == Transport.TMA:  # it writes zeros no faster than data
             lines = (block.m + block.n) * down * across
         estimate.loaded_bytes = lines * cube_space.k * problem.element_bytes
-        runs = (
-            block.k if problem.a_layout == "row" else block.m,
-            block.n if problem.b_layout == "row" else block.k,
-        )
+        runs = self.runs(block.k)
         # Each operand's share of the bytes, in runs of its own length.
         transfers = block.m / runs[0] + block.n / runs[1]
         estimate.run_bytes = (block.m + block.n) / transfers * problem.element_bytes
         estimate.loads_per_step = self.loads_per_step(self.planes.threads)
         estimate.registers = OTHER_REGISTERS
+
+    def operand_forms(self, wide: bool) -> tuple[OperandForm, OperandForm]:
+        problem, part, transport = self.task.problem, self.part, self.task.strategy.transport
+        ragged_k = transport != Transport.TMA and problem.k % part.k != 0
+        # Even asked for IEEE, a dot of narrower inputs would go to the tensor cores.
+        decoded = problem.sum_dtype if self.instruction == "unit" else ""
+        lhs = (part.m, self.tile_depth, problem.a_layout, transport.value, True, ragged_k)
+        rhs = (self.tile_depth, part.n, problem.b_layout, transport.value, ragged_k, True)
+        return OperandForm(*lhs, wide, decoded), OperandForm(*rhs, wide, decoded)
+
+    def output_form(self, placement: Placement, transposed: bool = False) -> OutputForm:
+        problem, span = self.task.problem, self.span
+        finishing = (problem.scaling, problem.has_bias, problem.activation)
+        form = OutputForm("direct", *finishing, transposed, strip_cols=self.strip_cols(placement))
+        if placement.schedule == Schedule.STREAM_K or placement.in_launch:
+            target = "in_launch" if placement.in_launch else "stream_k"
+            return replace(
+                form, target=target, slot_rows=span.m, slot_cols=span.n, splits=placement.split_k
+            )
+        if placement.split_k > 1:
+            return replace(form, target="atomic" if placement.atomic else "workspace")
+        return form
+
+    @abstractmethod
+    def walking(self, form: KernelForm, placement: Placement) -> KernelForm:
+        """`form`, with the fields of this microkernel's walk."""

@@ -1,6 +1,6 @@
 """The microkernel that multiplies one stage: which instruction, shared among which planes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
@@ -9,7 +9,8 @@ from typing import ClassVar, Self
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
-from cubek.core.microkernel import CubePlanes, KernelEstimate, Microkernel
+from cubek.core.microkernel import CubePlanes, KernelEstimate, Microkernel, Vectorization
+from cubek.core.routine import accepted, refuse
 from cubek.core.tiling import (
     GlobalPartition,
     Level,
@@ -19,29 +20,18 @@ from cubek.core.tiling import (
     next_power_of_two,
     round_up,
 )
-from cubek.core.vectorization import Vectorization
-from cubek.kernels.gpu.planning.kernel import PLANE_COUNTS, BlockSettings, Task, refuse
-from cubek.kernels.gpu.planning.placement import Knobs
-from cubek.kernels.gpu.planning.strategy import Division, Product, Transport
+from cubek.kernels.gpu.constexprs import KernelForm
+from cubek.kernels.gpu.planning.instructions import GROUP_INSTRUCTIONS, group_instruction
+from cubek.kernels.gpu.planning.kernel import PLANE_COUNTS, BlockSettings, GpuKernel, Task
+from cubek.kernels.gpu.planning.placement import Knobs, Placement
+from cubek.kernels.gpu.planning.strategy import Arithmetic, Division, Transport
 
 BLOCK_SIDES = (16, 32, 64, 128, 256)  # from tl.dot's least to the largest TMA box
-GROUP_INSTRUCTIONS = ("wgmma", "tcgen05")  # issued by four planes, on 64 rows or more
-GROUP_PLANES = 4
 MOST_SWAPPED_ROWS = 64  # of a problem; above that, no instruction's rows would be zeros
 
 _DEFAULT_BLOCK = Size(128, 128, 64)
 _SEARCHED_PLANES = (4, 8, 2)
-_MATRIX_FEATURES = {"fp32": "tf32", "fp8": "fp8", "fp8_fnuz": "fp8_fnuz"}
 _NARROWEST = {"wgmma": 8, "tcgen05": 16}  # the columns of one instruction
-
-
-def group_instruction(hardware: Hardware) -> str | None:
-    return next((name for name in GROUP_INSTRUCTIONS if name in hardware.features), None)
-
-
-def matrix_feature(item: Task) -> str:
-    """What a device must have for its tensor cores to take this problem's inputs."""
-    return _MATRIX_FEATURES.get(item.problem.dtype, "mma")
 
 
 def _squarest(count: int, rows: int, cols: int) -> tuple[int, int]:
@@ -89,17 +79,17 @@ class StageProduct(Microkernel[Task, BlockSettings]):
         """`settings` shared out as Triton's compiler would, if the strategy allows that."""
         block, planes = settings.block, CubePlanes(settings.planes, hardware.plane_width)
         wanted, group = item.strategy.product, group_instruction(hardware)
-        matrix = item.allows_matrix_unit and matrix_feature(item) in hardware.features
+        matrix = item.allows_matrix_unit and item.type.feature in hardware.features
         if block.k * item.problem.element_bytes < 32:
             return refuse("an instruction is 32 bytes deep")
-        if wanted == Product.UNIT or not matrix:
+        if wanted == Arithmetic.UNIT or not matrix:
             down, across = _squarest(planes.threads, block.m, block.n)
             return cls(block, planes, "unit", (down, across), block.n // across).checked()
-        if wanted != Product.MMA and group and block.m >= 64 and planes.count in (4, 8):
+        if wanted != Arithmetic.MMA and group and block.m >= 64 and planes.count in (4, 8):
             down = min(planes.count, block.m // 16)
             across = planes.count // down
             return cls(block, planes, group, (down, across), block.n // across).checked()
-        if wanted == Product.CMMA:
+        if wanted == Arithmetic.CMMA:
             return refuse(f"{group} needs 64 rows or more, and 4 or 8 planes")
         return cls(
             block, planes, "mma", _squarest(planes.count, block.m // 16, block.n // 8), 8
@@ -113,27 +103,26 @@ class StageProduct(Microkernel[Task, BlockSettings]):
             return turned
         if turned.instruction not in GROUP_INSTRUCTIONS or settings.block.m > MOST_SWAPPED_ROWS:
             return refuse("swapped operands need cmma, at most 64 rows and at least 64 columns")
-        problem = item.problem
-        if problem.element_bytes != 2 and (problem.a_layout, problem.b_layout) != ("row", "col"):
+        if not (item.type.reads_across_k or item.is_along_k):
             return refuse("only 16-bit operands can be swapped unless both run along K")
         if turned.tile_n < _NARROWEST[turned.instruction]:
             return refuse(f"{turned.instruction} cannot take so few rows")
         return replace(turned, swapped=True)
 
     @classmethod
-    def read(cls, hardware: Hardware, item: Task, blueprint: Blueprint) -> Self | Refusal:
+    def read(cls, hardware: Hardware, item: Task, blueprint: Blueprint) -> Self:
         """The product for a tiling's block and number of planes."""
         tiling, swapped = blueprint.tiling, blueprint.knobs.get("swapped") is True
         assert tiling is not None
         block, owners = tiling.elements(Level.STAGE), tiling.partitions_per_stage
         rows = BLOCK_SIDES[0] if swapped and block.m == _NARROWEST["wgmma"] else block.m
         if any(side not in BLOCK_SIDES for side in (rows, block.n, block.k)):
-            return refuse(f"each side of a stage must be one of {BLOCK_SIDES}, not {block}")
+            raise refuse(f"each side of a stage must be one of {BLOCK_SIDES}, not {block}")
         planes = owners / hardware.plane_width if tiling.tile.k == 1 else owners
         if planes not in PLANE_COUNTS:
-            return Refusal(Cause.THREADS, f"a stage must have one of {PLANE_COUNTS} planes")
+            raise Refusal(Cause.THREADS, f"a stage must have one of {PLANE_COUNTS} planes")
         share = cls.swapping if swapped else cls.of
-        return share(hardware, item, BlockSettings(block, int(planes)))
+        return accepted(share(hardware, item, BlockSettings(block, int(planes))))
 
     def shared_as(self, planes: Size, tile: Size) -> Self | Refusal:
         """With a tiling's own grid of planes and instruction."""
@@ -163,10 +152,6 @@ class StageProduct(Microkernel[Task, BlockSettings]):
         tile, partition, stage = map(_turned, levels) if self.swapped else levels
         return TilingScheme(tile, partition, stage, global_partition)
 
-    @property
-    def knobs(self) -> Knobs:
-        return {"swapped": True} if self.swapped else {}
-
     def promotes(self, item: Task) -> bool:
         """wgmma sums fp8 products in fewer bits than fp32, so each step's are moved out."""
         problem = item.problem
@@ -195,9 +180,9 @@ class StageProduct(Microkernel[Task, BlockSettings]):
     @classmethod
     def admits(cls, item: Task) -> Refusal | None:
         wanted = item.strategy.product
-        if wanted in (Product.CMMA, Product.MMA) and not item.allows_matrix_unit:
+        if wanted in (Arithmetic.CMMA, Arithmetic.MMA) and not item.allows_matrix_unit:
             return Refusal(Cause.PRECISION, "tensor cores cannot multiply IEEE fp32")
-        if wanted == Product.UNIT and item.problem.element_bytes == 1:
+        if wanted == Arithmetic.UNIT and item.problem.in_type.is_quantized:
             return Refusal(Cause.DTYPE, "8-bit inputs need tensor cores")
         return None
 
@@ -251,3 +236,39 @@ class StageProduct(Microkernel[Task, BlockSettings]):
         estimate.fetched_bytes = per_step * estimate.steps
         estimate.exposed_sums = block.m * block.n * estimate.steps * self.promotes(item)
         estimate.registers += self.registers(item)
+
+
+@dataclass(frozen=True)
+class TiledKernel(GpuKernel):
+    """One that is built around a `StageProduct`."""
+
+    DECLINE: ClassVar[str] = StageProduct.DECLINE
+
+    product: StageProduct
+
+    def tiling(self, global_partition: GlobalPartition) -> TilingScheme:
+        return self.product.tiling(global_partition)
+
+    @property
+    def instruction(self) -> str:
+        return self.product.instruction
+
+    @property
+    def knobs(self) -> Knobs:
+        return {"swapped": True} if self.product.swapped else {}
+
+    @classmethod
+    def settings(cls, hardware: Hardware) -> Sequence[BlockSettings]:
+        return StageProduct.settings(hardware)
+
+    @classmethod
+    def admits(cls, item: Task) -> Refusal | None:
+        return StageProduct.admits(item)
+
+    def vectorize(self, cube_space: Size, vectorization: Vectorization) -> None:
+        super().vectorize(cube_space, vectorization)
+        self.product.vectorize(cube_space, vectorization)
+
+    def walking(self, form: KernelForm, placement: Placement) -> KernelForm:
+        product = self.product
+        return replace(form, swapped=product.swapped, promoted=product.promotes(self.task))

@@ -1,6 +1,7 @@
 """The GPU's strategies as routines: where cubes lie, and how the work is shared among them."""
 
 import reprlib
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -10,31 +11,27 @@ from typing import ClassVar
 from cubek.core.blueprint import Blueprint, Requirements, Schedule
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
-from cubek.core.mapping import CubeOrder, PlanKind
 from cubek.core.microkernel import KernelEstimate
-from cubek.core.routine import Candidate, Op, Routine
+from cubek.core.operand import Geometry
+from cubek.core.routine import Candidate, Op, Routine, refuse
 from cubek.core.tiling import Size, ceil_div
-from cubek.kernels.gpu.planning import cost, offering, triton_release
+from cubek.kernels.gpu.launches import Binding
+from cubek.kernels.gpu.planning import cost, triton_release
 from cubek.kernels.gpu.planning.direct import DirectMatmul
 from cubek.kernels.gpu.planning.explicit import ExplicitMatmul
-from cubek.kernels.gpu.planning.kernel import (
-    MAX_DEPTH,
-    BlockSettings,
-    GpuKernel,
-    Task,
-    refuse,
+from cubek.kernels.gpu.planning.instructions import GROUP_INSTRUCTIONS, group_instruction
+from cubek.kernels.gpu.planning.kernel import MAX_DEPTH, BlockSettings, GpuKernel, Task
+from cubek.kernels.gpu.planning.placement import (
+    Placement,
+    placed_registers,
+    placements,
+    variations,
+    whole_stages,
 )
-from cubek.kernels.gpu.planning.placement import FLAT, MAX_IN_LAUNCH_SPLITS, ONE_STAGE, Placement
-from cubek.kernels.gpu.planning.product import GROUP_INSTRUCTIONS, group_instruction, matrix_feature
-from cubek.kernels.gpu.planning.registers import placed_registers
 from cubek.kernels.gpu.planning.shortlist import FEW, likeliest_first, settings_listed
 from cubek.kernels.gpu.planning.specialized import SpecializedMatmul
 from cubek.kernels.gpu.planning.staging import StagedMatmul
-from cubek.kernels.gpu.planning.strategy import STRATEGIES, Buffering, Product, Strategy, Transport
-from cubek.ops.matmul.problem import MatmulProblem
-
-MAX_SPLITS = 256
-MAX_PLACEMENT = 1024  # for a swizzle's width and a global partition's sides
+from cubek.kernels.gpu.planning.strategy import Arithmetic, Buffering, Strategy, Transport
 
 _LEADERS = 3  # the blocks of a strategy on which the finer choices are varied
 
@@ -45,39 +42,52 @@ class GpuRoutine(Routine[Op, GpuKernel]):
     def __init__(self, strategy: Strategy) -> None:
         self.strategy = strategy
         self.name = strategy.name
-        self._is_specialized = strategy.buffering == Buffering.SPECIALIZED
+        is_specialized = strategy.buffering == Buffering.SPECIALIZED
         self.microkernel = ExplicitMatmul if strategy.needs_gluon else StagedMatmul
-        if self._is_specialized:
+        if is_specialized:
             self.microkernel = SpecializedMatmul
         elif strategy.is_direct:
             self.microkernel = DirectMatmul
         self._features = (
             ("mma_sync",) * strategy.needs_gluon
             + ("tma",) * (strategy.transport == Transport.TMA)
-            + ("specialization",) * self._is_specialized
+            + ("specialization",) * is_specialized
         )
 
+    @property
+    def axes(self) -> dict[str, object]:
+        """What its trials teach a search carries over to the strategies that share one."""
+        strategy = self.strategy
+        names = ("buffering", "transport", "product")
+        division = (strategy.lhs, strategy.rhs)
+        return {name: getattr(strategy, name) for name in names} | {"division": division}
+
+    @abstractmethod
+    def bind(self, kernel: GpuKernel, placement: Placement, geometry: Geometry) -> Binding:
+        """How a call's tensors meet the kernel."""
+
     def device_refusal(self, hardware: Hardware, problem: Op) -> Refusal | None:
-        item, group = self.item(problem), group_instruction(hardware)
-        features = self._features + (matrix_feature(item),) * (problem.element_bytes == 1)
+        item = self.item(problem)
+        features = self._features + (item.type.feature,) * problem.in_type.is_quantized
         if refusal := Requirements(features=features).device_refusal(hardware):
             return refusal
-        if self.strategy.product == Product.CMMA and group is None:
-            twin = self.name.removesuffix("cmma") + "mma"
-            return Refusal(
-                Cause.FEATURE,
-                f"mma.sync is the widest instruction of {hardware.name}, so it is {twin}",
-            )
-        is_ring = self.strategy.needs_gluon and not self._is_specialized
-        if self.strategy.product == Product.CMMA and is_ring and group != "wgmma":
-            return Refusal(
-                Cause.FEATURE, f"it is written for wgmma, and {hardware.name} has {group}"
-            )
-        if (self.strategy.product, group, problem.dtype) == (Product.CMMA, "tcgen05", "int8") and (
-            refusal := triton_release.refusal("int8 tcgen05", triton_release.HAS_INT8_TCGEN05)
-        ):
+        is_cmma = self.strategy.product == Arithmetic.CMMA
+        if is_cmma and (refusal := self._cmma_refusal(hardware, item)):
             return refusal
         return Requirements(align_bytes=item.align_bytes).refusal(item.problem, hardware)
+
+    def _cmma_refusal(self, hardware: Hardware, item: Task) -> Refusal | None:
+        group, name = group_instruction(hardware), hardware.name
+        if group is None:
+            twin = self.name.removesuffix("cmma") + "mma"
+            return Refusal(
+                Cause.FEATURE, f"mma.sync is the widest instruction of {name}, so it is {twin}"
+            )
+        if group == "wgmma":
+            return None
+        if self.microkernel is ExplicitMatmul:
+            return Refusal(Cause.FEATURE, f"it is written for wgmma, and {name} has {group}")
+        return triton_release.refusal(f"{item.problem.dtype} {group}", item.type.tcgen05_since)
 
     def survey(self, hardware: Hardware, problem: Op) -> Iterator[Candidate | Refusal]:
         every = self.microkernel.settings(hardware)
@@ -86,7 +96,7 @@ class GpuRoutine(Routine[Op, GpuKernel]):
     def shortlist(self, hardware: Hardware, problem: Op) -> Iterator[Candidate | Refusal]:
         every, item = tuple(self.microkernel.settings(hardware)), self.item(problem)
         if not self.strategy.is_direct:
-            every = likeliest_first(hardware, item, every)
+            every = likeliest_first(hardware, item.problem, item.k_run, every)
         return self._survey(hardware, problem, every, settings_listed(hardware, item))
 
     def _survey(
@@ -112,12 +122,11 @@ class GpuRoutine(Routine[Op, GpuKernel]):
         self, hardware: Hardware, problem: Op, blueprint: Blueprint
     ) -> Iterator[Candidate | Refusal]:
         kernel = self.microkernel.read(hardware, self.item(problem), blueprint)
-        assert not isinstance(kernel, Refusal)
         usual = Placement.of(blueprint)
         counts = self.count(hardware, kernel, usual)
-        varied = [(kernel, each) for each in offering.variations(hardware, kernel, usual, counts)]
+        varied = [(kernel, each) for each in variations(hardware, kernel, usual, counts)]
         for its, placement in (*varied, *((each, usual) for each in kernel.variations(hardware))):
-            if self._placement_fault(hardware, its, placement):
+            if placement.fault(hardware, its):
                 continue
             if not cost.spills(hardware, counts := self.count(hardware, its, placement)):
                 candidate = self.candidate(hardware, its, placement, counts)
@@ -126,73 +135,44 @@ class GpuRoutine(Routine[Op, GpuKernel]):
     def place(self, hardware: Hardware, problem: Op, kernel: GpuKernel) -> Iterator[Candidate]:
         if kernel.narrows_copies:  # fewer planes, or a deeper stage, would copy whole vectors
             return
-        whole = offering.whole_stages(self.strategy)
+        whole = whole_stages(self.strategy)
         plain = self.count(hardware, kernel, whole)
         if plain.shared_bytes > hardware.shared_bytes or cost.spills(hardware, plain):
             return
         twin = None
-        for placement in offering.placements(hardware, problem, kernel, plain, self.splits):
+        for placement in placements(hardware, problem, kernel, plain, self.splits):
             counts = plain if placement is whole else self.count(hardware, kernel, placement)
             if counts.shared_bytes <= hardware.shared_bytes and not cost.spills(hardware, counts):
                 yield (made := self.candidate(hardware, kernel, placement, counts, twin))
                 twin = made.blueprint
 
-    def _adopt(self, hardware: Hardware, problem: Op, blueprint: Blueprint) -> Candidate | Refusal:
+    def _adopt(self, hardware: Hardware, problem: Op, blueprint: Blueprint) -> Candidate:
         if blueprint.tiling is None:
-            return refuse("needs a tiling")
+            raise refuse("needs a tiling")
         kernel = self.microkernel.read(hardware, self.item(problem), blueprint)
-        if isinstance(kernel, Refusal):
-            return kernel
         placement = Placement.of(blueprint)
         settled, knobs = kernel.tiling(placement.global_partition), kernel.knobs | placement.knobs
         least = 1 if self.strategy.buffering == Buffering.SIMPLE else 2
         most = MAX_DEPTH if self.strategy.is_deep else least
         if settled != blueprint.tiling:
-            return refuse(
+            raise refuse(
                 f"this block can only be shared out as tile {settled.tile}, partition "
                 f"{settled.partition} and stage {settled.stage}"
             )
         if not least <= kernel.depth <= most:
-            return refuse(f"pipeline_depth must be from {least} to {most}")
+            raise refuse(f"pipeline_depth must be from {least} to {most}")
         if blueprint.knobs != knobs:
             name = min(name for name, _ in blueprint.knobs.items() ^ knobs.items())
             known = kernel.KNOBS | Placement.KNOBS
             if name in known:
                 given = reprlib.repr(blueprint.knobs.get(name))
-                return refuse(
+                raise refuse(
                     f"the knob {name} cannot be {given}; use {known[name]}, or leave it out"
                 )
-            return refuse(f"its knobs are: {', '.join(known)}")
-        if fault := self._placement_fault(hardware, kernel, placement):
-            return refuse(fault)
+            raise refuse(f"its knobs are: {', '.join(known)}")
+        if fault := placement.fault(hardware, kernel):
+            raise refuse(fault)
         return self.candidate(hardware, kernel, placement)
-
-    def _placement_fault(
-        self, hardware: Hardware, kernel: GpuKernel, placement: Placement
-    ) -> str | None:
-        stages, plan, splits = placement.global_partition, placement.count_plan, placement.split_k
-        is_flat = (stages, plan) == (ONE_STAGE, FLAT)
-        faults = {
-            f"split_k may be at most {MAX_SPLITS}": splits > MAX_SPLITS,
-            f"a swizzle's width and a global partition's sides may be at most {MAX_PLACEMENT}": (
-                max(placement.order.width, stages.m, stages.n, stages.batches) > MAX_PLACEMENT
-            ),
-            "the from_problem plan ignores the order; use row_major, or another plan": (
-                plan.kind == PlanKind.FROM_PROBLEM and placement.order != CubeOrder()
-            ),
-            f"a {placement.schedule} schedule shares out the work itself: it needs the flattened "
-            "plan, and no global partition or split_k": placement.schedule != Schedule.TILED
-            and not (is_flat and splits == 1),
-            f"a reduction in the launch needs a split_k of 2 to {MAX_IN_LAUNCH_SPLITS} that is not "
-            "atomic, the flattened plan, and no global partition": placement.in_launch
-            and not (is_flat and 1 < splits <= MAX_IN_LAUNCH_SPLITS and not placement.atomic),
-            "a reduction in the launch needs an NVIDIA card": placement.in_launch
-            and not offering.is_nvidia(hardware),
-            "a dependent launch needs sm_90 or later": placement.dependent_launch
-            and not offering.launches_dependents(hardware),
-        }
-        named = (reason for reason, found in faults.items() if found)
-        return next(named, None) or kernel.placement_fault(placement)
 
     def count(self, hardware: Hardware, kernel: GpuKernel, placement: Placement) -> KernelEstimate:
         """The counts of a launch, as if each stage and split had a cube of its own."""
@@ -263,13 +243,13 @@ class GpuRoutine(Routine[Op, GpuKernel]):
 
     def requirements(self, kernel: GpuKernel, shared_bytes: int) -> Requirements:
         item, instruction, needs = kernel.task, kernel.instruction, kernel.needs
-        dtype, group = item.problem.dtype, (instruction,) * (instruction in GROUP_INSTRUCTIONS)
+        group = (instruction,) * (instruction in GROUP_INSTRUCTIONS)
         return replace(
             needs,
             device_kind="gpu",
             features=self._features + needs.features + group,
-            dtype=dtype,
-            precision="tf32" if dtype == "fp32" and instruction != "unit" else None,
+            dtype=item.problem.dtype,
+            precision=None if instruction == "unit" else item.type.precision,
             align_bytes=max(item.align_bytes, needs.align_bytes),
             shared_bytes=shared_bytes,
             threads=kernel.threads,
@@ -287,13 +267,3 @@ def _leaders(candidates: list[Candidate]) -> list[Blueprint]:
     split = islice((each for each in ranked if each.split_k > 1), 1)
     alone = islice((each for each in ranked if "cluster" not in each.knobs), 1)
     return list(dict.fromkeys([*by_stage.values(), *split, *alone]))
-
-
-class GpuMatmul(GpuRoutine[MatmulProblem]):
-    op = "matmul"
-
-    def item(self, problem: MatmulProblem) -> Task:
-        return Task(self.strategy, problem)
-
-
-GPU_ROUTINES = {name: GpuMatmul(strategy) for name, strategy in STRATEGIES.items()}

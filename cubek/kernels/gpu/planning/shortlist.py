@@ -5,9 +5,9 @@ from functools import lru_cache
 
 from cubek.core.hardware import Hardware
 from cubek.core.tiling import ceil_div
+from cubek.kernels.gpu.planning.instructions import group_instruction
 from cubek.kernels.gpu.planning.kernel import BlockSettings, Task
-from cubek.kernels.gpu.planning.product import group_instruction
-from cubek.kernels.gpu.planning.strategy import Product, Transport
+from cubek.kernels.gpu.planning.strategy import Arithmetic, Transport
 from cubek.ops.matmul.problem import MatmulProblem
 
 FEW = 2
@@ -25,27 +25,18 @@ _SHORT_LINE_COST = 1.5
 def settings_listed(hardware: Hardware, item: Task) -> int:
     """How many settings with candidates a strategy gets. Those that seldom win get a few."""
     strategy, problem = item.strategy, item.problem
-    if strategy.product == Product.ANY:
+    if strategy.product == Arithmetic.ANY:
         return 36
     if strategy.is_direct:
-        is_thin = min(problem.m, problem.n) <= _THIN or strategy.product == Product.DEPTHWISE
+        is_thin = min(problem.m, problem.n) <= _THIN or strategy.product == Arithmetic.OWN
         return 24 if is_thin else FEW
-    if not strategy.is_deep or (strategy.product == Product.MMA and group_instruction(hardware)):
-        return 12 if strategy.product == Product.UNIT and not item.allows_matrix_unit else FEW
+    if not strategy.is_deep or (strategy.product == Arithmetic.MMA and group_instruction(hardware)):
+        return 12 if strategy.product == Arithmetic.UNIT and not item.allows_matrix_unit else FEW
     return 20 if strategy.transport == Transport.TMA else 6
 
 
-def likeliest_first(
-    hardware: Hardware, item: Task, every: tuple[BlockSettings, ...]
-) -> tuple[BlockSettings, ...]:
-    lowering, run = item.lowering, item.problem.k
-    if lowering and lowering.is_boxed and not lowering.windowed:
-        run = lowering.sources[0].channels
-    return _ranked(hardware, item.problem, run, every)
-
-
 @lru_cache(maxsize=64)
-def _ranked(
+def likeliest_first(
     hardware: Hardware, problem: MatmulProblem, run: int, every: tuple[BlockSettings, ...]
 ) -> tuple[BlockSettings, ...]:
     return tuple(sorted(every, key=lambda settings: _rough_us(hardware, problem, run, settings)))

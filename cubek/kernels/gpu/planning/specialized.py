@@ -9,14 +9,17 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.microkernel import CubePlanes, KernelEstimate
+from cubek.core.routine import accepted, refuse
 from cubek.core.tiling import Size, ceil_div, round_up
+from cubek.kernels.gpu.constexprs import KernelForm
 from cubek.kernels.gpu.planning import triton_release
 from cubek.kernels.gpu.planning.division import LANES
 from cubek.kernels.gpu.planning.explicit import ExplicitMatmul
-from cubek.kernels.gpu.planning.kernel import MAX_DEPTH, BlockSettings, Task, refuse
+from cubek.kernels.gpu.planning.instructions import GROUP_INSTRUCTIONS, GROUP_PLANES
+from cubek.kernels.gpu.planning.kernel import MAX_DEPTH, BlockSettings, Task
 from cubek.kernels.gpu.planning.placement import Knobs, Placement
-from cubek.kernels.gpu.planning.product import GROUP_INSTRUCTIONS, GROUP_PLANES, StageProduct
-from cubek.kernels.gpu.planning.strategy import Product, Transport
+from cubek.kernels.gpu.planning.product import StageProduct
+from cubek.kernels.gpu.planning.strategy import Arithmetic, Transport
 
 _MAX_LOADER_LOADS = 32  # by one loader thread in a step; each holds an address and a mask
 _MAX_LOADER_REGISTERS = 168
@@ -55,11 +58,10 @@ class SpecializedMatmul(ExplicitMatmul):
         }
 
     @classmethod
-    def read(cls, hardware: Hardware, item: Task, blueprint: Blueprint) -> Self | Refusal:
+    def read(cls, hardware: Hardware, item: Task, blueprint: Blueprint) -> Self:
         kernel = super().read(hardware, item, blueprint)
-        if isinstance(kernel, Refusal) or kernel.cubes == 1:
-            return kernel
-        return triton_release.refusal("a cluster", triton_release.HAS_CLUSTERS) or kernel
+        since = triton_release.HAS_CLUSTERS if kernel.cubes > 1 else ()
+        return accepted(triton_release.refusal("a cluster", since) or kernel)
 
     def checked(self) -> Self | Refusal:
         fault = self._consumers_fault() or (self.cubes > 1 and self._cluster_fault())
@@ -127,13 +129,9 @@ class SpecializedMatmul(ExplicitMatmul):
         return (down // 2, 1) if across == 1 else (down, across // 2)
 
     @property
-    def loader_planes(self) -> int:
+    def loading_planes(self) -> int:
         """One is enough to drive TMA."""
         return 1 if self.task.strategy.transport == Transport.TMA else GROUP_PLANES
-
-    @property
-    def loading_planes(self) -> int:
-        return self.loader_planes
 
     @property
     def multiplying_threads(self) -> int:
@@ -142,21 +140,14 @@ class SpecializedMatmul(ExplicitMatmul):
     @property
     def threads(self) -> int:
         """Planes come in fours. One more issues tcgen05's instructions."""
-        others = self.loader_planes + (self.instruction == "tcgen05")
+        others = self.loading_planes + (self.instruction == "tcgen05")
         return self.multiplying_threads + round_up(others, GROUP_PLANES) * LANES
 
     @property
     def loader_registers(self) -> int:
-        loads = self.loads_per_step(self.loader_planes * LANES)
-        least = (
-            64 if self.instruction == "tcgen05" else 40
-        )  # with one team, there are more to spare
+        loads = self.loads_per_step(self.loading_planes * LANES)
+        least = 64 if self.instruction == "tcgen05" else 40  # one team leaves more to spare
         return min(_MAX_LOADER_REGISTERS, round_up(least + round(4 * loads), 8))
-
-    @property
-    def team_registers(self) -> int:
-        """For each thread of two teams: what the loaders leave, in the steps that are allowed."""
-        return (_REGISTERS_OF_THREE - self.loader_registers) // 2 // 8 * 8
 
     @property
     def splits_b(self) -> bool:
@@ -197,10 +188,9 @@ class SpecializedMatmul(ExplicitMatmul):
 
     @classmethod
     def admits(cls, item: Task) -> Refusal | None:
-        problem = item.problem
-        if problem.element_bytes > 1 or item.strategy.product != Product.CMMA:
+        if not item.problem.in_type.is_quantized or item.strategy.product != Arithmetic.CMMA:
             return super().admits(item)
-        if (problem.a_layout, problem.b_layout) != ("row", "col"):
+        if not item.is_along_k:
             return Refusal(Cause.LAYOUT, "8-bit tiles must run along K: A by rows, B by columns")
         return None
 
@@ -212,7 +202,7 @@ class SpecializedMatmul(ExplicitMatmul):
                 kernel = cls.around(item, product, 2, None, knobs)
                 if isinstance(kernel, Refusal):
                     continue
-                if kernel.loads_per_step(kernel.loader_planes * LANES) > _MAX_LOADER_LOADS:
+                if kernel.loads_per_step(kernel.loading_planes * LANES) > _MAX_LOADER_LOADS:
                     continue
                 spare = hardware.shared_bytes - kernel.shared_bytes(True)
                 deepest = max(2, min(most, 2 + spare // kernel.stage_bytes))
@@ -240,6 +230,19 @@ class SpecializedMatmul(ExplicitMatmul):
             estimate.multicast_bytes = b_bytes // 2
             if self.splits_b:
                 estimate.fetched_bytes -= b_bytes // 2
+
+    def walking(self, form: KernelForm, placement: Placement) -> KernelForm:
+        return replace(
+            super().walking(form, placement),
+            loader_planes=self.loading_planes,
+            loader_registers=self.loader_registers,
+            teams=self.teams,
+            # Two teams share what the loaders leave, in the steps that are allowed.
+            team_registers=(_REGISTERS_OF_THREE - self.loader_registers) // 2 // 8 * 8,
+            takes_turns=self.consumers == Consumers.PING_PONG,
+            cubes=self.cubes,
+            sum_buffers=(self.instruction == "tcgen05") * (1 + placement.several_stages),
+        )
 
 
 def _arrangements(item: Task, product: StageProduct) -> Iterator[Knobs]:

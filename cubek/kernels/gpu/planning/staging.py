@@ -6,23 +6,17 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from cubek.core.blueprint import Blueprint, Requirements
-from cubek.core.errors import Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.microkernel import CubePlanes, KernelEstimate
-from cubek.core.tiling import GlobalPartition, Size, TilingScheme, ceil_div
-from cubek.core.vectorization import Vectorization
+from cubek.core.routine import refuse
+from cubek.core.tiling import Size, ceil_div
+from cubek.kernels.gpu.constexprs import KernelForm
 from cubek.kernels.gpu.planning import triton_release
-from cubek.kernels.gpu.planning.kernel import (
-    ASYNC_COPY_BYTES,
-    BARRIER_BYTES,
-    OTHER_REGISTERS,
-    BlockSettings,
-    GpuKernel,
-    Task,
-    refuse,
-)
+from cubek.kernels.gpu.planning.cost import OTHER_REGISTERS
+from cubek.kernels.gpu.planning.instructions import GROUP_INSTRUCTIONS, is_nvidia
+from cubek.kernels.gpu.planning.kernel import ASYNC_COPY_BYTES, BARRIER_BYTES, BlockSettings, Task
 from cubek.kernels.gpu.planning.placement import Knobs, Placement
-from cubek.kernels.gpu.planning.product import GROUP_INSTRUCTIONS, StageProduct
+from cubek.kernels.gpu.planning.product import StageProduct, TiledKernel
 from cubek.kernels.gpu.planning.strategy import Buffering, Transport
 
 _ASYNC_DEPTHS = (3, 4, 5, 2, 6)
@@ -34,41 +28,35 @@ _AMD_OPTIONS = {"matrix_instr_nonkdim": (16,), "kpack": (2,), "waves_per_eu": (2
 
 
 @dataclass(frozen=True)
-class StagedMatmul(GpuKernel):
-    DECLINE: ClassVar[str] = StageProduct.DECLINE
+class StagedMatmul(TiledKernel):
     KNOBS: ClassVar[dict[str, str]] = {"swapped": "true"} | {
         name: " or ".join(map(str, sorted(values))) for name, values in _AMD_OPTIONS.items()
     }
 
-    product: StageProduct
     copies: str  # how the compiler pipelines pointer loads here: "async", "registers" or "none"
     amd_options: tuple[tuple[str, int], ...] = ()
 
     @classmethod
     def around(cls, hardware: Hardware, item: Task, product: StageProduct, depth: int) -> Self:
         aligned = min(item.problem.a_align_bytes, item.problem.b_align_bytes)
-        if item.strategy.transport == Transport.SYNC or not hardware.arch.startswith("sm_"):
+        if item.strategy.transport == Transport.SYNC or not is_nvidia(hardware):
             copies = "registers"
+        elif aligned >= ASYNC_COPY_BYTES and "async_copy" in hardware.features:
+            copies = "async"
         else:
-            copies = (
-                "async"
-                if aligned >= ASYNC_COPY_BYTES and "async_copy" in hardware.features
-                else "none"
-            )
+            copies = "none"
         return cls(item, product.stage, product.planes, depth, product, copies)
 
     @classmethod
-    def read(cls, hardware: Hardware, item: Task, blueprint: Blueprint) -> Self | Refusal:
+    def read(cls, hardware: Hardware, item: Task, blueprint: Blueprint) -> Self:
         product = StageProduct.read(hardware, item, blueprint)
-        if isinstance(product, Refusal):
-            return product
         kernel = cls.around(hardware, item, product, blueprint.pipeline_depth)
         options = {name: blueprint.knobs[name] for name in _AMD_OPTIONS if name in blueprint.knobs}
         for name, value in options.items():
             allowed = kernel._values(hardware, name)
             if type(value) is not int or value not in allowed:
                 wanted = " or ".join(map(str, sorted(allowed))) if allowed else "left out here"
-                return refuse(f"the knob {name} must be {wanted}")
+                raise refuse(f"the knob {name} must be {wanted}")
         return replace(kernel, amd_options=tuple((k, int(v)) for k, v in options.items()))
 
     def _values(self, hardware: Hardware, option: str) -> tuple[int, ...]:
@@ -97,7 +85,7 @@ class StagedMatmul(GpuKernel):
 
     @property
     def knobs(self) -> Knobs:
-        return self.product.knobs | self.options
+        return super().knobs | self.options
 
     @property
     def _has_strips(self) -> bool:
@@ -108,9 +96,9 @@ class StagedMatmul(GpuKernel):
 
     def strip_cols(self, placement: Placement) -> int:
         # Partial sums are held in two layouts at once, so fewer threads take a narrower strip.
-        room = (
-            min(_STRIP_BYTES, _PARTIAL_BYTES * self.threads) if placement.cuts_k else _STRIP_BYTES
-        )
+        room = _STRIP_BYTES
+        if placement.cuts_k:
+            room = min(room, _PARTIAL_BYTES * self.threads)
         fitting = room // (self.block.m * self.written_bytes(placement))
         return min(self.block.n, fitting) if self._has_strips else self.block.n
 
@@ -126,22 +114,15 @@ class StagedMatmul(GpuKernel):
         It holds at any alignment, so that calls that differ only in M share their code.
         """
         copied = self.task.strategy.transport == Transport.ANY
-        # The same releases take int8 to mma.sync on Blackwell.
-        falls_back = (self.instruction, self.task.problem.dtype) == ("tcgen05", "int8")
+        since = self.task.type.tcgen05_since
+        falls_back = self.instruction == "tcgen05" and not triton_release.is_at_least(since)
         in_place = copied and self.instruction in GROUP_INSTRUCTIONS and not falls_back
         return in_place and not triton_release.is_at_least(triton_release.FENCES_COPIES)
-
-    def tiling(self, global_partition: GlobalPartition) -> TilingScheme:
-        return self.product.tiling(global_partition)
-
-    @property
-    def instruction(self) -> str:
-        return self.product.instruction
 
     @property
     def needs(self) -> Requirements:
         needs, problem = Requirements(), self.task.problem
-        if self.instruction != "unit" and problem.element_bytes != 2:
+        if self.instruction != "unit" and not self.task.type.reads_across_k:
             # Another layout might have to be turned, in a buffer that is not counted.
             needs = Requirements(a_layout=problem.a_layout, b_layout=problem.b_layout)
         if self.depth > 2 and self.copies != "registers":
@@ -151,37 +132,23 @@ class StagedMatmul(GpuKernel):
 
     @property
     def buffer_bytes(self) -> int:
-        size = self.task.problem.element_bytes
+        task = self.task
         # Group instructions read a stage in place, so the one in use keeps its buffer.
         in_place = self.instruction in GROUP_INSTRUCTIONS
         staged = (self.depth if in_place else max(1, self.depth - 1)) * self.stage_bytes
-        if self.instruction == "unit" and size < 4:
-            staged = 2 * self.stage_bytes + staged * (
-                self.task.strategy.transport != Transport.SYNC
-            )
-        elif in_place and size != 2 and not self._is_along_k:
-            staged += self.stage_bytes  # only 16-bit tiles can be read across K; others are turned
-        return staged + BARRIER_BYTES * (in_place or self.task.strategy.transport == Transport.TMA)
-
-    @property
-    def _is_along_k(self) -> bool:
-        return (self.task.problem.a_layout, self.task.problem.b_layout) == ("row", "col")
+        if self.instruction == "unit" and task.problem.dtype != task.problem.sum_dtype:
+            staged = 2 * self.stage_bytes + staged * (task.strategy.transport != Transport.SYNC)
+        elif in_place and not (task.type.reads_across_k or task.is_along_k):
+            staged += self.stage_bytes  # they are turned
+        return staged + BARRIER_BYTES * (in_place or task.strategy.transport == Transport.TMA)
 
     @property
     def narrows_copies(self) -> bool:
         if self.copies != "async" or self.task.strategy.transport == Transport.TMA:
             return False
         block, widths = self.block, self.widths
-        vectors = min(block.m / widths.width("a"), block.n / widths.width("b")) * block.k
+        vectors = min(block.m / widths["a"], block.n / widths["b"]) * block.k
         return vectors < self.threads
-
-    @classmethod
-    def settings(cls, hardware: Hardware) -> Sequence[BlockSettings]:
-        return StageProduct.settings(hardware)
-
-    @classmethod
-    def admits(cls, item: Task) -> Refusal | None:
-        return StageProduct.admits(item)
 
     @classmethod
     def candidates(cls, hardware: Hardware, item: Task, settings: BlockSettings) -> Iterator[Self]:
@@ -199,10 +166,6 @@ class StagedMatmul(GpuKernel):
                 if depth <= steps + 1:
                     yield cls.around(hardware, item, product, depth)
 
-    def vectorize(self, cube_space: Size, vectorization: Vectorization) -> None:
-        super().vectorize(cube_space, vectorization)
-        self.product.vectorize(cube_space, vectorization)
-
     def estimate(
         self, item: Task, cube_space: Size, planes: CubePlanes, estimate: KernelEstimate
     ) -> None:
@@ -217,9 +180,17 @@ class StagedMatmul(GpuKernel):
             estimate.registers += round(held * (ahead or 0.5))
             estimate.packed_bytes = estimate.loaded_bytes
         self.product.estimate(item, cube_space, planes, estimate)
-        # Triton reshapes a box of pixels into A's rows in registers. Gluon does it in place.
-        is_boxed = item.lowering is not None and item.lowering.is_boxed
-        estimate.may_serialize = is_boxed and self.instruction == "wgmma"
+        # Triton reshapes a deep box into A's rows in registers. Gluon does it in place.
+        estimate.may_serialize = item.has_deep_boxes and self.instruction == "wgmma"
         if self.instruction == "tcgen05":  # after the walk, the whole stage is read to be written
             sums = self.block.m * self.block.n // planes.threads
             estimate.registers = max(estimate.registers, OTHER_REGISTERS + sums)
+
+    def walking(self, form: KernelForm, placement: Placement) -> KernelForm:
+        task, loosest = self.task, self.instruction != "unit" and self.task.type.precision
+        return replace(
+            super().walking(form, placement),
+            precision=(loosest or "ieee") if task.problem.in_type.is_float else None,
+            prefetch=task.strategy.prefetches,
+            fenced=self.lacks_fence and self.instruction == "wgmma",
+        )

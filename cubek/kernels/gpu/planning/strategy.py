@@ -1,6 +1,7 @@
-"""The GPU's algorithms, each a point on independent axes, under CubeK's names."""
+"""The GPU's algorithms, each a point on independent axes. Each operation names its own."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from enum import StrEnum
 
 
@@ -28,7 +29,7 @@ class Division(StrEnum):
     ANY = "any"  # the compiler's choice, or TMA's
 
 
-class Product(StrEnum):
+class Arithmetic(StrEnum):
     CMMA = "cmma"  # the device's widest cooperative instruction
     MMA = "mma"  # mma.sync
     ANY = "any"  # whatever the compiler picks for the block and the precision
@@ -37,7 +38,7 @@ class Product(StrEnum):
     LANE_SUMS = "lane_sums"  # lanes along K, summed once at the end
     COLUMNS = "columns"  # lanes along N, each walking K
     ELEMENTS = "elements"  # a thread for each output
-    DEPTHWISE = "depthwise"  # each channel meets only its own filters
+    OWN = "own"  # an operation's own walk, for problems whose product has no use for tiles
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,14 @@ class Strategy:
     name: str
     buffering: Buffering
     transport: Transport
-    product: Product
+    product: Arithmetic
     lhs: Division = Division.ANY
     rhs: Division = Division.ANY
 
     @property
     def needs_gluon(self) -> bool:
         """Whether it fixes something that plain Triton leaves to the compiler."""
-        chosen = self.buffering == Buffering.SPECIALIZED or self.product == Product.MMA
+        chosen = self.buffering == Buffering.SPECIALIZED or self.product == Arithmetic.MMA
         return chosen or self.lhs != Division.ANY
 
     @property
@@ -61,9 +62,19 @@ class Strategy:
         return self.buffering != Buffering.SIMPLE and self.transport != Transport.SYNC
 
     @property
+    def prefetches(self) -> bool:
+        """Whether a plain kernel loads its next tiles into registers by hand."""
+        return self.buffering == Buffering.DOUBLE and self.transport == Transport.SYNC
+
+    @property
     def is_direct(self) -> bool:
         """Whether it multiplies without any tile product."""
-        return self.product not in (Product.CMMA, Product.MMA, Product.ANY, Product.UNIT)
+        return self.product not in (
+            Arithmetic.CMMA,
+            Arithmetic.MMA,
+            Arithmetic.ANY,
+            Arithmetic.UNIT,
+        )
 
 
 _CYCLIC, _STRIDED, _TILEWISE = Division.CYCLIC, Division.STRIDED, Division.TILEWISE
@@ -75,84 +86,14 @@ _LOADERS = {
     "async_cyclic": (Transport.ASYNC, _CYCLIC, _CYCLIC),
     "async_strided": (Transport.ASYNC, _STRIDED, _STRIDED),
     "tma": (Transport.TMA, Division.ANY, Division.ANY),
-}
-_FAMILIES = {
-    Buffering.DOUBLE: ("tma", "async_cyclic", "async_strided", "cyclic", "tilewise", "hybrid"),
-    Buffering.SPECIALIZED: ("tma", "cyclic", "strided"),
-    Buffering.SIMPLE: ("tma", "async_cyclic", "async_strided", "cyclic", "strided", "tilewise"),
+    "ordered": (Transport.SYNC, Division.OWN_ROWS, _CYCLIC),
 }
 
 
-def _accelerated(buffering: Buffering, loader: str, product: Product) -> Strategy:
+def accelerated(algorithm: str, buffering: Buffering, loader: str) -> Iterator[Strategy]:
+    """One for each instruction, with one of CubeK's loaders."""
     transport, lhs, rhs = _LOADERS[loader]
-    strategy = Strategy(
-        f"matmul_{buffering}_{loader}_{product}", buffering, transport, product, lhs, rhs
-    )
     if buffering == Buffering.SPECIALIZED and transport == Transport.SYNC:
-        return replace(strategy, transport=Transport.ASYNC)  # as CubeK's are, despite their names
-    return strategy
-
-
-_INSTRUCTIONS = (Product.CMMA, Product.MMA)
-_ONE_OR_TWO = (Buffering.SIMPLE, Buffering.DOUBLE)
-
-# Likeliest winners first.
-STRATEGIES = {
-    strategy.name: strategy
-    for strategy in (
-        Strategy("matmul_pipelined", Buffering.DOUBLE, Transport.ANY, Product.ANY),
-        *(
-            _accelerated(buffering, loader, product)
-            for buffering, loaders in _FAMILIES.items()
-            for loader in loaders
-            for product in _INSTRUCTIONS
-        ),
-        *(
-            Strategy(
-                f"matmul_ordered_double_{product}",
-                *(Buffering.ORDERED, Transport.SYNC, product, Division.OWN_ROWS, _CYCLIC),
-            )
-            for product in _INSTRUCTIONS
-        ),
-        *(
-            Strategy(f"matmul_{each}_unit", each, Transport.SYNC, Product.UNIT)
-            for each in _ONE_OR_TWO
-        ),
-        Strategy("vecmat_plane_parallel", Buffering.SIMPLE, Transport.SYNC, Product.LANE_SUMS),
-        Strategy("vecmat_unit_perpendicular", Buffering.SIMPLE, Transport.SYNC, Product.COLUMNS),
-        *(
-            Strategy(f"matmul_{each}_vecmat", each, Transport.SYNC, Product.PLANE_SUM)
-            for each in _ONE_OR_TWO
-        ),
-        Strategy("matmul_naive", Buffering.SIMPLE, Transport.SYNC, Product.ELEMENTS),
-    )
-}
-
-# CubeK's convolution algorithms, each with the matmul whose buffering and loading it has.
-CONV_ALGORITHMS = {
-    "specialized_tma": "specialized_tma",
-    "specialized_async_cyclic": "specialized_cyclic",
-    "specialized_async_strided": "specialized_strided",
-    "simple_async_tma": "simple_tma",
-    "simple_async_cyclic": "simple_async_cyclic",
-    "simple_async_strided": "simple_async_strided",
-    "simple_sync_cyclic": "simple_cyclic",
-    "simple_sync_strided": "simple_strided",
-    "simple_sync_tilewise": "simple_tilewise",
-}
-_CONV_TWINS = {
-    "conv_pipelined": "matmul_pipelined",
-    "conv_double_tma_cmma": "matmul_double_tma_cmma",
-    **{
-        f"{algorithm}_{product}": f"matmul_{twin}_{product}"
-        for algorithm, twin in CONV_ALGORITHMS.items()
-        for product in _INSTRUCTIONS
-    },
-    "conv_unit": "matmul_simple_unit",
-}
-CONV_STRATEGIES = {
-    **{name: replace(STRATEGIES[twin], name=name) for name, twin in _CONV_TWINS.items()},
-    "conv_depthwise": Strategy(
-        "conv_depthwise", Buffering.SIMPLE, Transport.SYNC, Product.DEPTHWISE
-    ),
-}
+        transport = Transport.ASYNC  # as CubeK's are, despite their names
+    for product in (Arithmetic.CMMA, Arithmetic.MMA):
+        yield Strategy(f"{algorithm}_{product}", buffering, transport, product, lhs, rhs)

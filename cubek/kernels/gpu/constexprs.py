@@ -1,0 +1,155 @@
+"""Forms: the compile-time values that a kernel is given, with the jitted pieces that they choose.
+
+These are for strided matrices. An operation that reads, walks or writes otherwise subclasses one,
+with fields and pieces of its own.
+"""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from cubek.kernels.gpu.planning.division import ThreadLayout
+
+_TICKET_ELEMENTS = 32  # a whole line, so that every slot starts on one
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A jitted function by name, so that planning imports no Triton. A form holds it loaded."""
+
+    module: str
+    name: str
+
+    def load(self) -> Any:
+        return getattr(import_module(self.module), self.name)
+
+    def __get__(self, form: object, owner: type) -> Any:
+        return self if form is None else self.load()
+
+
+@dataclass(frozen=True)
+class WorkForm:
+    """Which stages a cube works through."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    stages_m: int
+    stages_n: int
+    stages_batch: int
+    plan: str
+    order: str
+    order_width: int
+    schedule: str
+    split: bool
+    exact: bool  # no cube is idle, and no stage overhangs the problem
+    depths: Any = None  # where matrices differ in K, a form whose piece `depth` gives each one's
+    in_launch: bool = False  # each split of each stage has a slot for its sums
+    dependent: bool = False  # the launch before this one may still be running
+
+    @property
+    def may_idle(self) -> bool:
+        """Whether an item may have no steps at all."""
+        return self.split or not self.exact or self.depths is not None
+
+
+@dataclass(frozen=True)
+class OperandForm:
+    """How one tile of an operand is loaded. Rows and columns are the matrix's, not memory's."""
+
+    address = Piece("cubek.kernels.gpu.jit.loaders", "address_matrix")
+    corner = Piece("cubek.kernels.gpu.jit.loaders", "matrix_corner")
+
+    rows: int
+    cols: int
+    layout: str
+    transport: str
+    ragged_rows: bool
+    ragged_cols: bool
+    wide: bool  # offsets inside a tile need 64 bits
+    decoded: str = ""  # the type that it is multiplied in, if it is not stored in that
+    batched: bool = False  # a descriptor has a batch axis
+    # Gluon only:
+    threads: ThreadLayout | None = None
+    buffers: int = 0
+    swizzle_bytes: int = 0
+    element_bytes: int = 2
+    parts: int = 1  # tiles of a stage, one for each team
+    cluster: str = ""  # its two cubes hold half of its "rows" or "cols" each, or "both" hold it all
+
+    @property
+    def lines(self) -> int:
+        return self.rows if self.layout == "row" else self.cols
+
+    @property
+    def run(self) -> int:
+        return self.cols if self.layout == "row" else self.rows
+
+    @property
+    def cube_bytes(self) -> int:
+        """What one cube holds of a stage."""
+        halved = self.cluster in ("rows", "cols")
+        return self.parts * self.rows * self.cols * self.element_bytes // (1 + halved)
+
+    @property
+    def block(self) -> list[int]:
+        """A tile as memory holds it, on the axes of its descriptor if it has one."""
+        return [1] * self.batched + [self.lines, self.run]
+
+
+@dataclass(frozen=True)
+class OutputForm:
+    """Where sums go, and what is done to them on the way."""
+
+    address = Piece("cubek.kernels.gpu.jit.epilogue", "address_output")
+    elements = Piece("cubek.kernels.gpu.jit.epilogue", "count_output")
+
+    target: str  # "direct", "workspace", "atomic", "stream_k" or "in_launch"
+    scaling: str
+    bias: bool
+    activation: str
+    transposed: bool = False  # memory runs along the rows
+    bias_per_matrix: bool = False  # each matrix's follows the last one's
+    wide: bool = False
+    threads: ThreadLayout | None = None  # Gluon only
+    strip_cols: int = 0  # of a stage, those that are written at a time
+    slot_rows: int = 0  # of a stage's partial sums, where they have a slot of their own
+    slot_cols: int = 0
+    splits: int = 1  # that a cube adds in the launch
+    box: OperandForm | None = None  # a strip as TMA writes it
+
+    @property
+    def slot_elements(self) -> int:
+        """Under `in_launch`, the tickets follow the sums."""
+        return self.slot_rows * self.slot_cols + _TICKET_ELEMENTS * (self.target == "in_launch")
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelForm(WorkForm):
+    """All of a multiplying kernel's: its work, its tiles, and how K is walked and multiplied."""
+
+    walk = Piece("cubek.kernels.gpu.jit.kernel", "walk")
+
+    lhs: OperandForm
+    rhs: OperandForm
+    out: OutputForm
+    sums: str
+    product: str = "dot"
+    precision: str | None = None  # of a dot of floats
+    prefetch: bool = False  # the next tiles are loaded into registers by hand
+    swapped: bool = False  # the instruction makes the transposed product
+    promoted: bool = False  # each step's sums are moved out of the tensor cores' short accumulator
+    fenced: bool = False  # an asynchronous unit reads or writes the buffers
+    # Gluon only. Planes are one team's, over the instruction's rows and columns.
+    depth: int = 1
+    planes_m: int = 1
+    planes_n: int = 1
+    instruction_n: int = 8
+    instruction_k: int = 16
+    loader_planes: int = 0
+    loader_registers: int = 0
+    teams: int = 1
+    team_registers: int = 0
+    takes_turns: bool = False  # the teams take alternate stages, not halves of each
+    cubes: int = 1  # of a cluster
+    sum_buffers: int = 0  # in tensor memory

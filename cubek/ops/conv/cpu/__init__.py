@@ -1,0 +1,6 @@
+"""A convolution's strategies on a CPU."""
+
+from cubek.ops.conv.cpu.depthwise import CpuDepthwise
+from cubek.ops.conv.cpu.routine import CpuConv
+
+ROUTINES = {routine.name: routine for routine in (CpuConv(), CpuDepthwise())}

@@ -1,0 +1,1 @@
+"""The jitted pieces that a convolution's forms choose. Capitals are compile-time values."""
