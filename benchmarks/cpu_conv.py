@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import cubek
-from cubek.autotune.operands import random_operands
+from cubek.autotune.measure.operands import random_operands
 from cubek.cli.display import print_table
 from cubek.ops.conv.problem import FORMATS, FORWARD, ConvProblem
 from cubek.workloads.sources import merge, read_source

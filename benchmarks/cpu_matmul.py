@@ -15,7 +15,7 @@ from cpu_race import Side, Tuned, argument_parser, race, slowest_served, summary
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import cubek
-from cubek.autotune.operands import random_operands
+from cubek.autotune.measure.operands import random_operands
 from cubek.cli.display import print_table
 from cubek.ops.matmul.problem import MatmulProblem
 from cubek.workloads.sources import merge, read_source

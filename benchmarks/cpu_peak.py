@@ -16,7 +16,7 @@ import torch
 from cpu_race import Side, argument_parser, race, summary, tune
 
 import cubek
-from cubek.autotune.operands import random_operands
+from cubek.autotune.measure.operands import random_operands
 from cubek.cli.display import print_table
 from cubek.core.errors import Refusal
 from cubek.kernels.cpu.compiler import find_compiler

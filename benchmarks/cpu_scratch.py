@@ -21,7 +21,7 @@ from pathlib import Path
 
 from cpu_conv import forward_calls
 
-from cubek.autotune.operands import random_calls
+from cubek.autotune.measure.operands import random_calls
 from cubek.cli.display import print_table
 from cubek.core.blueprint import Blueprint
 from cubek.core.problem import GemmProblem

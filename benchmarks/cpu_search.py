@@ -16,8 +16,8 @@ from collections.abc import Callable
 from cpu_race import Tuned, argument_parser, summary, tune
 
 import cubek
-from cubek.autotune import sampling
-from cubek.autotune.operands import random_operands
+from cubek.autotune.measure import sampling
+from cubek.autotune.measure.operands import random_operands
 from cubek.cli.display import print_table
 from cubek.core.blueprint import Blueprint
 from cubek.ops.matmul.problem import MatmulProblem, parse_shape

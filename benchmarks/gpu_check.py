@@ -22,7 +22,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cubek.autotune.operands import random_calls
+from cubek.autotune.measure.operands import random_calls
 from cubek.kernels.launch import Launch
 from cubek.ops.matmul.plans import plan_product
 
@@ -80,7 +80,7 @@ def timer(device: Device, found: Json, run: argparse.Namespace) -> None:
     """Identical work must tie, double work must take twice as long, and a slow host not count."""
     from torch import Tensor
 
-    from cubek.autotune.timers import timer_for
+    from cubek.autotune.measure.timers import timer_for
     from cubek.ops.matmul.vendor import vendor_launch
 
     def twice(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
@@ -168,8 +168,8 @@ def other_strategies(device: Device, found: Json, run: argparse.Namespace) -> No
 
 
 def check_cases(device: Device, cases: Cases, found: Json, run: argparse.Namespace) -> None:
-    from cubek.autotune.builds import BuildPool
-    from cubek.autotune.local import LocalExecutor
+    from cubek.autotune.workers.build_pool import BuildPool
+    from cubek.autotune.workers.local_executor import LocalExecutor
 
     builds = BuildPool()
     trials = found.setdefault("trials", [])
@@ -206,12 +206,12 @@ def wide_offsets(device: Device, found: Json, run: argparse.Namespace) -> None:
 
 
 def sweep(device: Device, found: Json, run: argparse.Namespace) -> None:
-    from cubek.autotune.builds import BuildPool
-    from cubek.autotune.local import LocalExecutor
-    from cubek.autotune.sweep import sweep
-    from cubek.autotune.tuning import Observer, Options, Outcome
+    from cubek.autotune.sweep.run import sweep
+    from cubek.autotune.sweep.tuner import Observer, Options, Outcome
+    from cubek.autotune.workers.build_pool import BuildPool
+    from cubek.autotune.workers.local_executor import LocalExecutor
     from cubek.db.store import Store
-    from cubek.lookup.writing import export, summarize
+    from cubek.lookup.exporter import export, summarize
 
     found["results"] = rows = []
     for earlier in (".db", ".table.json"):  # a resumed sweep would report old times as new
@@ -245,7 +245,7 @@ def serve(device: Device, found: Json, run: argparse.Namespace) -> None:
     import torch
 
     import cubek
-    from cubek.autotune.operands import random_operands
+    from cubek.autotune.measure.operands import random_operands
     from cubek.runtime.dispatch.planner import Planner
 
     warnings.simplefilter("error", cubek.CubekWarning)  # each means that torch served instead

@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from card_cases import llama_matmuls, resnet_layers
 from code_faults import CHECKS, Faults, faults_of
 
-from cubek.autotune.ordering import BATCH, BlueprintSearch
+from cubek.autotune.search.blueprints import BATCH, BlueprintSearch
 from cubek.cli.display import print_table
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Refusal

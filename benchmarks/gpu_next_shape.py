@@ -24,10 +24,10 @@ from gpu_race import Piece, argument_parser, until
 from gpu_reports import Figure, Rows
 from gpu_tuning import CUBEK_TUNE, ROOT
 
-from cubek.autotune.builds import BuildPool
-from cubek.autotune.local import LocalExecutor
-from cubek.autotune.sweep import sweep
-from cubek.autotune.tuning import Observer, Options
+from cubek.autotune.sweep.run import sweep
+from cubek.autotune.sweep.tuner import Observer, Options
+from cubek.autotune.workers.build_pool import BuildPool
+from cubek.autotune.workers.local_executor import LocalExecutor
 from cubek.cli.display import print_table
 from cubek.core.codec import Json
 from cubek.core.problem import Problem

@@ -18,9 +18,9 @@ from gpu_tuning import Tuning
 from torch import Tensor
 
 import cubek
-from cubek.autotune.operands import random_operands
-from cubek.autotune.timers import timer_for
-from cubek.autotune.tuning import DEFAULT_TRIALS
+from cubek.autotune.measure.operands import random_operands
+from cubek.autotune.measure.timers import timer_for
+from cubek.autotune.sweep.tuner import DEFAULT_TRIALS
 from cubek.cli.display import print_table
 from cubek.core.codec import Json, encode
 from cubek.core.problem import GemmProblem, Problem

@@ -19,7 +19,7 @@ from cubek.core.files import INTERNAL, replacing
 from cubek.core.trial import State
 from cubek.db.store import Store
 from cubek.kernels.device import Device
-from cubek.lookup.writing import export
+from cubek.lookup.exporter import export
 
 ROUNDS = 3  # which ends at 256 trials a problem
 

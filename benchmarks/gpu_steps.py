@@ -30,7 +30,7 @@ from gpu_reports import speeds
 from torch import Tensor, nn
 
 import cubek
-from cubek.autotune import sampling
+from cubek.autotune.measure import sampling
 from cubek.core.codec import Json, encode
 from cubek.core.problem import GemmProblem
 from cubek.kernels.device import Card

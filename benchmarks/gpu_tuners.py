@@ -27,7 +27,7 @@ from torch._inductor import list_mode_options
 from torch._inductor.utils import run_and_get_code
 
 import cubek
-from cubek.autotune.operands import random_operands
+from cubek.autotune.measure.operands import random_operands
 from cubek.core.codec import Json
 from cubek.kernels.gpu.simulation import StandInDriver
 

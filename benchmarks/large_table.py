@@ -24,7 +24,7 @@ from cubek.core.result import Finalist, Result, Timing
 from cubek.core.toolchain import Toolchain
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
-from cubek.lookup.writing import export
+from cubek.lookup.exporter import export
 
 ENTRIES = (1_000, 10_000, 100_000)
 FINALISTS = 5

@@ -35,7 +35,7 @@ from cubek.core.result import Finalist, Result, Timing
 from cubek.kernels import selection
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import current_toolchain, find_device
-from cubek.lookup.writing import export
+from cubek.lookup.exporter import export
 
 ROUNDS = 101
 CALLS = 200  # in a burst

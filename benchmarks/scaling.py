@@ -19,9 +19,9 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from cubek.autotune.interfaces import Race
-from cubek.autotune.searching.method import Method
-from cubek.autotune.sweep import sweep
-from cubek.autotune.tuning import Options
+from cubek.autotune.search.methods import Method
+from cubek.autotune.sweep.run import sweep
+from cubek.autotune.sweep.tuner import Options
 from cubek.cli.display import print_table
 from cubek.core.blueprint import Blueprint
 from cubek.core.problem import Problem

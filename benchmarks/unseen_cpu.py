@@ -16,7 +16,7 @@ from cpu_race import Side, race, tune
 
 import cubek
 from cubek import MatmulProblem, Table
-from cubek.autotune.operands import random_operands
+from cubek.autotune.measure.operands import random_operands
 from cubek.cli.display import print_table
 from cubek.cli.problem_options import typed_works
 from cubek.ops.matmul.problem import LAYOUTS

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from estimate import Row, as_compiled, read, sound_blocks
 
 from cubek import Blueprint, MatmulProblem, Table
-from cubek.autotune.ordering import FINALISTS
+from cubek.autotune.search.blueprints import FINALISTS
 from cubek.cli.display import print_table
 from cubek.core.hardware import Hardware
 from cubek.core.result import Finalist, Result, Timing

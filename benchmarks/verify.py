@@ -21,7 +21,7 @@ from typing import Any
 
 import cubek
 from cubek.core.result import Finalist, Result
-from cubek.lookup.writing import export
+from cubek.lookup.exporter import export
 
 PLANTED_SLOWDOWN = 1.5
 

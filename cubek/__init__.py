@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cubek.core.blueprint import Blueprint
     from cubek.core.errors import CubekError, CubekWarning, InputError, Refusal
-    from cubek.lookup.reading import load
+    from cubek.lookup.loader import load
     from cubek.lookup.table import Hit, Table
     from cubek.ops.conv.call import conv1d, conv2d, conv3d
     from cubek.ops.conv.problem import ConvProblem
@@ -71,7 +71,7 @@ _HOMES = {
     "conv3d": "ops.conv.call",
     "explain": "runtime.insight",
     "linear": "ops.matmul.call",
-    "load": "lookup.reading",
+    "load": "lookup.loader",
     "matmul": "ops.matmul.call",
     "optimize": "runtime.intercept.optimize",
     "refresh": "runtime.dispatch.serving",

@@ -11,7 +11,7 @@ from cubek.cli.stored import read_results
 from cubek.core.codec import Json
 from cubek.core.collector import collector_paused
 from cubek.core.result import Result
-from cubek.lookup.diffing import Change, Difference, diff
+from cubek.lookup.difference import Change, Difference, diff
 from cubek.lookup.table import table_order
 
 _HEADERS = ("problem", "change", "winner", ">old us", ">new us", ">new/old")

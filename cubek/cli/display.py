@@ -11,7 +11,8 @@ from rich.console import Console
 from cubek.core.blueprint import Blueprint
 from cubek.core.codec import Json
 from cubek.core.result import Result
-from cubek.lookup.writing import one_item_a_line, summarize
+from cubek.lookup.document import one_item_a_line
+from cubek.lookup.exporter import summarize
 
 _UNWRAPPED = 1000  # columns, for a pipe or a file
 _LONG = 1000  # items

@@ -12,12 +12,12 @@ from cubek.core.errors import InputError
 from cubek.db.location import locate
 from cubek.kernels.bundling import package
 from cubek.kernels.freshness import is_fresh
-from cubek.lookup.bundle_writing import check_place, write_bundle
-from cubek.lookup.loss import Loss
-from cubek.lookup.pruning import prune
-from cubek.lookup.reading import is_database, load
+from cubek.lookup.borrowing import Loss
+from cubek.lookup.bundle import check_place, write_bundle
+from cubek.lookup.exporter import check_export, export
+from cubek.lookup.loader import is_database, load
+from cubek.lookup.pruner import prune
 from cubek.lookup.table import Table
-from cubek.lookup.writing import check_export, export
 
 
 def export_command(

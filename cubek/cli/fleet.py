@@ -13,7 +13,7 @@ from typing import Annotated
 
 import typer
 
-from cubek.autotune.tuning import DEFAULT_TRIALS
+from cubek.autotune.sweep.tuner import DEFAULT_TRIALS
 from cubek.cli import app, display
 from cubek.core.errors import CubekError, InputError
 from cubek.kernels.discovery import find_devices

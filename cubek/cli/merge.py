@@ -15,13 +15,13 @@ from cubek.core.result import Result
 from cubek.db.location import locate
 from cubek.db.url import Location
 from cubek.kernels.freshness import is_fresh
-from cubek.lookup.merging import merge_results
-from cubek.lookup.reading import load
+from cubek.lookup.exporter import export
+from cubek.lookup.loader import load
+from cubek.lookup.merge import merge_results
 from cubek.lookup.table import Table
-from cubek.lookup.writing import export
 
 if TYPE_CHECKING:
-    from cubek.db.merging import Holdings
+    from cubek.db.holdings import Holdings
 
 K = TypeVar("K")
 
@@ -38,7 +38,7 @@ def merge_command(
     as_json: app.Json = False,
 ) -> None:
     """Combine stores and tables. What the output already holds takes part too."""
-    from cubek.db.merging import combine
+    from cubek.db.holdings import combine
 
     if output is not None and db is not None:
         raise InputError("give -o or --db, not both; to read a store, list it as a source")
@@ -68,7 +68,7 @@ def _is_table(output: str) -> bool:
 
 
 def _read(source: str) -> "Holdings":
-    from cubek.db.merging import Holdings, read_store
+    from cubek.db.holdings import Holdings, read_store
 
     if names_a_store(source):
         return read_store(source)
@@ -87,7 +87,7 @@ def _counts(before: Mapping[K, Result], after: Mapping[K, Result]) -> Json:
 
 
 def _into_store(location: Location, incoming: "Holdings") -> Json:
-    from cubek.db.merging import merge_into
+    from cubek.db.holdings import merge_into
 
     held = merge_into(location, incoming)
     before, after = ({key: row.value for key, row in each.results.items()} for each in held)
@@ -95,7 +95,7 @@ def _into_store(location: Location, incoming: "Holdings") -> Json:
 
 
 def _into_table(path: Path, parts: list["Holdings"]) -> Json:
-    from cubek.db.merging import Holdings, combine
+    from cubek.db.holdings import Holdings, combine
 
     def keyed(table: Table) -> dict[tuple[str, Problem], Result]:
         return {(entry.device, entry.problem): entry for entry in table.entries}

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from cubek.autotune.builds import BuildPool
-from cubek.autotune.ranking import best_of_each_strategy
+from cubek.autotune.search.blueprints import best_of_each_strategy
+from cubek.autotune.workers.build_pool import BuildPool
 from cubek.cli import app, display
 from cubek.cli.problem_options import SYNTAX, Fields, problem_of, takes_problem_options
 from cubek.core.codec import Json, encode

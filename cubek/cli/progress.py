@@ -10,8 +10,8 @@ from typing import Self
 from rich import progress
 from rich.table import Column
 
-from cubek.autotune.budget import peak_tflops
-from cubek.autotune.tuning import Observer, Outcome
+from cubek.autotune.sweep.budget import peak_tflops
+from cubek.autotune.sweep.tuner import Observer, Outcome
 from cubek.cli.display import messages, note, say
 from cubek.core.problem import Problem
 from cubek.kernels.device import Device

@@ -13,10 +13,10 @@ from cubek.core.result import Result
 from cubek.db.location import store_exists
 from cubek.kernels.freshness import expected_toolchain, is_fresh
 from cubek.lookup.bundle import TABLE
-from cubek.lookup.merging import findings_in, heeding
-from cubek.lookup.reading import is_database, load
+from cubek.lookup.exporter import check_export
+from cubek.lookup.loader import is_database, load
+from cubek.lookup.merge import findings_in, heeding
 from cubek.lookup.table import Table
-from cubek.lookup.writing import check_export
 
 if TYPE_CHECKING:
     from cubek.db.store import Store

@@ -9,11 +9,11 @@ from typing import Annotated
 
 import typer
 
-from cubek.autotune.builds import COMPILE_TIMEOUT_S
-from cubek.autotune.local import RUN_TIMEOUT_S
-from cubek.autotune.searching.method import Method, parse_method
-from cubek.autotune.sweep import RESUMES, Report, sweep
-from cubek.autotune.tuning import DEFAULT_TRIALS, Options, Outcome
+from cubek.autotune.search.methods import Method, parse_method
+from cubek.autotune.sweep.run import RESUMES, Report, sweep
+from cubek.autotune.sweep.tuner import DEFAULT_TRIALS, Options, Outcome
+from cubek.autotune.workers.build_pool import COMPILE_TIMEOUT_S
+from cubek.autotune.workers.local_executor import RUN_TIMEOUT_S
 from cubek.cli import app, display
 from cubek.cli.problem_options import (
     SYNTAX,
@@ -30,7 +30,7 @@ from cubek.core.errors import InputError
 from cubek.core.fields import parse_extent
 from cubek.core.hardware import Origin
 from cubek.kernels.discovery import find_devices
-from cubek.ops.user.sealing import require_own
+from cubek.ops.user.seal import require_own
 from cubek.workloads.models.deriving import parse_tokens
 from cubek.workloads.ranges import ShapeRange
 from cubek.workloads.reading import Deployment, Reading

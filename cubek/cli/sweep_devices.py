@@ -6,11 +6,11 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cubek.autotune.builds import BuildPool
-from cubek.autotune.capacity import require_runnable
 from cubek.autotune.interfaces import Executor
-from cubek.autotune.local import BENCH, LocalExecutor
-from cubek.autotune.worker import drop_head_start
+from cubek.autotune.measure.capacity import require_runnable
+from cubek.autotune.workers.build_pool import BuildPool
+from cubek.autotune.workers.local_executor import BENCH, LocalExecutor
+from cubek.autotune.workers.worker import drop_head_start
 from cubek.cli import display
 from cubek.core.errors import InputError
 from cubek.core.hardware import Hardware, Origin

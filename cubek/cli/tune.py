@@ -1,7 +1,7 @@
 """The `cubek-tune` command."""
 
-from cubek.autotune.local import BENCH
-from cubek.autotune.worker import head_start
+from cubek.autotune.workers.local_executor import BENCH
+from cubek.autotune.workers.worker import head_start
 from cubek.cli import app
 from cubek.cli.capture import capture_command
 from cubek.cli.diff import diff_command

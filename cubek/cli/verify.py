@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.progress import Progress
 
-from cubek.autotune.builds import COMPILE_TIMEOUT_S, BuildPool
-from cubek.autotune.capacity import require_runnable
-from cubek.autotune.local import RUN_TIMEOUT_S, LocalExecutor
-from cubek.autotune.renewal import Verdict, Verified
-from cubek.autotune.slowdown import leading
-from cubek.autotune.verifying import DEFAULT_TOLERANCE, Verification, verify
+from cubek.autotune.measure.capacity import require_runnable
+from cubek.autotune.verify.renewal import Verdict, Verified
+from cubek.autotune.verify.run import DEFAULT_TOLERANCE, Verification, verify
+from cubek.autotune.verify.slowdown import leading
+from cubek.autotune.workers.build_pool import COMPILE_TIMEOUT_S, BuildPool
+from cubek.autotune.workers.local_executor import RUN_TIMEOUT_S, LocalExecutor
 from cubek.cli import app, display
 from cubek.cli.stored import (
     TableFile,
@@ -31,8 +31,8 @@ from cubek.core.hardware import Origin
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import current_toolchain, find_devices
 from cubek.lookup.bundle import binaries_of
+from cubek.lookup.exporter import export
 from cubek.lookup.table import Table
-from cubek.lookup.writing import export
 
 if TYPE_CHECKING:
     from cubek.db.store import Store

@@ -17,7 +17,7 @@ from cubek.autotune.interfaces import (
     ProblemFailedError,
     StoppedError,
 )
-from cubek.autotune.worker import START_TIMEOUT_S
+from cubek.autotune.workers.worker import START_TIMEOUT_S
 from cubek.cluster.link import Node, RayLink
 from cubek.cluster.station import GPU, RemoteDevice, Setup
 from cubek.core.errors import CubekError, InputError

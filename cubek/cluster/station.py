@@ -15,10 +15,10 @@ from typing import Any, NoReturn
 
 import psutil
 
-from cubek.autotune.builds import BuildPool
-from cubek.autotune.capacity import require_runnable
 from cubek.autotune.interfaces import Executor
-from cubek.autotune.local import LocalExecutor
+from cubek.autotune.measure.capacity import require_runnable
+from cubek.autotune.workers.build_pool import BuildPool
+from cubek.autotune.workers.local_executor import LocalExecutor
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, CubekError, InputError, Refusal
 from cubek.core.problem import Problem

@@ -20,8 +20,7 @@ from cubek.core.trial import State, Trial
 from cubek.db.connection import Database
 from cubek.db.location import Given, locate
 from cubek.db.schema import REVISION, Base, DeviceRow, ResultRow, TrialRow
-from cubek.db.standing import standing
-from cubek.lookup.merging import Findings, findings_in, heeding
+from cubek.lookup.merge import Findings, findings_in, heeding, standing
 from cubek.lookup.table import Table
 
 

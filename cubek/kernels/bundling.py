@@ -13,7 +13,7 @@ from cubek.kernels.device import Device
 from cubek.kernels.discovery import device_for
 from cubek.kernels.packaging import Case, Tell
 from cubek.lookup.borrowing import BORROW_RATIO
-from cubek.lookup.bundle_writing import Package
+from cubek.lookup.bundle import Package
 from cubek.lookup.table import Table
 
 

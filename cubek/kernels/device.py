@@ -18,8 +18,7 @@ from cubek.core.toolchain import Toolchain
 from cubek.kernels import plugins
 from cubek.kernels.launch import Built, Compiled, Launch
 from cubek.kernels.packaging import Case, Tell
-from cubek.lookup.bundle import Binaries, Build
-from cubek.lookup.bundle_writing import Contents
+from cubek.lookup.bundle import Binaries, Build, Contents
 
 # Change a name when its method changes what a time means: stored results then read as stale.
 WALL_TIMING = "wall-warm-2"

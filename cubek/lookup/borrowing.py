@@ -4,16 +4,19 @@ Times are compared only within one entry's race. All scores are natural logs of 
 """
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from cubek.core.blueprint import VENDORS, Blueprint
 from cubek.core.hardware import Hardware
 from cubek.core.problem import Problem
 from cubek.core.result import NOISE_FLOOR, Result
+from cubek.core.tiling import ceil_div
 from cubek.lookup.kd_tree import KdTree
-from cubek.lookup.scaling import LogTime, log_time
+from cubek.lookup.time_model import LogTime, log_time
 
 # A win says little about a problem that differs by more than this factor in any size.
 BORROW_RATIO = 4
@@ -24,6 +27,8 @@ _RUNNER_UP = 4  # a blueprint that missed a race was probably slower than this f
 _UNRACED = 0.1  # and by about this much
 _DOUBT = 0.02  # how much of a lead over the vendor each unit of distance may cost
 _NO_KERNEL = math.log(2)  # how far behind we count as where nothing of ours ran
+
+_MOST_LEFT_OUT = 2000  # an even sample of a larger table says as much, and keeps exports quick
 
 
 class Neighbour(NamedTuple):
@@ -154,3 +159,33 @@ def _forecasts(
 
 def _mean(values: Sequence[float], weights: Sequence[float]) -> float:
     return sum(value * weight for value, weight in zip(values, weights, strict=True)) / sum(weights)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss:
+    """The cost of what a problem would be lent, over that of its own winner."""
+
+    geomean: float | None  # of the measured ones
+    worst: float | None
+    measured: int  # what they would be lent ran in their race
+    unmeasured: int  # it did not
+    isolated: int  # nothing is near enough to lend to them
+
+
+def measure_loss(hardware: Hardware, entries: Sequence[Result], near: Neighbourhoods) -> Loss:
+    ratios, unmeasured, isolated = [], 0, 0
+    for entry in entries[:: ceil_div(len(entries), _MOST_LEFT_OUT) or 1]:
+        loan = borrow(entry.problem, hardware, near.around(entry.problem))
+        if loan is None:
+            isolated += 1
+        elif timing := entry.timing_of(loan.blueprint):
+            ratios.append(max(1.0, timing.cost_us(False) / entry.best_us))
+        else:
+            unmeasured += 1
+    return Loss(
+        geomean=round(statistics.geometric_mean(ratios), 4) if ratios else None,
+        worst=round(max(ratios), 4) if ratios else None,
+        measured=len(ratios),
+        unmeasured=unmeasured,
+        isolated=isolated,
+    )

@@ -2,18 +2,20 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.codec import SPARSE, Json, decode, digest, encode
 from cubek.core.errors import InputError
+from cubek.core.files import HEAD_BYTES, Kind
 from cubek.core.hardware import Hardware
 from cubek.core.problem import Problem
 from cubek.core.result import Finalist, Finding, Result, Timing
 from cubek.core.toolchain import Toolchain
-from cubek.lookup.loss import Loss
+from cubek.lookup.borrowing import Loss
 
 FORMAT = "cubek-table"
 VERSION = 1
@@ -188,3 +190,36 @@ class Reader:
         devices, results = parse(data | {"entries": entries, "blueprints": blueprints})
         self._known = kept | dict(zip((key for key, _ in new), results, strict=True))
         return devices, [*kept.values(), *results]
+
+
+def one_item_a_line(data: Json, literal: Callable[[object], str]) -> str:
+    """So that a diff of two tables shows the entries that changed, and only those."""
+    sections = []
+    for key, value in data.items():
+        if isinstance(value, dict):
+            items = (f"\n    {literal(name)}: {literal(item)}" for name, item in value.items())
+            text = "{" + ",".join(items) + "\n  }"
+        elif isinstance(value, list):
+            text = "[" + ",".join(f"\n    {literal(item)}" for item in value) + "\n  ]"
+        else:
+            text = literal(value)
+        sections.append(f"  {literal(key)}: {text}")
+    return "{\n" + ",\n".join(sections) + "\n}"
+
+
+def json_kind(noun: str, format_name: str) -> Kind:
+    def is_ours(file: BinaryIO) -> object:
+        key = re.match(rb'\s*\{\s*"(\w+)":\s*("[^"]*")?', file.read(HEAD_BYTES))
+        if key and key[1] in (b"blueprints", b"builds"):  # a formatter has sorted the keys
+            file.seek(0)
+            return json.load(file).get("format") == format_name
+        return key and key.groups() == (b"format", f'"{format_name}"'.encode())
+
+    return Kind(noun, is_ours)
+
+
+def as_text(data: Json) -> str:
+    return one_item_a_line(data, json.dumps) + "\n"
+
+
+JSON_TABLE = json_kind("an exported table", FORMAT)

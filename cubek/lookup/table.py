@@ -14,8 +14,7 @@ from cubek.core.operation import OPS
 from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.lookup import document
-from cubek.lookup.borrowing import Loan, Neighbourhoods, borrow
-from cubek.lookup.loss import Loss, measure_loss
+from cubek.lookup.borrowing import Loan, Loss, Neighbourhoods, borrow, measure_loss
 
 Match = Literal["exact", "nearest", "default"]
 

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from cubek.autotune.budget import peak_tflops
+from cubek.autotune.sweep.budget import peak_tflops
 from cubek.core.hardware import Hardware
 from cubek.report.canvas import (
     INK,

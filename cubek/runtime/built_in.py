@@ -10,8 +10,8 @@ from cubek.core.result import Result
 from cubek.kernels import cuda
 from cubek.kernels.device import Device
 from cubek.kernels.gpu.catalogue import describe_gpu
-from cubek.lookup.merging import findings_in, heeding
-from cubek.lookup.reading import load
+from cubek.lookup.loader import load
+from cubek.lookup.merge import findings_in, heeding
 from cubek.lookup.table import Hit, Table
 from cubek.runtime.dispatch import staleness
 from cubek.runtime.dispatch.planner import Planner, Strategy, is_disabled

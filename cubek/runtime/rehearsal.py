@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import OutOfMemoryError, Tensor
 
-from cubek.autotune import turns
-from cubek.autotune.capacity import out_of_memory, require_runnable
-from cubek.autotune.checking import Checker, Verdict
-from cubek.autotune.timers import timer_for
+from cubek.autotune.measure.capacity import out_of_memory, require_runnable
+from cubek.autotune.measure.checker import Checker, Verdict
+from cubek.autotune.measure.timers import timer_for
+from cubek.autotune.workers import turns
 from cubek.core.errors import InputError
 from cubek.core.hardware import Origin
 from cubek.core.problem import GemmProblem

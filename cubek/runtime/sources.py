@@ -6,7 +6,7 @@ from pathlib import Path
 from cubek.core.errors import InputError
 from cubek.db.location import store_exists
 from cubek.kernels.freshness import is_fresh
-from cubek.lookup.reading import is_database, load
+from cubek.lookup.loader import is_database, load
 from cubek.lookup.table import Table
 
 Source = Table | str | os.PathLike[str]

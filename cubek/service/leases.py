@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, delete, func, select, update
 from sqlalchemy.orm import aliased
 
-from cubek.autotune.tuning import DEFAULT_TRIALS
+from cubek.autotune.sweep.tuner import DEFAULT_TRIALS
 from cubek.core.codec import decode, digest, encode
 from cubek.core.problem import Problem, problem_from_json
 from cubek.core.result import Result

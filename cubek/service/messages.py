@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from cubek.autotune.tuning import DEFAULT_TRIALS
+from cubek.autotune.sweep.tuner import DEFAULT_TRIALS
 from cubek.service.limits import MAX_CALLS, MAX_PROBLEMS, MAX_TRIALS
 from cubek.service.values import (
     NAME,

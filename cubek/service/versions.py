@@ -14,7 +14,7 @@ from cubek.core.collector import collector_paused
 from cubek.core.result import Result
 from cubek.db.schema import CitedRow, DeviceRow, EntryRow, ResultRow, VersionRow
 from cubek.lookup import document
-from cubek.lookup.merging import findings_in, heeding
+from cubek.lookup.merge import findings_in, heeding
 from cubek.service.limits import RefusedError
 from cubek.service.messages import Version
 from cubek.service.records import Records

@@ -13,11 +13,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from cubek.autotune.builds import BuildPool
-from cubek.autotune.capacity import require_runnable
 from cubek.autotune.interfaces import Executor, ProblemFailedError, StoppedError
-from cubek.autotune.local import LocalExecutor
-from cubek.autotune.tuning import Observer, Options, Tuner
+from cubek.autotune.measure.capacity import require_runnable
+from cubek.autotune.sweep.tuner import Observer, Options, Tuner
+from cubek.autotune.workers.build_pool import BuildPool
+from cubek.autotune.workers.local_executor import LocalExecutor
 from cubek.core.errors import InputError, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.problem import Problem

@@ -3,10 +3,10 @@
 import threading
 from collections import defaultdict
 
-from cubek.autotune import turns
 from cubek.autotune.interfaces import Race
-from cubek.autotune.sweep import sweep
-from cubek.autotune.tuning import Observer, Options
+from cubek.autotune.sweep.run import sweep
+from cubek.autotune.sweep.tuner import Observer, Options
+from cubek.autotune.workers import turns
 from cubek.core.result import Finalist, Timing
 from cubek.core.trial import State, Trial
 from cubek.ops.matmul.problem import MatmulProblem

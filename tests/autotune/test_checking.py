@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from cubek.autotune.checking import Checker
-from cubek.autotune.operands import allocate
+from cubek.autotune.measure.checker import Checker
+from cubek.autotune.measure.operands import allocate
 from cubek.ops.matmul.check import reference
 from cubek.ops.matmul.problem import MatmulProblem
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from cubek.autotune.tuning import Options, Tuner
-from cubek.autotune.verifying import verify
+from cubek.autotune.sweep.tuner import Options, Tuner
+from cubek.autotune.verify.run import verify
 from cubek.db.store import Store
 from tests.autotune.planted import TOOLCHAIN, blueprint, name_of
 from tests.autotune.scripted import PROBLEM, Notes, ScriptedExecutor, tune, winner

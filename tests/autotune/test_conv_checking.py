@@ -7,8 +7,8 @@ import torch
 from hypothesis import example, given, settings
 from torch.nn import functional
 
-from cubek.autotune.checking import Checker
-from cubek.autotune.operands import random_calls, random_operands
+from cubek.autotune.measure.checker import Checker
+from cubek.autotune.measure.operands import random_calls, random_operands
 from cubek.kernels.vendor import vendor_for
 from cubek.ops.conv.check import reference
 from cubek.ops.conv.problem import PASSES, ConvProblem

@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cubek.autotune.bench import Bench
-from cubek.autotune.capacity import needed_bytes, require_runnable
-from cubek.autotune.sweep import sweep
-from cubek.autotune.timers import timer_for
-from cubek.autotune.tuning import Options
+from cubek.autotune.measure.bench import Bench
+from cubek.autotune.measure.capacity import needed_bytes, require_runnable
+from cubek.autotune.measure.timers import timer_for
+from cubek.autotune.sweep.run import sweep
+from cubek.autotune.sweep.tuner import Options
 from cubek.core.errors import InputError
 from cubek.core.hardware import GIB
 from cubek.kernels.discovery import find_device

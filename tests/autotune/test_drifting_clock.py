@@ -7,8 +7,8 @@ from itertools import islice
 
 import pytest
 
-from cubek.autotune import sampling
 from cubek.autotune.interfaces import Race
+from cubek.autotune.measure import sampling
 from cubek.core.result import Finalist
 from cubek.core.trial import State, Trial
 from tests.autotune.planted import name_of

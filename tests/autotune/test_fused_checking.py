@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from cubek.autotune.capacity import needed_bytes
-from cubek.autotune.checking import Checker
-from cubek.autotune.timers import GraphTimer, WallTimer
+from cubek.autotune.measure.capacity import needed_bytes
+from cubek.autotune.measure.checker import Checker
+from cubek.autotune.measure.timers import GraphTimer, WallTimer
 from cubek.core.fields import EPILOGUES
 from cubek.kernels.gpu.device import StandInCard
 from cubek.kernels.vendor import vendor_for
@@ -195,7 +195,7 @@ def test_only_fast_accumulation_may_stay_in_the_short_sum(precision, bits, passe
 def test_small_integers_stay_exact_and_telling_under_fast_accumulation(
     monkeypatch, dtype, most_terms
 ):
-    monkeypatch.setattr("cubek.autotune.inputs._FAST_MOST_TERMS", most_terms)
+    monkeypatch.setattr("cubek.autotune.measure.inputs._FAST_MOST_TERMS", most_terms)
     checker = Checker(MatmulProblem(8, 8, 4096, dtype, precision="fast"), "cpu")
     peaks = []
 

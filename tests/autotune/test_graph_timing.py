@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from cubek.autotune import rig, timers
-from cubek.autotune.bench import Bench
-from cubek.autotune.timers import GraphTimer, WallTimer, timer_for
+from cubek.autotune.measure import bench, timers
+from cubek.autotune.measure.bench import Bench
+from cubek.autotune.measure.timers import GraphTimer, WallTimer, timer_for
 from cubek.core.trial import State
 from cubek.ops.matmul.problem import MatmulProblem
 from cubek.ops.matmul.vendor import racing
@@ -89,7 +89,7 @@ def card(monkeypatch):
     card = AsynchronousCard()
     monkeypatch.setattr(timers, "time", SimpleNamespace(perf_counter=lambda: card.host_us / 1e6))
     vendor = card.launcher(40.0)
-    monkeypatch.setattr(rig, "vendor_for", lambda _: vendor)
+    monkeypatch.setattr(bench, "vendor_for", lambda _: vendor)
     return card
 
 
@@ -179,7 +179,7 @@ def test_the_vendor_runs_at_the_precision_of_the_problem(card, monkeypatch, prec
         seen.add(setting.fp32_precision)
         return timed(*tensors, out)
 
-    monkeypatch.setattr(rig, "vendor_for", lambda _: vendor)
+    monkeypatch.setattr(bench, "vendor_for", lambda _: vendor)
     with racing(ambient):
         hosted = Bench(CardedDevice(card))
         hosted.load(MatmulProblem(16, 16, 16, precision=precision))
@@ -191,7 +191,7 @@ def test_the_vendor_runs_at_the_precision_of_the_problem(card, monkeypatch, prec
 def test_a_wrong_vendor_has_its_error_recorded_and_still_races(card, monkeypatch):
     timed = card.launcher(40.0)
     monkeypatch.setattr(
-        rig, "vendor_for", lambda _: lambda a, b, out=None: timed(a, b, out).mul_(1.25)
+        bench, "vendor_for", lambda _: lambda a, b, out=None: timed(a, b, out).mul_(1.25)
     )
     hosted = Bench(CardedDevice(card))
     hosted.load(PROBLEM)

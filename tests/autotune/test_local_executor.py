@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from cubek.autotune import local
-from cubek.autotune.builds import BuildPool
-from cubek.autotune.local import LocalExecutor
-from cubek.autotune.sweep import sweep
-from cubek.autotune.tuning import Options
-from cubek.autotune.worker import WorkerCrashError
+from cubek.autotune.sweep.run import sweep
+from cubek.autotune.sweep.tuner import Options
+from cubek.autotune.workers import local_executor
+from cubek.autotune.workers.build_pool import BuildPool
+from cubek.autotune.workers.local_executor import LocalExecutor
+from cubek.autotune.workers.worker import WorkerCrashError
 from cubek.core.errors import CubekError
 from cubek.core.trial import State, Trial
 from cubek.kernels.launch import Built
@@ -48,7 +48,7 @@ class BrokenToolchain(PlantedDevice):
 
 @pytest.fixture(autouse=True)
 def quiet_worker(monkeypatch):
-    monkeypatch.setattr(local, "Worker", QuietWorker)
+    monkeypatch.setattr(local_executor, "Worker", QuietWorker)
 
 
 def states(sink):

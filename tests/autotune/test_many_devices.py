@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cubek.autotune import turns
 from cubek.autotune.interfaces import ProblemFailedError, StoppedError
-from cubek.autotune.sweep import sweep
-from cubek.autotune.tuning import Options
+from cubek.autotune.sweep.run import sweep
+from cubek.autotune.sweep.tuner import Options
+from cubek.autotune.workers import turns
 from cubek.core.errors import CubekError
 from cubek.ops.matmul.problem import MatmulProblem
 from tests.autotune.planted import PlantedDevice
@@ -84,7 +84,7 @@ def test_two_tuners_on_one_device_take_turns_and_repeat_no_work():
 
 HOLDER = """
 import sys, types
-from cubek.autotune.turns import turn
+from cubek.autotune.workers.turns import turn
 with turn(types.SimpleNamespace(name="card", lock_name="card"), print):
     print("held", flush=True)
     sys.stdin.read()

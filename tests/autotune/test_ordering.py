@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cubek.autotune.ordering import FINALISTS, BlueprintSearch
+from cubek.autotune.search.blueprints import FINALISTS, BlueprintSearch
 from cubek.core.routine import Candidate
 from cubek.core.tiling import Size
 from cubek.core.trial import State, Trial

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from cubek.autotune.builds import BuildPool
-from cubek.autotune.local import LocalExecutor
+from cubek.autotune.workers.build_pool import BuildPool
+from cubek.autotune.workers.local_executor import LocalExecutor
 from cubek.core.trial import State
 from cubek.db.store import Store
 from tests.autotune.planted import TOOLCHAIN, PlantedDevice, name_of

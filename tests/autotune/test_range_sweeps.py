@@ -3,8 +3,8 @@
 import pytest
 
 from cubek import MatmulProblem, Table
-from cubek.autotune.sweep import sweep
-from cubek.autotune.tuning import Options
+from cubek.autotune.sweep.run import sweep
+from cubek.autotune.sweep.tuner import Options
 from cubek.core.trial import State
 from cubek.workloads.ranges import Span
 from cubek.workloads.work import matmul_works

@@ -6,9 +6,9 @@ from itertools import product
 
 import pytest
 
-from cubek.autotune import local
-from cubek.autotune.builds import BuildPool
-from cubek.autotune.ordering import BATCH, FINALISTS, BlueprintSearch
+from cubek.autotune.search.blueprints import BATCH, FINALISTS, BlueprintSearch
+from cubek.autotune.workers import local_executor
+from cubek.autotune.workers.build_pool import BuildPool
 from cubek.core.routine import Candidate
 from cubek.core.tiling import Size
 from cubek.core.trial import State
@@ -128,10 +128,10 @@ def test_the_twin_of_a_candidate_that_failed_is_timed(sink):
 
 
 def test_a_later_sweep_knows_the_twins_of_stored_trials(sink, monkeypatch):
-    monkeypatch.setattr(local, "Worker", QuietWorker)
-    monkeypatch.setattr(local.LocalExecutor, "race", ScriptedExecutor(TWINS).race)
+    monkeypatch.setattr(local_executor, "Worker", QuietWorker)
+    monkeypatch.setattr(local_executor.LocalExecutor, "race", ScriptedExecutor(TWINS).race)
     swept(TWINS, sink, trials=1)
-    tune(local.LocalExecutor(PlantedDevice(TWINS), BuildPool()), sink, trials=2)
+    tune(local_executor.LocalExecutor(PlantedDevice(TWINS), BuildPool()), sink, trials=2)
     states = {name: trial.state for name, trial in stored(sink).items()}
     assert states == {"a": "ok", "b=a": "duplicate", "c": "ok"}
 

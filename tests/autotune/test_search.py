@@ -10,7 +10,7 @@ import pytest
 
 from cubek import InputError
 from cubek.autotune import search
-from cubek.autotune.searching.knobs import KnobSpace
+from cubek.autotune.search.knobs import KnobSpace
 
 SIZES = [2**power for power in range(3, 11)]
 SPACE = [

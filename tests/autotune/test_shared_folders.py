@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cubek.autotune.turns import turn
+from cubek.autotune.workers.turns import turn
 from cubek.core.folders import cache_folder, is_own
 
 CARD = SimpleNamespace(name="card", lock_name="card")

@@ -8,10 +8,10 @@ import pytest
 
 from cubek import MatmulProblem
 from cubek.autotune.interfaces import Race
-from cubek.autotune.ordering import BATCH
-from cubek.autotune.searching.method import Method
-from cubek.autotune.sweep import sweep
-from cubek.autotune.tuning import Options
+from cubek.autotune.search.blueprints import BATCH
+from cubek.autotune.search.methods import Method
+from cubek.autotune.sweep.run import sweep
+from cubek.autotune.sweep.tuner import Options
 from cubek.core.result import Finalist, Timing
 from cubek.core.trial import State, Trial
 from cubek.db.store import Store

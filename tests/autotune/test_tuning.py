@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from cubek.autotune import campaign, tuning
-from cubek.autotune.sweep import sweep
-from cubek.autotune.tuning import Options
+from cubek.autotune.sweep import campaign, tuner
+from cubek.autotune.sweep.run import sweep
+from cubek.autotune.sweep.tuner import Options
 from cubek.core.errors import Cause, Refusal
 from cubek.core.trial import State, Trial
 from cubek.ops.matmul.problem import MatmulProblem
@@ -26,7 +26,7 @@ def sink():
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now_s=0.0, monotonic=lambda: clock.now_s)
-    monkeypatch.setattr(tuning, "time", clock)
+    monkeypatch.setattr(tuner, "time", clock)
     monkeypatch.setattr(campaign, "time", clock)
     return clock
 

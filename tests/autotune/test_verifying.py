@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from cubek.autotune.interfaces import ProblemFailedError, Race
-from cubek.autotune.renewal import Verdict
-from cubek.autotune.verifying import verify
+from cubek.autotune.verify.renewal import Verdict
+from cubek.autotune.verify.run import verify
 from cubek.core.result import Finalist, Result, Timing
 from cubek.core.trial import State, Trial
 from cubek.lookup.table import Table

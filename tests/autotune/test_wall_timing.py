@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from cubek.autotune import bench, rig, timers
-from cubek.autotune.sampling import Yardstick
-from cubek.autotune.timers import WallTimer
+from cubek.autotune.measure import bench, timers
+from cubek.autotune.measure.sampling import Yardstick
+from cubek.autotune.measure.timers import WallTimer
 from cubek.ops.matmul.problem import MatmulProblem
 from tests.autotune.planted import PlantedDevice, blueprint
 
@@ -81,7 +81,7 @@ def test_a_contended_timing_is_flagged(machine, monkeypatch, others):
         machine.work(0.05)
         return None if out is None else out.copy_(a @ b)
 
-    monkeypatch.setattr(rig, "vendor_for", lambda _: launch)
+    monkeypatch.setattr(bench, "vendor_for", lambda _: launch)
     monkeypatch.setattr(PlantedDevice, "prepare", lambda *_: launch)
     monkeypatch.setattr(PlantedDevice, "activate", lambda _: None)
     machine.others = others

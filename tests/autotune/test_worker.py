@@ -8,9 +8,9 @@ from contextlib import closing
 
 import pytest
 
-from cubek.autotune.builds import BuildPool
 from cubek.autotune.interfaces import StoppedError
-from cubek.autotune.worker import Worker, WorkerCrashError, WorkerError
+from cubek.autotune.workers.build_pool import BuildPool
+from cubek.autotune.workers.worker import Worker, WorkerCrashError, WorkerError
 from cubek.core.errors import CubekError
 from tests.autotune.planted import PlantedDevice, blueprint
 from tests.autotune.scripted import PROBLEM
@@ -18,7 +18,7 @@ from tests.autotune.watching import PATIENCE_S, assert_all_end, wait_until
 
 HANGING_PARENT = """
 import sys
-from cubek.autotune.worker import Worker
+from cubek.autotune.workers.worker import Worker
 worker = Worker("importlib", "import_module", "tests.autotune.planted")
 worker.call("hang_with_a_grandchild", sys.argv[1], timeout_s=600)
 """

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from cubek import InputError, load
-from cubek.autotune.worker import Worker, WorkerError
+from cubek.autotune.workers.worker import Worker, WorkerError
 from cubek.db.store import Store
 from cubek.lookup.table import Table
 from tests.cli.commands import call, spawn

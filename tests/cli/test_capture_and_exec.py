@@ -10,7 +10,7 @@ import pytest
 
 import cubek
 from cubek import MatmulProblem
-from cubek.lookup.writing import export
+from cubek.lookup.exporter import export
 from cubek.workloads.sources import read_source
 from tests.cli.commands import MODULES, Running, call
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from cubek import ConvProblem, MatmulProblem
-from cubek.autotune.sweep import Report
+from cubek.autotune.sweep.run import Report
 from cubek.core.hardware import Origin
 from cubek.core.problem import problem_from_json
 from cubek.db.store import Store

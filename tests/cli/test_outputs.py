@@ -10,7 +10,7 @@ import pytest
 import cubek
 from cubek.core.errors import InputError
 from cubek.db.store import Store
-from cubek.lookup.writing import export
+from cubek.lookup.exporter import export
 from cubek.workloads.work import Work
 from cubek.workloads.writing import write_sweep_file
 from tests.cli.commands import call

@@ -49,8 +49,8 @@ def test_the_program_has_a_time_only_if_every_source_is_a_capture(tmp_path):
 
 
 def test_a_sweep_reports_it(results, tmp_path, monkeypatch):
-    from cubek.autotune.sweep import Report
-    from cubek.autotune.tuning import Outcome
+    from cubek.autotune.sweep.run import Report
+    from cubek.autotune.sweep.tuner import Outcome
 
     report = Report([Outcome(each, 0) for each in results])
     monkeypatch.setattr("cubek.cli.sweep.sweep", lambda *_: report)

@@ -13,8 +13,8 @@ from cubek.autotune.interfaces import Race
 from cubek.core.result import Finalist, Timing
 from cubek.core.trial import State, Trial
 from cubek.db.store import Store
+from cubek.lookup.exporter import export
 from cubek.lookup.table import Table
-from cubek.lookup.writing import export
 from tests.cli.commands import call
 from tests.db.stocked import snapshot, stocked_store
 from tests.lookup.made_up import GPU, PROBLEM, TOOLCHAIN, blueprint, finalist, result

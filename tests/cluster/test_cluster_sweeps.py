@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from cubek.autotune.recovery import MAX_LOSSES
+from cubek.autotune.sweep.recovery import MAX_LOSSES
 from cubek.cluster import link, station
 from cubek.core.errors import CubekError
 from cubek.core.hardware import GIB

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.torch
 
 SWEEP = "cubek-tune sweep --matmul 32x32x32 --matmul 256x16x8 --json"
 ROWS = "SELECT id, blueprint_key, state, measured_at FROM trials ORDER BY id"
-OURS = ("ray::Station", "cubek.autotune.host")
+OURS = ("ray::Station", "cubek.autotune.workers.fork_server")
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +83,9 @@ def test_ctrl_c_stops_the_actors_and_their_workers(cluster, store):
     head = cluster.nodes[0]
     wait_until(lambda: not head.processes(*OURS), "the last sweep's actor had gone")
     with Running(SWEEP, *arguments(cluster, store), env=cluster.environment) as sweep:
-        sweep.wait_until(lambda: head.processes("cubek.autotune.host"), "a worker had started")
+        sweep.wait_until(
+            lambda: head.processes("cubek.autotune.workers.fork_server"), "a worker had started"
+        )
         sweep.send_signal(signal.SIGINT)
         done = sweep.finish()
     assert (done.status, json.loads(done.out)["interrupted"]) == (130, True)

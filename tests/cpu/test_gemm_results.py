@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cubek
-from cubek.autotune.checking import Checker
+from cubek.autotune.measure.checker import Checker
 from cubek.core.errors import Refusal
 from cubek.core.operand import Geometry
 from cubek.core.tiling import Size

@@ -6,15 +6,15 @@ from itertools import permutations, product
 import pytest
 
 import cubek
-from cubek.autotune.verifying import verify
+from cubek.autotune.verify.run import verify
 from cubek.cli.export import export_command
 from cubek.core.result import Finding
 from cubek.core.trial import State, Trial
-from cubek.db.merging import Dated, Holdings, combine, merge_into
+from cubek.db.holdings import Dated, Holdings, combine, merge_into
 from cubek.db.store import Store
-from cubek.lookup.pruning import prune
+from cubek.lookup.exporter import export
+from cubek.lookup.pruner import prune
 from cubek.lookup.table import Table
-from cubek.lookup.writing import export
 from tests.autotune import planted
 from tests.autotune.scripted import ScriptedExecutor, tune, winner
 from tests.autotune.test_verifying import Racer, entry

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from cubek.core.hardware import GIB
 from cubek.core.result import Timing
 from cubek.core.trial import State, Trial
-from cubek.db.merging import Dated, Holdings, Subject, combine, merge_into, read_store
+from cubek.db.holdings import Dated, Holdings, Subject, combine, merge_into, read_store
 from cubek.db.store import Store
-from cubek.lookup.merging import merge_results
+from cubek.lookup.merge import merge_results
 from cubek.lookup.table import Table
 from tests.db.stocked import KEY, TRIAL, assert_stocked, run_sql, stocked_store
 from tests.lookup.made_up import GPU, PROBLEM, TOOLCHAIN, blueprint, finalist, result

@@ -4,7 +4,7 @@ import pytest
 
 import cubek
 from cubek.core.trial import State, Trial
-from cubek.db.merging import read_store
+from cubek.db.holdings import read_store
 from cubek.db.store import Store
 from tests.db.stocked import run_sql
 from tests.formats.test_stored_formats import PROBLEM, SAMPLES, TMA, TOOLCHAIN

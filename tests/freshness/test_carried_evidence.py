@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from cubek.autotune.renewal import Verdict
-from cubek.autotune.verifying import verify
+from cubek.autotune.verify.renewal import Verdict
+from cubek.autotune.verify.run import verify
 from cubek.cli import verify as verify_command
 from cubek.core.trial import State
-from cubek.db.merging import combine, read_store
+from cubek.db.holdings import combine, read_store
 from cubek.db.store import Store
-from cubek.lookup.diffing import diff
+from cubek.lookup.difference import diff
 from cubek.lookup.table import Table
 from tests.autotune.planted import HARDWARE, TOOLCHAIN, name_of
 from tests.autotune.scripted import PROBLEM, ScriptedExecutor, tune, winner

@@ -7,7 +7,7 @@ import torch
 from torch._C._dynamo import guards
 
 from cubek import MatmulProblem
-from cubek.autotune.checking import Checker
+from cubek.autotune.measure.checker import Checker
 from cubek.core.blueprint import Schedule
 from cubek.core.tiling import GlobalPartition
 from cubek.kernels import selection

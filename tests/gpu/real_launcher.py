@@ -15,7 +15,7 @@ import triton
 
 from benchmarks import stub_card
 from cubek import ConvProblem, MatmulProblem
-from cubek.autotune.operands import random_operands
+from cubek.autotune.measure.operands import random_operands
 from cubek.kernels import contexts, selection
 from cubek.kernels.gpu import relaunch
 from cubek.kernels.gpu.planning import triton_release

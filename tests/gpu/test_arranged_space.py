@@ -8,8 +8,8 @@ import pytest
 
 from benchmarks import card_cases
 from cubek import Blueprint, ConvProblem, MatmulProblem, Refusal
-from cubek.autotune.prior import knobs_of
-from cubek.autotune.screening import Screen, was_screened
+from cubek.autotune.search.prior import knobs_of
+from cubek.autotune.sweep.screen import Screen, was_screened
 from cubek.core.blueprint import Schedule
 from cubek.core.hardware import Origin
 from cubek.core.routine import gather

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import cubek
-from cubek.autotune.timers import GraphTimer
+from cubek.autotune.measure.timers import GraphTimer
 from cubek.kernels import cuda
 from cubek.kernels.discovery import find_device, find_devices
 from cubek.kernels.gpu.device import CardDevice, GpuDevice

@@ -9,7 +9,7 @@ from triton.runtime import interpreter
 from triton.runtime.errors import InterpreterError
 
 from cubek import MatmulProblem
-from cubek.autotune.checking import Checker
+from cubek.autotune.measure.checker import Checker
 from cubek.kernels import selection
 from cubek.kernels.gpu.device import InterpreterDevice
 from cubek.kernels.gpu.gluon import loader, matmul, output, ring, specialized, stages, tensor_memory

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cubek import MatmulProblem
-from cubek.autotune.checking import Checker
+from cubek.autotune.measure.checker import Checker
 from cubek.core.mapping import CountPlan, CubeOrder, OrderKind, PlanKind, map_cubes
 from cubek.core.tiling import GlobalPartition
 from cubek.kernels import selection

@@ -12,7 +12,7 @@ import torch
 from benchmarks import stub_card
 from benchmarks.card_cases import remaining_cases
 from cubek import MatmulProblem, Refusal
-from cubek.autotune.checking import Checker
+from cubek.autotune.measure.checker import Checker
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from tests.gpu.blueprints import sized

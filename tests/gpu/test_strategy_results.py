@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from cubek import MatmulProblem
-from cubek.autotune.checking import Checker
+from cubek.autotune.measure.checker import Checker
 from cubek.cli.run import cli
 from cubek.core.blueprint import Schedule
 from cubek.core.mapping import CountPlan, CubeOrder, PlanKind

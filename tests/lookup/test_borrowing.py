@@ -11,8 +11,8 @@ from cubek import Table
 from cubek.core.blueprint import VENDOR
 from cubek.core.tiling import Size, TilingScheme
 from cubek.lookup import borrowing, kd_tree
+from cubek.lookup.borrowing import Loss
 from cubek.lookup.kd_tree import KdTree
-from cubek.lookup.loss import Loss
 from tests.lookup.made_up import CPU, CPU_BLUEPRINT, GPU, PROBLEM, blueprint, finalist, result
 
 A, B = blueprint(2), blueprint(4)

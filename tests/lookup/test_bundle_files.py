@@ -8,10 +8,9 @@ import pytest
 
 import cubek
 from cubek import CubekError, InputError, Table
-from cubek.lookup import bundle_writing
-from cubek.lookup.bundle import binaries_of
-from cubek.lookup.bundle_writing import Package, write_bundle
-from cubek.lookup.writing import export
+from cubek.lookup import bundle
+from cubek.lookup.bundle import Package, binaries_of, write_bundle
+from cubek.lookup.exporter import export
 from tests.lookup.made_up import GPU, result
 
 TABLE = Table([GPU], [result()])
@@ -69,7 +68,7 @@ def test_a_full_disk_leaves_all_as_it_was(tmp_path, monkeypatch, name):
 
     write(tmp_path / "tuned")
     before = files_under(tmp_path)
-    monkeypatch.setattr(bundle_writing, "export", fail)
+    monkeypatch.setattr(bundle, "as_text", fail)
     with pytest.raises(CubekError, match="No space left; it is unchanged"):
         write(tmp_path / name, b"newer")
     assert files_under(tmp_path) == before

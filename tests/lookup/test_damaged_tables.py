@@ -9,7 +9,7 @@ import pytest
 
 import cubek
 from cubek import InputError, Table
-from cubek.lookup.writing import export, summarize
+from cubek.lookup.exporter import export, summarize
 from tests.lookup.json_damage import REMOVED, WRONG_VALUES, places, spoiled
 from tests.lookup.made_up import GPU, PROBLEM, blueprint, finalist, result, varied_table
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from cubek.lookup.exporter import export
 from cubek.lookup.table import Table
-from cubek.lookup.writing import export
 from tests.lookup.made_up import GPU, result
 
 

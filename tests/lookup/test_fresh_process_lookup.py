@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import cubek
-from cubek.lookup.writing import export
+from cubek.lookup.exporter import export
 from tests.lookup.child_python import run_python
 from tests.lookup.made_up import GPU, PROBLEM, blueprint, finalist, mixed_table, result
 

@@ -9,7 +9,7 @@ import pytest
 
 from cubek import InputError, Table
 from cubek.core.blueprint import VENDOR
-from cubek.lookup.pruning import prune
+from cubek.lookup.pruner import prune
 from tests.lookup.made_up import ATOMIC, GPU, PROBLEM, VENDOR_US, blueprint, finalist, result
 
 

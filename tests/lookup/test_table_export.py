@@ -10,7 +10,7 @@ import pytest
 
 import cubek
 from cubek import CubekError, InputError, Table
-from cubek.lookup.writing import export
+from cubek.lookup.exporter import export
 from cubek.workloads.sources import read_source
 from tests.lookup.child_python import run_python
 from tests.lookup.made_up import (
@@ -29,7 +29,7 @@ NAMES = ["tuned.json", "tuned.py", "tuned.csv"]
 EXPORT_TO_A_FULL_DISK = """
 import pathlib, resource, sys
 from cubek import CubekError
-from cubek.lookup.writing import export
+from cubek.lookup.exporter import export
 from tests.lookup.made_up import varied_table
 resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))
 try:

@@ -15,10 +15,10 @@ from cubek.core.errors import InputError, Refusal
 from cubek.kernels.discovery import find_device
 from cubek.ops.user import decorator
 from cubek.ops.user.check import KernelTimer
-from cubek.ops.user.comparison import KernelChecker
+from cubek.ops.user.checker import KernelChecker
 from cubek.ops.user.problem import KernelProblem
-from cubek.ops.user.replaying import Replay
-from cubek.ops.user.sealing import require_own
+from cubek.ops.user.replay import Replay
+from cubek.ops.user.seal import require_own
 
 pytestmark = [
     pytest.mark.torch,

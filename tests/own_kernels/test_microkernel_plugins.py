@@ -37,8 +37,8 @@ def test_it_serves_by_name_on_strided_operands(install):
 
 
 def test_a_sweep_checks_and_times_it(install):
-    from cubek.autotune.builds import BuildPool
-    from cubek.autotune.local import LocalExecutor
+    from cubek.autotune.workers.build_pool import BuildPool
+    from cubek.autotune.workers.local_executor import LocalExecutor
 
     device = find_device("cpu")
     before = device.toolchain()

@@ -11,7 +11,7 @@ import pytest
 
 import cubek
 from cubek.db.store import Store
-from cubek.lookup.writing import export
+from cubek.lookup.exporter import export
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
 

@@ -7,8 +7,8 @@ import pytest
 
 from cubek.db.store import Store
 from cubek.kernels.discovery import current_toolchain
+from cubek.lookup.exporter import export
 from cubek.lookup.table import Table
-from cubek.lookup.writing import export
 from tests.cli.commands import call
 from tests.lookup.made_up import GPU, result
 from tests.report.invented import HOST, on_host, timed

@@ -15,7 +15,7 @@ from cubek.kernels.discovery import current_toolchain, find_device
 from cubek.kernels.freshness import current_fingerprint
 from cubek.kernels.gpu.catalogue import describe_gpu
 from cubek.kernels.gpu.planning.strategy import Product
-from cubek.lookup.writing import export
+from cubek.lookup.exporter import export
 from cubek.runtime import built_in
 from cubek.runtime.dispatch import serving
 from cubek.runtime.dispatch.coverage import may_win

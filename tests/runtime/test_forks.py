@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from cubek.lookup.writing import export
+from cubek.lookup.exporter import export
 from tests.runtime.tables import cpu_table_for_any_shape
 
 pytestmark = pytest.mark.torch

@@ -7,7 +7,7 @@ import pytest
 
 import cubek
 from cubek.db.store import Store
-from cubek.lookup.writing import export
+from cubek.lookup.exporter import export
 from tests.runtime.operand_views import assert_is_product, pair
 from tests.runtime.tables import PROBLEM, cpu_blueprint, table_of
 

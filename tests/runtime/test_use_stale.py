@@ -9,7 +9,7 @@ import torch
 import cubek
 from cubek import InputError, Table
 from cubek.kernels.discovery import current_toolchain, find_device
-from cubek.lookup.writing import export
+from cubek.lookup.exporter import export
 from tests.cli import commands
 from tests.runtime.tables import PROBLEM, cpu_blueprint, result, table_of
 from tests.runtime.test_use_serving import call, use_winner

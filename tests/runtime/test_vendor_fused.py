@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import cubek
-from cubek.autotune.checking import Checker
+from cubek.autotune.measure.checker import Checker
 from cubek.core.fields import EPILOGUES
 from cubek.kernels import cuda
 from cubek.kernels.dtypes import DTYPE_NAMES, TORCH_DTYPES

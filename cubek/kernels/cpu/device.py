@@ -21,7 +21,7 @@ from cubek.kernels.cpu.routine import CPU_ROUTINES
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Compiled, Launch
 from cubek.kernels.packaging import Case, Tell, build_all
-from cubek.lookup.bundle_writing import Contents
+from cubek.lookup.bundle import Contents
 
 # A server core of the 2020s. Estimates need only their proportions.
 _CORE_TFLOPS = 0.1

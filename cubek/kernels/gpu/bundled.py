@@ -17,7 +17,7 @@ from cubek.kernels.gpu.planning.kernel import GpuKernel
 from cubek.kernels.gpu.signature import plan_launches
 from cubek.kernels.gpu.steps import Variant
 from cubek.kernels.packaging import Case, Tell, build_all
-from cubek.lookup.bundle_writing import Contents
+from cubek.lookup.bundle import Contents
 
 _BINARY_SUFFIXES = {"cuda": ".cubin", "hip": ".hsaco"}
 

@@ -22,8 +22,7 @@ from cubek.kernels.gpu.signature import ALL_GPU_ROUTINES, plan_launches
 from cubek.kernels.gpu.steps import Launches, Variant
 from cubek.kernels.launch import BY_ADDRESS, Built, Compiled, Launch
 from cubek.kernels.packaging import Case, Tell
-from cubek.lookup.bundle import Build
-from cubek.lookup.bundle_writing import Contents
+from cubek.lookup.bundle import Build, Contents
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cubek.autotune.operands import CHUNK
-from cubek.autotune.reference import activate
-from cubek.autotune.rig import product_rig
+from cubek.autotune.measure.bench import product_rig
+from cubek.autotune.measure.operands import CHUNK
+from cubek.autotune.measure.reference import activate
 from cubek.core.tiling import ceil_div
 from cubek.ops.conv.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem
 from cubek.ops.conv.window import Axis

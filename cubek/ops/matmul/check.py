@@ -6,8 +6,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from cubek.autotune.reference import activate
-from cubek.autotune.rig import product_rig
+from cubek.autotune.measure.bench import product_rig
+from cubek.autotune.measure.reference import activate
 from cubek.ops.matmul.problem import MatmulProblem
 from cubek.ops.matmul.quantized_vendor import Extras
 

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 import triton
 
-from cubek.autotune.rig import Rig
-from cubek.autotune.sampling import Sampler
-from cubek.autotune.timers import Timer
+from cubek.autotune.measure.bench import Rig
+from cubek.autotune.measure.sampling import Sampler
+from cubek.autotune.measure.timers import Timer
 from cubek.core.tiling import ceil_div
 from cubek.kernels import selection
 from cubek.kernels.device import Device
-from cubek.ops.user.comparison import KernelChecker
+from cubek.ops.user.checker import KernelChecker
 from cubek.ops.user.problem import KernelProblem
-from cubek.ops.user.replaying import Replay
+from cubek.ops.user.replay import Replay
 
 _COPIES = (8, 256)  # the fewest launches in a graph for small operands, and the most
 _LARGE_BYTES = 2**28

@@ -21,16 +21,11 @@ from cubek.core.routine import Candidate
 from cubek.kernels import cuda
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import find_device
-from cubek.ops.user import saving, source
-from cubek.ops.user.describing import (
-    blueprint_of,
-    digest_of,
-    name_of,
-    problem_of,
-    traits_of,
-)
-from cubek.ops.user.launching import UNSUITABLE, simulate
+from cubek.ops.user import source
+from cubek.ops.user.identity import blueprint_of, digest_of, name_of, problem_of, traits_of
 from cubek.ops.user.problem import KernelProblem
+from cubek.ops.user.save import Code, Setting, save_call
+from cubek.ops.user.simulation import UNSUITABLE, simulate
 from cubek.runtime.dispatch import serving
 from cubek.runtime.dispatch.planner import is_disabled
 from cubek.runtime.dispatch.tally import Kind, Outcome, Tally
@@ -266,13 +261,13 @@ class Tunable(Autotuner):  # type: ignore[misc]
             choice.saved_in = place
         recorder.count(choice.counted_as, monotonic_ns())
 
-    def _setting(self, config: Any, args: Any, kwargs: Arguments, grid: Any) -> saving.Setting:
+    def _setting(self, config: Any, args: Any, kwargs: Arguments, grid: Any) -> Setting:
         """The grid and the heuristics are worked out here, as they may close over anything."""
         named = self._named(args, kwargs)
         keywords = self._keywords(config, named)
         if callable(grid):
             grid = grid(self._defaults | named | keywords)
-        return saving.Setting(keywords, tuple(grid), config.pre_hook)
+        return Setting(keywords, tuple(grid), config.pre_hook)
 
     def _save(
         self, problem: KernelProblem, args: Sequence[Any], kwargs: Arguments, grid: Any, place: Path
@@ -288,7 +283,7 @@ class Tunable(Autotuner):  # type: ignore[misc]
         # Only a model's order is used, since its unit is unknown.
         step = 1 / len(settings) if self.perf_model else 0.0
         candidates = [Candidate(each, 1 + rank * step) for rank, each in enumerate(settings)]
-        code = saving.Code(
+        code = Code(
             kernel=self._kernel,
             settings=settings,
             accumulated=tuple(self.reset_to_zero),
@@ -300,7 +295,7 @@ class Tunable(Autotuner):  # type: ignore[misc]
                 for name in ("reference", "compare", "make_inputs", "tolerance")
             },
         )
-        return saving.save(place, problem, self._digest, candidates, code, named)
+        return save_call(place, problem, self._digest, candidates, code, named)
 
 
 def tunable(

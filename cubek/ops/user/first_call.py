@@ -4,11 +4,11 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from cubek.autotune.builds import BuildPool
-from cubek.autotune.capacity import require_runnable
-from cubek.autotune.local import LocalExecutor
-from cubek.autotune.sweep import sweep
-from cubek.autotune.tuning import Options
+from cubek.autotune.measure.capacity import require_runnable
+from cubek.autotune.sweep.run import sweep
+from cubek.autotune.sweep.tuner import Options
+from cubek.autotune.workers.build_pool import BuildPool
+from cubek.autotune.workers.local_executor import LocalExecutor
 from cubek.core.errors import CubekError
 from cubek.core.result import Result
 from cubek.db.store import Store

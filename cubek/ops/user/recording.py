@@ -112,9 +112,9 @@ class Recording:
         return self.manifest.source
 
     def build(self, device: Device, blueprint: Blueprint) -> None:
-        from cubek.ops.user import replaying  # it imports Triton
+        from cubek.ops.user import replay  # it imports Triton
 
-        replaying.build(device, self.manifest.problem, blueprint)
+        replay.build(device, self.manifest.problem, blueprint)
 
     def offer(self) -> Offer:
         """Every config but the default, which races as the vendor does."""

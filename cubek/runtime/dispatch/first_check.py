@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cubek.autotune.checking import Checker
+from cubek.autotune.measure.checker import Checker
 from cubek.core.blueprint import Blueprint
 from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.operand import Geometry

@@ -67,7 +67,7 @@ class Capture:
 
         Returns the folder beside it that has the code and tensors of users' kernels, if any ran.
         """
-        from cubek.ops.user import sealing
+        from cubek.ops.user import seal
         from cubek.workloads.work import Work
         from cubek.workloads.writing import attachments_of, check_sweep_path, write_sweep_file
 
@@ -76,12 +76,12 @@ class Capture:
             sorted((self._folder / recorder.ATTACHMENTS).iterdir()),
             attachments_of(file),
         )
-        sealing.check_replaceable(saved, folder)
+        seal.check_replaceable(saved, folder)
         works = [Work(*seen) for seen in self.calls.items()]
         write_sweep_file(file, works, captured_us=self.time_us)
         if not saved:
             return None
-        sealing.publish(saved, folder)
+        seal.publish(saved, folder)
         return folder
 
 

@@ -1,0 +1,1 @@
+"""Checking and timing, as a device's worker does them."""

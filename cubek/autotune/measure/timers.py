@@ -1,0 +1,192 @@
+"""How a launch is timed on each kind of device. The vendor's is timed by the same code."""
+
+import os
+import statistics
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import cycle, islice
+
+import psutil
+
+from cubek.autotune.measure import sampling
+from cubek.autotune.measure.operands import random_calls, random_operands
+from cubek.autotune.measure.sampling import Sampler
+from cubek.core.hardware import Origin
+from cubek.core.problem import GemmProblem
+from cubek.core.result import Timing
+from cubek.core.tiling import ceil_div
+from cubek.kernels.device import Card, Device
+from cubek.kernels.launch import Launch
+
+# Rounds: at least, at most, and the seconds after which the least will do.
+TRIAL_ROUNDS = (3, 7, 0.1)
+RACE_ROUNDS = (7, 31, 0.6)
+
+_LONG_RACE = (3, 1.5)  # rounds that will do after these seconds: such long samples average noise
+
+_SAMPLE_S = 1e-3  # long enough that reading a clock costs nothing
+_COLD_SHOWS_S = 1e-3  # in calls shorter than this
+_WARM_ENOUGH_S = 0.02  # a first call this long counts as a sample: its operands fit no cache
+_MAX_COPIES = 4096  # on an H100, enough to overflow L2 twice with operands of 26 kB
+_MIN_GRAPH_LAUNCHES = 8  # for short kernels, so that starting the graph counts for little
+_SHORT_KERNEL_OPERATIONS = 10**11
+_HOST_CALLS = 15
+_TICK_SLACK_S = 0.03  # the system counts processor time in ticks of 10 ms
+_TOLERATED_CORES = 0.35
+
+
+class Timer(ABC):
+    """Times launches of one problem, on operands of its own."""
+
+    def __init__(self, device: Device) -> None:
+        self._hardware = device.hardware
+        # A simulation is slow, and its times rank nothing: one sample of each thing will do.
+        self._simulated = device.hardware.origin == Origin.SIMULATED
+
+    @abstractmethod
+    def sampler(self, launch: Launch) -> Sampler: ...
+
+    @abstractmethod
+    def host_us(self, launch: Launch) -> float:
+        """What a call costs the host, beyond what its samples show."""
+
+    @abstractmethod
+    def watch(self) -> Callable[[], bool]:
+        """Start watching the device. The result says whether another process has used it."""
+
+    def collect(
+        self,
+        samplers: Sequence[Sampler],
+        effort: tuple[int, int, float],
+        enough: Callable[[list[list[float]]], bool] = lambda table: False,
+    ) -> list[list[float]]:
+        least, most, seconds = (1, 1, 0.0) if self._simulated else effort
+        start, table = time.perf_counter(), []
+        for row in islice(sampling.rounds(samplers), most):
+            table.append(row)
+            if enough(table) or (len(table) >= least and time.perf_counter() - start > seconds):
+                break
+        return table
+
+    def race(self, launches: Sequence[Launch]) -> list[Timing]:
+        samplers, (fewest, seconds) = [self.sampler(launch) for launch in launches], _LONG_RACE
+        deadline = time.perf_counter() + seconds
+        table = self.collect(
+            samplers, RACE_ROUNDS, lambda t: len(t) >= fewest and time.perf_counter() > deadline
+        )
+        return sampling.summarize(table, [self.host_us(launch) for launch in launches])
+
+
+class WallTimer(Timer):
+    """Whole calls, allocation included, on operands that stay in cache if they fit."""
+
+    def __init__(self, device: Device, problem: GemmProblem) -> None:
+        super().__init__(device)
+        self._operands = random_operands(problem, device.torch_device)
+
+    def sampler(self, launch: Launch) -> Sampler:
+        operands = self._operands
+
+        def seconds_each(calls: int) -> float:
+            start = time.perf_counter()
+            for _ in range(calls):
+                launch(*operands)
+            return (time.perf_counter() - start) / calls
+
+        if self._simulated:
+            return lambda: seconds_each(1) * 1e6
+        calls, each_s = 1, seconds_each(1)
+        unused = [each_s * 1e6] if each_s >= _WARM_ENOUGH_S else []
+
+        def sample_us() -> float:
+            nonlocal calls, each_s
+            if unused:
+                return unused.pop()
+            if each_s < _COLD_SHOWS_S:
+                launch(
+                    *operands
+                )  # the rival before may have left the operands in another core's cache
+            # Checked at every sample: after one slow call, the rest would be timed singly and cold.
+            while (each_s := seconds_each(calls)) * calls < _SAMPLE_S / 2:
+                calls *= 4
+            return each_s * 1e6
+
+        return sample_us
+
+    def host_us(self, launch: Launch) -> float:
+        return 0.0
+
+    def watch(self) -> Callable[[], bool]:
+        if self._simulated:
+            return lambda: False
+        every = range(psutil.cpu_count() or 1)
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(every)
+        spare = max(0, len(cores) - self._hardware.workers)
+
+        def others_seconds() -> float:
+            usage = enumerate(psutil.cpu_times(percpu=True))
+            busy = sum(t.user + t.nice + t.system for core, t in usage if core in cores)
+            return busy - time.process_time()
+
+        start, before = time.perf_counter(), others_seconds()
+
+        def contended() -> bool:
+            allowed = (spare + _TOLERATED_CORES) * (time.perf_counter() - start)
+            return others_seconds() - before > allowed + _TICK_SLACK_S
+
+        return contended
+
+
+class GraphTimer(Timer):
+    """Graph replays that rotate over copies of the operands, so that each launch finds L2 cold.
+
+    Nothing is flushed and the host takes no part, so neither can change a ranking.
+    """
+
+    def __init__(self, device: Device, problem: GemmProblem, card: Card) -> None:
+        super().__init__(device)
+        self._card = card
+        copies = min(ceil_div(2 * device.hardware.l2_bytes, problem.operand_bytes), _MAX_COPIES)
+        short = problem.operations < _SHORT_KERNEL_OPERATIONS
+        passes = ceil_div(_MIN_GRAPH_LAUNCHES, copies) if short else 1
+        if self._simulated:
+            copies, passes = min(copies, 2), 1
+        self._copies = copies
+        self._calls = random_calls(problem, device.torch_device, copies) * passes
+
+    def sampler(self, launch: Launch) -> Sampler:
+        # No program would copy a result that torch can only allocate.
+        allocates = getattr(launch, "always_allocates", False)
+        calls = [(operands, None if allocates else out) for operands, out in self._calls]
+
+        def rotation() -> None:
+            # Results are held a while, so that allocated ones rotate as the others do.
+            held: deque[object] = deque(maxlen=self._copies - 1)
+            for operands, out in calls:
+                held.append(launch(*operands, out=out))
+
+        # Libraries set themselves up on a first call, and cuDNN searches: neither can be captured.
+        launch(*calls[0][0], out=calls[0][1])
+        self._card.synchronize()
+        replay_us = self._card.capture(rotation)
+        return lambda: replay_us() / len(calls)
+
+    def host_us(self, launch: Launch) -> float:
+        self._card.synchronize()  # an empty queue, so that no launch waits for room in it
+        seconds = []
+        for operands, _ in islice(cycle(self._calls), 1 if self._simulated else _HOST_CALLS):
+            start = time.perf_counter()
+            launch(*operands)
+            seconds.append(time.perf_counter() - start)
+        self._card.synchronize()
+        return statistics.median(seconds) * 1e6
+
+    def watch(self) -> Callable[[], bool]:
+        return self._card.others_active
+
+
+def timer_for(device: Device, problem: GemmProblem) -> Timer:
+    card = device.card
+    return GraphTimer(device, problem, card) if card else WallTimer(device, problem)

@@ -1,0 +1,1 @@
+"""Finding the fastest of many candidates in few trials."""

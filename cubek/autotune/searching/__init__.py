@@ -1,1 +1,0 @@
-"""Finding the fastest of many candidates in few trials. Nothing here knows about kernels."""

@@ -1,0 +1,1 @@
+"""Tuning many problems on many devices."""

@@ -1,0 +1,1 @@
+"""Checking and racing stored results again."""
