@@ -7,7 +7,6 @@ import torch
 
 import cubek
 from cubek import CubekWarning, MatmulProblem, Table
-from cubek.cli import export
 from cubek.core.result import Finalist, Timing
 from cubek.db.location import store_exists
 from cubek.db.store import Store
