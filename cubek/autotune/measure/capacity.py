@@ -4,9 +4,9 @@ from pathlib import Path
 
 import psutil
 
-from cubek.autotune.measure.reference import check_of
 from cubek.core.errors import InputError
 from cubek.core.hardware import GIB, Origin
+from cubek.core.operation import part
 from cubek.core.problem import GemmProblem, Problem
 from cubek.kernels import selection
 from cubek.kernels.device import Device
@@ -20,7 +20,7 @@ def needed_bytes(problem: GemmProblem) -> int:
     needed = 4 * problem.operand_bytes + 4 * outputs
     if problem.activation in ("gelu", "silu"):  # both references are then kept in fp32
         needed += 4 * outputs
-    return needed + check_of(problem).scratch_bytes(problem)
+    return needed + int(part(problem.op, "check").scratch_bytes(problem))
 
 
 def available_bytes(device: Device) -> int:
