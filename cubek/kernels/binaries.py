@@ -12,7 +12,7 @@ from cubek.kernels import plugins, selection
 from cubek.kernels.device import Case, Device, Tell
 from cubek.kernels.discovery import device_for
 from cubek.lookup.borrowing import BORROW_RATIO
-from cubek.lookup.bundle_writing import Package
+from cubek.lookup.bundle import Package
 from cubek.lookup.table import Table
 
 

@@ -17,7 +17,7 @@ from cubek.kernels.cpu.compiler import Compiler, Library, find_compiler
 from cubek.kernels.cpu.routine import CpuRoutine
 from cubek.kernels.device import Case, Device, Tell, build_all
 from cubek.kernels.launch import Compiled, Launch
-from cubek.lookup.bundle_writing import Contents
+from cubek.lookup.bundle import Contents
 
 # A server core of the 2020s. Estimates need only their proportions.
 _CORE_TFLOPS = 0.1

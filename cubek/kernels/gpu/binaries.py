@@ -30,8 +30,7 @@ from cubek.kernels.gpu.compiler import (
 )
 from cubek.kernels.gpu.launches import Variant, plan_launches
 from cubek.kernels.gpu.planning.kernel import GpuKernel
-from cubek.lookup.bundle import Binaries
-from cubek.lookup.bundle_writing import Contents
+from cubek.lookup.bundle import Binaries, Contents
 
 _BINARY_SUFFIXES = {"cuda": ".cubin", "hip": ".hsaco"}
 

@@ -19,8 +19,7 @@ from cubek.kernels.device import GRAPH_TIMING, WALL_TIMING, Card, Case, Device, 
 from cubek.kernels.gpu.catalogue import describe_gpu, simulated_h100
 from cubek.kernels.gpu.launches import Launches, Variant, plan_launches
 from cubek.kernels.launch import BY_ADDRESS, Built, Compiled, Launch
-from cubek.lookup.bundle import Build
-from cubek.lookup.bundle_writing import Contents
+from cubek.lookup.bundle import Build, Contents
 
 if TYPE_CHECKING:
     from torch import Tensor
