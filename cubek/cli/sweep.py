@@ -9,9 +9,11 @@ from typing import Annotated
 
 import typer
 
-from cubek.autotune.searching.method import Method, parse_method
-from cubek.autotune.sweep import RESUMES, Report, sweep
-from cubek.autotune.tuning import DEFAULT_TRIALS, Options, Outcome
+from cubek.autotune import sweep
+from cubek.autotune.search.methods import Method, parse_method
+from cubek.autotune.sweep.run import RESUMES, Report, sweep
+from cubek.autotune.sweep.tuner import DEFAULT_TRIALS, Options, Outcome
+from cubek.autotune.tuning import DEFAULT_TRIALS
 from cubek.cli import app, display
 from cubek.cli.problems import Workload, read_workload
 from cubek.cli.progress import SweepProgress
@@ -21,7 +23,7 @@ from cubek.core.codec import encode
 from cubek.core.errors import InputError
 from cubek.core.hardware import Origin
 from cubek.kernels.discovery import find_devices
-from cubek.ops.user.sealing import require_own
+from cubek.ops.user.seal import require_own
 from cubek.workloads.shards import parse_shard, shard
 from cubek.workloads.toml_file import attachments_of
 from cubek.workloads.work import ranges_of

@@ -10,11 +10,11 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from cubek.autotune.builds import COMPILE_TIMEOUT_S, BuildPool
-from cubek.autotune.capacity import require_runnable
 from cubek.autotune.interfaces import Executor
-from cubek.autotune.local import BENCH, RUN_TIMEOUT_S, LocalExecutor
-from cubek.autotune.worker import drop_head_start
+from cubek.autotune.measure.capacity import require_runnable
+from cubek.autotune.workers.build_pool import COMPILE_TIMEOUT_S, BuildPool
+from cubek.autotune.workers.local_executor import BENCH, RUN_TIMEOUT_S, LocalExecutor
+from cubek.autotune.workers.worker import drop_head_start
 from cubek.cli import app, display
 from cubek.core.errors import InputError
 from cubek.core.hardware import Origin

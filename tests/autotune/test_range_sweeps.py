@@ -3,8 +3,9 @@
 import pytest
 
 from cubek import MatmulProblem, Table
-from cubek.autotune.sweep import sweep
-from cubek.autotune.tuning import Options
+from cubek.autotune import sweep
+from cubek.autotune.sweep.run import sweep
+from cubek.autotune.sweep.tuner import Options
 from cubek.cli.problem_options import typed_works
 from cubek.core.trial import State
 from cubek.ops.matmul.spelling import SPELLING
@@ -85,7 +86,8 @@ def test_two_ranged_sizes_are_each_refined():
     assert shapes == {(m, n) for m in (1, 4, 16, 32, 48, 64, 256, 1024) for n in (64, 128)}
 
 
-def test_a_convolutions_batch_is_refined_as_a_matmuls_m_is():
+def test_a_convolutions_batch_is_refined_as_a_matmuls_m_is(monkeypatch):
+    monkeypatch.setattr("tests.autotune.planted._Routine.op", "conv")
     works = typed_works("conv", "input=1..256x4x1,weight=4x4x1", {})  # its product's M is its batch
     executor, problems = ByShape(lambda p: thin_until(40)(p.gemm)), [w.problem for w in works]
     outcomes = sweep(problems, [executor], MemorySink(), Options(), ranges=works[0].ranges).outcomes

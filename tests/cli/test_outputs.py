@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 import cubek
+from cubek.cli import export
 from cubek.core.errors import InputError
 from cubek.db.store import Store
-from cubek.lookup.writing import export
+from cubek.lookup.exporter import export
 from cubek.workloads.toml_file import write_sweep_file
 from cubek.workloads.work import Work
 from tests.cli.commands import call
