@@ -11,7 +11,6 @@ from cubek.core.codec import Json, encode
 from cubek.core.errors import InputError
 from cubek.db.location import locate
 from cubek.kernels.binaries import package
-from cubek.kernels.bundling import package
 from cubek.lookup.borrowing import Loss
 from cubek.lookup.bundle import check_place, write_bundle
 from cubek.lookup.exporter import check_export, export

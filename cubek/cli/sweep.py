@@ -9,11 +9,9 @@ from typing import Annotated
 
 import typer
 
-from cubek.autotune import sweep
 from cubek.autotune.search.methods import Method, parse_method
 from cubek.autotune.sweep.run import RESUMES, Report, sweep
 from cubek.autotune.sweep.tuner import DEFAULT_TRIALS, Options, Outcome
-from cubek.autotune.tuning import DEFAULT_TRIALS
 from cubek.cli import app, display
 from cubek.cli.problems import Workload, read_workload
 from cubek.cli.progress import SweepProgress

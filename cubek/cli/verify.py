@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.progress import Progress
 
-from cubek.autotune import verify
 from cubek.autotune.measure.capacity import require_runnable
 from cubek.autotune.verify.renewal import Verdict, Verified
 from cubek.autotune.verify.run import DEFAULT_TOLERANCE, Verification, verify

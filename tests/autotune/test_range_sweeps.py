@@ -3,7 +3,6 @@
 import pytest
 
 from cubek import MatmulProblem, Table
-from cubek.autotune import sweep
 from cubek.autotune.sweep.run import sweep
 from cubek.autotune.sweep.tuner import Options
 from cubek.cli.problem_options import typed_works

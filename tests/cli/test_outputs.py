@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import cubek
-from cubek.cli import export
 from cubek.core.errors import InputError
 from cubek.db.store import Store
 from cubek.lookup.exporter import export
