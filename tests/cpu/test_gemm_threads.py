@@ -72,7 +72,7 @@ def test_torchs_openmp_runtime_is_the_only_one():
     blueprint = blueprint_of(first_tile(HOST_ISAS[0]), shares=Size(2, 1, 1))
     cubek.matmul(torch.ones(24, 8), torch.ones(8, 8), blueprint)
     mapped = {Path(line.split()[-1]) for line in Path("/proc/self/maps").read_text().splitlines()}
-    assert any(path.name.startswith("gemm-") for path in mapped)
+    assert any(path.name.startswith("cpu-") for path in mapped)
     runtimes = [path for path in mapped if path.name.startswith(("libgomp", "libomp", "libiomp"))]
     # Another test may have imported scikit-learn, which keeps a private copy.
     assert len([path for path in runtimes if "scikit" not in str(path)]) == 1, runtimes

@@ -13,7 +13,7 @@ from cubek.autotune.measure.checker import Checker
 from cubek.kernels import selection
 from cubek.kernels.gpu.device import InterpreterDevice
 from cubek.kernels.gpu.gluon import kernel as ring
-from cubek.kernels.gpu.gluon import output, specialized, stages, tensor_memory
+from cubek.kernels.gpu.gluon import output, specialized, stages
 from cubek.kernels.gpu.hazards import HazardError
 from cubek.kernels.gpu.jit import kernel as plain
 from cubek.kernels.gpu.jit import splits
@@ -143,20 +143,20 @@ def test_a_planted_fault_is_caught(monkeypatch, strategy, kernel, old, new, haza
         ("swapped ring", ring.walk_ring, "await_earlier_launch()", "pass", "the launch before"),
         ("swapped plain", plain.multiply_kernel, "await_earlier_launch()", "pass", "launch before"),
         ("swapped", splits.take_ticket, "tl.debug_barrier()", "pass", "others are still storing"),
-        ("tensor memory", tensor_memory.drain, "hw.wait(ready", "(ready", "deadlock"),
-        ("tensor memory", tensor_memory.issue, "hw.wait(drained", "(drained", "missing|deadlock"),
-        ("tensor memory", tensor_memory.issue, "[empty.index(slot)]", "[]", "deadlock"),
+        ("tensor memory", specialized.drain, "hw.wait(ready", "(ready", "deadlock"),
+        ("tensor memory", specialized.issue, "hw.wait(drained", "(drained", "missing|deadlock"),
+        ("tensor memory", specialized.issue, "[empty.index(slot)]", "[]", "deadlock"),
         (
             "tensor memory",
-            tensor_memory.issue,
+            specialized.issue,
             "hw.arrive_after_mma(ready.index(buffer)",
             "hw.arrive(ready.index(buffer), True",
             "missing wait",
         ),
-        ("tensor memory", tensor_memory.drain, "== STRIPS - 1", "== 0", "missing barrier"),
-        ("tensor memory copies", tensor_memory.issue, "hw.fence()", "pass", "missing fence"),
+        ("tensor memory", specialized.drain, "== STRIPS - 1", "== 0", "missing barrier"),
+        ("tensor memory copies", specialized.issue, "hw.fence()", "pass", "missing fence"),
         ("two cubes", ring.gluon_kernel, 'RHS.cluster == "cols"', "False", "other cube"),
-        ("two cubes", tensor_memory.walk_in_tensor_memory, "1, True", "1, False", "other cube"),
+        ("two cubes", specialized.walk_in_tensor_memory, "1, True", "1, False", "other cube"),
     ],
 )
 def test_a_fault_in_an_arrangement_is_caught(monkeypatch, case, kernel, old, new, hazard):
@@ -173,8 +173,8 @@ def test_a_fault_in_an_arrangement_is_caught(monkeypatch, case, kernel, old, new
         ("swapped", splits.take_ticket, "tl.store(ticket, 0, is_last)", "pass"),
         ("swapped teams", splits._ticket, "+ TEAM", ""),
         ("fp8", stages.multiply, "not KERNEL.promoted", "True"),
-        ("tensor memory", tensor_memory.issue, "use_acc=step > first", "use_acc=True"),
-        ("tensor memory idle split", tensor_memory.drain, "KERNEL.may_idle", "False"),
+        ("tensor memory", specialized.issue, "use_acc=step > first", "use_acc=True"),
+        ("tensor memory idle split", specialized.drain, "KERNEL.may_idle", "False"),
     ],
 )
 def test_a_fault_that_is_no_race_gives_a_wrong_result(monkeypatch, case, kernel, old, new):

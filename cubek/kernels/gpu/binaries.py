@@ -21,13 +21,7 @@ from cubek.core.codec import text_digest
 from cubek.core.hardware import Hardware
 from cubek.kernels.device import Case, Tell, build_all
 from cubek.kernels.gpu import triton_private
-from cubek.kernels.gpu.compiler import (
-    compile_variant,
-    refuse_traps,
-    source_of,
-    target,
-    variant_digest,
-)
+from cubek.kernels.gpu.compiler import compile_variant, refuse_traps, target, variant_digest
 from cubek.kernels.gpu.launches import Variant, plan_launches
 from cubek.kernels.gpu.planning.kernel import GpuKernel
 from cubek.lookup.bundle import Binaries, Contents
@@ -76,14 +70,6 @@ class HostModule:
         return module
 
 
-def variant_key(variant: Variant) -> str:
-    return f"{variant.kernel.name} {text_digest(repr(variant))}"
-
-
-def unpack(variant: Variant, files: tuple[Path, ...]) -> Any:
-    return triton_private.compiled_from(source_of(variant), files)
-
-
 def package(hardware: Hardware, cases: Iterable[Case], left_out: Tell) -> Contents:
     jobs = {}
     for problem, blueprint in cases:
@@ -100,7 +86,7 @@ def package(hardware: Hardware, cases: Iterable[Case], left_out: Tell) -> Conten
             ".json": json.dumps(kernel.metadata._asdict(), default=vars).encode(),
         }
         for variant, kernel in kernels.items()
-        for key in (variant_key(variant), variant_digest(hardware, variant))
+        for key in (variant.name, variant_digest(hardware, variant))
     }
     return contents | _launchers(backend, kernels.values(), left_out)
 

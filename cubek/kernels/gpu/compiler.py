@@ -46,7 +46,7 @@ def _type(parameter: Parameter) -> Any:
 def source_of(variant: Variant) -> Any:
     function = variant.kernel.load()
     forms = dict(zip(function.arg_names[len(variant.parameters) :], variant.forms, strict=True))
-    signature = {parameter.name: _type(parameter) for parameter in variant.parameters}
+    signature = dict(zip(function.arg_names, map(_type, variant.parameters), strict=False))
     divisors = {
         path: [["tt.divisibility", divisor]]
         for path, divisor in leaves(tuple(each.divisor for each in variant.parameters)).items()

@@ -35,9 +35,9 @@ def _compiled(hardware: Hardware, variant: Variant, owner: str) -> Any:
 
 @cache
 def _unpacked(files: tuple[Path, ...], variant: Variant, owner: str) -> Any:
-    from cubek.kernels.gpu.binaries import unpack
+    from cubek.kernels.gpu import compiler, triton_private
 
-    return unpack(variant, files)
+    return triton_private.compiled_from(compiler.source_of(variant), files)
 
 
 class GpuDevice(Device):
@@ -64,11 +64,10 @@ class GpuDevice(Device):
     def _bundled(self, variant: Variant) -> tuple[Path, ...]:
         if not self.binaries:
             return ()
-        from cubek.kernels.gpu.binaries import variant_key
         from cubek.kernels.gpu.compiler import variant_digest
 
         by_code = partial(variant_digest, self.hardware, variant)
-        return self.binaries.find(self._bundle_key(variant_key(variant), by_code))
+        return self.binaries.find(self._bundle_key(variant.name, by_code))
 
     def _kernel(self, variant: Variant) -> Any:
         if files := self._bundled(variant):

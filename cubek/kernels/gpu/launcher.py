@@ -5,8 +5,7 @@ calls empty hook chains and encodes each TMA descriptor anew.
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from types import SimpleNamespace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -27,10 +26,9 @@ from cubek.kernels.launch import BY_ADDRESS, Launch, out_strides_of
 
 Runner = Callable[..., Any]
 Describer = Callable[[Any], Any]  # from a tensor to its TMA descriptor
+Describers = Sequence[Describer | None]  # for the first tensors; None passes one as it is
 Loader = Callable[[Variant, Triple], Runner]
 _Allocator = Callable[[tuple[int, ...], tuple[int, ...], Any], Tensor]  # sizes, strides, dtype
-
-_REMEMBERED_MAPS = 8192  # about half a kilobyte each
 
 
 class LoadedKernel:
@@ -45,17 +43,14 @@ class LoadedKernel:
     def __call__(self, *arguments: Any) -> None:
         self._by_triton(*arguments)
 
-    def bind(self, tail: tuple[Any, ...], describers: Sequence[Describer | None] = ()) -> Runner:
-        """A runner of the leading tensors, which `tail` follows.
-
-        `describers` go with the first of those tensors, in order: None passes one as it is.
-        """
-        function, middle, packs, expand = self._entry
+    def bind(self, tail: tuple[Any, ...], describers: Describers) -> Runner:
+        """A runner of the leading tensors, which `tail` follows."""
+        function, middle, packs, expanders = self._entry
         launch, stream, runtime = partial(function, *self._grid), self._stream, knobs.runtime
         describers = [describe and self._in_context(describe) for describe in describers]
-        expand = expand and self._in_context(expand)
+        expanders = tuple(map(self._in_context, expanders))
         watched = with_descriptors(self, tail, describers)
-        spread = _spreader(self._kernel, describers, expand) if any(describers) else None
+        spread = _spreader(describers, expanders) if any(describers) else None
 
         def run(*tensors: Any) -> None:
             # A hook is a chain, unless the program has put a function of its own there.
@@ -73,44 +68,34 @@ class LoadedKernel:
 
     def _in_context(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """Encoding a descriptor needs a context, and Triton sees to one only later, to launch."""
-        kernel, device = self._kernel, self._device
-        if kernel.metadata.target.backend != "cuda" or kernel.module is None:  # not in libcuda
+        if not triton_private.is_in_libcuda(self._kernel):
             return step
 
         def in_context(*arguments: Any) -> Any:
-            ensure_context(device)
+            ensure_context(self._device)
             return step(*arguments)
 
         return in_context
 
 
-def with_descriptors(
-    run: Runner, tail: tuple[Any, ...], describers: Sequence[Describer | None] = ()
-) -> Runner:
+def with_descriptors(run: Runner, tail: tuple[Any, ...], describers: Describers) -> Runner:
     """As `LoadedKernel.bind`, for any runner."""
-
-    def described(*tensors: Any) -> None:
-        pairs = zip(describers, tensors, strict=False)
-        first = (describe(tensor) if describe else tensor for describe, tensor in pairs)
-        run(*first, *tensors[len(describers) :], *tail)
-
-    return described
+    spread = _spreader(describers, ())
+    return lambda *tensors: run(*spread(tensors), *tail)
 
 
 def _spreader(
-    kernel: Any,
-    describers: Sequence[Describer | None],
-    expand: Callable[[Any, Any], list[Any]] | None,
+    describers: Describers, expanders: Sequence[Runner]
 ) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
     """From a launch's tensors to its leading arguments."""
-    maps = iter(kernel.metadata.tensordesc_meta if expand else ())
+    expanding = iter(expanders)
 
     def spreader(describe: Describer | None) -> Callable[[Any], tuple[Any, ...]]:
         if describe is None:
             return lambda tensor: (tensor,)
-        if expand is None:
-            return lambda tensor: (describe(tensor),)
-        return _Mapper(describe, expand, next(maps)).arguments
+        if expanders:
+            return triton_private.TensorMaps(describe, next(expanding)).arguments
+        return lambda tensor: (describe(tensor),)
 
     spreaders, count = [spreader(describe) for describe in describers], len(describers)
 
@@ -123,31 +108,7 @@ def _spreader(
     return spread
 
 
-class _Mapper:
-    """One operand's tensor maps. Each depends only on an address, and a launch copies it."""
-
-    def __init__(
-        self, describe: Describer, expand: Callable[[Any, Any], list[Any]], metadata: Any
-    ) -> None:
-        self._describe, self._expand, self._metadata = describe, expand, metadata
-        self._fields: dict[str, Any] | None = None
-
-    def arguments(self, tensor: Any) -> tuple[Any, ...]:
-        if self._fields is None:  # Triton checks the sizes once, and the driver each address
-            fields = vars(self._describe(tensor))
-            self._fields = {name: value for name, value in fields.items() if name != "base"}
-        return _remembered_map(self, tensor.data_ptr())
-
-    def encode(self, address: int) -> tuple[Any, ...]:
-        assert self._fields is not None
-        descriptor = SimpleNamespace(base=SimpleNamespace(data_ptr=address.__int__), **self._fields)
-        return tuple(self._expand(descriptor, self._metadata))
-
-
-_remembered_map = lru_cache(_REMEMBERED_MAPS)(_Mapper.encode)
-
-
-def _bind_step(load: Loader, step: Step, describers: Sequence[Describer | None] = ()) -> Runner:
+def _bind_step(load: Loader, step: Step, describers: Describers = ()) -> Runner:
     # Triton's launchers take every parameter by position, the constants too.
     run, tail = load(step.variant, step.grid), (*step.integers, *step.variant.forms)
     if isinstance(run, LoadedKernel):
@@ -196,8 +157,7 @@ def bind(
     )
     zeroed, scratch = launches.zeroed, (launches.partials,)
     out_dtype, sum_dtype = TORCH_DTYPES[problem.out_dtype], TORCH_DTYPES[problem.sum_dtype]
-    out_shape = geometry.out_shape
-    out_strides = out_strides_of(problem, geometry)
+    out_shape, out_strides = geometry.out_shape, out_strides_of(problem, geometry)
 
     def launch(
         a: Tensor,

@@ -10,6 +10,7 @@ from math import prod
 from typing import Any
 
 from cubek.core.blueprint import Blueprint, Schedule
+from cubek.core.codec import text_digest
 from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.hardware import Hardware
 from cubek.core.mapping import CubeMapping, PlanKind, Triple
@@ -38,7 +39,6 @@ _LEAST_STRIP_COLS = 32  # a 128-byte line of partial sums
 
 @dataclass(frozen=True)
 class Parameter:
-    name: str
     type: str  # a descriptor has its elements' type here, and `box` set
     # Of an integer's value, or of a pointer's address in bytes. Nested tuples have one for each.
     divisor: Any = 1
@@ -56,6 +56,10 @@ class Variant:
     depth: int = 1
     registers: int | None = None  # that a thread may take; with none, the assembler chooses
     options: tuple[tuple[str, int], ...] = ()  # of the compiler, for one kind of card
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel.name} {text_digest(repr(self))}"
 
 
 @dataclass(frozen=True)
@@ -203,11 +207,11 @@ def plan_launches(
         grid = (shares, 1, 1)
     sizes = (gemm.m, gemm.n, gemm.k, gemm.batch, shares)
     shared = _shared_parameters(kernel, binding.divisors)
-    own = Parameter("own", "i32", binding.own_divisors)
+    own = Parameter("i32", binding.own_divisors)
     operands, leads = _operand_parameters(kernel, binding)
     written = shared[0]
     if out.box:
-        written = Parameter("out", GPU_TYPES[gemm.out_dtype].triton_name, box=out.box)
+        written = Parameter(GPU_TYPES[gemm.out_dtype].triton_name, box=out.box)
     form = KernelForm(**vars(work), lhs=a.form, rhs=b.form, out=out, sums=gemm.sum_dtype)
     if out.target in ("workspace", "atomic"):  # the epilogue waits for the launch that adds them
         form = replace(form, out=replace(out, scaling="none", bias=False, activation="none"))
@@ -276,30 +280,27 @@ def _work_form(
 def _reduction(kernel: GpuKernel, binding: Binding, copies: int) -> Step:
     """One variant serves every blueprint, whatever its block."""
     out, (rows, cols, matrices) = binding.out, binding.out_sizes
-    flat = WorkForm(1, _REDUCE_BLOCK, 1, 1, 1, 1, "flattened", "row_major", 1, "tiled", False, True)
-    finishing = OutputForm("direct", out.scaling, out.bias, out.activation, out.transposed)
+    finishing = ("direct", out.scaling, out.bias, out.activation, out.transposed)
+    form = OutputForm(*finishing, strip_cols=_REDUCE_BLOCK)
     vector = kernel.widths["out"]
     parameters = _shared_parameters(kernel, (vector, 1, 1) if out.transposed else (1, vector, 1))
     return Step(
-        Variant(_REDUCE, parameters, (flat, finishing), planes=4),
+        Variant(_REDUCE, parameters, (form,), planes=4),
         (ceil_div(rows * cols * matrices, _REDUCE_BLOCK), 1, 1),
         (rows, cols, binding.gemm.k, matrices, copies),
     )
 
 
 def _shared_parameters(kernel: GpuKernel, divisors: Triple) -> tuple[Parameter, ...]:
-    """Those that every kernel that writes the output takes."""
+    """`outputs` and `sizes`, which every kernel that writes the output takes."""
     problem = kernel.task.problem
     out = pointer_to(problem.out_dtype)
     return (
-        Parameter("out", out, FULL_ALIGN_BYTES),
-        Parameter("partials", pointer_to(problem.sum_dtype), FULL_ALIGN_BYTES),
-        Parameter("bias", out, problem.out_type.size_bytes),
-        Parameter("a_scale", "*fp32"),
-        Parameter("b_scale", "*fp32"),
-        *(Parameter(name, "i32", divisor) for name, divisor in zip("mnk", divisors, strict=True)),
-        Parameter("batches", "i32"),
-        Parameter("shares", "i32"),
+        Parameter(out, FULL_ALIGN_BYTES),
+        Parameter(pointer_to(problem.sum_dtype), FULL_ALIGN_BYTES),
+        Parameter(out, problem.out_type.size_bytes),
+        *[Parameter("*fp32")] * 2,
+        *(Parameter("i32", divisor) for divisor in (*divisors, 1, 1)),
     )
 
 
@@ -312,10 +313,10 @@ def _operand_parameters(
     for name, operand in zip("ab", binding.inputs, strict=True):
         width = kernel.widths[name]
         operands.append(
-            Parameter(name, element, box=operand.form)
+            Parameter(element, box=operand.form)
             if operand.box
-            else Parameter(name, f"*{element}", width * problem.element_bytes)
+            else Parameter(f"*{element}", width * problem.element_bytes)
         )
-        leads.append(Parameter(f"{name}_batch", "i64", width))
-        leads.append(Parameter(f"{name}_lead", "i64" if operand.form.wide else "i32", width))
+        leads.append(Parameter("i64", width))
+        leads.append(Parameter("i64" if operand.form.wide else "i32", width))
     return operands, leads

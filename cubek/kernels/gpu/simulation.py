@@ -81,8 +81,6 @@ class StandInDriver:
 
 def _check_promises(source: Any, arguments: tuple[Any, ...]) -> None:
     """Hold a launch to the types, constants and divisors that its kernel was compiled for."""
-    if list(source.signature) != source.fn.arg_names:
-        raise RuntimeError("the signature is not in the kernel's order")
     kinds, values = leaves(tuple(source.signature.values())), leaves(arguments)
     if kinds.keys() != values.keys():
         raise RuntimeError("the arguments are not those of the signature")

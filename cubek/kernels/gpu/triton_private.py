@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
 from itertools import product
 from pathlib import Path
@@ -20,7 +20,13 @@ import triton.language as tl
 from triton._C.libtriton import ir, passes
 from triton.backends.compiler import GPUTarget as GPUTarget
 from triton.compiler import ASTSource, CompiledKernel, make_backend
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime import build, driver, interpreter
+from triton.runtime.autotuner import Autotuner as Autotuner
+from triton.runtime.autotuner import Heuristics as Heuristics
+from triton.runtime.errors import OutOfResources, PTXASError
+from triton.runtime.interpreter import InterpretedFunction as InterpretedFunction
+from triton.runtime.jit import JITCallable as JITCallable
 from triton.runtime.jit import JITFunction as JITFunction
 
 from cubek.core.codec import text_digest
@@ -36,7 +42,11 @@ _PATCHING = threading.RLock()
 # Triton's package for each back end, and the prefix of its classes.
 _BACKENDS = {"cuda": ("nvidia", "Cuda"), "hip": ("amd", "HIP")}
 _COMPILERS = ("compile_module_from_src", "compile_module_from_file")
+_REMEMBERED_MAPS = 8192  # about half a kilobyte each
 _FP8_TYPES = {"fp8e4nv": "float8_e4m3fn", "fp8e4b8": "float8_e4m3fnuz"}
+
+# What `triton.autotune` passes over, as a config that does not suit the card or the call.
+UNSUITABLE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 
 @contextmanager
@@ -154,7 +164,7 @@ class Entry(NamedTuple):
     function: Callable[..., Any]
     middle: tuple[Any, ...]
     packs: bool = False  # the arguments go as one tuple
-    expand: Callable[[Any, Any], list[Any]] | None = None  # a descriptor, as the function takes it
+    expanders: tuple[Callable[[Any], list[Any]], ...] = ()  # each descriptor, as it takes it
 
 
 def entry_of(kernel: Any, grid: Triple) -> Entry:
@@ -171,12 +181,14 @@ def _c_entry(kernel: Any, grid: Triple, handles: tuple[Any, ...]) -> Entry | Non
     if any(getattr(metadata, name, None) for name in needs):
         return None
     seen: list[Any] = []
-    stream, argument, expand = object(), object(), None
+    stream, argument = object(), object()
+    expanders: tuple[Callable[[Any], list[Any]], ...] = ()
     try:
         function = launcher.launch
         if inspect.isfunction(function):  # it expands descriptors, and calls the C function
             function = inspect.getclosurevars(function).nonlocals["launcher"]
             expand = _expander(launcher, metadata)
+            expanders = tuple(partial(expand, each) for each in metadata.tensordesc_meta)
         spy = copy.copy(launcher)
         spy.launch = lambda *passed: seen.extend(passed)
         spy(*grid, stream, *handles, argument)
@@ -186,7 +198,7 @@ def _c_entry(kernel: Any, grid: Triple, handles: tuple[Any, ...]) -> Entry | Non
     readable = seen[:4] == [*grid, stream] and (packs or seen[-1] is argument)
     if not (readable and isinstance(function, BuiltinFunctionType)):
         return None
-    return Entry(function, tuple(seen[4:-1]), packs, expand)
+    return Entry(function, tuple(seen[4:-1]), packs, expanders)
 
 
 def _expander(launcher: Any, metadata: Any) -> Callable[[Any, Any], list[Any]]:
@@ -195,7 +207,31 @@ def _expander(launcher: Any, metadata: Any) -> Callable[[Any, Any], list[Any]]:
         raise LookupError("no tensor maps")
     expand = sys.modules[type(launcher).__module__].make_tensordesc_arg
     unused = {2: (), 3: (None,)}[len(inspect.signature(expand).parameters)]
-    return lambda descriptor, its_metadata: expand(descriptor, its_metadata, *unused)
+    return lambda its_metadata, descriptor: expand(descriptor, its_metadata, *unused)
+
+
+def is_in_libcuda(kernel: Any) -> bool:
+    return kernel.metadata.target.backend == "cuda" and kernel.module is not None
+
+
+class TensorMaps:
+    """One operand's. Each depends only on an address, and a launch copies it."""
+
+    def __init__(self, describe: Callable[[Any], Any], expand: Callable[[Any], list[Any]]) -> None:
+        self._describe, self._expand = describe, expand
+        self._fields: dict[str, Any] = {}
+
+    def arguments(self, tensor: Any) -> tuple[Any, ...]:
+        if not self._fields:  # Triton checks the sizes once, and the driver each address
+            self._fields = vars(self._describe(tensor)) | {"base": None}
+        return _remembered_map(self, tensor.data_ptr())
+
+    def encode(self, address: int) -> tuple[Any, ...]:
+        base = SimpleNamespace(data_ptr=address.__int__)
+        return tuple(self._expand(SimpleNamespace(**self._fields | {"base": base})))
+
+
+_remembered_map = lru_cache(_REMEMBERED_MAPS)(TensorMaps.encode)
 
 
 # Interpreting.
@@ -248,7 +284,7 @@ def _interpreting() -> Iterator[None]:
         return convert(value)
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return interpreter.InterpretedFunction(self.fn)(*args, **kwargs)
+        return InterpretedFunction(self.fn)(*args, **kwargs)
 
     with TRITON_GLOBALS, ExitStack() as undo, np.errstate(all="ignore"):
         done: set[tuple[bool, bool]] = set()
@@ -323,7 +359,7 @@ def interpret(
     """For a kernel that the interpreter cannot run, `by_cube()` gives what runs one cube."""
     with _interpreting(), _watching(memory):
         if by_cube is None:
-            interpreter.InterpretedFunction(kernel.fn)[grid](*arguments)
+            InterpretedFunction(kernel.fn)[grid](*arguments)
             return
         interpreter._patch_lang(kernel.fn)
         run, values = by_cube(), [interpreter._implicit_cvt(value) for value in arguments]

@@ -12,8 +12,6 @@ from time import monotonic_ns
 from typing import Any
 
 import triton
-from triton.runtime.autotuner import Autotuner, Heuristics
-from triton.runtime.interpreter import InterpretedFunction
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import InputError
@@ -21,11 +19,12 @@ from cubek.core.routine import Candidate
 from cubek.kernels import cuda
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import find_device
+from cubek.kernels.gpu.triton_private import UNSUITABLE, Autotuner, Heuristics, InterpretedFunction
 from cubek.ops.user import source
 from cubek.ops.user.identity import blueprint_of, digest_of, name_of, problem_of, traits_of
 from cubek.ops.user.problem import KernelProblem
 from cubek.ops.user.save import Code, Setting, save_call
-from cubek.ops.user.simulation import UNSUITABLE, simulate
+from cubek.ops.user.simulation import simulate
 from cubek.runtime.dispatch import serving
 from cubek.runtime.dispatch.planner import is_disabled
 from cubek.runtime.dispatch.tally import Kind, Outcome, Tally

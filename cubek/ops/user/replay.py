@@ -13,11 +13,12 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.hardware import Origin
 from cubek.kernels.device import Device
+from cubek.kernels.gpu.triton_private import UNSUITABLE
 from cubek.ops.user import recording
 from cubek.ops.user.problem import KernelProblem
 from cubek.ops.user.recording import Recording
 from cubek.ops.user.save import PYTHON, Code
-from cubek.ops.user.simulation import UNSUITABLE, LenientDriver, simulate
+from cubek.ops.user.simulation import LenientDriver, simulate
 
 GUARD_BYTES = 4096
 GUARD = 0xC6  # a large negative number in most dtypes; not NaN, which adding would leave as it is

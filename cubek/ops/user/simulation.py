@@ -4,15 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from triton.compiler.errors import CompileTimeAssertionFailure
-from triton.runtime.errors import OutOfResources, PTXASError
-
 from cubek.kernels.device import Device
 from cubek.kernels.gpu import simulation
 from cubek.kernels.gpu.triton_private import TRITON_GLOBALS, JITFunction, patched
-
-# What `triton.autotune` passes over, as a config that does not suit the card or the call.
-UNSUITABLE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 _COMPILED_CALL = JITFunction.__call__
 

@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import Any
 
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITCallable, JITFunction
+
+from cubek.kernels.gpu.triton_private import InterpretedFunction, JITCallable, JITFunction
 
 _OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from cubek.kernels.gpu.gluon import primitives as hw
 from cubek.kernels.gpu.gluon.output import gather_splits, write
-from cubek.kernels.gpu.gluon.specialized import walk_in_teams
+from cubek.kernels.gpu.gluon.specialized import walk_in_teams, walk_in_tensor_memory
 from cubek.kernels.gpu.gluon.stages import (
     allocate_buffers,
     allocate_signals,
@@ -21,7 +21,6 @@ from cubek.kernels.gpu.gluon.stages import (
     request,
     zero_sums,
 )
-from cubek.kernels.gpu.gluon.tensor_memory import walk_in_tensor_memory
 from cubek.kernels.gpu.jit.loaders import decode
 from cubek.kernels.gpu.jit.placement import await_earlier_launch, work_item, work_items
 from cubek.kernels.gpu.jit.splits import open_ticket
@@ -119,10 +118,8 @@ def gluon_kernel(
     outputs = (out, partials, bias, a_scale, b_scale)
     if LHS.transport == "tma":
         full = allocate_signals(KERNEL.depth, 1, RHS.cluster == "cols", KERNEL)
-    elif KERNEL.loader_planes > 0:
-        full = allocate_signals(
-            KERNEL.depth, 32 * KERNEL.loader_planes, False, KERNEL
-        )  # all arrive
+    elif KERNEL.loader_planes > 0:  # all of their threads arrive
+        full = allocate_signals(KERNEL.depth, 32 * KERNEL.loader_planes, False, KERNEL)
     else:
         full = 0
     ring = (allocate_buffers(a, LHS), allocate_buffers(b, RHS), full)

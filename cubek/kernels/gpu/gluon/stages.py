@@ -173,14 +173,6 @@ def factors(
 
 
 @gluon.jit
-def _read(tile: tl.tensor, LAYOUT: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
-    values = tile.load(LAYOUT)
-    if FORM.transport != "sync":  # such a tile was decoded on its way into the buffer
-        values = decode(values, FORM)
-    return values
-
-
-@gluon.jit
 def multiply(
     tiles: tl.tuple, sums: tl.tensor, KERNEL: tl.constexpr, IN_FLIGHT: tl.constexpr
 ) -> tl.tensor:
@@ -193,8 +185,11 @@ def multiply(
         sums = hw.wait_for_group_mma(IN_FLIGHT, deps=[running])
     else:
         SUMS: tl.constexpr = sums_layout(KERNEL)
-        rows = _read(lhs, gl.DotOperandLayout(0, SUMS, 2), LHS)
-        sums = hw.mma(rows, _read(rhs, gl.DotOperandLayout(1, SUMS, 2), RHS), sums)
+        lhs = lhs.load(gl.DotOperandLayout(0, SUMS, 2))
+        rhs = rhs.load(gl.DotOperandLayout(1, SUMS, 2))
+        if LHS.transport != "sync":  # such tiles were decoded on their way into the buffers
+            lhs, rhs = decode(lhs, LHS), decode(rhs, RHS)
+        sums = hw.mma(lhs, rhs, sums)
     return sums
 
 

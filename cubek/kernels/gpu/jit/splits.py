@@ -80,12 +80,11 @@ def reduce_kernel(
     k: tl.tensor,
     batches: tl.tensor,
     shares: tl.tensor,
-    WORK: tl.constexpr,
     OUT: tl.constexpr,
 ) -> None:
-    """Add `shares` copies of the output, always in the same order, a flat block to a cube."""
+    """Add `shares` copies of the output, always in the same order, a flat strip to a cube."""
     size = batches.to(tl.int64) * m * n
-    offsets = tl.program_id(0).to(tl.int64) * WORK.block_n + tl.arange(0, WORK.block_n)
+    offsets = tl.program_id(0).to(tl.int64) * OUT.strip_cols + tl.arange(0, OUT.strip_cols)
     mask = offsets < size
     pointers = partials + offsets
     sums = tl.load(pointers, mask, 0)

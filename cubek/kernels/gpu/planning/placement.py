@@ -107,7 +107,7 @@ class Placement:
             "a reduction in the launch needs an NVIDIA card": self.in_launch
             and not is_nvidia(hardware),
             "a dependent launch needs sm_90 or later": self.dependent_launch
-            and "tma" not in hardware.features,
+            and "tma" not in hardware.features,  # both came with sm_90
         }
         named = (reason for reason, found in faults.items() if found)
         return next(named, None) or kernel.placement_fault(self)

@@ -194,14 +194,9 @@ def _repack(source: Source, dtype: str, extents: list[int], window: WindowForm) 
     )
     sizes = zip(extents[1:], tensor.shape[2:], strict=True)
     axes = tuple(AxisSizes(Divisor.of(grid), size, grid) for grid, size in sizes)[::-1]
-    parameters = (
-        Parameter("source", pointer_to(dtype), FULL_ALIGN_BYTES),
-        Parameter("packed", pointer_to(dtype), FULL_ALIGN_BYTES),
-        Parameter("pixels", "i32"),
-        Parameter("channels", "i32", source.vector),
-        Parameter("tensor", "i32", tensor_divisors(channels_last, vector)),
-        Parameter("axes", "i32", filled(axes, 1)),
-    )
+    pointer = Parameter(pointer_to(dtype), FULL_ALIGN_BYTES)
+    divisors = (1, source.vector, tensor_divisors(channels_last, vector), filled(axes, 1))
+    parameters = (pointer, pointer, *(Parameter("i32", each) for each in divisors))
     cubes = planes * ceil_div(pixels, form.pixels) * ceil_div(channels, across)
     integers = (pixels, channels, TensorSizes.of(tensor, source.groups), axes)
     step = Step(Variant(_REPACK, parameters, (form,), planes=4), (cubes, 1, 1), integers)
