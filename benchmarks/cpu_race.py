@@ -15,7 +15,7 @@ import torch
 
 import cubek
 from cubek.core.problem import GemmProblem
-from cubek.runtime.sources import read_table
+from cubek.runtime.sources.store import read_table
 
 PAUSE_S = 0.25  # each side's idle threads spin for a while, and would slow the next
 WARM_S = 0.02

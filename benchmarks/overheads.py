@@ -1,6 +1,6 @@
 """What a call costs besides its arithmetic, each figure beside its peer.
 
-    python benchmarks/overheads.py [gpu] [cpu] [lookup] [import]
+    python benchmarks/overheads.py [gpu] [cpu] [model] [lookup] [import]
 
 The sides alternate in short bursts, and a ratio is the median of the rounds' ratios. The tables
 are made up, so that a chosen kernel or the vendor serves.
@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import astuple, replace
 from functools import partial
 from itertools import cycle
@@ -25,6 +26,7 @@ from typing import Any
 import stub_card
 import torch
 from large_table import made_up
+from torch import nn
 from torch.nn import functional
 
 import cubek
@@ -39,6 +41,7 @@ from cubek.lookup.writing import export
 
 ROUNDS = 101
 CALLS = 200  # in a burst
+LAYERS = 8
 IMPORT_ROUNDS = 5
 IMPORTED_ENTRIES = 100
 NEW_ADDRESSES = 2**15  # more than the descriptors that are remembered
@@ -133,6 +136,32 @@ def cpu_rows() -> Iterator[Row]:
             yield name, "ours" if wins else "vendor", *(f"{each:.2f}" for each in numbers)
 
 
+def model_rows() -> Iterator[Row]:
+    """Eight tiny layers, so that the time is nearly all the host's."""
+    device, x = find_device("cpu"), torch.randn(4, 16)
+    layer = MatmulProblem(4, 16, 16, b_layout="col", epilogue="bias")
+    blueprint = selection.infer(device, layer, "matmul_auto")
+    cases = {
+        "ours serves": table_won_by(device, layer, blueprint),
+        "torch serves; ours wins another size": table_won_by(
+            device, replace(layer, m=4096), blueprint
+        ),
+        "torch wins the layer": table_won_by(device, layer, blueprint, wins=False),
+    }
+    for name, table in cases.items():
+        cubek.use(table)
+        for trains in (False, True):
+            plain = nn.Sequential(*(nn.Linear(16, 16) for _ in range(LAYERS)))
+            statement = "model(x).sum().backward()" if trains else "model(x)"
+            sides = [
+                burst(statement, model=m, x=x) for m in (cubek.optimize(deepcopy(plain)), plain)
+            ]
+            with torch.set_grad_enabled(trains):
+                ours_us, torch_us, ratio = race(sides[0], sides[1], ROUNDS // 5)
+            numbers = (ours_us / LAYERS, torch_us / LAYERS, ratio)
+            yield name, "training" if trains else "inference", *(f"{each:.2f}" for each in numbers)
+
+
 def lookup_rows() -> Iterator[Row]:
     device = find_device("h100")
     problems: tuple[GemmProblem, ...] = (
@@ -188,6 +217,7 @@ def import_rows() -> Iterator[Row]:
 PARTS = {
     "gpu": (gpu_rows, ("winner", ">cubek.matmul us", ">@triton.autotune us", ">ratio")),
     "cpu": (cpu_rows, ("call", "served by", ">cubek us", ">torch us", ">over 1.05x torch, us")),
+    "model": (model_rows, ("layers", "mode", ">optimized us a layer", ">plain us", ">ratio")),
     "lookup": (lookup_rows, ("problem", "key", ">lookup ns", ">dict ns", ">ratio")),
     "import": (import_rows, ("match", ">import, load, lookup ms", ">import torch ms", ">ratio")),
 }

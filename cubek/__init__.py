@@ -18,9 +18,10 @@ if TYPE_CHECKING:
     from cubek.ops.matmul.problem import MatmulProblem
     from cubek.ops.user.decorator import tunable
     from cubek.runtime.dispatch.serving import refresh, use
-    from cubek.runtime.insight import Explanation, Stats, explain, stats
     from cubek.runtime.intercept.captures import Capture, capture
-    from cubek.runtime.intercept.optimize import optimize, restore
+
+    pass
+    from cubek.runtime.stats import Explanation, Stats, explain, stats
 
 __all__ = [
     "Blueprint",
@@ -58,18 +59,18 @@ _HOMES = {
     "ConvProblem": "ops.conv.problem",
     "CubekError": "core.errors",
     "CubekWarning": "core.errors",
-    "Explanation": "runtime.insight",
+    "Explanation": "runtime.stats",
     "Hit": "lookup.table",
     "InputError": "core.errors",
     "MatmulProblem": "ops.matmul.problem",
     "Refusal": "core.errors",
-    "Stats": "runtime.insight",
+    "Stats": "runtime.stats",
     "Table": "lookup.table",
     "capture": "runtime.intercept.captures",
     "conv1d": "ops.conv.call",
     "conv2d": "ops.conv.call",
     "conv3d": "ops.conv.call",
-    "explain": "runtime.insight",
+    "explain": "runtime.stats",
     "linear": "ops.matmul.call",
     "load": "lookup.reading",
     "matmul": "ops.matmul.call",
@@ -77,7 +78,7 @@ _HOMES = {
     "refresh": "runtime.dispatch.serving",
     "restore": "runtime.intercept.optimize",
     "scaled_matmul": "ops.matmul.call",
-    "stats": "runtime.insight",
+    "stats": "runtime.stats",
     "tunable": "ops.user.decorator",
     "use": "runtime.dispatch.serving",
 }

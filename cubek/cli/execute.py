@@ -12,7 +12,7 @@ import typer
 from cubek.cli import display
 from cubek.cli.stored import StalePolicy, read_results
 from cubek.core.errors import InputError
-from cubek.runtime.intercept import environment
+from cubek.runtime.intercept import children
 
 # Options after the command's name are its own, even without `--`.
 TAKES_A_COMMAND = {"allow_interspersed_args": False}
@@ -78,4 +78,4 @@ def _variables(source: str, stale: str) -> dict[str, str]:
         staleness.require_fresh(table, None)
     if not any(entry.served() for entry in table.entries):
         display.note(f"none of our kernels won in {source}, so torch serves every call")
-    return environment.for_table(source, "serve" if stale == "serve" else "vendor", **options)
+    return children.for_table(source, "serve" if stale == "serve" else "vendor", **options)

@@ -56,7 +56,7 @@ def _choice(strategy: str | None, blueprint: Path | None) -> Blueprint | str | N
 
 
 def _winners(table: str | None, db: str | None) -> Table:
-    from cubek.runtime.sources import default_table, read_table
+    from cubek.runtime.sources.store import default_table, read_table
 
     if table:
         return read_table(table)
@@ -74,7 +74,7 @@ def _run(
     as_json: bool,
 ) -> None:
     from cubek.runtime.dispatch.staleness import parse_stale
-    from cubek.runtime.rehearsal import rehearse
+    from cubek.runtime.single_run import rehearse
 
     target = find_device(device, display.note)
     run = rehearse(target, problem, winners, choice, display.note, parse_stale(stale))

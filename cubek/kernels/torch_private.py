@@ -113,12 +113,25 @@ def node_number(node: Any) -> int:
 CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
 
 
-def runs_its_class(module: torch.nn.Module) -> bool:
-    """Whether calling it runs its class's `forward`, with no hook."""
-    own = module._forward_hooks or module._forward_pre_hooks
-    own = own or module._backward_hooks or module._backward_pre_hooks  # type: ignore[assignment]
-    patched = "forward" in module.__dict__ or "_conv_forward" in module.__dict__
-    return not (own or patched or torch.nn.modules.module._has_any_global_hook())
+def class_code(kind: Any) -> tuple[Any, Any]:
+    return kind.forward, getattr(kind, "_conv_forward", kind.forward)
+
+
+def runs_its_class(module: Any) -> bool:
+    """Whether calling it runs only its class's code, with no hook or patch of its own."""
+    own, everyones = module.__dict__, torch.nn.modules.module
+    return not (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
+        or "_conv_forward" in own
+        or everyones._global_forward_hooks
+        or everyones._global_forward_pre_hooks
+        or everyones._global_backward_hooks
+        or everyones._global_backward_pre_hooks
+    )
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:

@@ -157,7 +157,7 @@ def test_a_card_that_has_too_little_memory_free(monkeypatch):
     def full_in_the_worker(*_, **__):
         raise WorkerError("OutOfMemoryError: CUDA out of memory")
 
-    monkeypatch.setattr("cubek.runtime.rehearsal.allocate", full)
+    monkeypatch.setattr("cubek.runtime.single_run.allocate", full)
     assert_refused(call("cubek-run matmul 8x8x8"), "memory that is free", "free some")
     monkeypatch.setattr(Worker, "call", full_in_the_worker)
     done = call("cubek-tune sweep --matmul 8x8x8 --dtype fp16")

@@ -11,7 +11,7 @@ from cubek.db.errors import StoreUnavailableError
 from cubek.db.location import locate, store_exists
 from cubek.db.store import Store, write_result
 from cubek.runtime.dispatch import serving
-from cubek.runtime.sources import default_table, read_table
+from cubek.runtime.sources.store import default_table, read_table
 from tests.autotune.watching import wait_until
 from tests.cli.commands import call
 from tests.db.postgres import GUARDED, OWNER, PASSWORD, run_on_server, running_server

@@ -17,9 +17,9 @@ def fresh_runtime(monkeypatch):
     import torch
 
     from cubek.kernels.discovery import current_toolchain, find_device
-    from cubek.runtime.built_in import DefaultPlanner
     from cubek.runtime.dispatch import first_check, serving
-    from cubek.runtime.sources import default_table
+    from cubek.runtime.sources.built_in import DefaultPlanner
+    from cubek.runtime.sources.store import default_table
 
     if not find_device("cpu").hardware.features:
         pytest.skip("this CPU has no AVX2, AVX-512 or NEON")

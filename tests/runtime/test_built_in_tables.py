@@ -15,10 +15,10 @@ from cubek.kernels.discovery import current_toolchain, find_device
 from cubek.kernels.freshness import current_fingerprint
 from cubek.kernels.gpu.catalogue import describe_gpu
 from cubek.lookup.writing import export
-from cubek.runtime import built_in
 from cubek.runtime.dispatch import serving
 from cubek.runtime.dispatch.coverage import Sketch, may_win
-from cubek.runtime.sources import default_table
+from cubek.runtime.sources import built_in
+from cubek.runtime.sources.store import default_table
 from tests.cli.commands import call
 from tests.runtime.operand_views import assert_is_product, pair
 from tests.runtime.tables import PROBLEM, cpu_blueprint, gpu_blueprint, result, table_of

@@ -227,6 +227,29 @@ def test_what_is_captured_is_what_is_served(runs):
     assert stats.exact == len(runs) > 2 * Net.PRODUCTS
 
 
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    ("layer", "x"),
+    [
+        (lambda: nn.Linear(16, 24), lambda: torch.ones(2, 5, 16)),
+        (lambda: nn.Linear(16, 24), lambda: torch.ones(5, 2, 16).transpose(0, 1)),
+        (lambda: nn.Linear(16, 24), lambda: torch.ones(2, 5, 32)[..., :16]),
+        (lambda: nn.Linear(16, 24), lambda: torch.ones(16)),
+        (lambda: nn.Linear(16, 1, bias=False), lambda: torch.ones(1, 1, 16)),
+        (lambda: nn.Conv1d(4, 6, 3), lambda: torch.ones(2, 9, 4).mT),
+        (lambda: nn.Conv2d(4, 6, 3, padding=1), lambda: torch.ones(4, 6, 6)),
+        (lambda: nn.Conv2d(4, 6, 2, padding="same"), lambda: torch.ones(2, 4, 6, 6)),
+    ],
+)
+@torch.no_grad()
+def test_a_stock_layers_quick_path_asks_for_what_a_capture_saw(layer, x, runs):
+    with cubek.capture() as seen:
+        expected = seeded(layer)(x())
+    cubek.use(table_winning(seen.calls))
+    assert_close(cubek.optimize(seeded(layer))(x()), expected)
+    assert [run.problem for run in runs] == list(seen.calls)
+
+
 def test_a_model_is_freed_as_soon_as_it_is_deleted(runs):
     model = tune_for(seeded(), images())
     model(images())

@@ -1,6 +1,7 @@
 """The convolutions' serving calls. Each is made at once, or put in the graph being compiled."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -108,11 +109,16 @@ def layer_sketches(layer: Any) -> list[Sketch]:
     return sketches(None, input, weight, layer.stride, layer.groups, epilogue, True)
 
 
-def trace_layer(layer: Any, x: Tensor) -> Tensor | None:
-    if type(layer) not in (nn.Conv1d, nn.Conv2d, nn.Conv3d) or layer.padding_mode != "zeros":
+def _call_layer(rank: int, name: str, layer: Any, x: Tensor) -> Tensor | None:
+    if layer.padding_mode != "zeros" or getattr(nn.functional, name) is not CONVOLUTIONS[rank]:
         return None
-    rank = len(layer.kernel_size)
-    if getattr(nn.functional, f"conv{rank}d") is not CONVOLUTIONS[rank]:
-        return None
+    if not is_dynamo_compiling():
+        return eager.serve_layer(layer, x)
     window = (layer.stride, layer.padding, layer.dilation, layer.groups)
     return traced.convolve(x, layer.weight, layer.bias, rank, window, "none", None)
+
+
+LAYERS = {
+    kind: partial(_call_layer, rank, f"conv{rank}d")
+    for rank, kind in enumerate((nn.Conv1d, nn.Conv2d, nn.Conv3d), start=1)
+}

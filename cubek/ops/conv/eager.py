@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cubek.core.errors import InputError
 from cubek.kernels.launch import Launch
 from cubek.kernels.vendor import ACTIVATIONS
 from cubek.ops.conv.plans import RULES, Gradients, plan_conv, plan_gradients
@@ -15,7 +16,7 @@ from cubek.ops.conv.problem import PerAxis
 from cubek.ops.conv.reading import ConvCall, whole_numbers
 from cubek.ops.conv.vendor import CONVOLUTIONS, torch_gradients
 from cubek.runtime.dispatch import guards, serving
-from cubek.runtime.dispatch.calls import detour, find
+from cubek.runtime.dispatch.calls import detour, find, find_for_a_layer
 from cubek.runtime.dispatch.planner import Strategy
 from cubek.runtime.dispatch.shortcuts import take
 
@@ -76,3 +77,18 @@ def gradients(
             return served
         serving.current.planner.ledger.left_to_torch.calls += 1
     return torch_gradients(call, dy, x, w, wanted)
+
+
+def serve_layer(layer: Any, x: Tensor) -> Tensor | None:
+    """Torch lowers a padding that is named to other problems, which only the hooks see."""
+    w, bias = layer.weight, layer.bias
+    form = (serve_layer, layer.stride, layer.padding, layer.dilation, layer.groups)
+    try:
+        if launch := take(serving.current.shortcuts, form, x, w, bias):
+            return launch(x, w, bias)
+        if guards.obstacle(x, w, bias) or not all(type(each) is tuple for each in form[1:4]):
+            return None
+        plan = partial(plan_conv, x, w, bias, ConvCall(w.dim() - 2, *form[1:]), None, gradients)
+        return find_for_a_layer(form, (x, w, bias), RULES, plan)
+    except InputError:  # the model should see torch's own error
+        return None

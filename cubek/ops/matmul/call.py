@@ -129,6 +129,14 @@ def layer_sketches(layer: Any) -> list[Sketch]:
     ]
 
 
-def trace_layer(layer: Any, x: Tensor) -> Tensor | None:
-    is_stock = type(layer) is nn.Linear and nn.functional.linear is torch_private.linear
-    return traced.linear(x, layer.weight, layer.bias) if is_stock else None
+def _call_linear(layer: Any, x: Tensor) -> Tensor | None:
+    if nn.functional.linear is not torch_private.linear:
+        return None
+    return (
+        traced.linear(x, layer.weight, layer.bias)
+        if is_dynamo_compiling()
+        else eager.serve_layer(layer, x)
+    )
+
+
+LAYERS = {nn.Linear: _call_linear}

@@ -17,7 +17,7 @@ from cubek.ops.matmul.plans import RULES, plan_passes, plan_product
 from cubek.ops.matmul.quantized_vendor import Extras
 from cubek.ops.matmul.vendor import PLAIN, Fusion, quantized_matmul
 from cubek.runtime.dispatch import guards, serving
-from cubek.runtime.dispatch.calls import Planned, detour, find, needs_its_sums
+from cubek.runtime.dispatch.calls import Planned, detour, find, find_for_a_layer, needs_its_sums
 from cubek.runtime.dispatch.planner import Planner, Strategy
 from cubek.runtime.dispatch.shortcuts import take
 
@@ -133,3 +133,19 @@ def write_product(
     launch(a, b, bias, out=out)
     torch.autograd.graph.increment_version(out)
     return True
+
+
+def serve_layer(layer: Any, x: Tensor) -> Tensor | None:
+    """Torch lowers any other input to other problems, which only the hooks see."""
+    w, bias = layer.weight, layer.bias
+    if launch := take(serving.current.shortcuts, serve_layer, x, w, bias):
+        return launch(x, w, bias)
+    if (
+        guards.obstacle(x, w, bias)
+        or not x.is_contiguous()
+        or w.dim() != 2
+        or bias_obstacle(bias, w)
+    ):
+        return None
+    plan = partial(_plan_linear, x, w, bias, "none", None)
+    return find_for_a_layer(serve_layer, (x, w, bias), RULES, plan)

@@ -49,11 +49,12 @@ def find(
         return why
     state, first = serving.current, tensors[0]
     settings = rules.on_cpu if first.is_cpu and not state.planner.host else rules.on_gpu
+    is_hooked = torch_private.includes_key(torch_private.SPARE_KEY)  # which `watch` heeds
     wanted, threads = guards.gradients_wanted(*tensors), torch.get_num_threads()
     key = (
         form,
         guards.signature(tensors),
-        first.device,
+        is_hooked,
         wanted,
         threads,
         settings and settings(first),
@@ -95,6 +96,27 @@ def detour(
             raise Refusal(Cause.CALL, f"only torch can serve {why}; leave `strategy` out to let it")
     planner.ledger.left_to_torch.calls += 1
     return by_torch(*arguments)
+
+
+def find_for_a_layer(
+    form: Hashable,
+    tensors: tuple[Any, ...],
+    rules: guards.Rules,
+    plan: Callable[[Planner], Planned],
+) -> Tensor | None:
+    """The result of a stock layer's call, at less than a hook's cost; or None, to leave it to one.
+
+    Hooks have any call with an obstacle, and any whose gradients torch's autograd is to hand us.
+    """
+
+    def without_our_autograd(planner: Planner) -> tuple[Any, Sequence[Plan]]:
+        launch, plans = plan(planner)
+        # Where torch serves every pass, they are all counted with the forward one.
+        trains_ours = guards.gradients_wanted(*tensors) and not any(p.is_deferred for p in plans)
+        return (lambda *_: None, []) if trains_ours else (launch, plans)
+
+    found = find(form, tensors, rules, without_our_autograd)
+    return None if isinstance(found, str) else found(*tensors)
 
 
 def activation_name(activation: object) -> str:

@@ -12,14 +12,14 @@ from cubek.core.hardware import Origin
 from cubek.db.location import locate, store_exists
 from cubek.kernels.discovery import find_device
 from cubek.lookup.table import Table
-from cubek.runtime.built_in import DefaultPlanner
 from cubek.runtime.dispatch import coverage, first_check
 from cubek.runtime.dispatch.planner import Planner, is_disabled
 from cubek.runtime.dispatch.shortcuts import Shortcuts
 from cubek.runtime.dispatch.staleness import Stale, parse_stale, require_fresh
 from cubek.runtime.remote import options
 from cubek.runtime.remote.client import is_service
-from cubek.runtime.sources import Source, default_table, read_table
+from cubek.runtime.sources.built_in import DefaultPlanner
+from cubek.runtime.sources.store import Source, default_table, read_table
 
 if TYPE_CHECKING:
     from cubek.runtime.remote.subscription import Subscription

@@ -13,7 +13,7 @@ from pathlib import Path
 from cubek.core import forks
 from cubek.core.problem import Problem, problem_from_json
 from cubek.lookup.table import table_order
-from cubek.runtime.intercept import environment, recorder, spool
+from cubek.runtime.intercept import children, recorder, spool
 
 _lock = threading.Lock()
 _open: list["Capture"] = []
@@ -90,7 +90,7 @@ def capture_children() -> Iterator[tuple[Capture, dict[str, str]]]:
     """A capture that this process is no part of, and the variables that make a child join it."""
     seen = Capture()
     try:
-        yield seen, environment.for_capture([*recorder.folders(), seen._folder])
+        yield seen, children.for_capture([*recorder.folders(), seen._folder])
     finally:
         seen._close()
         _hand_up(seen)
@@ -108,17 +108,17 @@ def capture() -> Iterator[Capture]:
     with forks.uninterrupted(), _lock:
         hooks.watch(True)
         if not _open:
-            _hidden.update({name: os.environ.get(name) for name in environment.for_capture([])})
+            _hidden.update({name: os.environ.get(name) for name in children.for_capture([])})
         _open.append(seen)
         recorder.join(seen._folder)
-        os.environ.update(environment.for_capture(recorder.folders()))
+        os.environ.update(children.for_capture(recorder.folders()))
     try:
         yield seen
     finally:
         with forks.uninterrupted(), _lock:
             _open.remove(seen)
             recorder.leave(seen._folder)
-            os.environ.update(environment.for_capture(recorder.folders()))
+            os.environ.update(children.for_capture(recorder.folders()))
             if not _open:
                 hooks.watch(recorder.is_capturing())
                 _restore_variables()

@@ -55,14 +55,14 @@ class Calls(Protocol):
     RULES: guards.Rules
     # For a graph: by torch's function, what Dynamo traces in its place, and the most arguments.
     ROUTES: dict[Any, tuple[Callable[..., Tensor | None], int]]
+    # By the class of one of torch's layers: its call, made or traced with none of its Python.
+    # None leaves that call to the layer.
+    LAYERS: dict[Any, Callable[[Any, Tensor], Tensor | None]]
 
     def operators_for(self, problem: Any) -> Iterable[str]: ...
 
     def layer_sketches(self, layer: torch.nn.Module) -> list[Sketch]:
         """Of each pass, for one of torch's own layers of this operation."""
-
-    def trace_layer(self, layer: torch.nn.Module, x: Tensor) -> Tensor | None:
-        """What Dynamo traces in place of such a layer, if nothing in it has been patched."""
 
 
 OPERATIONS: list[Calls] = parts("call")
@@ -153,6 +153,7 @@ def _texts(call: TorchCall | str | None, on_gpu: bool) -> tuple[str, ...]:
 def _hook(name: str, by_torch: Callable[..., Any], key_name: str) -> Callable[..., Any]:
     (read, rules), below = READERS[name], torch_private.keys_below(key_name)
     is_scoped = key_name != _EVERYWHERE
+    lowered: dict[int, tuple[Any, bool]] = {}  # each operation on a key set takes a microsecond
 
     def reading(arguments: Any, options: dict[str, Any]) -> TorchCall | str | None:
         return read(*arguments, **{each: options[each] for each in options.keys() - {"out"}})
@@ -190,9 +191,11 @@ def _hook(name: str, by_torch: Callable[..., Any], key_name: str) -> Callable[..
         return result
 
     def hook(keys: Any, *arguments: Any, **options: Any) -> Any:
-        keys = keys & below
+        if (lower := lowered.get(raw := keys.raw_repr())) is None:
+            lower = lowered[raw] = keys & below, (keys & below).raw_repr() in DENSE_KEYS
+        keys, is_dense = lower
         serves = (is_scoped or name in _served) and not thread.planned
-        if thread.counted or not (serves or recorder.writers) or keys.raw_repr() not in DENSE_KEYS:
+        if thread.counted or not (serves or recorder.writers) or not is_dense:
             return by_torch(keys, *arguments, **options)
         thread.counted = True
         try:
@@ -211,7 +214,8 @@ def _marked(launch: Launch, plans: Sequence[Plan]) -> Launch:
     Our kernels pass no hook, and torch runs a fused call as several. With no problem to count,
     whatever the launch runs is counted in its place.
     """
-    if launch in BY_ADDRESS and not _watching:
+    is_hooked = _served or torch_private.includes_key(torch_private.SPARE_KEY)
+    if not (_watching or (is_hooked and launch not in BY_ADDRESS)):
         return launch
     # Gradients that torch's autograd is to compute are seen when it does.
     problems = [each.problem for each in plans if each.problem and not each.is_deferred]

@@ -3,8 +3,10 @@
 No module's code is replaced. Some get a door, which has the hooks on or off while they run.
 """
 
+import inspect
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import cache, partial
 from itertools import chain
 from types import FunctionType
@@ -21,26 +23,30 @@ from cubek.kernels.torch_private import (
     CALL,
     REPLICATE,
     SPARE_KEY,
-    include_key,
+    class_code,
     includes_key,
     never_compiled,
+    runs_its_class,
 )
-from cubek.runtime.compile import are_plain
 from cubek.runtime.dispatch import serving
 from cubek.runtime.dispatch.coverage import may_win
-from cubek.runtime.dispatch.guards import HarmlessMode
 from cubek.runtime.dispatch.planner import is_disabled
 from cubek.runtime.dispatch.tally import thread
 from cubek.runtime.intercept import hooks
+from cubek.runtime.intercept.routing import Routing, is_exporting
+from cubek.runtime.intercept.scope import runs_as_it_is, within
 
 ModelT = TypeVar("ModelT", bound=Module)
 
 _MOST_WATCHES = 64  # for one table
 _ATTRIBUTES = (CALL, REPLICATE, "__reduce_ex__")  # that a door gives its module
-_ROUTES = {function: route for each in hooks.OPERATIONS for function, route in each.ROUTES.items()}
-# A compiled function runs a door as it is where Dynamo has given up on that frame.
-_runs_as_it_is = partial(never_compiled, nor_its_calls=False)
-_NODES = {f"{name.title().replace('_', '')}Backward0" for name in hooks.READERS}
+# A library may patch a class's `forward` at any time.
+_LAYERS: dict[type, tuple[Any, Any]] = {
+    kind: (class_code(kind), call)
+    for each in hooks.OPERATIONS
+    for kind, call in each.LAYERS.items()
+    if all(inspect.getfile(code.__code__) == inspect.getfile(kind) for code in class_code(kind))
+}
 
 
 def optimize(model: ModelT) -> ModelT:
@@ -92,21 +98,28 @@ class _Door:
         self._watched: set[object] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = self._module()
-        run = getattr(type(module), CALL)
-        if is_dynamo_compiling():
-            if _is_exporting():
-                return run(module, *args, **kwargs)
-            if torch_private.is_tracing_a_branch():
-                return _trace_without_a_mode(module, run, args, kwargs)
-            with _Routing():
+        module, is_traced = self._module(), is_dynamo_compiling()
+        kind = type(module)
+        run = getattr(kind, CALL)
+        if is_traced and is_exporting():
+            return run(module, *args, **kwargs)
+        if self.is_root and not is_traced and self._planner() is not serving.current.planner:
+            self.review(module)
+        is_plain_call = self.is_open and len(args) == 1 and not kwargs and type(args[0]) is Tensor
+        stock, call_layer = _LAYERS.get(kind, (None, None))
+        if call_layer and is_plain_call and class_code(kind) == stock and runs_its_class(module):
+            out = call_layer(module, args[0])
+            if out is not None:
+                return out
+        if is_traced:
+            with nullcontext() if torch_private.is_tracing_a_branch() else Routing():
                 return run(module, *args, **kwargs)
         was_open = includes_key(SPARE_KEY)
-        if self.is_root and self._is_due(module, args, kwargs) and not was_open:
+        if self.is_root and self._is_due(args, kwargs) and not was_open:
             return self._watch(module, partial(run, module, *args, **kwargs))
         is_open = self.is_open or (self.is_root and was_open)
         if is_open != was_open:
-            return _within(is_open, run, module, *args, **kwargs)
+            return within(is_open, bool(call_layer), partial(run, module, *args, **kwargs))
         gains = thread.gains
         out = run(module, *args, **kwargs)
         if not self.is_root:  # a layer's gains are no reason to open the root's door
@@ -114,10 +127,8 @@ class _Door:
         return out
 
     @never_compiled
-    def _is_due(self, model: Module, args: Any, kwargs: Any) -> bool:
+    def _is_due(self, args: Any, kwargs: Any) -> bool:
         """Whether this kind of call is yet to be watched."""
-        if self._planner() is not serving.current.planner:
-            self.review(model)
         if self.is_open or len(self._watched) >= _MOST_WATCHES:
             return False
         if torch_private.is_tracing() or torch.compiler.is_compiling():
@@ -130,10 +141,10 @@ class _Door:
         self._watched.add(key)
         return is_new
 
-    @_runs_as_it_is
+    @runs_as_it_is
     def _watch(self, model: Module, run: Callable[[], Any]) -> Any:
         gains = thread.gains
-        out = _within(True, run)
+        out = within(True, False, run)
         if thread.gains > gains:
             self.is_open = True
             for layer, is_won in _layers(model):
@@ -141,6 +152,7 @@ class _Door:
                     attach(layer, is_open=False)
         return out
 
+    @never_compiled
     def review(self, model: Module) -> None:
         """Start afresh with the table that now serves."""
         self._planner, self._watched = weakref.ref(serving.current.planner), set()
@@ -212,83 +224,3 @@ def _layers(model: Module) -> Iterator[tuple[Module, bool]]:
             sketch for each in hooks.OPERATIONS for sketch in each.layer_sketches(module)
         ]:
             yield module, any(may_win(planner, sketch) for sketch in sketches)
-
-
-@_runs_as_it_is
-def _within(is_open: bool, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    first = torch_private.next_node_number() if is_open and torch.is_grad_enabled() else None
-    include_key(SPARE_KEY, is_open)
-    try:
-        out = run(*args, **kwargs)
-    finally:
-        include_key(SPARE_KEY, not is_open)
-    if first is not None and not torch.compiler.is_compiling():
-        # A view's own node is dropped if the view is then changed in place.
-        for node in {torch_private.base_of(each).grad_fn for each in _tensors(out)}:
-            if node and torch_private.node_number(node) >= first:
-                node.register_prehook(partial(_serve_gradients, first))
-    return out
-
-
-@never_compiled
-def _tensors(value: Any, depth: int = 4) -> Iterator[Tensor]:
-    if type(value) is Tensor:
-        yield value
-    elif depth and not isinstance(value, Module | Tensor | torch.fx.Proxy):
-        inside = (
-            value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", ())
-        )
-        members: Iterable[Any] = inside.values() if isinstance(inside, Mapping) else inside
-        for member in members:
-            yield from _tensors(member, depth - 1)
-
-
-@never_compiled
-def _serve_gradients(first: int, gradients: object) -> None:
-    """Marks the products' nodes from number `first` to this one, once a backward pass gets here."""
-    if torch.compiler.is_compiling():
-        return
-    waiting = [start := torch_private.current_node()]
-    while waiting:
-        node = waiting.pop()
-        if node and torch_private.node_number(node) >= first and __name__ not in node.metadata:
-            node.metadata[__name__] = True
-            waiting += (earlier for earlier, _ in node.next_functions)
-            if node is not start and node.name() in _NODES:
-                node.register_prehook(_open_for_this_node)
-    if start.name() in _NODES:
-        _open_for_this_node(gradients)
-
-
-@never_compiled
-def _open_for_this_node(gradients: object) -> None:
-    include_key(SPARE_KEY, True)  # the engine puts a thread's keys back after each node
-
-
-@torch_private.constant_while_tracing
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()
-
-
-def _trace_without_a_mode(module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Only a layer that runs nothing but torch's own code can be routed there."""
-    if len(args) == 1 and not kwargs and are_plain(*args) and torch_private.runs_its_class(module):
-        for each in hooks.OPERATIONS:
-            out = each.trace_layer(module, args[0])
-            if out is not None:
-                return out
-    return run(module, *args, **kwargs)
-
-
-class _Routing(HarmlessMode):
-    """While Dynamo traces, it puts our operators where the table could win."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_dynamo_compiling() and func in _ROUTES and not kwargs:
-            route, most = _ROUTES[func]
-            tensors = [each for each in args if isinstance(each, Tensor)]
-            if len(tensors) > 1 and len(args) <= most and are_plain(*tensors):
-                out = route(*args)
-                if out is not None:
-                    return out
-        return func(*args, **(kwargs or {}))

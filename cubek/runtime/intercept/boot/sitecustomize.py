@@ -59,7 +59,7 @@ class _Loader:
 
 def _start() -> None:
     try:
-        from cubek.runtime.intercept.joining import join
+        from cubek.runtime.intercept.children import join
 
         join()
     except Exception as error:

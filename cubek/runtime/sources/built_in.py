@@ -16,7 +16,7 @@ from cubek.lookup.table import Hit, Table
 from cubek.runtime.dispatch import staleness
 from cubek.runtime.dispatch.planner import Planner, Strategy, is_disabled
 
-FOLDER = Path(__file__).parents[1] / "tables"
+FOLDER = Path(__file__).parents[2] / "tables"
 
 
 class DefaultPlanner(Planner):

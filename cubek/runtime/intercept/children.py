@@ -1,9 +1,8 @@
-"""The variables by which a capture or a table reaches child processes."""
+"""How a capture or a table reaches child processes."""
 
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 from cubek.runtime.intercept import recorder
 
@@ -25,6 +24,13 @@ def for_table(source: str, stale: str, **options: object) -> dict[str, str]:
     return _python_path() | {_TABLE: json.dumps({"source": source, "stale": stale} | options)}
 
 
-def inherited_table() -> dict[str, Any] | None:
-    """The arguments of `cubek.use` that `exec` has passed down."""
-    return json.loads(os.environ[_TABLE]) if os.environ.get(_TABLE) else None
+def join() -> None:
+    """What a child does once it has imported torch."""
+    from cubek.runtime.dispatch import planner, serving
+    from cubek.runtime.intercept import hooks
+
+    if recorder.is_capturing():
+        hooks.watch(True)
+    if os.environ.get(_TABLE) and not planner.is_disabled():
+        serving.use(**json.loads(os.environ[_TABLE]))
+        hooks.serve(serving.current.planner.table)

@@ -22,7 +22,7 @@ from cubek.kernels.vendor import race_settings, vendor_for
 from cubek.lookup.table import Table
 from cubek.runtime.dispatch.planner import Plan, Planner, Strategy, check_strategy
 from cubek.runtime.dispatch.staleness import Stale
-from cubek.runtime.insight import reason
+from cubek.runtime.stats import reason
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,31 @@
+"""An optimized module as Dynamo traces it. Its graph gets our operators where they could win."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from cubek.kernels import torch_private
+from cubek.runtime.compile import are_plain
+from cubek.runtime.dispatch.guards import HarmlessMode
+from cubek.runtime.intercept import hooks
+
+_ROUTES = {function: route for each in hooks.OPERATIONS for function, route in each.ROUTES.items()}
+
+
+@torch_private.constant_while_tracing
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+class Routing(HarmlessMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling() and func in _ROUTES and not kwargs:
+            route, most = _ROUTES[func]
+            tensors = [each for each in args if isinstance(each, Tensor)]
+            if len(tensors) > 1 and len(args) <= most and are_plain(*tensors):
+                out = route(*args)
+                if out is not None:
+                    return out
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,129 @@
+"""What every operation must do. A new one needs only its samples here."""
+
+import copy
+import pickle
+from dataclasses import replace
+
+import pytest
+
+from cubek import ConvProblem, MatmulProblem, Table
+from cubek.core.blueprint import VENDORS
+from cubek.core.errors import InputError
+from cubek.core.operation import OPS, part
+from cubek.core.problem import GemmProblem, Problem, problem_from_json
+from cubek.ops.user.problem import KernelProblem
+from cubek.workloads.work import Work
+from cubek.workloads.writing import write_sweep_file
+from tests.lookup.made_up import GPU
+
+SAMPLES = [
+    MatmulProblem(33, 48, 64, b_layout="col", epilogue="bias_gelu"),
+    MatmulProblem(24, 32, 48, "fp16", batch=3, a_layout="col"),
+    MatmulProblem(24, 32, 64, "int8", b_layout="col", scaling="row"),
+    ConvProblem((2, 16, 9, 9), (32, 16, 3, 3), padding=1, epilogue="bias"),
+    ConvProblem((2, 16, 12), (16, 8, 3), "fp16", stride=2, groups=2, pass_="data_grad"),
+    KernelProblem("softmax", ("rows", "cols"), (64, 100), ("x=fp16",)),
+]
+every_problem = pytest.mark.parametrize("problem", SAMPLES, ids=str)
+every_product = pytest.mark.parametrize(
+    "problem", [each for each in SAMPLES if each.product], ids=str
+)
+
+
+def test_every_operation_has_samples():
+    assert {each.op for each in SAMPLES} == set(OPS) == set(Problem.kinds())
+
+
+@every_problem
+def test_a_problem_is_a_value(problem):
+    twins = [problem_from_json(problem.to_json()), pickle.loads(pickle.dumps(problem))]
+    assert {problem, copy.deepcopy(problem), *twins} == {problem}
+    assert len({each.family for each in SAMPLES}) == len(SAMPLES)
+    assert problem.size_ratio(problem) == 1 and min(problem.extents) > 0 and problem.caption
+
+
+@every_problem
+def test_a_sweep_file_holds_it(problem, tmp_path):
+    write_sweep_file(tmp_path / "one.toml", [Work(problem, 7)])
+    assert [(problem, 7)] == READ_BACK
+
+
+@every_problem
+def test_torch_serves_it_when_nothing_is_tuned_and_no_other_operations_kernel_does(problem):
+    hit = Table([GPU]).lookup(problem)
+    assert (hit.match, hit.blueprint) == ("default", VENDORS[problem.op])
+    others = (replace(VENDORS[op], strategy="other") for op in OPS if op != problem.op)
+    assert all(each.refusal(problem, GPU) for each in others)
+
+
+@every_product
+def test_a_longer_one_is_of_its_family_and_one_unit_away(problem):
+    longer = problem.with_length(2 * problem.extents[0])
+    assert (longer.family, longer.size_ratio(problem)) == (problem.family, 2)
+    assert longer.point("cpu")[0] - problem.point("cpu")[0] == pytest.approx(1)
+    assert (longer.operations, longer.result.elements) == (
+        2 * problem.operations,
+        2 * problem.result.elements,
+    )
+    assert problem.with_extents(problem.extents) == problem
+    with pytest.raises(InputError):
+        problem.with_length(0)
+
+
+@every_product
+def test_it_can_be_cut_down_and_grown_for_a_check(problem):
+    _, fields = max(
+        problem.cuts(), key=lambda cut: cut[0] * (replace(problem, **cut[1]) != problem)
+    )
+    assert replace(problem, **fields).operations < problem.operations
+    assert all(each.operations > problem.operations for each in problem.grown(64))
+
+
+@pytest.mark.torch
+@every_product
+def test_the_vendor_passes_the_check_and_a_wrong_launch_does_not(problem):
+    from cubek.kernels.discovery import find_device
+
+    with part(problem.op, "check").rig(find_device("cpu"), problem) as rig:
+        if problem.element_bytes != 2:  # torch's CPU sums 16-bit convolutions in 16 bits
+            assert rig.check(rig.vendor).fault is None
+        assert rig.check(lambda *operands, out: rig.vendor(*operands, out=out).neg_()).fault
+
+
+@pytest.mark.torch
+@pytest.mark.triton
+@pytest.mark.parametrize("name", ["cpu", "interpreter"])
+@every_product
+def test_a_back_end_runs_it_rightly_or_says_why_not(problem, name):
+    from cubek.kernels import selection
+    from cubek.kernels.discovery import find_device
+
+    offer = selection.offer(device := find_device(name), problem)
+    assert offer.candidates or (name == "cpu" and problem.dtype != "fp32")
+    assert all(refusal.reason for _, refusal in offer.refusals)
+    for candidate in offer.candidates[:1]:
+        with part(problem.op, "check").rig(device, problem) as rig:
+            assert rig.check(rig.prepare(candidate.blueprint)).fault is None
+
+
+@pytest.mark.torch
+@every_product
+def test_torchs_own_call_of_it_is_read_as_it(problem):
+    import cubek
+    from cubek.autotune.operands import random_operands
+    from cubek.kernels.vendor import vendor_for
+
+    if problem.in_type.is_quantized:  # on a CPU, torch has only a widened product
+        problem = replace(problem, dtype="fp32", out_dtype="", scaling="none")
+    with cubek.capture() as seen:
+        vendor_for(problem)(*random_operands(problem, "cpu"))
+    unfused = replace(problem, epilogue="bias" if problem.has_bias else "none")
+    assert seen.calls == {unfused: 1}
+    assert set(part(problem.op, "call").operators_for(unfused)) <= set(
+        part(problem.op, "call").READERS
+    )
+
+
+def test_those_that_our_kernels_run_have_every_part():
+    for op in GemmProblem.kinds():
+        assert all(part(op, name) for name in ("spelling", "check", "vendor", "call", "gpu", "cpu"))
