@@ -12,8 +12,8 @@ from cubek.core.errors import InputError
 from cubek.core.operation import OPS, part
 from cubek.core.problem import GemmProblem, Problem, problem_from_json
 from cubek.ops.user.problem import KernelProblem
+from cubek.workloads.toml_file import write_sweep_file
 from cubek.workloads.work import Work
-from cubek.workloads.writing import write_sweep_file
 from tests.lookup.made_up import GPU
 
 SAMPLES = [
@@ -110,7 +110,7 @@ def test_a_back_end_runs_it_rightly_or_says_why_not(problem, name):
 @every_product
 def test_torchs_own_call_of_it_is_read_as_it(problem):
     import cubek
-    from cubek.autotune.operands import random_operands
+    from cubek.autotune.measure.operands import random_operands
     from cubek.kernels.vendor import vendor_for
 
     if problem.in_type.is_quantized:  # on a CPU, torch has only a widened product
