@@ -40,7 +40,7 @@ def run(given: argparse.Namespace, deadline: float) -> int | str:
     if missing := missing_packages():
         return (
             f"{sys.executable} lacks {' '.join(missing)}. Install them; "
-            "docs/performance.md says how on a machine that is offline."
+            "CONTRIBUTING.md says how on a machine that is offline."
         )
     from gpu_run import Run
 
