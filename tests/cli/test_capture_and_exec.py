@@ -66,7 +66,7 @@ def test_every_kind_of_child_is_merged_and_the_program_is_left_alone(tmp_path):
         env=os.environ | {"PYTHONPATH": str(tmp_path), "OMP_NUM_THREADS": "1"},
     )  # fmt: skip
     assert (done.returncode, done.stdout) == (7, "hello world ['-o']\n"), done.stderr
-    assert all(line.startswith("capture: ") for line in done.stderr.splitlines())
+    assert all(line.startswith("capture: ") for line in done.stderr.splitlines()), done.stderr
     assert calls_in(tmp_path / "shapes.toml") == {MatmulProblem(8, 24, 16): 4}
 
 
