@@ -28,6 +28,7 @@ _LISTING = Kind(
     begins(rb'.*(\.file\s+"\w+\.c"|\.build_version|by LLVM NVPTX Back-End|\.amdgcn_target)'),
 )
 _SHOWN = 20
+_RESOURCES = {">shared B": "shared_bytes", ">registers": "registers", ">spill B": "spill_bytes"}
 
 
 def _listing(folder: Path, rank: int, candidate: Candidate, suffix: str) -> Path:
@@ -57,8 +58,7 @@ def _compile(
             if not isinstance(made, Compiled):
                 facts.append({"error": f"{made[0]}: {made[1]}"})
                 continue
-            resources = ("shared_bytes", "registers", "spill_bytes")
-            facts.append({name: getattr(made, name) for name in resources})
+            facts.append({name: getattr(made, name) for name in _RESOURCES.values()})
             if dump:
                 path = _listing(dump, rank, candidate, made.listing_suffix)
                 write_output(path, _LISTING, made.listing)
@@ -129,10 +129,9 @@ def candidates_command(
         total = {"total": len(offer.candidates)}
         display.print_json(about | total | {"candidates": documents, "refusals": refusals})
         return
-    columns = {">shared B": "shared_bytes", ">registers": "registers", ">spill B": "spill_bytes"}
-    if target.hardware.kind == "cpu":  # it has no shared memory, and its spills are not counted
-        columns = {">registers": "registers"}
-    shown = columns if compiling else {}
+    shown = _RESOURCES if compiling else {}
+    if compiling and target.hardware.kind == "cpu":  # no shared memory, and no count of spills
+        shown = {">registers": "registers"}
     rows = (
         [c.blueprint.strategy, c.blueprint.summary, display.microseconds(c.estimate_us)]
         + [known.get(name) for name in shown.values()]

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cubek.cli import app, display
-from cubek.cli.stored import open_results
+from cubek.cli.results import open_results
 from cubek.core.codec import Json
 from cubek.core.collector import collector_paused
 from cubek.core.result import Result

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from cubek.cli import display
-from cubek.cli.stored import StalePolicy, open_results
+from cubek.cli.results import StalePolicy, open_results
 from cubek.core.errors import InputError
 from cubek.runtime.intercept import environment
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from cubek.cli import app, display
-from cubek.cli.stored import heeding_output, open_results, require_results, say_caveats
+from cubek.cli.results import heeding_output, open_results, require_results, say_caveats
 from cubek.core.codec import Json, encode
 from cubek.core.errors import InputError
 from cubek.db.location import locate

@@ -16,7 +16,7 @@ from cubek.cli.problem_options import (
 )
 from cubek.core.errors import InputError
 from cubek.core.fields import parse_extent
-from cubek.workloads.models.deriving import parse_tokens
+from cubek.workloads.models.problems import parse_tokens
 from cubek.workloads.reading import Reading
 from cubek.workloads.sources import read_into, suite_files
 from cubek.workloads.spelling import Values, check_options_apply

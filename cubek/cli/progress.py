@@ -4,7 +4,6 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from types import TracebackType
 from typing import Self
 
 from rich import progress
@@ -66,12 +65,7 @@ class SweepProgress(Observer):
         self._bar.start()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         if error is None:
             self._bar.stop()
         else:  # its message should stand alone

@@ -8,11 +8,13 @@ from typing import Annotated
 import typer
 
 from cubek.cli import app, display
-from cubek.cli.stored import NOTHING_TUNED, TableFile, open_results, stale_mark
+from cubek.cli.results import NOTHING_TUNED, TableFile, open_results, stale_mark
 from cubek.core.errors import InputError
 from cubek.core.files import Kind, begins, check_output, write_output
 from cubek.core.hardware import DEVICE_KINDS
 from cubek.lookup.table import Table
+from cubek.report.page import by_device, render_report
+from cubek.report.templating import counted, require_extra
 
 _SUFFIXES = (".html", ".htm")
 _PAGE = Kind(
@@ -34,10 +36,6 @@ def report_command(
     as_json: app.Json = False,
 ) -> None:
     """Write one HTML page, with charts, that opens offline."""
-    from cubek.report.page import render_report
-    from cubek.report.sections import by_device
-    from cubek.report.templating import counted, require_extra
-
     if output.suffix.lower() not in _SUFFIXES:
         raise InputError(f"cannot write a report to {output.name!r}; end it in .html")
     check_output(output, _PAGE)

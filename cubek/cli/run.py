@@ -9,7 +9,7 @@ import typer
 
 from cubek.cli import app, display
 from cubek.cli.problem_options import field_options, problem_of
-from cubek.cli.stored import StalePolicy, open_results
+from cubek.cli.results import StalePolicy, open_results
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import CubekError, InputError
 from cubek.core.hardware import Origin

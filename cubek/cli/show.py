@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import groupby
 
 from cubek.cli import app, display
-from cubek.cli.stored import (
+from cubek.cli.results import (
     NOTHING_TUNED,
     TableFile,
     changes_since,

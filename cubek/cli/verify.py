@@ -15,7 +15,7 @@ from cubek.autotune.verify.renewal import Verdict, Verified
 from cubek.autotune.verify.run import DEFAULT_TOLERANCE, Verification, verify
 from cubek.autotune.verify.slowdown import leading
 from cubek.cli import app, display
-from cubek.cli.stored import (
+from cubek.cli.results import (
     TableFile,
     check_table_output,
     heeding_output,

@@ -1,15 +1,122 @@
 """Whole HTML pages that need nothing from outside: the report, and plain listings in its look."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from typing import Protocol
 
+from cubek.core.hardware import Hardware
+from cubek.core.problem import Problem
+from cubek.core.toolchain import Toolchain
+from cubek.core.trial import Trial
 from cubek.lookup.table import Table
-from cubek.report.searches import MAX_FAILURES, PROGRESS_KEY
-from cubek.report.sections import MAX_DEVICES, TrialSource, by_device, section
-from cubek.report.speed_charts import MAX_ROOFLINES
-from cubek.report.standings import StaleMark
+from cubek.report import refusals, searches
+from cubek.report.speed_charts import MAX_ROOFLINES, histogram, rooflines
+from cubek.report.standings import StaleMark, Standing, Summary, is_real, spread, summarize
 from cubek.report.templating import fill, require_extra
-from cubek.report.win_map import MAX_MAPS
+from cubek.report.win_map import MAX_MAPS, win_maps
+
+MAX_DEVICES = 8  # with a section of their own
+MAX_LISTED = 200
+
+_UNFOLDED = 10  # rows at each end of a long list
+_MAX_TOOLCHAINS = 4
+
+
+class TrialSource(Protocol):
+    def trials(self, device: str, problem: Problem, toolchain: Toolchain) -> list[Trial]: ...
+
+
+@dataclass(frozen=True)
+class DeviceResults:
+    anchor: str  # an id is the user's text, and may not suit a link
+    hardware: Hardware
+    standings: Sequence[Standing]
+    summary: Summary
+
+    @property
+    def is_real(self) -> bool:
+        return is_real(self.hardware)
+
+
+@dataclass(frozen=True)
+class Row:
+    standing: Standing
+    marks: Sequence[str]
+    bar_percent: float  # of the cell, from its middle; negative for a loss
+    folded: bool
+
+
+def by_device(table: Table, stale: StaleMark | None) -> list[DeviceResults]:
+    """Real devices first, and of those the one with the most results."""
+    devices = []
+    for index, (device, entries) in enumerate(groupby(table.entries, lambda entry: entry.device)):
+        hardware, standings = table.devices[device], list(map(Standing, entries))
+        summary = summarize(hardware, standings, stale)
+        devices.append(DeviceResults(f"device-{index + 1}", hardware, standings, summary))
+    return sorted(devices, key=lambda each: (not each.is_real, -len(each.standings)))
+
+
+def _rows(device: DeviceResults, stale: StaleMark | None) -> list[Row]:
+    if device.is_real:
+        listed = sorted(device.standings, key=lambda each: -(each.own_speedup or 0))
+        if len(listed) > MAX_LISTED:
+            # Those with no kernel of ours come last, and must not crowd out the losses.
+            raced = [each for each in listed if each.own]
+            unraced = listed[len(raced) :][: max(_UNFOLDED // 2, MAX_LISTED - len(raced))]
+            cut = len(raced) + len(unraced) - MAX_LISTED
+            listed = [*raced[: MAX_LISTED // 2], *raced[MAX_LISTED // 2 + cut :], *unraced]
+    else:
+        listed = spread(device.standings, MAX_LISTED)
+    doublings = [min(max(math.log2(each.own_speedup or 1), -3), 3) for each in listed]
+    widest = max(0.5, *map(abs, doublings))
+    folded = range(_UNFOLDED, len(listed) - _UNFOLDED) if len(listed) > 3 * _UNFOLDED else ()
+    return [
+        Row(each, each.marks(stale), round(50 * doubling / widest, 1), index in folded)
+        for index, (each, doubling) in enumerate(zip(listed, doublings, strict=True))
+    ]
+
+
+def _searches(device: DeviceResults, source: TrialSource | None) -> list[searches.Search]:
+    if source is None:
+        return []
+    results = (each.result for each in spread(device.standings, searches.MAX_SEARCHES))
+    read = (
+        searches.Search(each.problem, source.trials(each.device, each.problem, each.toolchain))
+        for each in results
+    )
+    return [search for search in read if search.trials]
+
+
+def _section(
+    device: DeviceResults, source: TrialSource | None, stale: StaleMark | None
+) -> dict[str, object]:
+    hardware, standings, name = device.hardware, device.standings, device.anchor
+    # Times that rank nothing are drawn nowhere.
+    fair = [each for each in standings if not each.result.contended] if device.is_real else []
+    read = _searches(device, source)
+    undisturbed = {each.result.problem for each in fair}
+    timed = [search for search in read if search.problem in undisturbed]
+    operations = groupby(standings, lambda each: each.result.problem.op)
+    toolchains = Counter(each.result.toolchain for each in standings)
+    return {
+        "device": device,
+        "operations": {op: summarize(hardware, list(group)) for op, group in operations},
+        "toolchains": toolchains.most_common(_MAX_TOOLCHAINS),
+        "more_toolchains": max(0, len(toolchains) - _MAX_TOOLCHAINS),
+        "rows": _rows(device, stale),
+        "histogram": histogram(f"{name}-all", fair) if len(fair) > 3 * _UNFOLDED else None,
+        "rooflines": rooflines(f"{name}-roofline", hardware, fair),
+        "maps": win_maps(f"{name}-map", fair),
+        "searches": len(read),
+        "progress": searches.progress_charts(f"{name}-search", timed),
+        "settling": searches.median_settling(timed),
+        "outcomes": Counter(x.state for search in read for x in search.trials).most_common(),
+        "failures": refusals.failures(read),
+        "planning": refusals.plan_again(hardware, [each.result for each in standings]),
+    }
 
 
 @dataclass(frozen=True)
@@ -42,10 +149,10 @@ def render_report(
         links=links,
         refresh_s=None,
         devices=devices,
-        sections=[section(device, trials, stale) for device in devices[:MAX_DEVICES]],
+        sections=[_section(device, trials, stale) for device in devices[:MAX_DEVICES]],
         has_trials=trials is not None,
-        progress_key=PROGRESS_KEY,
-        max_failures=MAX_FAILURES,
+        progress_key=searches.PROGRESS_KEY,
+        max_failures=refusals.MAX_FAILURES,
         max_maps=MAX_MAPS,
         max_rooflines=MAX_ROOFLINES,
     )

@@ -1,39 +1,45 @@
-"""Why a strategy offered no candidate. Nothing stores that, so a few problems are planned again."""
+"""Why candidates were refused: in planning, which is done again here, and in trials."""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from cubek.core.errors import Refusal
 from cubek.core.hardware import Hardware
-from cubek.core.problem import GemmProblem
+from cubek.core.problem import GemmProblem, Problem
 from cubek.core.result import Result
 from cubek.core.routine import Candidate
 from cubek.kernels import plugins
 from cubek.kernels.discovery import device_for
 from cubek.kernels.selection import offer
-from cubek.report.standings import spread
+from cubek.report.searches import Search
+from cubek.report.standings import largest_groups, spread
 
 MAX_PLANNED = 12
+MAX_FAILURES = 20
 
 _CONSIDERED = 2000
 # Reasons that differ only in a number, or in the strategy that they point to, count as one.
 _PARTICULARS = re.compile(r"\b[0-9][0-9,.]*|\w+_\w+$")
+_NUMBER = re.compile(r"\b[0-9][0-9a-fx,.]*")  # a trial's may be an address
 
 
-@dataclass(frozen=True)
-class Reason:
-    refusal: Refusal  # of the first strategy, for the first problem
-    strategies: Sequence[str]
-    problems: Sequence[GemmProblem]
+class Case(NamedTuple):
+    """The report has a row for each group of these that are alike, in the words of the first."""
+
+    cause: str
+    detail: str
+    strategy: str
+    problem: Problem
 
 
 @dataclass(frozen=True)
 class Planning:
     problems: int  # planned again
-    reasons: Sequence[Reason]
+    reasons: Sequence[Sequence[Case]]
     fault: str = ""  # why the device could not be planned for
 
 
@@ -67,20 +73,24 @@ def _sample(results: Sequence[Result]) -> dict[GemmProblem, bool]:
 
 
 def plan_again(hardware: Hardware, results: Sequence[Result]) -> Planning:
+    """Nothing stores why a strategy offered no candidate."""
     sample = _sample(results)
-    groups: dict[str, list[tuple[Refusal, str, GemmProblem]]] = defaultdict(list)
     try:
-        for problem, atomics in sample.items():
-            for strategy, refusal in _refusals(hardware, problem, atomics):
-                groups[_PARTICULARS.sub("", refusal.reason)].append((refusal, strategy, problem))
+        cases = [
+            Case(refusal.cause, refusal.reason, strategy, problem)
+            for problem, atomics in sample.items()
+            for strategy, refusal in _refusals(hardware, problem, atomics)
+        ]
     except (ArithmeticError, LookupError, ValueError) as error:  # a table may describe any device
         return Planning(0, (), str(error))
-    reasons = [
-        Reason(
-            group[0][0],
-            list(dict.fromkeys(strategy for _, strategy, _ in group)),
-            list(dict.fromkeys(problem for _, _, problem in group)),
-        )
-        for group in groups.values()
+    groups = largest_groups(cases, lambda case: _PARTICULARS.sub("", case.detail)).values()
+    return Planning(len(sample), sorted(groups, key=lambda each: -len({x.problem for x in each})))
+
+
+def failures(searches: Sequence[Search]) -> list[list[Case]]:
+    cases = [
+        Case(trial.state, trial.detail, trial.blueprint.strategy, search.problem)
+        for search in searches
+        for trial in search.failed().values()
     ]
-    return Planning(len(sample), sorted(reasons, key=lambda reason: -len(reason.problems)))
+    return list(largest_groups(cases, lambda x: x.cause + _NUMBER.sub("", x.detail)).values())

@@ -1,9 +1,7 @@
-"""What the stored trials say: how soon each search found its best, and what failed."""
+"""What the stored trials say of how soon each search found its best."""
 
 import math
-import re
 import statistics
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -17,11 +15,8 @@ from cubek.report.templating import ratio
 
 MAX_SEARCHES = 48  # whose trials are read
 MAX_PLOTTED_SEARCHES = 6
-MAX_FAILURES = 20
 
 _MAX_DOTS = 80
-_NUMBER = re.compile(r"\b[0-9][0-9a-fx,.]*")
-_PASSED = (State.OK, State.DUPLICATE)
 
 PROGRESS_KEY = (
     (Symbol(OURS, "stroke"), "best so far"),
@@ -44,14 +39,9 @@ class Search:
             if trial.state == State.OK and trial.samples_us and not trial.contended
         }
 
-
-@dataclass(frozen=True)
-class Failure:
-    state: str
-    trials: int
-    strategies: Sequence[str]
-    detail: str  # of the first of them
-    problem: Problem
+    def failed(self) -> dict[int, Trial]:
+        passed = (State.OK, State.DUPLICATE)
+        return {n: trial for n, trial in enumerate(self.trials, 1) if trial.state not in passed}
 
 
 def _settled_at(speedups: dict[int, float]) -> int:
@@ -63,30 +53,6 @@ def _settled_at(speedups: dict[int, float]) -> int:
 def median_settling(searches: Sequence[Search]) -> int | None:
     numbers = [_settled_at(speedups) for search in searches if (speedups := search.speedups())]
     return statistics.median_high(numbers) if numbers else None
-
-
-def outcomes(searches: Sequence[Search]) -> list[tuple[str, int]]:
-    states = Counter(trial.state for search in searches for trial in search.trials)
-    return [(state.replace("_", " "), count) for state, count in states.most_common()]
-
-
-def failures(searches: Sequence[Search]) -> list[Failure]:
-    """The commonest first. Reasons that differ only in their numbers count as one."""
-    groups: dict[tuple[State, str], list[tuple[Problem, Trial]]] = defaultdict(list)
-    for search in searches:
-        for trial in search.trials:
-            if trial.state not in _PASSED:
-                groups[trial.state, _NUMBER.sub("", trial.detail)].append((search.problem, trial))
-    return [
-        Failure(
-            state.replace("_", " "),
-            len(group),
-            sorted({trial.blueprint.strategy for _, trial in group}),
-            group[0][1].detail,
-            group[0][0],
-        )
-        for (state, _), group in sorted(groups.items(), key=lambda item: -len(item[1]))
-    ]
 
 
 def progress_charts(name: str, searches: Sequence[Search]) -> list[Chart]:
@@ -101,7 +67,7 @@ def _progress(name: str, search: Search) -> Chart:
     records = dict(reversed(list(zip(accumulate(speedups.values(), max), speedups, strict=True))))
     heights = sorted(records)
     timed = [Point(number, speedup) for number, speedup in speedups.items()]
-    failed = [Point(n, 0) for n, t in enumerate(search.trials, 1) if t.state not in _PASSED]
+    failed = [Point(number, 0) for number in search.failed()]
     with canvas(name, 250, 150, 38) as chart:
         chart.axes.axhline(1, color=INK, linewidth=0.8)
         chart.dots(spread(timed, _MAX_DOTS), Symbol(VENDOR), 9)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from cubek.autotune.sweep.budget import peak_tflops
 from cubek.core.hardware import Hardware
+from cubek.core.problem import GemmProblem
 from cubek.report.canvas import (
     INK,
     LOSS,
@@ -55,27 +56,25 @@ def histogram(name: str, standings: Sequence[Standing]) -> Chart | None:
     return Chart(svg, f"All {counted(totals.total(), 'race')}", key=key)
 
 
-def _arithmetic(standing: Standing) -> str:
-    problem = standing.result.problem.product
-    assert problem
+def _arithmetic(problem: GemmProblem) -> str:
     named = {"ieee": problem.dtype, "fast": f"{problem.dtype} fast"}
     return named.get(problem.precision, problem.precision)
 
 
 def rooflines(name: str, hardware: Hardware, standings: Sequence[Standing]) -> list[Chart]:
     """One for each of the commonest dtypes, as each has its own peak."""
-    known = [each for each in standings if not each.is_users]
-    groups = largest_groups(known, _arithmetic, MAX_ROOFLINES)
+    known = [(product, each) for each in standings if (product := each.result.problem.product)]
+    groups = largest_groups(known, lambda pair: _arithmetic(pair[0]), MAX_ROOFLINES)
     return [_roofline(f"{name}-{dtype}", dtype, hardware, group) for dtype, group in groups.items()]
 
 
-def _roofline(name: str, dtype: str, hardware: Hardware, group: Sequence[Standing]) -> Chart:
+def _roofline(
+    name: str, dtype: str, hardware: Hardware, group: Sequence[tuple[GemmProblem, Standing]]
+) -> Chart:
     shown = spread(group, MAX_ROOFLINE_PROBLEMS)
     ours: list[Point] = []
     vendors: list[Point] = []
-    for each in shown:
-        problem = each.result.problem.product
-        assert problem
+    for problem, each in shown:
         x = math.log10(bounded(problem.operations / problem.operand_bytes))
         theirs = bounded(problem.operations / each.result.vendor.time_us / 1e6)
         tip = f"{problem}\nvendor: {number(theirs)} TFLOP/s"
@@ -84,7 +83,6 @@ def _roofline(name: str, dtype: str, hardware: Hardware, group: Sequence[Standin
             tip += f"\nour best: {number(tflops)} TFLOP/s, {ratio(each.own_speedup)}"
             ours.append(Point(x, math.log10(tflops), tip))
         vendors.append(Point(x, math.log10(theirs), tip))
-    assert problem
     peak, gb_per_s = peak_tflops(hardware, problem), hardware.memory_gb_per_s
     top, slope = math.log10(bounded(peak)), math.log10(bounded(gb_per_s / 1e3))
     ridge, points = top - slope, ours + vendors

@@ -112,7 +112,7 @@ def summarize(
 
 
 def largest_groups(
-    items: Sequence[Item], key: Callable[[Item], str], most: int
+    items: Sequence[Item], key: Callable[[Item], str], most: int | None = None
 ) -> dict[str, list[Item]]:
     keys = list(map(key, items))
     groups: dict[str, list[Item]] = {name: [] for name, _ in Counter(keys).most_common(most)}

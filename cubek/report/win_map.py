@@ -10,7 +10,6 @@ from cubek.report.canvas import (
     INK,
     VENDOR,
     WIDTH_PT,
-    Canvas,
     Chart,
     Point,
     Symbol,
@@ -45,10 +44,6 @@ def _sizes(problem: Problem) -> tuple[int, ...]:
     return (gemm.m, gemm.n, gemm.k) if gemm else problem.extents
 
 
-def _family(standing: Standing) -> str:
-    return standing.result.problem.caption
-
-
 def _with_first_setting(blueprint: Blueprint) -> str:
     """That is the block on a GPU, and the register tile on a CPU."""
     return f"{blueprint.strategy} {blueprint.summary.partition(' ')[0]}".strip()
@@ -68,8 +63,7 @@ def _naming(winners: Sequence[Blueprint]) -> Callable[[Blueprint], str]:
 
 def win_maps(name: str, standings: Sequence[Standing]) -> list[Chart]:
     """One for each of the commonest operations and dtypes, or users' kernels."""
-    sized = [each for each in standings if not each.is_users or _sizes(each.result.problem)]
-    groups = largest_groups(sized, _family, MAX_MAPS).items()
+    groups = largest_groups(standings, lambda each: each.result.problem.caption, MAX_MAPS).items()
     return [_map(f"{name}-{index}", *group) for index, group in enumerate(groups)]
 
 
@@ -120,7 +114,11 @@ def _map(name: str, family: str, group: Sequence[Standing]) -> Chart:
             chart.dots(own, symbol, 44 if len(shown) < 150 else 20)
         across = log_axis((math.log2(each[0]) for each in sizes), 2, _size_label)
         chart.x_axis("first key" if is_users else "M", *across)
-        _label_heights(chart, "other keys" if is_users else f"N {_TIMES} K", labels, heights)
+        upward = "other keys" if is_users else f"N {_TIMES} K"
+        if rows:
+            chart.y_axis(upward * any(labels), (-0.6, len(rows) - 0.4), dict(enumerate(labels)))
+        else:
+            chart.y_axis(upward, *log_axis(heights, 2, _size_label))
         svg = chart.svg("A map of the winners by size")
     vendor = "its first config" if is_users else "vendor"
     named = {symbol: label for label, symbol in symbols.items()}
@@ -131,12 +129,3 @@ def _map(name: str, family: str, group: Sequence[Standing]) -> Chart:
         if symbol in points
     ]
     return Chart(svg, family, share(len(shown), len(group)), key)
-
-
-def _label_heights(
-    chart: Canvas, title: str, labels: Sequence[str], heights: Sequence[float]
-) -> None:
-    if labels:
-        chart.y_axis(title * any(labels), (-0.6, len(labels) - 0.4), dict(enumerate(labels)))
-    else:
-        chart.y_axis(title, *log_axis(heights, 2, _size_label))

@@ -9,7 +9,7 @@ from pathlib import Path
 from cubek.core.errors import CubekWarning, InputError
 from cubek.workloads.csv_file import read_csv_sweep
 from cubek.workloads.csv_header import has_header
-from cubek.workloads.models.deriving import read_model
+from cubek.workloads.models.problems import read_model
 from cubek.workloads.other_tools.logs import first_call, read_log
 from cubek.workloads.other_tools.tunableop import is_tunableop, read_tunableop
 from cubek.workloads.reading import (

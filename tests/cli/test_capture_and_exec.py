@@ -34,7 +34,8 @@ def script(folder, text, name="program.py"):
     return folder / name
 
 
-def test_every_kind_of_child_is_merged_and_the_program_is_left_alone(tmp_path):
+def test_every_kind_of_child_is_merged_and_the_program_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     script(tmp_path, "import builtins; builtins.GREETING = 'hello'", "sitecustomize.py")
     program = script(
         tmp_path,
@@ -63,7 +64,7 @@ def test_every_kind_of_child_is_merged_and_the_program_is_left_alone(tmp_path):
     done = subprocess.run(
         [*TUNE, "capture", "-o", tmp_path / "shapes.toml", "--", sys.executable, program, "-o"],
         input="world\n", capture_output=True, text=True,
-        env=os.environ | {"PYTHONPATH": str(tmp_path), "OMP_NUM_THREADS": "1"},
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
     )  # fmt: skip
     assert (done.returncode, done.stdout) == (7, "hello world ['-o']\n"), done.stderr
     assert all(line.startswith("capture: ") for line in done.stderr.splitlines()), done.stderr

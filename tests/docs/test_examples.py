@@ -2,19 +2,24 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from cubek.service.access import Role
 from cubek.workloads.sources import read_source
+from tests.cli.commands import call, one_thread
 from tests.service.running import service
 
 ROOT = Path(__file__).parents[2]
 README, PAGES = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
+PLAIN_COMMAND = re.compile(r"cubek-(run|tune)(?! capture| exec)[\w =.,/%-]*(#.*)?")
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
 
@@ -24,6 +29,18 @@ def blocks(page):
     return re.findall(
         r"(?ms)(?:Save this as `([\w.]+)`:\n\n)?^```(\w*)\n(.*?)^```$", page.read_text()
     )
+
+
+def split_script(text):
+    """What a shell must run, and the plain commands of ours that follow it.
+
+    Those run in this process, as a new one would take longer to import torch than to do the work.
+    """
+    lines, plain = text.splitlines(), []
+    if not re.search(r"(?m)^(export |cd |\w+=\S*$)|[|\\]$", text):
+        while lines and PLAIN_COMMAND.fullmatch(lines[-1]):
+            plain.insert(0, shlex.split(lines.pop(), comments=True))
+    return "\n".join(lines), plain
 
 
 def run_examples(page, folder, **more):
@@ -44,13 +61,17 @@ def run_examples(page, folder, **more):
             (data := folder / f"shapes.{language}").write_text(text)
             assert read_source(str(data))
     for name, language, text in blocks(page):
-        if language in ("sh", "python") and not name:
-            (script := folder / f"example.{language}").write_text(text)
-            command = ["bash", "-e", script] if language == "sh" else [sys.executable, script]
-            done = subprocess.run(
-                command, cwd=folder, env=environment, capture_output=True, text=True
-            )
-            assert done.returncode == 0, f"{text}\n{done.stderr}"
+        if name or language not in ("sh", "python"):
+            continue
+        text, commands = split_script(text) if language == "sh" else (text, [])
+        (script := folder / f"example.{language}").write_text(f"{text}\n")
+        command = ["bash", "-e", script] if language == "sh" else [sys.executable, script]
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, f"{text}\n{done.stderr}"
+        for words in commands:
+            with chdir(folder), patch.dict(os.environ, environment), one_thread():
+                done = call(*words)
+            assert done.status == 0, f"{words}\n{done.err}"
 
 
 @pytest.fixture(scope="module")

@@ -13,8 +13,8 @@ from cubek.kernels.discovery import device_for
 from cubek.kernels.selection import offer
 from cubek.lookup.table import Table
 from cubek.ops.matmul.problem import MatmulProblem
-from cubek.report import refusals, searches, sections
-from cubek.report.page import Listing, render_listings, render_report
+from cubek.report import refusals, searches
+from cubek.report.page import MAX_LISTED, Listing, render_listings, render_report
 from cubek.report.standings import spread
 from tests.lookup.made_up import CONV, GPU, blueprint, finalist, result
 from tests.report.invented import CARD, HOST, Trials, on_host, timed, users_result
@@ -115,8 +115,8 @@ def test_searches_show_their_best_and_group_their_failures():
 def test_planning_refusals_are_those_of_a_whole_offer(problem):
     reasons = refusals.plan_again(CARD, [result(problem)]).reasons
     refused = dict(offer(device_for(CARD), problem).refusals)
-    assert sorted(name for reason in reasons for name in reason.strategies) == sorted(refused)
-    assert all(refused[reason.strategies[0]] == reason.refusal for reason in reasons)
+    assert sorted(case.strategy for cases in reasons for case in cases) == sorted(refused)
+    assert all(refused[first.strategy].args == first[:2] for first, *_ in reasons)
     assert 1 < len(reasons) < len(refused)
 
 
@@ -140,7 +140,7 @@ def test_a_large_table_is_summed_whole_and_shown_in_a_stated_part():
     html = render_report(Table([HOST], entries), trials)
     page = parse(html)
     listed = [row[2] for row in rows(page, "speedups")]
-    assert len(html) < 500_000 and len(listed) == sections.MAX_LISTED
+    assert len(html) < 500_000 and len(listed) == MAX_LISTED
     assert listed[0] == f"2.00{X}" and f"0.50{X}" in listed
     assert len(trials.asked) == searches.MAX_SEARCHES
     for stated in (

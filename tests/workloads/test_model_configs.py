@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from cubek.core.errors import InputError
-from cubek.workloads.models.deriving import parse_tokens
+from cubek.workloads.models.problems import parse_tokens
 from cubek.workloads.ranges import Span
 from cubek.workloads.sources import read_source
 
@@ -215,7 +215,7 @@ def test_what_cannot_be_derived(derive, config, tp, message):
         derive(config, tp=tp)
 
 
-@pytest.mark.parametrize("limit", ["building._MAX_MODULES", "layers._MODULE_STEPS"])
+@pytest.mark.parametrize("limit", ["meta_model._MAX_MODULES", "layers._MODULE_STEPS"])
 def test_a_count_under_any_name_meets_a_limit(derive, monkeypatch, limit):
     monkeypatch.setattr(f"cubek.workloads.models.{limit}", 2)
     with pytest.raises(InputError, match="too large"):

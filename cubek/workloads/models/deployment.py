@@ -8,7 +8,7 @@ from typing import Any
 
 from cubek.core.errors import InputError
 from cubek.core.tiling import ceil_div, round_up
-from cubek.workloads.models.config import USE_CAPTURE
+from cubek.workloads.models.folder import USE_CAPTURE
 from cubek.workloads.models.layers import Layer, outermost
 
 _VOCABULARY_STEP = 64  # what vLLM pads a vocabulary to before it splits it

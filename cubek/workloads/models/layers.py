@@ -14,8 +14,8 @@ import torch
 from cubek.core.errors import InputError
 from cubek.core.types import parse_dtype
 from cubek.kernels.torch_private import ITEM, TorchDispatchMode
-from cubek.workloads.models.building import cause_of
-from cubek.workloads.models.config import USE_CAPTURE
+from cubek.workloads.models.folder import USE_CAPTURE
+from cubek.workloads.models.meta_model import cause_of
 from cubek.workloads.models.quantization import Format
 
 _TOKENS = 13  # a prime that is no model's size, so that rows which follow it can be told

@@ -1,18 +1,20 @@
 """The format of each layer's weight, from all that a model's folder says about it."""
 
+import fnmatch
 import re
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from cubek.core.errors import InputError
-from cubek.workloads.models.checkpoint import FLOATS, Stored
-from cubek.workloads.models.config import parse_json, section, text_configs
-from cubek.workloads.models.patterns import LINEAR, Patterns, without_wrappers
+from cubek.workloads.models.folder import FLOATS, Stored, parse_json, section, text_configs
 from cubek.workloads.reading import MAX_TOML_MIB, located
 
+LINEAR = "Linear"  # among a layer's names, as configs also name layers by class
+_MAX_PATTERNS = 2000  # each is tried on every layer; plain names cost nothing
+_MATCH_SECONDS = 1
 _SIDE_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantize_config.json": "gptq",
@@ -47,6 +49,52 @@ _BY_NAME = {
     **dict.fromkeys(("w8a8_int8", "w8a8_sq_per_channel", "int8_sq"), Format("int8", "row", True)),
     "blockwise_int8": Format("int8", "block", True),
 }
+
+
+def _without_wrappers(name: str) -> str:
+    """Releases differ in where a multimodal model keeps its language model."""
+    return re.sub(r"^((model|language_model|thinker)\.)+", "", name)
+
+
+class Patterns:
+    """Names, globs and regular expressions. With `parents`, a module stands for all in it."""
+
+    def __init__(self, entries: object, *, parents: bool = True) -> None:
+        import regex  # transformers brings it, and unlike `re` it can give up on a match
+
+        self._parents = parents
+        self._names: set[str] = set()
+        self._compiled: list[tuple[str, Any]] = []
+        for entry in map(str, entries if isinstance(entries, list) else filter(None, [entries])):
+            if re.fullmatch(r"[\w.]+", entry):
+                self._names.add(_without_wrappers(entry.strip(".")))
+                continue
+            if len(self._compiled) > _MAX_PATTERNS or re.search(r"\{[\d,]{4}|(\}.*){4}", entry):
+                raise InputError("too many or too large patterns of layers; list their names")
+            glob = fnmatch.translate(entry).removesuffix(r"\Z").removesuffix(r"\z")
+            forms = [rf"(.*\.)?{glob}(\.|$)", rf"(?:{entry})(\.|$)"]
+            for form in [entry[3:]] if entry.startswith("re:") else forms:
+                try:
+                    self._compiled.append((entry, regex.compile(form)))
+                except (regex.error, RecursionError):
+                    if entry.startswith("re:"):
+                        raise InputError(f"{reprlib.repr(entry)} is no valid pattern") from None
+
+    def match(self, names: Iterable[str]) -> bool:
+        for name in names:
+            parts = name.split(".")
+            ends = range(1, len(parts) + 1) if self._parents else [len(parts)]
+            if any(".".join(parts[at:end]) in self._names for end in ends for at in range(end)):
+                return True
+            for entry, pattern in self._compiled if name != LINEAR else ():
+                try:
+                    if pattern.match(name, timeout=_MATCH_SECONDS):
+                        return True
+                except TimeoutError:
+                    raise InputError(f"{reprlib.repr(entry)} takes too long to match") from None
+        return False
+
+
 _Rule = tuple[Patterns | None, Format | None]  # with no patterns, it is for the usual layers
 
 
@@ -86,7 +134,7 @@ def _method(scheme: dict[str, Any]) -> str:
 
 class Quantization:
     def __init__(self, scheme: dict[str, Any], stored: dict[str, Stored]) -> None:
-        self._stored = {without_wrappers(name): tensor for name, tensor in stored.items()}
+        self._stored = {_without_wrappers(name): tensor for name, tensor in stored.items()}
         try:
             self._rules = list(_rules(scheme)) if scheme else []
         except (AttributeError, TypeError) as error:
@@ -100,7 +148,7 @@ class Quantization:
             if (patterns.match(names) if patterns else is_usual)
         )
         stated = next(applying, None)
-        for name in map(without_wrappers, names):
+        for name in map(_without_wrappers, names):
             if weight := self._stored.get(f"{name}.weight") or self._stored.get(name):
                 if weight.dtype in FLOATS:
                     return None

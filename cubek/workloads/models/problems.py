@@ -13,11 +13,19 @@ from cubek.core.errors import InputError
 from cubek.core.fields import parse_extent
 from cubek.core.types import parse_dtype
 from cubek.ops.matmul.spelling import SPELLING
-from cubek.workloads.models.checkpoint import Stored, stored_dtype, stored_tensors
-from cubek.workloads.models.config import USE_CAPTURE, parse_json, text_configs
-from cubek.workloads.models.patterns import LINEAR, Patterns
+from cubek.workloads.models.folder import (
+    FLOATS,
+    USE_CAPTURE,
+    Stored,
+    parse_json,
+    stored_dtype,
+    stored_tensors,
+    text_configs,
+)
 from cubek.workloads.models.quantization import (
+    LINEAR,
     Format,
+    Patterns,
     Quantization,
     implied_dtype,
     stated_scheme,
@@ -30,7 +38,7 @@ if TYPE_CHECKING:
     from cubek.workloads.models.layers import Layer
 
 DEFAULT_TOKENS = Span(1, 8192)
-_FLOATS = ("fp16", "bf16", "fp32")
+_FLOATS = tuple(FLOATS.values())
 _NEVER_USUAL = ("lm_head", "head_transform", "router", "shared_expert_gate")
 
 
@@ -107,9 +115,9 @@ def _layers(
     reading: Reading,
 ) -> list["Layer"]:
     # These import torch, which takes seconds that no other file should cost.
-    from cubek.workloads.models.building import built_model, checkpoint_namer
     from cubek.workloads.models.deployment import on_one_rank, with_fused
     from cubek.workloads.models.layers import layers_of
+    from cubek.workloads.models.meta_model import built_model, checkpoint_namer
 
     with built_model(config, dtype, reading.note) as model:
         whole = layers_of(model, reading.note)

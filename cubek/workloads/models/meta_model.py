@@ -13,7 +13,8 @@ import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from cubek.core.errors import InputError
-from cubek.workloads.models.config import USE_CAPTURE, text_configs
+from cubek.core.types import TYPES
+from cubek.workloads.models.folder import USE_CAPTURE, text_configs
 
 _MAX_MODULES = 50_000  # the largest published models have a few thousand
 _TASKS = (
@@ -23,7 +24,6 @@ _TASKS = (
     "MASKED_LM",
     "CAUSAL_LM",
 )
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 def cause_of(error: Exception) -> str:
@@ -84,7 +84,9 @@ def _first_that_builds(
                     text.pad_token_id = 0  # a family's default may lie outside a small vocabulary
                 # Left to choose, transformers may load a kernel from the Hub.
                 model = _model_class(transformers, config, note)._from_config(
-                    config, dtype=_DTYPES[dtype], attn_implementation="eager"
+                    config,
+                    dtype=getattr(torch, TYPES[dtype].torch_name),
+                    attn_implementation="eager",
                 )
         except InputError:
             raise
