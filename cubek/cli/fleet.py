@@ -18,7 +18,6 @@ from cubek.cli import app, display
 from cubek.core.errors import CubekError, InputError
 from cubek.kernels.discovery import find_devices
 from cubek.runtime.remote.client import Service
-from cubek.service.limits import MAX_CALLS, MAX_TRIALS
 
 DEFAULT_PORT = 8417
 
@@ -46,9 +45,7 @@ def serve_command(
     lease: Annotated[
         str, typer.Option(metavar="TIME", help="A worker silent for this long loses its task.")
     ] = "30s",
-    miss_calls: Annotated[
-        int, typer.Option(min=1, max=MAX_CALLS, help="Queue a miss once it has this many calls.")
-    ] = 1,
+    miss_calls: Annotated[int, typer.Option(help="Queue a miss once it has this many calls.")] = 1,
     miss_trials: Annotated[int, typer.Option(help="For each miss.")] = DEFAULT_TRIALS,
     db: app.Db = None,
 ) -> None:
@@ -57,20 +54,22 @@ def serve_command(
         from cubek.db.store import Store
         from cubek.service import server
         from cubek.service.leases import Policy
+        from cubek.service.messages import MAX_CALLS, MAX_TRIALS
         from cubek.service.state import ServiceState
 
+    if not 1 <= miss_calls <= MAX_CALLS:
+        raise InputError(f"--miss-calls is {miss_calls}; give 1 to {MAX_CALLS:,}")
     if not 1 <= miss_trials <= MAX_TRIALS:
         raise InputError(f"--miss-trials is {miss_trials}; give 1 to {MAX_TRIALS:,}")
     if (lease_s := app.parse_duration("--lease", lease)) < 1:
         raise InputError(f"--lease is {lease}; give 1s or more")
-    policy = Policy(lease_s=lease_s, miss_calls=miss_calls, miss_trials=miss_trials)
+    policy = Policy(lease_s, miss_calls, miss_trials)
     if tls_key and not tls_cert:
         raise InputError("--tls-key needs --tls-cert")
-    tls = server.Tls(tls_cert, tls_key) if tls_cert else None
+    address, tls = (host, port), (tls_cert, tls_key)
     devices = None if device.lower() == "none" else device
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    with server.listen(host, port) as listener:
-        server.serve(ServiceState(Store(db), policy), listener, tls, devices, display.say)
+    server.serve(lambda: ServiceState(Store(db), policy), address, tls, devices, display.say)
 
 
 def _end_with_stdin() -> None:

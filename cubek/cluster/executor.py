@@ -69,13 +69,13 @@ class RemoteExecutor:
             self._tidy("end_batch")
 
     def identities(self, problem: Problem, blueprints: Sequence[Blueprint]) -> list[str]:
-        return list(self._call("execute", "identities", problem, blueprints))
+        return list(self._call("identities", problem, blueprints))
 
     def fingerprints(self, problem: Problem, blueprints: Sequence[Blueprint]) -> list[str]:
-        return list(self._call("execute", "fingerprints", problem, blueprints))
+        return list(self._call("fingerprints", problem, blueprints))
 
     def race(self, problem: Problem, entrants: Sequence[Trial]) -> Race | list[Trial]:
-        outcome: Race | list[Trial] = self._call("execute", "race", problem, entrants)
+        outcome: Race | list[Trial] = self._call("race", problem, entrants)
         return outcome
 
     def _call(self, method: str, *arguments: object) -> Any:

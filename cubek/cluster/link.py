@@ -1,28 +1,32 @@
-"""The coordinator's line to a Ray cluster, through the process of `driver.py`."""
+"""The coordinator's line to a Ray cluster, through a process that is Ray's driver.
 
-import itertools
+Ray ends a driver outright when the head or the driver's own node dies, and cannot be
+interrupted while it connects. Here that costs only that process, and Ray stops its actors.
+"""
+
+import logging
 import os
 import re
 import socket
 import subprocess
 import sys
 import threading
-from concurrent.futures import Future
+import uuid
 from contextlib import suppress
+from importlib import import_module
 from importlib.util import find_spec
-from multiprocessing import Pipe
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
 import psutil
 
 from cubek.autotune.interfaces import DeviceLostError, NoDeviceError
 from cubek.autotune.worker import same_imports
+from cubek.cluster.station import Station
 from cubek.core.errors import CubekError, InputError
 
-_CONNECT_TIMEOUT_S = 90.0
 _DIAL_TIMEOUT_S = 10.0
-_HEAD_TIMEOUT_S = 90.0  # longer than Ray's own wait for a head that restarts
-_DRIVER = "cubek.cluster.driver"
+_HEAD_TIMEOUT_S = 90  # longer than Ray's own wait for a head that restarts
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
 _HEAD_LOST = "the connection to the Ray cluster was lost, with its head or with this machine's node"
 
@@ -79,88 +83,118 @@ class RayLink:
             named = os.environ.get("RAY_ADDRESS", "")
             address = _joined_address() if named in ("", "auto") else named
         _require_reachable(address)
-        self._connection, theirs = Pipe()
+        self._line, theirs = socket.socketpair()
         with theirs:
             self._driver = subprocess.Popen(
-                [sys.executable, "-P", "-m", _DRIVER, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
+                [sys.executable, "-P", "-m", __name__],
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,  # Ray keeps a driver's log with the cluster's
                 stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C is for the coordinator, which has actors to stop first
                 env=os.environ | same_imports(),
             )
-        self._numbers = itertools.count()
-        self._waiting: dict[int, Future[Any]] = {}
-        self._sending, self._changing = threading.Lock(), threading.Lock()
-        self._lost = False
-        self._reader = threading.Thread(target=self._read, name="cubek-ray", daemon=True)
-        self._reader.start()
         try:
-            self._ask("connect", address).result(_CONNECT_TIMEOUT_S)
+            self._ask("connect", address)
         except (DeviceLostError, NoDeviceError, TimeoutError) as error:
             self.close()
-            cause = str(error) or f"no answer within {_CONNECT_TIMEOUT_S:.0f} s"
             raise CubekError(
-                f"cannot join the Ray cluster at {address}: {cause.rstrip('.')}; this machine must "
-                "be one of its nodes, with its token and the same versions of Ray and Python"
+                f"cannot join the Ray cluster at {address}: {error}; this machine must be one of "
+                "its nodes, with its token and the same versions of Ray and Python"
             ) from None
-        except BaseException:
-            self.close()
-            raise
 
-    def _ask(self, method: str, *arguments: object) -> Future[Any]:
-        ticket, answer = next(self._numbers), Future[Any]()
-        with self._changing:
-            if self._lost:
-                answer.set_exception(NoDeviceError(_HEAD_LOST))
-                return answer
-            self._waiting[ticket] = answer
-        with self._sending, suppress(OSError):  # the reader sees the end too, and answers
-            self._connection.send((ticket, method, arguments))
+    def _ask(self, *request: object, timeout_s: float | None = _HEAD_TIMEOUT_S) -> Any:
+        """Each request has a pipe of its own, so that any number can wait."""
+        try:
+            ours, theirs = Pipe()
+            with ours:
+                with theirs:
+                    socket.send_fds(self._line, [b"."], [theirs.fileno()])
+                ours.send(request)
+                late = TimeoutError(f"no answer within {timeout_s} s")
+                answer = ours.recv() if ours.poll(timeout_s) else late
+        except (EOFError, OSError):
+            raise NoDeviceError(_HEAD_LOST) from None
+        if isinstance(answer, Exception):
+            raise answer
         return answer
 
-    def _read(self) -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                ticket, succeeded, value = self._connection.recv()
-                answer = self._waiting.pop(ticket)
-                if succeeded:
-                    answer.set_result(value)
-                else:
-                    answer.set_exception(DeviceLostError(value))
-        with self._changing:
-            self._lost = True
-        for answer in self._waiting.values():
-            answer.set_exception(NoDeviceError(_HEAD_LOST))
-
-    def _ask_the_head(self, method: str, *arguments: object) -> Any:
+    def _ask_the_head(self, *request: object) -> Any:
         try:
-            return self._ask(method, *arguments).result(_HEAD_TIMEOUT_S)
+            return self._ask(*request)
         except (DeviceLostError, TimeoutError) as error:
-            cause = str(error) or "no answer"
-            raise NoDeviceError(f"the Ray cluster's head failed: {cause}") from None
+            raise NoDeviceError(f"the Ray cluster's head failed: {error}") from None
 
     def nodes(self) -> list[Node]:
         """Those that are alive."""
         return [Node(*each) for each in self._ask_the_head("nodes")]
 
-    def launch(self, node: Node, cpus: int, gpus: int) -> int:
-        """Ask for an actor that hosts a `Station`, and return its number."""
-        self._ask_the_head("launch", actor := next(self._numbers), node.id, cpus, gpus)
+    def launch(self, node: Node, cpus: int, gpus: int) -> str:
+        """Ask for an actor that hosts a `Station`, and return its name."""
+        self._ask_the_head("launch", actor := uuid.uuid4().hex, node.id, cpus, gpus)
         return actor
 
-    def call(self, actor: int, request: bytes) -> Future[bytes]:
-        """The future raises DeviceLostError if the actor dies, or has died."""
-        return self._ask("call", actor, request)
+    def call(self, actor: str, request: bytes, timeout_s: float | None) -> Any:
+        """Raises DeviceLostError if the actor dies, or has died."""
+        return self._ask("call", actor, request, timeout_s=timeout_s)
 
-    def kill(self, actor: int) -> None:
-        self._ask("kill", actor)
+    def kill(self, actor: str) -> None:
+        with suppress(NoDeviceError):
+            self._ask_the_head("kill", actor)
 
     def close(self) -> None:
         """Ray ends the actors of a driver that has gone."""
         self._driver.kill()
         self._driver.wait()
-        self._reader.join()
-        with self._sending:
-            self._connection.close()
+        self._line.close()
+
+
+def _reason(error: Exception) -> str:
+    """Ray's messages run to many lines. A traceback has its cause last, and others first."""
+    lines = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]
+    is_traceback = "Traceback" in str(error) or 'File "' in str(error)
+    return (lines[-1] if is_traceback else lines[0].partition(". ")[0]).rstrip(".")[:300]
+
+
+def _carry_out(ray: Any, actors: dict[str, Any], request: tuple[Any, ...]) -> object:
+    match request:
+        case "connect", address:
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        case ("nodes",):
+            return [
+                (node["NodeID"], node["NodeName"], int(held.get("CPU", 0)), int(held.get("GPU", 0)))
+                for node in ray.nodes()
+                if node["Alive"] and (held := node["Resources"])
+            ]
+        case "launch", actor, node, cpus, gpus:
+            there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+            placed = ray.remote(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=there)(Station)
+            # A station that Ray restarted would have forgotten its problem and its turn.
+            # Its second thread is so that `close` can stop a trial.
+            once = placed.options(max_restarts=0, max_task_retries=0, max_concurrency=2)
+            actors[actor] = once.remote()
+        case "call", actor, sent:
+            return ray.get(actors[actor].answer.remote(sent))
+        case "kill", actor if actor in actors:
+            ray.kill(actors.pop(actor))
+    return None
+
+
+def _drive() -> None:
+    """The driver's process, and the only one of a coordinator's to import Ray."""
+    line, ray = socket.socket(fileno=sys.stdin.fileno()), import_module("ray")
+    actors: dict[str, Any] = {}
+
+    def answer(pipe: Connection) -> None:
+        with suppress(OSError), pipe:  # the coordinator may have given up waiting
+            try:
+                pipe.send(_carry_out(ray, actors, pipe.recv()))
+            except Exception as error:
+                pipe.send(DeviceLostError(_reason(error)))
+
+    while pipes := socket.recv_fds(line, 1, 1)[1]:
+        threading.Thread(target=answer, args=[Connection(pipes[0])], daemon=True).start()
+    os._exit(0)  # Ray's own shutdown waits on a head that may be gone
+
+
+if __name__ == "__main__":
+    _drive()

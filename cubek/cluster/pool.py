@@ -6,8 +6,8 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -64,7 +64,7 @@ class Member:
     """A live actor."""
 
     slot: Slot
-    actor: int
+    actor: str
     device: RemoteDevice = field(init=False)
 
     @property
@@ -115,7 +115,8 @@ class Pool:
     ) -> Any:
         """The station keeps its own deadlines, and Ray notices a node that has gone silent."""
         try:
-            answer = pickle.loads(self._ask(member, method, *arguments).result(timeout_s))
+            request = pickle.dumps((method, arguments))
+            answer = pickle.loads(self._link.call(member.actor, request, timeout_s))
             if isinstance(answer, CubekError):
                 raise answer
             return answer
@@ -194,9 +195,7 @@ class Pool:
         member = None
         try:
             member = self._launch(slot)
-        except StoppedError:
-            pass
-        except (CubekError, DeviceLostError) as error:
+        except (CubekError, DeviceLostError, StoppedError) as error:
             self._barred[slot] = max(self._barred.get(slot, 0.0), time.monotonic() + _RETRY_S)
             if not self._closed:
                 named = str(error) if str(error).startswith(str(slot)) else f"{slot}: {error}"
@@ -221,7 +220,7 @@ class Pool:
             member.device = self.call(member, "open", *opening, timeout_s=START_TIMEOUT_S)
             if misfit := self._misfit(member):
                 self._barred[slot] = math.inf
-                wait([self._ask(member, "close")], _CLOSING_TIMEOUT_S)
+                self._dismiss(member)
                 raise CubekError(misfit)
         except Exception as error:
             self._link.kill(member.actor)
@@ -239,8 +238,9 @@ class Pool:
             return "the sweep began with no device of that model and toolchain"
         return None
 
-    def _ask(self, member: Member, method: str, *arguments: object) -> Future[bytes]:
-        return self._link.call(member.actor, pickle.dumps((method, arguments)))
+    def _dismiss(self, member: Member) -> None:
+        with suppress(CubekError, DeviceLostError, StoppedError, TimeoutError):
+            self.call(member, "close", timeout_s=_CLOSING_TIMEOUT_S)
 
     def close(self) -> None:
         """Stop every actor. Safe from any thread, and more than once."""
@@ -249,7 +249,5 @@ class Pool:
                 return
             self._closed, members = True, list(self._members.values())
             self._changed.notify_all()
-        try:
-            wait([self._ask(member, "close") for member in members], _CLOSING_TIMEOUT_S)
-        finally:
-            self._link.close()
+        with closing(self._link), ThreadPoolExecutor(len(members) or 1) as threads:
+            threads.map(self._dismiss, members)

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import shutil
 import tempfile
 import threading
 import time
@@ -114,7 +113,9 @@ class Station:
         """Errors travel as values, so that one from Ray always means that the actor is lost."""
         try:
             method, arguments = pickle.loads(request)
-            return pickle.dumps(getattr(self, method)(*arguments))
+            # Those of the executor's methods that take one step need nothing of ours.
+            owner = self if hasattr(self, method) else self._executor
+            return pickle.dumps(getattr(owner, method)(*arguments))
         except CubekError as error:
             return pickle.dumps(error)
         except Exception as error:
@@ -143,8 +144,7 @@ class Station:
     def _unpack(self, files: Mapping[str, bytes]) -> list[Path]:
         if not files:
             return []
-        folder = Path(tempfile.mkdtemp(prefix="cubek-"))
-        self._opened.callback(shutil.rmtree, folder, ignore_errors=True)
+        folder = Path(self._opened.enter_context(tempfile.TemporaryDirectory(prefix="cubek-")))
         for name, content in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
@@ -204,10 +204,6 @@ class Station:
     def trial(self, problem: Problem, blueprint: Blueprint, leader: float | None) -> Trial:
         (trial,) = self._executor.trials(problem, [blueprint], lambda: leader, lambda *_: None)
         return trial
-
-    def execute(self, method: str, *arguments: object) -> Any:
-        """For those of the executor's methods that take one step."""
-        return getattr(self._executor, method)(*arguments)
 
     def close(self) -> None:
         self._opened.close()

@@ -3,17 +3,16 @@
 import base64
 import binascii
 import hmac
-import json
 from collections.abc import Mapping
+from contextlib import suppress
 from enum import IntEnum
 
-from starlette.requests import ClientDisconnect
-from starlette.responses import Response
+from fastapi import HTTPException
+from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cubek.core.errors import InputError
 from cubek.runtime.remote.tokens import from_environment
-from cubek.service.limits import MAX_BODY_BYTES, RefusedError
 
 
 class Role(IntEnum):
@@ -31,7 +30,7 @@ Tokens = Mapping[Role, str]
 
 _POSTS = {"/v1/lookup": Role.READ, "/v1/misses": Role.REPORT}
 _READS = ("GET", "HEAD")
-_TOO_LARGE = f"the limit on body size is {MAX_BODY_BYTES:,} bytes; send fewer problems at a time"
+_MAX_BODY_BYTES = 2**20
 
 
 def read_tokens() -> Tokens:
@@ -41,74 +40,53 @@ def read_tokens() -> Tokens:
     return tokens
 
 
-def refusal(status: int, reason: str, headers: Mapping[str, str] | None = None) -> Response:
-    # As ASCII, since a reason may quote text that has no UTF-8.
-    return Response(json.dumps({"detail": reason}), status, headers, "application/json")
-
-
 def _offered(authorization: bytes, method: str) -> bytes:
     scheme, _, credentials = authorization.strip().partition(b" ")
-    if scheme.lower() == b"bearer":
-        return credentials.strip()
     # A browser sends a password unasked, also for another site's form, so it can only read.
     if scheme.lower() == b"basic" and method in _READS:
-        try:
+        with suppress(binascii.Error):
             return base64.b64decode(credentials).partition(b":")[2]
-        except binascii.Error:
-            pass
-    return b""
+    return credentials.strip() if scheme.lower() == b"bearer" else b""
 
 
-async def _read_body(receive: Receive) -> bytes:
-    body = bytearray()
-    while (message := await receive())["type"] == "http.request":
-        body += message.get("body", b"")
-        if len(body) > MAX_BODY_BYTES:
-            raise RefusedError(413, _TOO_LARGE)
-        if not message.get("more_body"):
-            return bytes(body)
-    raise ClientDisconnect
+def _admit(tokens: Tokens, method: str, path: str, headers: Mapping[bytes, bytes]) -> None:
+    offered = _offered(headers.get(b"authorization", b""), method)
+    roles = [role for role, token in tokens.items() if hmac.compare_digest(token.encode(), offered)]
+    if not roles:
+        scheme = "Basic" if b"text/html" in headers.get(b"accept", b"") else "Bearer"
+        reason = "the token is missing or wrong; send `Authorization: Bearer $CUBEK_TOKEN`"
+        raise HTTPException(401, reason, {"WWW-Authenticate": f'{scheme} realm="cubek-tune"'})
+    needed = Role.READ if method in _READS else _POSTS.get(path, Role.WRITE)
+    if roles[0] < needed:
+        reason = f"a {roles[0].name.lower()} token cannot do this; use the {VARIABLES[needed]}"
+        raise HTTPException(403, reason)
 
 
-class Gate:
-    def __init__(self, app: ASGIApp, tokens: Tokens) -> None:
-        self._app = app
-        self._tokens = [(token.encode(), role) for role, token in tokens.items()]
+def _limit_body(size: int) -> None:
+    if size > _MAX_BODY_BYTES:
+        limit = f"the limit on body size is {_MAX_BODY_BYTES:,} bytes"
+        raise HTTPException(413, f"{limit}; send fewer problems at a time")
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] == "/healthz":
-            return await self._app(scope, receive, send)
-        headers = dict(scope["headers"])
+
+def gate(app: ASGIApp, tokens: Tokens) -> ASGIApp:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        headers, size = dict(scope["headers"]), 0
+
+        async def receive_counting() -> Message:
+            nonlocal size
+            message = await receive()
+            _limit_body(size := size + len(message.get("body", b"")))
+            return message
+
         try:
-            self._admit(scope["method"], scope["path"], headers)
-            if int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
-                raise RefusedError(413, _TOO_LARGE)
-            waiting = [{"type": "http.request", "body": await _read_body(receive)}]
-        except ClientDisconnect:
-            return None
-        except RefusedError as error:
-            scheme = "Basic" if b"text/html" in headers.get(b"accept", b"") else "Bearer"
-            ask = {"WWW-Authenticate": f'{scheme} realm="cubek-tune"'}
-            answer = refusal(error.status, str(error), ask if error.status == 401 else None)
-            return await answer(scope, receive, send)
-
-        async def replay() -> Message:
-            return waiting.pop() if waiting else await receive()
-
+            if scope["path"] != "/healthz":
+                _admit(tokens, scope["method"], scope["path"], headers)
+            _limit_body(int(headers.get(b"content-length", 0)))
+        except HTTPException as error:
+            refusal = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
+            return await refusal(scope, receive, send)
         # Every body is JSON, whatever `curl -d` calls it.
-        headers[b"content-type"] = b"application/json"
-        scope["headers"] = list(headers.items())
-        await self._app(scope, replay, send)
+        scope["headers"] = list((headers | {b"content-type": b"application/json"}).items())
+        await app(scope, receive_counting, send)
 
-    def _admit(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> None:
-        offered = _offered(headers.get(b"authorization", b""), method)
-        roles = [role for token, role in self._tokens if hmac.compare_digest(token, offered)]
-        if not roles:
-            raise RefusedError(
-                401, "the token is missing or wrong; send `Authorization: Bearer $CUBEK_TOKEN`"
-            )
-        needed = Role.READ if method in _READS else _POSTS.get(path, Role.WRITE)
-        if roles[0] < needed:
-            raise RefusedError(
-                403, f"a {roles[0].name.lower()} token cannot do this; use the {VARIABLES[needed]}"
-            )
+    return guarded

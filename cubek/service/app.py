@@ -1,21 +1,23 @@
-"""The HTTP application."""
+"""The HTTP application: its routes, and how it words a refusal."""
 
+import json
+from collections.abc import Callable, Coroutine
 from importlib.metadata import version
 from typing import Any
 
-import prometheus_client as prometheus
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import PlainTextResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse
+from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from cubek.core.errors import CubekError, InputError
 from cubek.db.errors import UnusableDatabaseError
-from cubek.service import routes
-from cubek.service.access import Gate, Tokens, refusal
-from cubek.service.limits import RefusedError
-from cubek.service.messages import Failure, Health
-from cubek.service.metrics import Metrics, Timed
-from cubek.service.pages import add_pages
+from cubek.service.access import Tokens, gate
+from cubek.service.messages import Failure, Found, Lookup
+from cubek.service.metrics import Metrics
+from cubek.service.pages import Pages
 from cubek.service.state import ServiceState, log
 
 _SHOWN_FAULTS = 3
@@ -28,20 +30,40 @@ def _fault(error: Any) -> str:
     return f"{place}: {error['msg'].removeprefix('Value error, ')}"
 
 
-async def _malformed(request: Request, error: Any) -> Response:
-    return refusal(422, "; ".join(map(_fault, error.errors()[:_SHOWN_FAULTS])))
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        status, reason = 422, "; ".join(map(_fault, error.errors()[:_SHOWN_FAULTS]))
+    elif isinstance(error, InputError) and not isinstance(error, UnusableDatabaseError):
+        status, reason = 422, str(error)
+    else:
+        log.error("%s", error)
+        status, reason = 503, "the service cannot use its database; its log says why"
+    # As ASCII, since a reason may quote text that has no UTF-8.
+    return Response(json.dumps({"detail": reason}), status, media_type="application/json")
 
 
-async def _refused(request: Request, error: Exception) -> Response:
-    if isinstance(error, RefusedError):
-        return refusal(error.status, str(error))
-    if isinstance(error, InputError) and not isinstance(error, UnusableDatabaseError):
-        return refusal(422, str(error))
-    log.error("%s", error)
-    return refusal(503, "the service cannot use its database; its log says why")
+class _LookupRoute(APIRoute):
+    """It skips FastAPI's resolving of parameters, which takes as long as the lookup."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Any]]:
+        usual = super().get_route_handler()
+
+        async def handle(request: Request) -> Any:
+            try:
+                body = Lookup.model_validate(await request.json())
+            except (ValueError, RecursionError, ClientDisconnect):
+                return await usual(request)  # which refuses it as any route would
+            return await self.endpoint(body)
+
+        return handle
 
 
-def create_app(state: ServiceState, tokens: Tokens) -> FastAPI:
+async def healthz() -> dict[str, str]:
+    """The one route that needs no token."""
+    return {"status": "ok"}
+
+
+def create_app(state: ServiceState, tokens: Tokens) -> ASGIApp:
     app = FastAPI(
         title="cubek-tune",
         version=version("cubek-tune"),
@@ -49,29 +71,35 @@ def create_app(state: ServiceState, tokens: Tokens) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
         responses={"4XX": {"model": Failure, "description": "Refused; `detail` says why."}},
-        exception_handlers={RequestValidationError: _malformed, CubekError: _refused},
+        exception_handlers={RequestValidationError: _refuse, CubekError: _refuse},
     )
-    metrics = Metrics(state)
+    table, pages, metrics = state.table, Pages(state), Metrics(state)
 
-    @app.head("/healthz", include_in_schema=False)
-    @app.get("/healthz", openapi_extra={"security": []})
-    async def healthz() -> Health:
-        """The one route that needs no token."""
-        return Health()
+    app.head("/healthz", include_in_schema=False)(healthz)
+    app.get("/healthz", openapi_extra={"security": []})(healthz)
+    quick: dict[str, Any] = {"route_class_override": _LookupRoute, "response_model": Found}
+    app.router.add_api_route("/v1/lookup", table.lookup, methods=["POST"], **quick)
+    app.get("/v1/table", responses={304: {"description": "The ETag is current."}})(table.download)
+    app.get("/v1/versions")(table.recent)
+    app.put("/v1/versions/held")(table.hold)
+    app.post("/v1/jobs")(state.jobs.submit)
+    app.get("/v1/jobs")(state.jobs.recent)
+    app.get("/v1/jobs/{id}")(state.jobs.status)
+    app.delete("/v1/jobs/{id}")(state.jobs.cancel)
+    app.post("/v1/misses")(state.misses.record)
+    app.get("/v1/misses")(state.misses.most_frequent)
+    app.get("/v1/workers")(state.roster.workers)
+    app.post("/v1/leases")(state.leases.take)
+    app.post("/v1/leases/{id}/heartbeat", status_code=204)(state.leases.renew)
+    app.post("/v1/leases/{id}/end", status_code=204)(state.leases.end)
+    app.get("/", response_class=HTMLResponse)(pages.report)
+    app.get("/fleet", response_class=HTMLResponse)(pages.fleet)
+    app.get("/metrics", response_class=PlainTextResponse)(metrics.scrape)
 
-    routes.add_table_routes(app.router, state)
-    routes.add_job_routes(app.router, state)
-    routes.add_worker_routes(app.router, state)
-    add_pages(app.router, state)
+    def describe() -> dict[str, Any]:
+        schema = FastAPI.openapi(app)
+        schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        return schema | {"security": [{"token": []}]}
 
-    @app.get("/metrics", response_class=PlainTextResponse)
-    def prometheus_metrics() -> Response:
-        text = prometheus.generate_latest(metrics.registry)
-        return Response(text, media_type="text/plain; version=0.0.4")
-
-    schema = app.openapi()
-    schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-    schema["security"] = [{"token": []}]
-    app.add_middleware(Gate, tokens=tokens)
-    app.add_middleware(Timed, metrics=metrics)
-    return app
+    app.openapi = describe  # type: ignore[method-assign]
+    return metrics.timing(gate(app, tokens))

@@ -5,109 +5,80 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, func, select, update
-from sqlalchemy.orm import aliased
+from fastapi import HTTPException
+from sqlalchemy import Connection, bindparam, select, update
 
-from cubek.autotune.tuning import DEFAULT_TRIALS
-from cubek.core.codec import decode, digest, encode
+from cubek.core.codec import decode, digest
+from cubek.core.errors import InputError
 from cubek.core.problem import Problem, problem_from_json
 from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
 from cubek.db.schema import TaskRow, TrialRow, WorkerRow
-from cubek.db.store import upsert, write_device, write_result, write_trial
-from cubek.lookup.table import Table
-from cubek.service import jobs, misses
-from cubek.service.limits import MAX_TRIES, RefusedError
-from cubek.service.messages import Applicant, Ending, Evidence, Heartbeat, Lease, Worker
-from cubek.service.records import NO_LEASE, Records, TaskState
+from cubek.db.store import write_result, write_trial
+from cubek.service import misses
+from cubek.service.jobs import ANY_DEVICE, NO_LEASE
+from cubek.service.messages import Applicant, Ending, Evidence, Heartbeat, Lease, Name
+from cubek.service.records import Records, TaskState
+from cubek.service.roster import Roster
+from cubek.service.served import ServedTable
 
 _CONTENDED = "another program used the device during the race"
+_MAX_TRIES = 3
 _NEARBY = 3
 _EARLIER_SOURCES = 2
-_WORKERS_KEPT_S = 86400
-_LEAST_ALIVE_S = 10.0  # an idle worker asks this often, however short the leases
-_NOTHING_S = 1.0  # for so long, a model's idle workers are answered without the database
+_NO_WORK_S = 1.0
 
-# Made once: building a statement takes longer than running it.
-_RUNNING = (
-    select(TaskRow, WorkerRow.name, WorkerRow.toolchain)
-    .filter_by(state=TaskState.RUNNING)
-    .join(WorkerRow, WorkerRow.id == TaskRow.worker_id)
+# Made once: building a statement takes longer than running it, and each trial runs these.
+_RUNNING = select(TaskRow, WorkerRow.name, WorkerRow.toolchain).where(
+    TaskRow.state == TaskState.RUNNING, WorkerRow.id == TaskRow.worker_id
 )
 _HELD = _RUNNING.where(TaskRow.lease == bindparam("lease"))
-_OWN = _RUNNING.where(WorkerRow.id == bindparam("worker"), TaskRow.device_id == bindparam("device"))
-_BEING_TUNED = select(aliased(TaskRow).problem_key).filter_by(
-    state=TaskState.RUNNING, device_id=bindparam("device")
-)
-_NEXT = (
-    select(TaskRow)
-    .filter_by(state=TaskState.QUEUED)
-    .where(TaskRow.device_id.in_([bindparam("device"), jobs.ANY_DEVICE]))
-    .where(TaskRow.problem_key.not_in(_BEING_TUNED))
-    # One that has failed goes behind the others, as it may take the next worker down too.
-    .order_by(TaskRow.failures, TaskRow.id)
-    .limit(1)
-)
 _CHANGE = update(TaskRow).filter_by(id=bindparam("task"))
 _EARLIER_TRIALS = select(TrialRow.toolchain, TrialRow.fingerprint).filter_by(
-    device_id=bindparam("device"),
-    problem_key=bindparam("problem"),
-    blueprint_key=bindparam("blueprint"),
+    device_id=bindparam("device"), problem_key=bindparam("problem"), blueprint_key=bindparam("code")
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Policy:
-    lease_s: float = 30.0
-    miss_calls: int = 1  # a miss is queued once it has this many
-    miss_trials: int = DEFAULT_TRIALS
+    lease_s: float
+    miss_calls: int  # a miss is queued once it has this many
+    miss_trials: int
 
 
 class Leases:
-    def __init__(self, records: Records, policy: Policy) -> None:
-        self._records, self.policy = records, policy
-        self._alive_s = max(policy.lease_s, _LEAST_ALIVE_S)
-        self._known: set[str] = set()  # workers that have a row, and were given no task
-        self._seen: set[str] = set()  # since their rows last said so
-        self._nothing_until: dict[str, float] = {}
+    def __init__(
+        self, records: Records, roster: Roster, table: ServedTable, policy: Policy
+    ) -> None:
+        self._records, self._roster, self._table, self.policy = records, roster, table, policy
 
-    def wake(self) -> None:
-        """There may be new work."""
-        self._nothing_until.clear()
-
-    def take(self, applicant: Applicant, table: Table) -> Lease | None:
-        """The next task for the applicant's model, or else its most frequent miss."""
-        device, now = applicant.hardware.id, time.time()
-        if applicant.worker in self._known and now < self._nothing_until.get(device, 0):
-            self._seen.add(applicant.worker)
+    def take(self, applicant: Applicant) -> Lease | None:
+        """For `cubek-tune worker`: its model's next task or most frequent miss, or null."""
+        roster, worker, device = self._roster, applicant.worker, applicant.hardware.id
+        if worker in roster.idle and time.time() < roster.no_work_until.get(device, 0):
+            roster.heard.add(worker)
             return None
         with self._records.writing() as connection:
-            write_device(connection, applicant.hardware)
-            about = {"name": applicant.name, "device_id": device, "seen_at": time.time()}
-            about["toolchain"] = encode(applicant.toolchain)
-            upsert(connection, WorkerRow, {"id": applicant.worker}, about)
-            task = _next_task(connection, applicant)
-            often = self.policy.miss_calls
-            if task is None and (miss := misses.most_frequent_waiting(connection, device, often)):
-                try:
-                    misses.queue(connection, miss, self.policy.miss_trials)
-                except RefusedError:  # other models have filled the queue
-                    return None
-                task = _next_task(connection, applicant)
+            roster.enrol(connection, applicant)
+            if (task := _next_task(connection, worker, device)) is None:
+                misses.queue_one(
+                    connection, device, self.policy.miss_calls, self.policy.miss_trials
+                )
+                task = _next_task(connection, worker, device)
             if task is None:
-                self._known.add(applicant.worker)
-                self._nothing_until[device] = now + _NOTHING_S
+                roster.idle.add(worker)
+                roster.no_work_until[device] = time.time() + _NO_WORK_S
                 return None
-            self._known.discard(applicant.worker)
+            roster.idle.discard(worker)
             lease = task.lease or uuid.uuid4().hex
-            holder = {"device_id": device, "worker_id": applicant.worker, "lease": lease}
+            holder = {"device_id": device, "worker_id": worker, "lease": lease}
             _change(connection, task, state=TaskState.RUNNING, expires_at=self._expiry(), **holder)
-        return self._with_evidence(lease, task, applicant, table)
+        return self._with_evidence(lease, task, device, applicant.toolchain)
 
-    def _with_evidence(self, lease: str, task: Any, applicant: Applicant, table: Table) -> Lease:
+    def _with_evidence(self, lease: str, task: Any, device: str, ours: Toolchain) -> Lease:
         """All that the store knows that could shorten the task's search."""
-        store, device, ours = self._records.store, applicant.hardware.id, applicant.toolchain
+        store, table = self._records.store, self._table.served.table
         problem: Any = problem_from_json(task.problem)
         results = store.results(device, problem)
         sources = table.lookup(problem, device).sources if device in table.devices else ()
@@ -118,111 +89,74 @@ class Leases:
         edited = [each for each in tried if each.changed_parts(ours) == ["source"]]
         subjects = [(problem, each) for each in (ours, *edited[:_EARLIER_SOURCES])]
         subjects += [(each.problem, each.toolchain) for each in (*earlier, *nearby)]
-        return Lease(
-            id=lease,
-            seconds=self.policy.lease_s,
-            problem=problem,
-            trials=task.trials,
-            results=results,
-            nearby=nearby,
-            evidence=[
-                Evidence(problem=each, toolchain=tools, trials=store.trials(device, each, tools))
-                for each, tools in dict.fromkeys(subjects)
-            ],
-        )
+        evidence = [
+            Evidence(problem=each, toolchain=tools, trials=store.trials(device, each, tools))
+            for each, tools in dict.fromkeys(subjects)
+        ]
+        terms = {"id": lease, "seconds": self.policy.lease_s, "trials": task.trials}
+        return Lease(problem=problem, results=results, nearby=nearby, evidence=evidence, **terms)
 
     def _expiry(self) -> float:
         return time.time() + self.policy.lease_s
 
-    def beat(self, lease: str, heartbeat: Heartbeat) -> None:
+    def renew(self, id: Name, heartbeat: Heartbeat) -> None:
+        """Renew the lease, and store the trial if there is one. 409 once the lease has ended."""
         with self._records.writing() as connection:
-            task = _held(connection, lease)
-            new = heartbeat.trial is not None and _keep(connection, task, heartbeat.trial)
-            _change(
-                connection,
-                task,
-                expires_at=self._expiry(),
-                progress=max(task.progress, min(heartbeat.progress, 0.99)),
-                new_trials=task.new_trials + new,
+            task = _held(connection, id)
+            count = task.new_trials + bool(
+                heartbeat.trial and _keep(connection, task, heartbeat.trial)
             )
-        self._seen.add(task.worker_id)
+            progress = max(task.progress, min(heartbeat.progress, 0.99))
+            _change(
+                connection, task, expires_at=self._expiry(), progress=progress, new_trials=count
+            )
+        self._roster.heard.add(task.worker_id)
 
-    def end(self, lease: str, ending: Ending) -> None:
+    def end(self, id: Name, ending: Ending) -> None:
+        """Hand in a result or an error, or give the task back."""
         with self._records.writing() as connection:
-            task = _held(connection, lease)
-            if result := ending.result:
-                if (result.device, result.problem, result.toolchain) != _subject(task):
-                    raise RefusedError(422, "the result is of another device, problem or toolchain")
-                note = _store(connection, result)
-                _change(
-                    connection, task, state=TaskState.TUNED, progress=1.0, error=note, **NO_LEASE
-                )
+            task = _held(connection, id)
+            outcome: dict[str, Any] = {"state": TaskState.QUEUED}
+            if ending.result:
+                note = _store(connection, task, ending.result)
+                outcome = {"state": TaskState.TUNED, "progress": 1.0, "error": note}
             elif ending.error is not None:
-                _count_failure(connection, task, ending.error)
-            else:
-                _change(connection, task, state=TaskState.QUEUED, **NO_LEASE)
-        self.wake()
+                outcome = _failure(task, ending.error)
+            _change(connection, task, **outcome, **NO_LEASE)
+        self._roster.no_work_until.clear()
+        self._table.has_news.set()
 
     def extend_all(self) -> None:
         """After an outage: that workers could not reach the service is no fault of theirs."""
-        with self._records.writing() as connection:
-            running = update(TaskRow).filter_by(state=TaskState.RUNNING)
-            connection.execute(running.values(expires_at=self._expiry()))
-
-    def note_the_living(self) -> None:
-        """In one write, however large the fleet."""
-        seen = [{"worker": self._seen.pop()} for _ in range(len(self._seen))]
-        if seen:
-            with self._records.writing() as connection:
-                alive = update(WorkerRow).filter_by(id=bindparam("worker"))
-                connection.execute(alive.values(seen_at=time.time()), seen)
-
-    def forget_old(self, connection: Connection, now: float) -> None:
-        busy = select(TaskRow.worker_id).where(TaskRow.worker_id.is_not(None))
-        gone = (WorkerRow.seen_at < now - _WORKERS_KEPT_S, WorkerRow.id.not_in(busy))
-        connection.execute(delete(WorkerRow).where(*gone))
-        self._known.clear()
+        running = update(TaskRow).filter_by(state=TaskState.RUNNING)
+        self._records.write(running.values(expires_at=self._expiry()))
 
     def expire(self) -> None:
-        overdue = _RUNNING.where(TaskRow.expires_at < time.time())
-        with self._records.reading() as connection:
-            if connection.execute(overdue).first() is None:
-                return
-        with self._records.writing() as connection:
-            for task in connection.execute(overdue).all():
-                _count_failure(connection, task, f"the worker {task.name} stopped answering")
-        self.wake()
-
-    def live_devices(self, connection: Connection) -> list[str]:
-        alive = WorkerRow.seen_at > time.time() - self._alive_s
-        return list(connection.scalars(select(WorkerRow.device_id).where(alive).distinct()))
-
-    def workers(self, connection: Connection) -> list[Worker]:
-        running = (TaskRow.worker_id == WorkerRow.id) & (TaskRow.state == TaskState.RUNNING)
-        query = select(WorkerRow, TaskRow.problem).outerjoin(TaskRow, running)
-        return [
-            Worker(
-                name=row.name,
-                device=row.device_id,
-                toolchain=row.toolchain,
-                seen_at=row.seen_at,
-                alive=row.seen_at > time.time() - self._alive_s,
-                problem=row.problem,
-            )
-            for row in connection.execute(query.order_by(WorkerRow.name, WorkerRow.seen_at))
-        ]
+        if self._records.rows(overdue := _RUNNING.where(TaskRow.expires_at < time.time())):
+            with self._records.writing() as connection:
+                for task in connection.execute(overdue).all():
+                    outcome = _failure(task, f"the worker {task.name} stopped answering")
+                    _change(connection, task, **outcome, **NO_LEASE)
+            self._roster.no_work_until.clear()
 
 
-def _next_task(connection: Connection, applicant: Applicant) -> Any:
-    about = {"worker": applicant.worker, "device": applicant.hardware.id}
+def _next_task(connection: Connection, worker: str, device: str) -> Any:
+    running = select(TaskRow).filter_by(state=TaskState.RUNNING, device_id=device)
     # A worker that asks while it holds a lease never got the answer that granted it.
-    return connection.execute(_OWN, about).first() or connection.execute(_NEXT, about).first()
+    if own := connection.execute(running.filter_by(worker_id=worker)).first():
+        return own
+    waiting = select(TaskRow).where(
+        (TaskRow.state == TaskState.QUEUED) & TaskRow.device_id.in_([device, ANY_DEVICE]),
+        TaskRow.problem_key.not_in(running.with_only_columns(TaskRow.problem_key)),
+    )
+    # One that has failed goes behind the others, as it may take the next worker down too.
+    return connection.execute(waiting.order_by(TaskRow.failures, TaskRow.id).limit(1)).first()
 
 
 def _held(connection: Connection, lease: str) -> Any:
     if task := connection.execute(_HELD, {"lease": lease}).first():
         return task
-    raise RefusedError(409, "the lease has ended: it ran out, or its job was cancelled")
+    raise HTTPException(409, "the lease has ended: it ran out, or its job was cancelled")
 
 
 def _subject(task: Any) -> tuple[str, Problem, Toolchain]:
@@ -233,8 +167,8 @@ def _keep(connection: Connection, task: Any, trial: Trial) -> bool:
     """Returns whether it is a new measurement. One that is sent twice is stored once."""
     device, problem, toolchain = _subject(task)
     if trial.blueprint.op != problem.op:
-        raise RefusedError(422, f"the trial is of a {trial.blueprint.op}, not of a {problem.op}")
-    keys = {"problem": task.problem_key, "device": device, "blueprint": digest(trial.blueprint)}
+        raise InputError(f"the trial is of a {trial.blueprint.op}, not of a {problem.op}")
+    keys = {"problem": task.problem_key, "device": device, "code": digest(trial.blueprint)}
     known = False
     for row in connection.execute(_EARLIER_TRIALS, keys).all():
         changed = decode(Toolchain, row.toolchain).changed_parts(toolchain)
@@ -244,26 +178,21 @@ def _keep(connection: Connection, task: Any, trial: Trial) -> bool:
     return not known and trial.state != State.DUPLICATE
 
 
-def _store(connection: Connection, result: Result) -> str:
+def _store(connection: Connection, task: Any, result: Result) -> str:
     """Returns why the task's owner should not rely on it, if there is a reason."""
+    if (result.device, result.problem, result.toolchain) != _subject(task):
+        raise InputError("the result is of another device, problem or toolchain")
     if write_result(connection, result).contended:
         return f"{_CONTENDED}, so torch serves until it is run again"
     return f"{_CONTENDED}, so the earlier result stands" if result.contended else ""
 
 
-def _count_failure(connection: Connection, task: Any, error: str) -> None:
-    failures = task.failures + 1
-    last = failures >= MAX_TRIES
-    state, progress = (TaskState.FAILED, 1.0) if last else (TaskState.QUEUED, task.progress)
-    error = f"given up after {failures} tries: {error}" if last else error
-    ended = {"state": state, "progress": progress, "failures": failures, "error": error}
-    _change(connection, task, **ended, **NO_LEASE)
+def _failure(task: Any, error: str) -> dict[str, Any]:
+    if (failures := task.failures + 1) < _MAX_TRIES:
+        return {"state": TaskState.QUEUED, "failures": failures, "error": error}
+    error = f"given up after {failures} tries: {error}"
+    return {"state": TaskState.FAILED, "failures": failures, "error": error, "progress": 1.0}
 
 
 def _change(connection: Connection, task: Any, **values: object) -> None:
     connection.execute(_CHANGE, values | {"task": task.id})
-
-
-def count_by_state(connection: Connection) -> dict[str, int]:
-    counts = connection.execute(select(TaskRow.state, func.count()).group_by(TaskRow.state))
-    return {state.value: 0 for state in TaskState} | {row[0]: row[1] for row in counts}

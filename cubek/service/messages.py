@@ -1,46 +1,25 @@
-"""The bodies of requests and answers."""
+"""The bodies of requests and answers, and the limits on them."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from cubek.autotune.tuning import DEFAULT_TRIALS
-from cubek.service.limits import MAX_CALLS, MAX_PROBLEMS, MAX_TRIALS
-from cubek.service.values import (
-    NAME,
-    BlueprintValue,
-    HardwareValue,
-    ProblemValue,
-    ResultValue,
-    ToolchainValue,
-    TrialValue,
-)
+from cubek.service import values
+from cubek.service.values import ProblemValue, ResultValue, ToolchainValue, TrialValue
 
-MAX_VERSION = 2**31 - 1
 MAX_TEXT = 1000
+MAX_TRIALS = 1000
+MAX_CALLS = 2**53  # a client that reads JSON numbers as doubles still gets them exactly
 
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]
-
-
-def _within(limit: int, what: str) -> BeforeValidator:
-    """It runs before any item is read, and its message names the limit."""
-
-    def check(value: Any) -> Any:
-        count = len(value) if isinstance(value, list) else value
-        if isinstance(count, int) and count > limit:
-            raise ValueError(f"the limit is {limit:,} {what}")
-        return value
-
-    return BeforeValidator(check)
-
-
-Name = Annotated[str, Field(pattern=f"^{NAME}$")]
+Name = Annotated[str, Field(pattern=f"^{values.NAME}$")]
 Text = Annotated[str, Field(max_length=MAX_TEXT, pattern=r"^[^\x00]*$")]
 Calls = Annotated[int, Field(ge=1, le=MAX_CALLS)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Trials = Annotated[int, Field(ge=1, le=MAX_TRIALS), _within(MAX_TRIALS, "trials a problem")]
-_FEW = Field(min_length=1, max_length=MAX_PROBLEMS)
-_COUNTED = _within(MAX_PROBLEMS, "problems a request")
+Count = Annotated[int, Field(ge=1, le=1000)]  # of the rows to list
+VersionNumber = Annotated[int, Field(ge=1, lt=2**31)]
+Progress = Annotated[float, Field(ge=0, le=1), AfterValidator(lambda share: round(share, 3))]
+_FEW = Field(min_length=1, max_length=1000)
 
 
 class Request(BaseModel):
@@ -51,10 +30,6 @@ class Failure(BaseModel):
     detail: str
 
 
-class Health(BaseModel):
-    status: Literal["ok"] = "ok"
-
-
 class Lookup(Request):
     problem: ProblemValue
     device: Text | None = Field(None, description="Needed where the table holds several.")
@@ -63,7 +38,7 @@ class Lookup(Request):
 
 
 class Found(BaseModel):
-    blueprint: BlueprintValue
+    blueprint: values.BlueprintValue
     match: Literal["exact", "nearest", "default"]
     version: int
 
@@ -71,8 +46,8 @@ class Found(BaseModel):
 class NewJob(Request):
     """What `cubek-tune problems --json` prints is one."""
 
-    problems: Annotated[list[ProblemValue], _FEW, _COUNTED]
-    trials: Trials = DEFAULT_TRIALS
+    problems: Annotated[list[ProblemValue], _FEW]
+    trials: int = Field(DEFAULT_TRIALS, ge=1, le=MAX_TRIALS)
     devices: list[Name] = Field([], max_length=64, description="Else each model with a worker.")
     calls: list[Calls] = Field([], description="For each problem. The most called go first.")
     labels: list[list[Text]] = Field([], description="For each problem.")
@@ -81,8 +56,8 @@ class NewJob(Request):
 
     @model_validator(mode="after")
     def _one_for_each_problem(self) -> Self:
-        for name, values in (("calls", self.calls), ("labels", self.labels)):
-            if len(values) not in (0, len(self.problems)):
+        for name, items in (("calls", self.calls), ("labels", self.labels)):
+            if len(items) not in (0, len(self.problems)):
                 raise ValueError(f"{name} needs one item for each problem")
         return self
 
@@ -92,7 +67,7 @@ class Task(BaseModel):
     device: str | None
     label: str
     state: JobState
-    progress: float
+    progress: Progress
     new_trials: int = Field(description="Measured for this task; stored ones are not repeated.")
     failures: int
     error: str | None
@@ -101,7 +76,7 @@ class Task(BaseModel):
 class JobSummary(BaseModel):
     id: str
     state: JobState
-    progress: float
+    progress: Progress
     trials: int
     origin: str = Field(description="`request`, or `misses` for one that the service made.")
     created_at: float
@@ -120,7 +95,7 @@ class Miss(Request):
 
 
 class MissReport(Request):
-    misses: Annotated[list[Miss], _FEW, _COUNTED]
+    misses: Annotated[list[Miss], _FEW]
 
 
 class MissReceipt(BaseModel):
@@ -141,15 +116,13 @@ class Version(BaseModel):
     held: bool
 
 
-class Versions(BaseModel):
+class History(BaseModel):
     served: int
     versions: list[Version]
 
 
 class Hold(Request):
-    version: Annotated[int, Field(ge=1, le=MAX_VERSION)] | None = Field(
-        description="Null serves the newest again."
-    )
+    version: VersionNumber | None = Field(description="Null serves the newest again.")
 
 
 class Worker(BaseModel):
@@ -164,7 +137,7 @@ class Worker(BaseModel):
 class Applicant(Request):
     worker: Name
     name: Text
-    hardware: HardwareValue
+    hardware: values.HardwareValue
     toolchain: ToolchainValue
 
 
@@ -185,7 +158,7 @@ class Lease(BaseModel):
 
 
 class Heartbeat(Request):
-    progress: Share = 0.0
+    progress: Progress = 0.0
     trial: TrialValue | None = None
 
 

@@ -3,12 +3,10 @@
 import threading
 import time
 
-from fastapi import APIRouter
 from fastapi.responses import HTMLResponse
 
 from cubek.report.page import Listing, render_listings, render_report
 from cubek.runtime.remote.client import Stamp
-from cubek.service import jobs, misses, versions
 from cubek.service.messages import JobSummary, KnownMiss, Version, Worker
 from cubek.service.state import ServiceState
 
@@ -54,18 +52,15 @@ def _version(version: Version, served: int) -> Row:
 
 
 def _fleet(state: ServiceState) -> list[Listing]:
-    with state.records.reading() as connection:
-        recent = jobs.recent(connection, _ROWS)
-        failed = [
-            (job.id, str(task.problem), task.device or "", task.error or "")
-            for job in recent
-            if job.state == "failed"
-            for task in jobs.status(connection, job.id).tasks
-            if task.state == "failed"
-        ]
-        workers = sorted(state.leases.workers(connection), key=lambda worker: not worker.alive)
-        missed = misses.most_frequent(connection, _ROWS)
-        published = versions.recent(connection, _ROWS)
+    recent, history = state.jobs.recent(_ROWS), state.table.recent(_ROWS)
+    failed = [
+        (job.id, str(task.problem), task.device or "", task.error or "")
+        for job in recent
+        if job.state == "failed"
+        for task in state.jobs.status(job.id).tasks
+        if task.state == "failed"
+    ]
+    workers = sorted(state.roster.workers(), key=lambda worker: not worker.alive)
     live = {worker.device for worker in workers if worker.alive}
     listings = [
         Listing(
@@ -84,34 +79,32 @@ def _fleet(state: ServiceState) -> list[Listing]:
         Listing(
             "Misses",
             ("problem", "device", ">calls", "state", ">last reported"),
-            [_miss(miss, live) for miss in missed],
+            [_miss(miss, live) for miss in state.misses.most_frequent(_ROWS)],
             empty="None reported. A program opts in with cubek.use(url, report_misses=True).",
         ),
         Listing(
             "Table versions",
             (">version", ">entries", ">changed", "state", ">made"),
-            [_version(version, state.table.served.stamp.version) for version in published],
+            [_version(version, history.served) for version in history.versions],
         ),
     ]
     return [listing for listing in listings if listing.rows or listing.empty]
 
 
-def add_pages(router: APIRouter, state: ServiceState) -> None:
-    drawn: dict[Stamp, str] = {}
-    drawing = threading.Lock()
+class Pages:
+    def __init__(self, state: ServiceState) -> None:
+        self._state, self._drawing = state, threading.Lock()
+        self._drawn: dict[Stamp, str] = {}
 
-    @router.get("/", response_class=HTMLResponse)
-    def report() -> HTMLResponse:
+    def report(self) -> HTMLResponse:
         """What `cubek-tune report` writes, for the version that is served."""
-        with drawing:
-            stamp, table = state.table.served
-            if stamp not in drawn:
-                drawn.clear()
-                drawn[stamp] = render_report(table, state.records.store, links=_LINKS)
-            return HTMLResponse(drawn[stamp], headers=_HEADERS)
+        with self._drawing:
+            stamp, table = self._state.table.served
+            if stamp not in self._drawn:
+                self._drawn = {stamp: render_report(table, self._state.records.store, links=_LINKS)}
+            return HTMLResponse(self._drawn[stamp], headers=_HEADERS)
 
-    @router.get("/fleet", response_class=HTMLResponse)
-    def fleet() -> HTMLResponse:
+    def fleet(self) -> HTMLResponse:
         """Jobs, workers, misses and versions."""
-        page = render_listings("Fleet", _fleet(state), links=_LINKS, refresh_s=_REFRESH_S)
+        page = render_listings("Fleet", _fleet(self._state), links=_LINKS, refresh_s=_REFRESH_S)
         return HTMLResponse(page, headers=_HEADERS)

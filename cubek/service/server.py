@@ -8,12 +8,11 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from cubek.autotune.worker import same_imports
 from cubek.core.errors import InputError
@@ -28,28 +27,31 @@ _FAREWELL_S = 10.0
 _KEEP_ALIVE_S = 30  # longer than a worker's silences
 
 
-class Tls(NamedTuple):
-    certificate: Path
-    key: Path | None  # None where the certificate's file holds it
+Tls = tuple[Path | None, Path | None]  # a certificate, and its key if that is in another file
 
 
-def listen(host: str, port: int) -> socket.socket:
-    if not (tokens.is_loopback(host) or Role.WRITE in read_tokens()):
+@contextmanager
+def listening(host: str, port: int, *, is_private: bool) -> Iterator[socket.socket]:
+    """A client that connects before the first answer must already know to send its token."""
+    if is_private and not tokens.is_loopback(host):
         raise InputError(
             f"will not listen on {host!r} with no token that other hosts could send; set "
             "CUBEK_TOKEN, or leave --host at 127.0.0.1"
         )
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=4096)
+        listener = socket.create_server((host, port), family=family, backlog=4096)
     except (OSError, TypeError) as error:  # the second is a name that has no encoding
         raise InputError(
             f"cannot listen on {host} port {port}: {error}; choose another --host or --port"
         ) from None
+    # The claim ends before the port is free.
+    with listener, tokens.claiming(listener.getsockname()[:2]) if is_private else nullcontext():
+        yield listener
 
 
 @contextmanager
-def answering(app: FastAPI, listener: socket.socket, tls: Tls | None = None) -> Iterator[str]:
+def answering(app: ASGIApp, listener: socket.socket, tls: Tls = (None, None)) -> Iterator[str]:
     """Yields the URL that this machine reaches it at."""
     config = uvicorn.Config(
         app,
@@ -61,8 +63,8 @@ def answering(app: FastAPI, listener: socket.socket, tls: Tls | None = None) -> 
         lifespan="off",
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=int(_FAREWELL_S),
-        ssl_certfile=tls.certificate if tls else None,
-        ssl_keyfile=tls.key if tls else None,
+        ssl_certfile=tls[0],
+        ssl_keyfile=tls[1],
     )
     try:
         config.load()
@@ -72,12 +74,12 @@ def answering(app: FastAPI, listener: socket.socket, tls: Tls | None = None) -> 
         ) from None
     server = uvicorn.Server(config)
     # Off the main thread, so that it still answers while the workers give their tasks back.
-    thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+    thread = threading.Thread(target=server.run, args=[[listener.dup()]], daemon=True)
     host, port, *_ = listener.getsockname()
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     thread.start()
     try:
-        yield f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        yield f"{'https' if tls[0] else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
     finally:
         server.should_exit = True
         thread.join()
@@ -112,34 +114,30 @@ def _local_workers(url: str, devices: str) -> Iterator[None]:
 
 
 def serve(
-    state: ServiceState,
-    listener: socket.socket,
-    tls: Tls | None,
+    new_state: Callable[[], ServiceState],
+    address: tokens.Address,
+    tls: Tls,
     devices: str | None,
     tell: Callable[[str], None],
 ) -> None:
     """Until Ctrl-C or SIGTERM."""
-    given = read_tokens()
-    is_private = Role.WRITE not in given
-    app = create_app(state, {**given, Role.WRITE: tokens.make_private()} if is_private else given)
-    gc.freeze()  # or each full collection would walk the whole table
+    asked = dict(read_tokens())
+    is_private = Role.WRITE not in asked
+    if is_private:
+        asked[Role.WRITE] = tokens.make_private()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-
-        def answer_on(listener: socket.socket, tls: Tls | None) -> str:
-            url = stack.enter_context(answering(app, listener, tls))
-            if is_private:  # entered last, so that the claim ends before the port is free
-                stack.enter_context(tokens.claiming(listener.getsockname()[:2]))
-            return url
-
+        listener = stack.enter_context(listening(*address, is_private=is_private))
+        app = create_app(state := new_state(), asked)  # which is slow, with a large table
+        gc.freeze()  # or each full collection would walk the whole table
         stack.enter_context(state.doing_chores())
-        url, (stamp, table) = answer_on(listener, tls), state.table.served
-        store = state.records.store.database.name
+        url = stack.enter_context(answering(app, listener, tls))
+        (stamp, table), store = state.table.served, state.records.store.database.name
         tell(f"serving version {stamp.version} ({len(table):,} entries) of {store} at {url}")
         if is_private:
             tell(f"its token is in {tokens.private_file()}, where your own clients find it")
         if devices:
             # A port of their own: a certificate seldom names loopback, and --host may not be it.
-            inner = stack.enter_context(listen("127.0.0.1", 0))
-            stack.enter_context(_local_workers(answer_on(inner, None), devices))
+            inner = stack.enter_context(listening("127.0.0.1", 0, is_private=is_private))
+            stack.enter_context(_local_workers(stack.enter_context(answering(app, inner)), devices))
         signal.pause()

@@ -8,10 +8,12 @@ from contextlib import contextmanager
 
 from cubek.core.errors import CubekError
 from cubek.db.store import Store
-from cubek.service import jobs, misses
-from cubek.service.current_table import CurrentTable
+from cubek.service.jobs import Jobs
 from cubek.service.leases import Leases, Policy
+from cubek.service.misses import Misses
 from cubek.service.records import Records
+from cubek.service.roster import Roster
+from cubek.service.served import ServedTable
 
 log = logging.getLogger("cubek.service")
 
@@ -25,9 +27,10 @@ _THOROUGH_REST = 100  # likewise, for reading every result
 class ServiceState:
     def __init__(self, store: Store, policy: Policy) -> None:
         self.records = Records(store)
-        self.table = CurrentTable(self.records)
-        self.leases = Leases(self.records, policy)
-        self.new_result = threading.Event()
+        self.roster = Roster(self.records, policy.lease_s)
+        self.table = ServedTable(self.records, self.roster)
+        self.jobs, self.misses = Jobs(self.records, self.roster), Misses(self.records)
+        self.leases = Leases(self.records, self.roster, self.table, policy)
         self._stop = threading.Event()
         self._was_away = True
 
@@ -41,7 +44,7 @@ class ServiceState:
             yield
         finally:
             self._stop.set()
-            self.new_result.set()
+            self.table.has_news.set()
             for thread in threads:
                 thread.join(_TICK_S)
 
@@ -57,8 +60,8 @@ class ServiceState:
                 wait_s, said = _TICK_S, str(error)
 
     def _publish(self) -> float:
-        self.new_result.wait(_TICK_S)
-        self.new_result.clear()
+        self.table.has_news.wait(_TICK_S)
+        self.table.has_news.clear()
         start = time.thread_time()
         self.table.update()
         return _REST * (time.thread_time() - start)
@@ -72,14 +75,13 @@ class ServiceState:
         was_away, self._was_away = self._was_away, True  # it stays so if the database fails us
         if was_away:
             self.leases.extend_all()
-        self.leases.note_the_living()
+        self.roster.note_the_living()
         self.leases.expire()
         self._was_away = False
         return min(_TICK_S, self.leases.policy.lease_s / 4)
 
     def _tidy(self) -> float:
-        with self.records.writing() as connection:
-            for part in (jobs, self.leases, misses):
-                part.forget_old(connection, time.time())
-            misses.wait_again(connection, self.leases.workers(connection), time.time() - _TIDY_S)
+        for part in (self.jobs, self.roster, self.misses):
+            part.forget_old(time.time())
+        self.misses.wait_again(self.roster.live(), time.time() - _TIDY_S)
         return _TIDY_S

@@ -8,7 +8,7 @@ from enum import Enum
 from types import NoneType, UnionType
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
-from pydantic import GetPydanticSchema, WithJsonSchema
+from pydantic import Field, GetPydanticSchema
 from pydantic_core import core_schema
 
 from cubek.core.blueprint import Blueprint
@@ -121,21 +121,15 @@ def _coded(kind: Any, check: Callable[[Any], None] = lambda value: None) -> GetP
 
     write = core_schema.plain_serializer_function_ser_schema(encode)
     schema = core_schema.no_info_plain_validator_function(read, serialization=write)
-    return GetPydanticSchema(lambda *_: schema)
+    return GetPydanticSchema(lambda *_: schema, lambda *_: _schema(kind))
 
 
-_PROBLEM_SCHEMA = _schema(GemmProblem) | {
-    "examples": [{"op": "matmul", "m": 64, "n": 4096, "k": 4096, "dtype": "bf16"}]
-}
+_EXAMPLE = {"op": "matmul", "m": 64, "n": 4096, "k": 4096, "dtype": "bf16"}
 
 # A user's kernel is not among these: tuning it would run its code.
-ProblemValue = Annotated[GemmProblem, _coded(GemmProblem), WithJsonSchema(_PROBLEM_SCHEMA)]
-BlueprintValue = Annotated[Blueprint, _coded(Blueprint), WithJsonSchema(_schema(Blueprint))]
-HardwareValue = Annotated[
-    Hardware, _coded(Hardware, _check_hardware), WithJsonSchema(_schema(Hardware))
-]
-ToolchainValue = Annotated[
-    Toolchain, _coded(Toolchain, _require_storable), WithJsonSchema(_schema(Toolchain))
-]
-TrialValue = Annotated[Trial, _coded(Trial, _check_trial), WithJsonSchema(_schema(Trial))]
-ResultValue = Annotated[Result, _coded(Result, _check_result), WithJsonSchema(_schema(Result))]
+ProblemValue = Annotated[GemmProblem, _coded(GemmProblem), Field(examples=[_EXAMPLE])]
+BlueprintValue = Annotated[Blueprint, _coded(Blueprint)]
+HardwareValue = Annotated[Hardware, _coded(Hardware, _check_hardware)]
+ToolchainValue = Annotated[Toolchain, _coded(Toolchain, _require_storable)]
+TrialValue = Annotated[Trial, _coded(Trial, _check_trial)]
+ResultValue = Annotated[Result, _coded(Result, _check_result)]

@@ -3,24 +3,34 @@
 import json
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import Connection, Text, and_, bindparam, cast, func, insert, select, update
+from fastapi import HTTPException
+from sqlalchemy import Connection, Text, bindparam, cast, func, insert, select, union, update
 
 from cubek.core.codec import Json, decode
 from cubek.core.collector import collector_paused
 from cubek.core.result import Result
-from cubek.db.schema import CitedRow, DeviceRow, EntryRow, ResultRow, VersionRow
+from cubek.core.trial import State
+from cubek.db.schema import REVISION, CitedRow, DeviceRow, EntryRow, ResultRow, TrialRow, VersionRow
+from cubek.db.store import trial_fields, trial_in
 from cubek.lookup import document
-from cubek.lookup.merging import findings_in, heeding
-from cubek.service.limits import RefusedError
-from cubek.service.messages import Version
-from cubek.service.records import Records
+from cubek.lookup.merging import Findings, findings_in, heeding
+from cubek.runtime.remote.client import Stamp
+from cubek.service.records import Records, same_subject
 
 _CHUNK = 500  # rows read in one transaction: on SQLite, a reader keeps writers waiting
+_NEWEST = select(VersionRow).order_by(VersionRow.version.desc()).limit(1)
+_IS_CURRENT = EntryRow.until_version.is_(None)
+_ENTRY = update(EntryRow).filter_by(id=bindparam("entry"))
 _HAS_FINDINGS = cast(ResultRow.result, Text).contains('"findings"')
+_IS_WRONG = TrialRow.state == State.WRONG_RESULT
+_SUSPECTS = union(
+    select(ResultRow.problem_key).where(_HAS_FINDINGS),
+    select(TrialRow.problem_key).where(_IS_WRONG),
+)
 
 
 @dataclass
@@ -30,89 +40,150 @@ class _Changes:
     redated: list[Json] = field(default_factory=list)  # stored again, with nothing changed
     cited: dict[tuple[str, str], Json] = field(default_factory=dict)
 
-
-def chunks(ids: Sequence[int]) -> Iterator[Sequence[int]]:
-    return (ids[start : start + _CHUNK] for start in range(0, len(ids), _CHUNK))
-
-
-def fingerprint(connection: Connection) -> tuple[object, ...]:
-    """It changes when anyone stores a result: a worker, a sweep or a merge."""
-    moment = ResultRow.measured_at
-    return tuple(connection.execute(select(func.count(), func.max(moment), func.sum(moment))).one())
-
-
-def _latest(connection: Connection) -> int:
-    return connection.scalar(select(func.max(VersionRow.version))) or 0
-
-
-def _same_subject(one: Any, other: Any) -> Any:
-    return and_(one.device_id == other.device_id, one.problem_key == other.problem_key)
-
-
-def _unpublished(connection: Connection, thorough: bool) -> list[int]:
-    """Each problem's newest result, where the latest version's entry is not from it."""
-    subject = (ResultRow.device_id, ResultRow.problem_key)
-    moment = func.max(ResultRow.measured_at).label("measured_at")
-    newest = select(*subject, moment).group_by(*subject).subquery()
-    published = select(EntryRow.id).where(
-        _same_subject(EntryRow, newest.c),
-        EntryRow.until_version.is_(None),
-        EntryRow.measured_at == newest.c.measured_at,
-    )
-    is_newest = _same_subject(ResultRow, newest.c) & (ResultRow.measured_at == newest.c.measured_at)
-    is_due = ~published.exists()
-    if thorough:
-        is_due |= _HAS_FINDINGS
-    query = select(func.max(ResultRow.id)).join(newest, is_newest).where(is_due)
-    return sorted(connection.scalars(query.group_by(*subject)))
-
-
-def _changes(records: Records, result_ids: Sequence[int]) -> _Changes:
-    changes = _Changes()
-    current = _same_subject(EntryRow, ResultRow) & EntryRow.until_version.is_(None)
-    before = EntryRow.id.label("entry"), EntryRow.text, EntryRow.measured_at.label("dated")
-    query = select(ResultRow, *before).outerjoin(EntryRow, current)
-    for chunk in chunks(result_ids):
-        with records.reading() as connection:
-            rows = connection.execute(query.where(ResultRow.id.in_(chunk))).all()
-        try:
-            built = document.build((), (decode(Result, row.result) for row in rows), {})
-        except ValueError as error:
-            raise records.store.database.damaged(error) from None
+    def texts(self, results: Iterable[Result]) -> list[str]:
+        """Their entries. What those cite is noted."""
+        built = document.build((), results, {})
         for section in document.CITED:
-            changes.cited |= {(section, name): value for name, value in built[section].items()}
-        for row, entry in zip(rows, built["entries"], strict=True):
-            if (text := json.dumps(entry, separators=(",", ":"))) == row.text:
-                if row.dated != row.measured_at:
-                    changes.redated.append({"entry": row.entry, "measured_at": row.measured_at})
-                continue
-            subject = {"device_id": row.device_id, "problem_key": row.problem_key}
-            changes.added.append(subject | {"measured_at": row.measured_at, "text": text})
-            if row.entry is not None:
-                changes.replaced.append({"entry": row.entry})
-    return changes
+            self.cited |= {(section, name): value for name, value in built[section].items()}
+        return [json.dumps(entry, separators=(",", ":")) for entry in built["entries"]]
 
 
-def publish(records: Records, thorough: bool) -> None:
-    """Make a version of what the store holds now, unless the latest is that.
+def _new_tag() -> str:
+    return uuid.uuid4().hex[:16]
 
-    A merge can add findings to a result and leave its date. `thorough` reads every row for those.
-    """
-    while True:
-        with records.reading() as connection:
-            latest, result_ids = _latest(connection), _unpublished(connection, thorough)
+
+class Versions:
+    def __init__(self, records: Records) -> None:
+        self._records, self._findings = records, findings_in(())
+
+    def _latest(self) -> int:
+        return next((row.version for row in self._records.rows(_NEWEST)), 0)
+
+    def _row(self, version: int) -> Any:
+        if rows := self._records.rows(select(VersionRow).filter_by(version=version)):
+            return rows[0]
+        raise HTTPException(404, f"there is no version {version}; the newest is {self._latest()}")
+
+    def stamp(self, version: int | None = None) -> Stamp:
+        """With no `version`, of the one that is held, or else of the newest."""
+        held = (
+            row.version for row in self._records.rows(select(VersionRow).where(VersionRow.held))
+        )
+        row = self._row(version or next(held, 0) or self._latest())
+        # A weak tag, as it names the table whether or not that is compressed.
+        return Stamp(row.version, f'W/"{row.version}-{row.tag}"')
+
+    def heading(self, version: int) -> Json:
+        """The version's document, but for its entries."""
+        head = document.heading(list(self._row(version).devices.values()))
+        cited = select(CitedRow).where(CitedRow.since_version <= version).order_by(CitedRow.name)
+        for row in self._records.rows(cited):
+            head[row.section][row.name] = row.value
+        return head
+
+    def entry_ids(self, version: int) -> list[int]:
+        """An id's text never changes."""
+        lasts = _IS_CURRENT | (EntryRow.until_version > version)
+        query = select(EntryRow.id).where(EntryRow.since_version <= version, lasts)
+        return [row.id for row in self._records.rows(query.order_by(EntryRow.id))]
+
+    def entry_texts(self, ids: Sequence[int]) -> Iterator[list[str]]:
+        for rows in self._chunks(select(EntryRow.text), EntryRow.id, ids):
+            yield [row.text for row in rows]
+
+    def _chunks(self, query: Any, key: Any, ids: Sequence[int]) -> Iterator[Sequence[Any]]:
+        for at in range(0, len(ids), _CHUNK):
+            yield self._records.rows(query.where(key.in_(ids[at : at + _CHUNK])).order_by(key))
+
+    def publish(self, thorough: bool) -> None:
+        """Make a version of what the store holds now, unless the latest is that.
+
+        A wrong trial or a merged finding leaves the results' dates. `thorough` reads every row.
+        """
+        with self._records.store.database.decoding():
+            findings = self._read_findings() if thorough else self._findings
+            while not self._try_publishing(findings):
+                pass
+            if findings != self._findings:
+                self._strike_from_earlier_versions(findings)
+                self._findings = findings
+
+    def _read_findings(self) -> Findings:
+        results = self._records.rows(select(ResultRow.result).where(_HAS_FINDINGS))
+        trials = self._records.rows(select(TrialRow).where(_IS_WRONG))
+        return findings_in(
+            (decode(Result, row.result) for row in results),
+            (trial_in(row, trial_fields(REVISION)) for row in trials),
+        )
+
+    def _try_publishing(self, findings: Findings) -> bool:
+        """False if another server got there first."""
+        latest = self._latest()
         with collector_paused():
-            changes = _changes(records, result_ids)
+            changes = self._changes(self._unpublished(findings != self._findings), findings)
         if latest and not (changes.added or changes.redated):
-            return
-        with records.writing() as connection:
-            if _latest(connection) == latest:  # else another server got there first
-                _write(connection, latest, changes)
-                return
+            return True
+        with self._records.writing() as connection:
+            newest = connection.execute(_NEWEST).first()
+            if is_first := latest == (newest.version if newest else 0):
+                _write(connection, latest + 1, newest.entries if newest else 0, changes)
+            return is_first
+
+    def _unpublished(self, with_suspects: bool) -> list[int]:
+        """Each problem's newest result, where the latest version's entry is not from it."""
+        subject = (ResultRow.device_id, ResultRow.problem_key)
+        moment = func.max(ResultRow.measured_at).label("moment")
+        newest = select(*subject, moment).group_by(*subject).subquery()
+        published = select(EntryRow.id).where(
+            same_subject(EntryRow, newest.c), _IS_CURRENT, EntryRow.measured_at == newest.c.moment
+        )
+        is_newest = same_subject(ResultRow, newest.c) & (ResultRow.measured_at == newest.c.moment)
+        is_due = ~published.exists() | ResultRow.problem_key.in_(_SUSPECTS if with_suspects else ())
+        query = select(func.max(ResultRow.id)).join(newest, is_newest).where(is_due)
+        return sorted(each for (each,) in self._records.rows(query.group_by(*subject)))
+
+    def _changes(self, result_ids: Sequence[int], findings: Findings) -> _Changes:
+        changes, current = _Changes(), same_subject(EntryRow, ResultRow) & _IS_CURRENT
+        before = EntryRow.id.label("entry"), EntryRow.text, EntryRow.measured_at.label("dated")
+        query = select(ResultRow, *before).outerjoin(EntryRow, current)
+        for rows in self._chunks(query, ResultRow.id, result_ids):
+            texts = changes.texts(heeding(decode(Result, row.result), findings) for row in rows)
+            for row, text in zip(rows, texts, strict=True):
+                if text != row.text:
+                    changes.added.append(_entry_like(row, text))
+                    changes.replaced += [{"entry": row.entry}] if row.entry else []
+                elif row.dated != row.measured_at:
+                    changes.redated.append({"entry": row.entry, "measured_at": row.measured_at})
+        return changes
+
+    def _strike_from_earlier_versions(self, findings: Findings) -> None:
+        """One may be held or pinned. It gets a new tag, so that its programs fetch it again."""
+        head, past = self.heading(self._latest()), EntryRow.until_version > EntryRow.since_version
+        suspects = select(EntryRow).where(past, EntryRow.problem_key.in_(_SUSPECTS))
+        with self._records.writing() as connection:
+            rows = connection.execute(suspects).all()
+            _, entries = document.parse(head | {"entries": [json.loads(row.text) for row in rows]})
+            for row, entry in zip(rows, entries, strict=True):
+                if (sound := heeding(entry, findings)).finalists != entry.finalists:
+                    _replace(connection, row, *_Changes().texts([sound]))
 
 
-def _write(connection: Connection, latest: int, changes: _Changes) -> None:
-    version, entry = latest + 1, update(EntryRow).where(EntryRow.id == bindparam("entry"))
+def _entry_like(row: Any, text: str) -> Json:
+    subject = {"device_id": row.device_id, "problem_key": row.problem_key}
+    return subject | {"measured_at": row.measured_at, "text": text}
+
+
+def _replace(connection: Connection, entry: Any, text: str) -> None:
+    """In every version that has it. The old row stays, in none, for whoever is reading it."""
+    since, until = entry.since_version, entry.until_version
+    heir = insert(EntryRow).values(since_version=since, until_version=until)
+    connection.execute(heir, _entry_like(entry, text))
+    connection.execute(_ENTRY.values(until_version=since), {"entry": entry.id})
+    changed = update(VersionRow).where(VersionRow.version.between(since, until - 1))
+    connection.execute(changed.values(tag=_new_tag()))
+
+
+def _write(connection: Connection, version: int, entries_before: int, changes: _Changes) -> None:
     known = set(map(tuple, connection.execute(select(CitedRow.section, CitedRow.name))))
     cited = [
         {"section": section, "name": name, "value": value}
@@ -120,93 +191,23 @@ def _write(connection: Connection, latest: int, changes: _Changes) -> None:
         if (section, name) not in known
     ]
     for statement, rows in (
-        (entry, changes.redated),
-        (entry.values(until_version=version), changes.replaced),
+        (_ENTRY, changes.redated),
+        (_ENTRY.values(until_version=version), changes.replaced),
         (insert(EntryRow).values(since_version=version), changes.added),
         (insert(CitedRow).values(since_version=version), cited),
     ):
         if rows:
             connection.execute(statement, rows)
-    if latest and not changes.added:
-        return
-    before = describe(connection, latest).entries if latest else 0
-    tuned = select(EntryRow.id).where(EntryRow.device_id == DeviceRow.id).exists()
-    devices = connection.execute(select(DeviceRow).where(tuned).order_by(DeviceRow.id))
-    connection.execute(
-        insert(VersionRow).values(
+    if changes.added or version == 1:
+        tuned = select(EntryRow.id).where(EntryRow.device_id == DeviceRow.id).exists()
+        devices = connection.execute(select(DeviceRow).where(tuned).order_by(DeviceRow.id))
+        new = insert(VersionRow).values(
             version=version,
-            tag=uuid.uuid4().hex[:16],
+            tag=_new_tag(),
             created_at=time.time(),
             devices={row.id: row.hardware for row in devices},
-            entries=before + len(changes.added) - len(changes.replaced),
+            entries=entries_before + len(changes.added) - len(changes.replaced),
             changed=len(changes.added),
             held=False,
         )
-    )
-
-
-def describe(connection: Connection, version: int) -> Any:
-    if row := connection.execute(select(VersionRow).filter_by(version=version)).first():
-        return row
-    raise RefusedError(404, f"there is no version {version}; the newest is {_latest(connection)}")
-
-
-def to_serve(connection: Connection) -> Any:
-    held = connection.scalar(select(VersionRow.version).where(VersionRow.held))
-    return describe(connection, held or _latest(connection))
-
-
-def hold(connection: Connection, version: int | None) -> None:
-    connection.execute(update(VersionRow).where(VersionRow.held).values(held=False))
-    if version is not None:
-        _require_sound(connection, version)
-        connection.execute(update(VersionRow).filter_by(version=version).values(held=True))
-
-
-def _require_sound(connection: Connection, version: int) -> None:
-    """Going back must not bring back a kernel that was found wrong since."""
-    found = connection.execute(select(ResultRow).where(_HAS_FINDINGS)).all()
-    findings = findings_in(decode(Result, row.result) for row in found)
-    affected = EntryRow.problem_key.in_({row.problem_key for row in found})
-    texts = connection.scalars(select(EntryRow.text).where(affected, _is_in(version))).all()
-    data = heading(connection, version) | {"entries": [json.loads(text) for text in texts]}
-    for entry in document.parse(data)[1]:
-        if entry.served() - {each.blueprint for each in heeding(entry, findings).finalists}:
-            raise RefusedError(
-                409,
-                f"version {version} serves a kernel that was later found wrong, for "
-                f"{entry.problem} on {entry.device}; choose another version",
-            )
-
-
-def _is_in(version: int) -> Any:
-    lasts = EntryRow.until_version.is_(None) | (EntryRow.until_version > version)
-    return (EntryRow.since_version <= version) & lasts
-
-
-def recent(connection: Connection, count: int) -> list[Version]:
-    query = select(VersionRow).order_by(VersionRow.version.desc()).limit(count)
-    return [Version.model_validate(row._asdict()) for row in connection.execute(query)]
-
-
-def entry_ids(connection: Connection, version: int) -> list[int]:
-    return list(
-        connection.scalars(select(EntryRow.id).where(_is_in(version)).order_by(EntryRow.id))
-    )
-
-
-def entry_texts(records: Records, ids: Sequence[int]) -> Iterator[list[str]]:
-    for chunk in chunks(ids):
-        with records.reading() as connection:
-            query = select(EntryRow.text).where(EntryRow.id.in_(chunk)).order_by(EntryRow.id)
-            texts = list(connection.scalars(query))
-        yield texts
-
-
-def heading(connection: Connection, version: int) -> Json:
-    """The version's document, but for its entries."""
-    head = document.heading(list(describe(connection, version).devices.values()))
-    cited = select(CitedRow).where(CitedRow.since_version <= version).order_by(CitedRow.name)
-    for row in connection.execute(cited):
-        head[row.section][row.name] = row.value
-    return head
+        connection.execute(new)

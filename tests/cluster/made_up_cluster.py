@@ -1,7 +1,6 @@
 """A cluster with no Ray and no process: real stations, around scripted executors."""
 
 import itertools
-from concurrent.futures import Future
 from dataclasses import replace
 
 from cubek.autotune.interfaces import DeviceLostError
@@ -65,15 +64,14 @@ class MadeUpCluster:
         self._stations[actor := next(self._numbers)] = station
         return actor
 
-    def call(self, actor, request):
-        station, future = self._stations[actor], Future()
+    def call(self, actor, request, timeout_s):
+        station = self._stations[actor]
         answer = station.alive and station.machine.alive and station.answer(request)
-        if station.alive and station.machine.alive:
-            future.set_result(answer)
-        else:
-            future.set_exception(DeviceLostError("planted"))
+        survived = station.alive and station.machine.alive
         self.after_call(station)
-        return future
+        if not survived:
+            raise DeviceLostError("planted")
+        return answer
 
     def kill(self, actor):
         self._stations[actor].alive = False

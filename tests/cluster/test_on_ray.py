@@ -47,13 +47,13 @@ def heads_cpu(cluster):
     return FileLock(Path(cluster.folder, "locks0", "cpu.lock"))
 
 
-def test_a_node_killed_in_mid_problem_costs_no_trial(cluster, store):
+def test_auto_finds_the_cluster_and_a_node_killed_in_mid_problem_costs_no_trial(cluster, store):
     node = cluster.add_node()
     # With no compiler here, a coordinator that recorded its own toolchain would time only torch.
     environment = cluster.environment | {"CC": "no-such-compiler"}
     with (
         heads_cpu(cluster) as lock,
-        Running(f"{SWEEP} --trials 6", *arguments(cluster, store), env=environment) as sweep,
+        Running(f"{SWEEP} --trials 4 --ray auto --db", store.path, env=environment) as sweep,
     ):
         sweep.wait_until(lambda: query(store.path, ROWS), "a trial was stored")
         with closing(sqlite3.connect(store.path, timeout=60)) as writer:
@@ -64,19 +64,12 @@ def test_a_node_killed_in_mid_problem_costs_no_trial(cluster, store):
         lock.release()
         done = sweep.finish()
     results = done.json["results"]
-    assert [(each["trials"], each["new_trials"]) for each in results] == [(6, 6), (6, 6)]
+    assert [(each["trials"], each["new_trials"]) for each in results] == [(4, 4), (4, 4)]
     assert all(each["own_us"] and each["toolchain"]["compiler"] != "none" for each in results)
     after = query(store.path, ROWS)
     assert after[: len(before)] == before
-    assert [state for _, _, state, _ in after] == ["ok"] * 12
+    assert [state for _, _, state, _ in after] == ["ok"] * 8
     assert "tuning on 2 x" in done.err and "goes on from its stored trials" in done.err
-
-
-def test_auto_finds_the_cluster_that_ray_start_made(cluster, store):
-    line = "cubek-tune sweep --matmul 32x32x32 --trials 1 --ray auto --json --db"
-    done = spawn(line, store.path, env=cluster.environment)
-    assert [each["new_trials"] for each in done.json["results"]] == [1]
-    assert "tuning on 1 x" in done.err
 
 
 def test_ctrl_c_stops_the_actors_and_their_workers(cluster, store):

@@ -1,7 +1,8 @@
 """A real service on loopback, in this process, and workers that follow a script."""
 
+import re
 import threading
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import httpx
 
@@ -9,7 +10,7 @@ from cubek.core.codec import encode
 from cubek.db.store import Store
 from cubek.ops.matmul.problem import MatmulProblem
 from cubek.runtime.remote.client import Service
-from cubek.runtime.remote.tokens import claiming, make_private
+from cubek.runtime.remote.tokens import make_private
 from cubek.service import server
 from cubek.service.access import Role
 from cubek.service.app import create_app
@@ -17,7 +18,10 @@ from cubek.service.leases import Policy
 from cubek.service.state import ServiceState
 from cubek.service.worker import DeviceWorker
 from tests.autotune.watching import PATIENCE_S, wait_until
+from tests.cli.commands import Running
 from tests.lookup.made_up import GPU, TOOLCHAIN, result
+
+POLICY = {"lease_s": 30, "miss_calls": 1, "miss_trials": 32}
 
 
 def shape(m):
@@ -67,17 +71,34 @@ class Client(httpx.Client):
 
 @contextmanager
 def service(location, tokens=None, *, chores=False, port=0, front=lambda app: app, **policy):
-    """Without `chores`, nothing is published and no lease ends until the test says so."""
-    state = ServiceState(Store(location), Policy(**policy))
-    asked = tokens or {Role.WRITE: make_private()}
-    with (
-        server.listen("127.0.0.1", port) as listener,
-        server.answering(front(create_app(state, asked)), listener) as url,
-        nullcontext() if tokens else claiming(listener.getsockname()),
-        state.doing_chores() if chores else nullcontext(),
-        Client(url, asked[Role.WRITE], state) as client,
-    ):
-        yield client
+    """Without `chores`, nothing is published and no lease ends until the test says so.
+
+    Uvicorn sleeps as it stops. A test that needs the port again joins `client.stopping`.
+    """
+    state = ServiceState(Store(location), Policy(**POLICY | policy))
+    asked, stack = tokens or {Role.WRITE: make_private()}, ExitStack()
+    stopping = threading.Thread(target=stack.close)
+    try:
+        listener = stack.enter_context(server.listening("127.0.0.1", port, is_private=not tokens))
+        url = stack.enter_context(server.answering(front(create_app(state, asked)), listener))
+        with (
+            state.doing_chores() if chores else nullcontext(),
+            Client(url, asked[Role.WRITE], state) as client,
+        ):
+            client.stopping = stopping
+            yield client
+    finally:
+        stopping.start()
+
+
+@contextmanager
+def serving(options):
+    """The command, as a process. Yields that and its URL."""
+    with Running(f"cubek-tune serve {options}") as process:
+        line = process.stderr.readline()
+        url = re.search(r"https?://\S+", line)
+        assert url, line + process.stderr.read()
+        yield process, url[0]
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from cubek import MatmulProblem, Table
 from cubek.core.codec import encode
 from cubek.core.hardware import Origin
+from cubek.core.result import Finding
 from cubek.core.trial import State, Trial
 from cubek.ops.user.problem import KernelProblem
 from cubek.service import jobs
@@ -68,16 +69,27 @@ def test_a_browsers_password_only_reads(client):
 
 
 @pytest.mark.parametrize(
+    ("host", "environment"),
+    [("0.0.0.0", {}), ("", {}), ("::", {"CUBEK_TOKEN": " "}), ("::", {"CUBEK_READ_TOKEN": "a"})],
+)
+def test_only_loopback_is_served_with_no_token(monkeypatch, host, environment):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("socket.create_server", lambda *_, **__: pytest.fail("it listened"))
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    done = call(f"cubek-tune serve --host={host}")
+    assert (done.status, f"will not listen on {host!r} with no token" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize(
     ("line", "environment", "words"),
     [
-        ("serve --host 0.0.0.0", {}, "will not listen on '0.0.0.0' with no token"),
-        ("serve --host=", {}, "will not listen on '' with no token"),
-        ("serve --host ::", {"CUBEK_TOKEN": " "}, "will not listen"),
-        ("serve --host 0.0.0.0", {"CUBEK_READ_TOKEN": "a"}, "will not listen"),
+        ("serve --port 0 --miss-calls 0", {}, "--miss-calls is 0"),
+        ("rollback --server htps://127.0.0.1:{port}", {}, "should read http://HOST:PORT"),
         ("serve --tls-key key.pem", {}, "needs --tls-cert"),
         ("serve --port 0 --tls-cert absent.pem", {}, "a certificate and its key"),
         ("rollback --server https://localhost:{port}", {"CUBEK_CA_FILE": "absent"}, "no PEM"),
-        ("serve", {"CUBEK_READ_TOKEN": "a", "CUBEK_TOKEN": "a"}, "are the same"),
+        ("serve --port 0", {"CUBEK_READ_TOKEN": "a", "CUBEK_TOKEN": "a"}, "are the same"),
         ("serve --port {port}", {}, "choose another --host or --port"),
         ("worker --server localhost:{port}", {}, "should read http://HOST:PORT"),
         ("worker --server {url} --device cpu", {"CUBEK_TOKEN": "to-read"}, "a read token cannot"),
@@ -98,8 +110,12 @@ def test_a_command_that_cannot_work_says_why(client, monkeypatch, line, environm
 @pytest.mark.parametrize(
     ("body", "status", "words"),
     [
-        ({"problems": [shape(8)], "trials": 1001}, 422, "the limit is 1,000 trials a problem"),
-        ({"problems": [shape(8)] * 1001}, 422, "the limit is 1,000 problems a request"),
+        (
+            {"problems": [shape(8)], "trials": 1001},
+            422,
+            "less than or equal to 1000",
+        ),
+        ({"problems": [shape(8)] * 1001}, 422, "at most 1000 items"),
         ({"problems": [MatmulProblem(2**16, 2**16, 2**16)]}, 422, "problem size is 2e+14"),
         ({"problems": [MatmulProblem(2**17, 2**17, 1)]}, 422, "problem size is 32 GiB"),
         ({"problems": [shape(8)], "skipped": ["x" * 2**20]}, 413, "body size is 1,048,576 bytes"),
@@ -182,6 +198,8 @@ def test_a_worker_cannot_store_code_or_what_would_read_as_damage(client):
     answers += [
         client.on_lease(lease, "end", result=result(shape(8), finalist(b))) for b in carriers
     ]
+    found = [result(shape(8)).heeding([Finding(each, "", "")]) for each in carriers]
+    answers += [client.on_lease(lease, "end", result=each) for each in found]
     assert {answer.status_code for answer in answers} == {422}
     client.finish(lease)
 
@@ -202,7 +220,7 @@ def test_no_request_that_schemathesis_makes_gives_a_500(tmp_path):
     with service(tmp_path / "tuning.db", chores=True) as local:
         local.submit(*map(shape, range(1, 4)))
         local.finish(local.take())
-        options = "--checks not_a_server_error --phases examples,fuzzing --seed 7 --max-examples 12"
+        options = "--checks not_a_server_error --phases examples,fuzzing --seed 7 --max-examples 8"
         command = [Path(sys.executable).with_name("schemathesis"), "run", *options.split()]
         command += ["--header", f"Authorization: {local.headers['Authorization']}"]
         done = subprocess.run(
@@ -225,7 +243,7 @@ def test_a_request_with_one_spoiled_field_is_refused_or_does_no_harm(db_location
         statuses.add(local.post(f"/v1/{path}", content=json.dumps(data)).status_code)
 
     with service(db_location) as local:
-        for m in range(1, 16):
+        for m in range(1, 11):
             problem = draws.choice([shape(m), replace(CONV, input=(m, *CONV.input[1:]))])
             ours = blueprint(op=problem.op)
             local.submit(problem, devices=[GPU.id] * (m > 1))

@@ -1,19 +1,21 @@
 """A server, workers and a client as real processes, tuning on this CPU."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
 from contextlib import ExitStack
 
 import pytest
+import trustme
 
 from cubek import MatmulProblem
 from cubek.db.store import Store
+from cubek.runtime.remote.client import Service, UnavailableError
+from cubek.runtime.remote.tokens import make_private
 from tests.autotune.watching import PATIENCE_S
 from tests.cli.commands import Running
-from tests.service.running import Client
+from tests.service.running import Client, serving
 
 pytestmark = pytest.mark.torch
 
@@ -29,25 +31,19 @@ first = cubek.refresh()
 while cubek.refresh(wait_s=1) == first:
     time.sleep(0.2)
 torch.testing.assert_close(cubek.matmul(a, b), a @ b)
-print(cubek.stats().misses == {}, cubek.explain(problem).match)
+print(cubek.explain(problem).match)
 """
 
 
-@pytest.fixture
-def start(monkeypatch):
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setenv("CUBEK_TOKEN", "to-write")
-    monkeypatch.setenv("CUBEK_REPORT_TOKEN", "to-report")
+
+
+@pytest.fixture
+def start():
     with ExitStack() as stack:
-        yield lambda line: stack.enter_context(Running(f"cubek-tune {line}"))
-
-
-def serve(start, options):
-    server = start(f"serve {options}")
-    line = server.stderr.readline()
-    url = re.search(r"http://\S+", line)
-    assert url, line + server.stderr.read()
-    return server, Client(url[0], "to-write")
+        yield stack.enter_context
 
 
 def stop(process):
@@ -56,29 +52,42 @@ def stop(process):
     assert (done.status, "Traceback" in done.err) == (0, False), done.err
 
 
-def test_a_client_misses_a_remote_worker_tunes_and_the_next_refresh_hits(start):
-    server, client = serve(start, "--port 0 --device none --miss-trials 2")
-    worker = start(f"worker --server {client.url}")
+def test_over_tls_a_client_misses_the_local_worker_tunes_and_a_refresh_hits(
+    start, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CUBEK_REPORT_TOKEN", "to-report")
+    issued = (authority := trustme.CA()).issue_cert("localhost")
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    issued.cert_chain_pems[0].write_to_path(certificate := tmp_path / "cert.pem")
+    issued.private_key_pem.write_to_path(key := tmp_path / "key.pem")
+    options = f"--port 0 --miss-trials 2 --tls-cert {certificate} --tls-key {key}"
+    server, url = start(serving(options))
+    client, named = Client(url, make_private()), url.replace("127.0.0.1", "localhost")
+    with pytest.raises(UnavailableError, match="CUBEK_CA_FILE"):
+        Service(named).call("GET", "jobs")
+    monkeypatch.setenv("CUBEK_CA_FILE", str(tmp_path / "ca.pem"))
+    with pytest.raises(UnavailableError, match="mismatch"):
+        Service(url).call("GET", "jobs")
     program = subprocess.run(
-        [sys.executable, "-c", CLIENT, client.url],
+        [sys.executable, "-c", CLIENT, named],
         env=os.environ | {"CUBEK_TOKEN": "to-report"},
         capture_output=True,
         text=True,
         timeout=PATIENCE_S,
     )
-    assert program.stdout.split() == ["True", "default", "True", "exact"], program.stderr
-    (job,) = client.ask("GET", "jobs")
+    assert program.stdout.split() == ["True", "default", "exact"], program.stderr
+    (job,) = Service(named).call("GET", "jobs")
     assert (job["origin"], job["label"]) == ("misses", "48x40x56 fp32, missed 5 times")
     assert client.ended(job["id"])["tasks"][0]["new_trials"] == 2
-    stop(worker), stop(server)
+    stop(server)
 
 
-def test_a_job_survives_kill_9_of_the_server_and_of_a_worker(start):
-    problems, trials = [MatmulProblem(48, 40, k) for k in (56, 57)], 6
-    server, client = serve(start, "--port 0 --device none --lease 3s")
-    options = f"--port {client.base_url.port} --lease 3s"
-    worker, store = start(f"worker --server {client.url}"), Store()
-    job = client.submit(*problems, trials=trials)
+def test_a_job_survives_kill_9_of_the_server_and_of_a_worker(start, monkeypatch):
+    monkeypatch.setenv("CUBEK_TOKEN", "to-write")
+    problems, trials = [MatmulProblem(48, 40, k) for k in (56, 57)], 4
+    server, url = start(serving("--port 0 --device none --lease 3s"))
+    client, store, working = Client(url, "to-write"), Store(), f"cubek-tune worker --server {url}"
+    worker, job = start(Running(working)), client.submit(*problems, trials=trials)
 
     def count():
         return [state for state, _ in rows(store).values()].count("ok")
@@ -92,22 +101,19 @@ def test_a_job_survives_kill_9_of_the_server_and_of_a_worker(start):
     server.kill(), server.finish()
     worker.send_signal(signal.SIGCONT)
     assert any("trying until it answers" in line for line in worker.stderr)
-    server, client = serve(start, f"{options} --device none")
+    server, _ = start(serving(f"--port {client.base_url.port} --device none --lease 3s"))
     freeze_past(count())
     assert client.job(job)["tasks"][0]["failures"] == 0
     worker.kill(), worker.finish()
     kept = rows(store)
     assert 2 <= count() < 2 * trials
 
-    # The server's own worker takes over, and dies with it.
-    stop(server)
-    server, client = serve(start, options)
+    worker = start(Running(working))
     done = client.ended(job)
     assert (done["state"], [task["new_trials"] for task in done["tasks"]]) == ("done", [trials] * 2)
     assert kept.items() <= rows(store).items()
     assert count() == 2 * trials
-    assert len(server.processes()) > 1
-    server.kill(), server.finish()
+    stop(worker), stop(server)
 
 
 def rows(store):

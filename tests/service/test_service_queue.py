@@ -8,7 +8,7 @@ from sqlalchemy import select, update
 
 from cubek.core.trial import State, Trial
 from cubek.db.schema import TaskRow
-from cubek.service import jobs, misses
+from cubek.service import misses
 from tests.autotune.watching import wait_until
 from tests.lookup.made_up import CONV, CPU, GPU, TOOLCHAIN, blueprint, result
 from tests.service.running import service, shape
@@ -17,13 +17,11 @@ TRIAL = Trial(blueprint(), State.OK, "", (50.0,), (100.0,))
 
 
 def run_out(client):
-    with client.state.records.writing() as connection:
-        connection.execute(update(TaskRow).filter_by(state="running").values(expires_at=0.0))
+    client.state.records.write(update(TaskRow).filter_by(state="running").values(expires_at=0.0))
 
 
 def expiry(client):
-    with client.state.records.reading() as connection:
-        return connection.scalar(select(TaskRow.expires_at))
+    return client.state.records.rows(select(TaskRow))[0].expires_at
 
 
 def lose_the_workers(client):
@@ -198,6 +196,11 @@ def test_idle_workers_take_their_own_models_most_frequent_misses_once_each(db_lo
         assert listed == [(64, 99, False), (8, 11, True), (16, 5, True), (32, 2, False)]
 
 
+def test_a_miss_that_a_report_names_twice_counts_twice(client):
+    client.ask("POST", "misses", misses=[{"device": GPU.id, "problem": shape(8), "calls": 2}] * 2)
+    assert [miss["calls"] for miss in client.ask("GET", "misses")] == [4]
+
+
 def test_the_rarest_misses_make_room_and_a_huge_one_costs_the_rest_nothing(client, monkeypatch):
     monkeypatch.setattr(misses, "MAX_MISSES", 2)
     calls = {shape(8): 2**53, shape(16): 1, shape(32): 5, shape(2**30): 9}
@@ -213,9 +216,8 @@ def test_old_records_are_forgotten_but_not_work_in_hand_or_results(client):
     unfinished = client.submit(shape(16))
     lease = client.take("busy")
     client.report({shape(32): 1})
-    with client.state.records.writing() as connection:
-        for part in (jobs, client.state.leases, misses):
-            part.forget_old(connection, time.time() + 31 * 86400)
+    for part in (client.state.jobs, client.state.roster, client.state.misses):
+        part.forget_old(time.time() + 31 * 86400)
     assert [job["id"] for job in client.ask("GET", "jobs")] == [unfinished]
     assert (len(client.ask("GET", "workers")), client.ask("GET", "misses")) == (1, [])
     client.finish(lease)

@@ -8,7 +8,7 @@ from sqlalchemy import update
 
 from cubek.core.errors import CubekError
 from cubek.db.schema import JobRow
-from cubek.service import jobs, misses
+from cubek.service import jobs
 from tests.lookup.made_up import CPU, GPU, TOOLCHAIN, result
 from tests.service.running import shape
 
@@ -26,10 +26,9 @@ def served(client):
 
 
 def waits_again(client, toolchain=TOOLCHAIN, reported_since=0):
-    with client.state.records.writing() as connection:
-        workers = client.state.leases.workers(connection)
-        upgraded = [worker.model_copy(update={"toolchain": toolchain}) for worker in workers]
-        misses.wait_again(connection, upgraded, reported_since)
+    live = client.state.roster.live()
+    upgraded = [worker.model_copy(update={"toolchain": toolchain}) for worker in live]
+    client.state.misses.wait_again(upgraded, reported_since)
     (miss,) = client.ask("GET", "misses")
     return not miss["queued"]
 
@@ -63,7 +62,7 @@ def test_a_miss_whose_task_is_in_hand_is_not_queued_again(client):
 
 
 def set_back(client, ending):
-    client.state.leases.wake()
+    client.state.roster.no_work_until.clear()
     if ending == "cancelled":
         assert client.take()
         client.ask("DELETE", f"jobs/{client.ask('GET', 'jobs')[0]['id']}")
@@ -98,6 +97,7 @@ def test_a_miss_that_found_the_queue_full_keeps_its_place(client, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(jobs, "MAX_QUEUED", 0)
         assert client.take() is None
+    client.state.roster.no_work_until.clear()
     assert client.take()["problem"] == PROBLEM.to_json()
 
 
@@ -110,11 +110,11 @@ def test_the_fleet_page_marks_a_miss_that_no_worker_can_take(client):
 
 
 def test_metrics_and_health_outlast_the_database(client, monkeypatch):
-    def away():
+    def away(query):
         raise CubekError("the database is away")
 
     assert "cubek_database_up 1.0" in client.get("/metrics").text
-    monkeypatch.setattr(client.state.records, "reading", away)
+    monkeypatch.setattr(client.state.records, "rows", away)
     text = client.get("/metrics").text
     assert "cubek_database_up 0.0" in text and "cubek_table_version 1.0" in text
     assert client.head("/healthz").status_code == 200

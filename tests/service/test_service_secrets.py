@@ -1,28 +1,18 @@
 """The private token, TLS, and where a token may be sent."""
 
-import re
 import socket
 import stat
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-import trustme
 
-from cubek import InputError, MatmulProblem
+from cubek import InputError
 from cubek.runtime.remote import tokens
 from cubek.runtime.remote.client import RejectedError, Service, UnavailableError
-from tests.cli.commands import Running, call
-from tests.service.running import Client, service
-
-
-@contextmanager
-def serving(options):
-    with Running(f"cubek-tune serve --port 0 {options}") as server:
-        line = server.stderr.readline()
-        url = re.search(r"https?://\S+", line)
-        assert url, line + server.stderr.read()
-        yield server, url[0]
+from tests.cli.commands import call
+from tests.service.running import Client, service, serving
 
 
 @contextmanager
@@ -47,13 +37,14 @@ def overheard(client=None, **place):
 
 
 def test_with_no_token_set_only_this_users_clients_get_in_and_only_while_it_runs():
-    with serving("--device none") as (server, url), Client(url) as other:
+    with serving("--port 0 --device cpu") as (server, url), Client(url) as other:
         assert str(tokens.private_file()) in server.stderr.readline()
         answers = [other.get("/v1/table"), other.get("/fleet"), other.post("/v1/jobs", json={})]
         assert {answer.status_code for answer in answers} == {401}
         for named in (url, url.replace("127.0.0.1", "localhost")):
             assert call(f"cubek-tune rollback 1 --server {named} --json").json["served"] == 1
-        server.kill(), server.finish()
+        server.wait_until(lambda: len(server.processes()) > 1, "its worker had started")
+        server.kill(), server.finish()  # which the worker does not outlive
     assert stat.S_IMODE(tokens.private_file().stat().st_mode) == 0o600
     assert b"Authorization" not in overheard(port=other.base_url.port)
 
@@ -68,10 +59,34 @@ def test_a_client_tells_a_stranger_nothing_and_goes_on_when_its_service_is_back(
     with service(tmp_path / "tuning.db") as own:
         client, port = Service(own.url), own.base_url.port
         client.call("GET", "versions")
+    own.stopping.join()
     assert overheard(client, port=port) == b""
     with service(tmp_path / "tuning.db", port=port) as again:
         assert again.headers["Authorization"] == own.headers["Authorization"]
         assert client.call("GET", "versions")["served"] == 1
+
+
+def test_a_client_that_comes_while_the_service_is_starting_gets_in(tmp_path):
+    answers = []
+
+    def front(app):  # by now it listens, and does not yet answer
+        (claim,) = tokens.private_file().parent.glob("*.serving")
+        url = f"http://127.0.0.1:{claim.stem.rpartition('-')[2]}"
+        answers.append(threads.submit(Service(url).call, "GET", "versions"))
+        return app
+
+    with ThreadPoolExecutor(1) as threads, service(tmp_path / "tuning.db", front=front):
+        assert answers[0].result()["served"] == 1
+
+
+def test_localhost_is_asked_first_where_the_service_listens_by_default(tmp_path, monkeypatch):
+    dialled, dial = [], socket.create_connection
+    monkeypatch.setattr(
+        socket, "create_connection", lambda to, *more: dialled.append(to[0]) or dial(to, *more)
+    )
+    with service(tmp_path / "tuning.db") as own:
+        Service(own.url.replace("127.0.0.1", "localhost")).call("GET", "versions")
+    assert dialled == ["127.0.0.1"]
 
 
 def test_a_token_in_the_environment_comes_first(tmp_path, monkeypatch):
@@ -103,24 +118,3 @@ def test_plain_http_beyond_loopback_is_refused_before_any_connection(monkeypatch
     Service(f"https://{host}")
     monkeypatch.setenv("CUBEK_ALLOW_HTTP", "1")
     Service(url)
-
-
-@pytest.mark.torch
-def test_with_tls_clients_check_the_certificate_and_the_local_worker_tunes(tmp_path, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    issued = (authority := trustme.CA()).issue_cert("localhost")
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    issued.cert_chain_pems[0].write_to_path(certificate := tmp_path / "cert.pem")
-    issued.private_key_pem.write_to_path(key := tmp_path / "key.pem")
-    with serving(f"--device cpu --tls-cert {certificate} --tls-key {key}") as (server, url):
-        named = url.replace("127.0.0.1", "localhost")
-        with pytest.raises(UnavailableError, match="CUBEK_CA_FILE"):
-            Service(named).call("GET", "jobs")
-        monkeypatch.setenv("CUBEK_CA_FILE", str(tmp_path / "ca.pem"))
-        with pytest.raises(UnavailableError, match="mismatch"):
-            Service(url).call("GET", "jobs")
-        asked = {"problems": [MatmulProblem(8, 8, 8).to_json()], "trials": 1}
-        job = Service(named).call("POST", "jobs", asked)["id"]
-        assert Client(url, tokens.make_private()).ended(job)["state"] == "done"
-        server.terminate()
-        assert server.finish().status == 0

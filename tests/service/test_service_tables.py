@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from cubek import Table
 from cubek.core.result import Finding
+from cubek.core.trial import State, Trial
 from cubek.service import versions
 from tests.cli.commands import call
 from tests.lookup.made_up import (
@@ -119,7 +120,7 @@ def test_a_rollback_holds_through_new_results_and_a_restart_until_it_is_lifted(c
     assert counts == [(4, 1, 1, False), (3, 1, 1, False), (2, 1, 1, False), (1, 0, 0, False)]
 
 
-def test_a_merged_finding_strikes_a_winner_from_the_table_and_bars_going_back(
+def test_a_merged_finding_strikes_a_winner_from_the_table_and_from_earlier_versions(
     client, db_location, tmp_path
 ):
     publish(client, entry := result(PROBLEM, finalist(blueprint(2))))
@@ -134,8 +135,28 @@ def test_a_merged_finding_strikes_a_winner_from_the_table_and_bars_going_back(
     assert (version, table.entries) == (3, (found,))
     assert client.ask("POST", "lookup", problem=PROBLEM)["blueprint"]["strategy"] == "vendor"
     rollback = f"cubek-tune rollback --server {client.url}"
-    assert "later found wrong" in call(rollback, 2).err
-    assert call(rollback, 1).status == 0
+    assert call(rollback, 2).status == 0
+    assert (fetch(client)[0], fetch(client)[1].entries) == (2, (found,))
+
+
+def test_a_wrong_trial_strikes_its_kernel_from_a_held_version_and_the_newest(client, db_location):
+    publish(client, winning(2), other := result(shape(2**14)))
+    publish(client, winning(3))
+    client.ask("PUT", "versions/held", version=2)
+    tags = [client.get(f"/v1/table?version={each}").headers["ETag"] for each in (1, 2)]
+    with service(db_location) as second:
+        for depth in (2, 3):
+            wrong = Trial(blueprint(depth), State.WRONG_RESULT)
+            client.state.records.store.add_trial(GPU.id, PROBLEM, TOOLCHAIN, wrong)
+        for each in (client, second):
+            each.state.table.update(thorough=True)
+            assert each.ask("POST", "lookup", problem=PROBLEM)["blueprint"]["strategy"] == "vendor"
+            assert [fetch(each)[0], each.ask("GET", "versions")["versions"][0]["version"]] == [2, 4]
+            for version in (2, 3, 4):
+                struck, kept = fetch(each, version=version)[1].entries
+                assert (struck.finalists, len(struck.findings), kept) == ((), 2, other)
+    assert client.get("/v1/table?version=1").headers["ETag"] == tags[0]
+    assert client.get("/v1/table").headers["ETag"] != tags[1]
 
 
 def test_two_servers_on_one_database_agree_on_each_version(client, db_location):

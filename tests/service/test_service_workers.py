@@ -20,7 +20,7 @@ OTHER = MatmulProblem(9, 8, 8)
 
 @pytest.fixture
 def client(tmp_path):
-    with service(tmp_path / "tuning.db", chores=True, lease_s=2) as running:
+    with service(tmp_path / "tuning.db", chores=True, lease_s=1) as running:
         yield running
 
 
@@ -89,7 +89,7 @@ def test_a_trial_that_outlasts_the_lease_keeps_it(client):
             return client.ask("GET", "workers")[0]["seen_at"]
 
         start = seen_at()
-        wait_until(lambda: seen_at() > start + 2.5, "it had been heard from after a whole lease")
+        wait_until(lambda: seen_at() > start + 1.25, "it had been heard from after a whole lease")
         assert [(t["state"], t["failures"]) for t in client.job(job)["tasks"]] == [("running", 0)]
 
 

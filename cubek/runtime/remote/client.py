@@ -10,9 +10,9 @@ import time
 import zlib
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import suppress
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 from urllib.parse import urlsplit
 
@@ -51,15 +51,12 @@ class Download(NamedTuple):
     stamp: Stamp
     packed: bytes  # gzip
 
-    def text(self) -> bytes:
-        return _unpack(self.packed)
-
 
 def is_service(source: object) -> TypeGuard[str]:
     return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
 
 
-def _unpack(packed: bytes) -> bytes:
+def unpack(packed: bytes) -> bytes:
     stream = zlib.decompressobj(GZIP)
     text = stream.decompress(packed, MOST_BYTES)
     if not stream.eof:
@@ -97,7 +94,7 @@ class Service:
         # These errors leave the URL out, since it may hold a secret.
         try:
             parts = urlsplit(url)
-            self._host, self._port = parts.hostname or "", parts.port
+            self._host, port = parts.hostname or "", parts.port
         except ValueError:
             raise InputError("the service's URL has a bad host or port") from None
         if "@" in parts.netloc or parts.query or parts.fragment:
@@ -105,11 +102,12 @@ class Service:
                 "the service's URL takes no user, password or query; put the token in "
                 "CUBEK_TOKEN, and give a version as version="
             )
-        if not self._host or not _is_plain(url) or " " in url:
+        if not (is_service(url) and self._host and _is_plain(url)) or " " in url:
             raise InputError("the service's URL should read http://HOST:PORT, in ASCII")
         self._prefix = parts.path.rstrip("/")
         self.url = f"{parts.scheme}://{parts.netloc.lower()}{self._prefix}"
         self._tls = _tls_context() if parts.scheme == "https" else None
+        self._port = (443 if self._tls else 80) if port is None else port
         self._token, self._is_own = tokens.from_environment(), False
         is_exposed = not (self._tls or tokens.is_loopback(self._host))
         if self._token and is_exposed and os.environ.get("CUBEK_ALLOW_HTTP") != "1":
@@ -180,12 +178,13 @@ class Service:
     ) -> tuple[HTTPResponse, bytes]:
         deadline = time.monotonic() + limit_s
         try:
-            with closing(self._connection(min(limit_s, _SILENCE_S))) as link:
-                link.connect()
-                if token := self._token_for(link.sock.getpeername()[:2]):
+            with self._connect(min(limit_s, _SILENCE_S)) as stream:
+                if token := self._token_for(stream.getpeername()[:2]):
                     headers = headers | {"Authorization": f"Bearer {token}"}
+                link = HTTPConnection(self._host, self._port)
+                link.sock, link.default_port = stream, 443 if self._tls else 80
                 link.request(method, self._prefix + route, sent, headers)
-                timed: Any = _Timed(link.sock, deadline)
+                timed: Any = _Timed(stream, deadline)
                 with HTTPResponse(timed, method=method) as answer:
                     answer.begin()
                     return answer, _body(answer)
@@ -200,15 +199,20 @@ class Service:
             reason = self._quoted(str(getattr(error, "strerror", None) or error))
             raise UnavailableError(f"cannot reach {self.url} ({reason})") from None
 
-    def _connection(self, timeout_s: float) -> HTTPConnection:
-        # Left to find the port, it would take the end of an IPv6 address for one.
-        port = (443 if self._tls else 80) if self._port is None else self._port
-        if self._tls:
-            return HTTPSConnection(self._host, port, timeout=timeout_s, context=self._tls)
-        return HTTPConnection(self._host, port, timeout=timeout_s)
+    def _connect(self, timeout_s: float) -> socket.socket:
+        # `serve` takes 127.0.0.1. A resolver would try ::1 first, where any user may be listening.
+        host = "127.0.0.1" if self._host == "localhost" else self._host
+        try:
+            stream = socket.create_connection((host, self._port), timeout_s)
+        except ConnectionRefusedError:
+            if host == self._host:
+                raise
+            stream = socket.create_connection(("::1", self._port), timeout_s)
+        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a body follows its headers
+        return self._tls.wrap_socket(stream, server_hostname=self._host) if self._tls else stream
 
     def _token_for(self, peer: tokens.Address) -> str:
-        """By the address that answered: `localhost` has two, and each may have its own listener."""
+        """By the address that answered, since a name may have several listeners."""
         if self._token and not self._is_own:
             return self._token
         if token := tokens.private_for(peer):
@@ -231,7 +235,7 @@ class Service:
 
     def _detail(self, answer: HTTPResponse, body: bytes) -> str:
         with suppress(ValueError, TypeError, KeyError, RecursionError, zlib.error):
-            text = _unpack(body) if _is_packed(answer) else body
+            text = unpack(body) if _is_packed(answer) else body
             return self._quoted(str(json.loads(text)["detail"]))
         return ""
 

@@ -1,19 +1,23 @@
 """One `use` of a service: its threads, the newest table that is ready, and the pin."""
 
 import atexit
+import math
 import os
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+from itertools import product
 from multiprocessing import util
-from typing import NamedTuple
 
 from cubek.core import forks
-from cubek.core.errors import CubekError, InputError
+from cubek.core.errors import CubekError, CubekWarning, InputError
 from cubek.kernels.device import Device
 from cubek.runtime.dispatch import coverage, staleness
-from cubek.runtime.remote.chores import Chore, Notices
-from cubek.runtime.remote.client import Download, RejectedError, UnavailableError
-from cubek.runtime.remote.editions import START_S, Edition, Fetcher
-from cubek.runtime.remote.misses import Reporter
+from cubek.runtime.remote.chore import Chore
+from cubek.runtime.remote.client import RejectedError, Stamp, UnavailableError
+from cubek.runtime.remote.fetcher import START_S, Edition, Fetcher
 from cubek.runtime.remote.planner import FleetPlanner
 
 _POLL_S = 30.0
@@ -21,11 +25,18 @@ _PIN_S = 30.0
 _DOWNLOAD_S = 300.0
 _FIRST_RETRY_S = 1.0
 _FLUSH_S = 2.0
+_LONGEST_REPORT_PERIOD_S = 60.0
+_MOST_IN_A_REPORT = 1000  # the service's limit
+_BAD_BODY = (400, 413, 422)
 
 
-class _Pin(NamedTuple):
-    version: int
-    planner: FleetPlanner | None  # None until the service has been reached
+@dataclass
+class _Feed:
+    """Even a pinned version changes, if a kernel in it is found wrong."""
+
+    version: int | None  # None for whichever the service serves
+    planner: FleetPlanner  # the last that was ready
+    seen: Stamp | None  # even a table that cannot serve is downloaded only once
 
 
 class Subscription:
@@ -40,47 +51,43 @@ class Subscription:
         reports: bool,
         poll_s: float | None,
     ) -> None:
-        self._fetcher, self._notices = Fetcher(url), Notices()
-        self._poll_s = poll_s or _POLL_S
+        self._fetcher, self._poll_s = Fetcher(url), poll_s or _POLL_S
         edition = self._fetcher.fetch(version, START_S)
         if stale == "error":
             staleness.require_fresh(edition.table, host)
-        self.serving = self._newest = FleetPlanner(edition, host, stale, reports)
-        self._pin = _Pin(version, self._newest if edition.stamp else None) if version else None
-        self._seen = edition.stamp  # even one that cannot serve is downloaded only once
-        self._retry_s = _FIRST_RETRY_S if edition.fault else None
-        self.warning = ""
-        if edition.fault:
-            self.warning = f"{edition.warning} until it answers and `cubek.refresh()` is called"
-            self._notices.given.add("unavailable")
-        self._reporter: Reporter | None = None
+        self.serving = FleetPlanner(edition, host, stale, reports)
+        self._current = _Feed(None, self.serving, edition.stamp)
+        self._pin = _Feed(version, self.serving, edition.stamp) if version else None
+        # A process that started without the service tries sooner at first.
+        self._retry_s = _FIRST_RETRY_S if edition.fault else math.inf
+        self._warned: set[object] = {UnavailableError} if edition.fault else set()
+        until = "until it answers and `cubek.refresh()` is called"
+        self.warning = f"{edition.warning} {until}" if edition.fault else ""
 
     def start(self) -> None:
         """In a forked child too, where the parent's threads and whatever they held are gone."""
-        self._poller = Chore("cubek-table", self._poll, self._period_s)
+        self._reported = self.serving.ledger.misses()  # so a child repeats none of its parent's
+        period_s = min(self._poll_s, _LONGEST_REPORT_PERIOD_S)
+        self._poller = Chore("cubek-table", self._poll, lambda: min(self._poll_s, self._retry_s))
+        self._reporter = Chore("cubek-misses", self._report, lambda: period_s)
         self._poller.start()
-        if self.serving.reports and "read-only" not in self._notices.given:
-            service, ledger = self._fetcher.service, self.serving.ledger
-            self._reporter = Reporter(service, ledger, self._notices, self._poll_s)
-            self._reporter.chore.start()
+        if self.serving.reports and HTTPStatus.FORBIDDEN not in self._warned:
+            self._reporter.start()
         _running.add(self)
 
     def stop(self) -> None:
         _running.discard(self)
         self._poller.stop()
-        if self._reporter:
-            self._reporter.chore.run_now(_FLUSH_S)
-            self._reporter.chore.stop()
+        self._reporter.run_now(_FLUSH_S)
+        self._reporter.stop()
 
     def due(self) -> FleetPlanner:
         """What should serve after a refresh."""
-        pin = self._pin
-        ready = pin.planner if pin else self._newest
-        return ready if ready and ready.stamp not in (None, self.serving.stamp) else self.serving
+        ready = (self._pin or self._current).planner
+        return self.serving if ready.stamp in (None, self.serving.stamp) else ready
 
     def ask_now(self, wait_s: float) -> None:
-        if self._reporter:
-            self._reporter.chore.run_now(0)
+        self._reporter.run_now(0)
         self._poller.run_now(wait_s)
 
     def unpin(self) -> None:
@@ -88,63 +95,54 @@ class Subscription:
 
     def pin(self, version: int, wait_s: float | None) -> None:
         """If it raises, the pin is as it was."""
-        at_hand = (each for each in (self.serving, self._newest) if each.version == version)
-        if (planner := next(at_hand, None)) is None:
+        at_hand = (*(feed.planner for feed in self._feeds()), self.serving)
+        if (planner := next((each for each in at_hand if each.version == version), None)) is None:
             limit_s = _PIN_S if wait_s is None else min(max(wait_s, 0.001), _DOWNLOAD_S)
             edition = self._fetcher.fetch(version, limit_s)
             if edition.stamp is None:
                 raise CubekError(f"cannot switch to version {version}: {edition.fault}")
             planner = self._prepare(edition, lambda: None)
-        self._pin = _Pin(version, planner)
+        if not (self._pin and self._pin.planner is planner):
+            self._pin = _Feed(version, planner, planner.stamp)
 
-    def _period_s(self) -> float:
-        """A process that started without the service tries sooner at first."""
-        return min(self._poll_s, self._retry_s or self._poll_s)
+    def _feeds(self) -> list[_Feed]:
+        return [feed for feed in (self._pin, self._current) if feed]
+
+    def _warn_once(self, topic: object, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            with suppress(CubekWarning):  # a filter that raises it would only end the thread
+                warnings.warn(message, CubekWarning, stacklevel=1)
 
     def _poll(self) -> None:
-        self._retry_s = self._retry_s and 2 * self._retry_s
-        for step in (self._fetch_pinned, self._fetch_newest, self._catch_up):
+        next_retry_s = math.inf
+        for step, feed in product((self._download, self._catch_up), self._feeds()):
             try:
-                step()
-            except _StoppedError:
-                return
+                step(feed)
             except Exception as error:  # nothing may end the thread
-                topics = {UnavailableError: "unavailable", RejectedError: "rejected"}
-                if not self._poller.is_stopped:
-                    message = f"{error}, so the table stays as it is"
-                    self._notices.give(topics.get(type(error), type(error)), message)
+                if self._poller.is_stopped:
+                    return
+                next_retry_s = 2 * self._retry_s
+                self._warn_once(type(error), f"{error}, so the table stays as it is")
+        self._retry_s = next_retry_s
 
-    def _fetch_pinned(self) -> None:
-        if (pin := self._pin) and pin.planner:
-            self._fetcher.copies.keep(pin.version, is_current=False)
-        elif pin and (download := self._fetcher.service.table(pin.version, None, _DOWNLOAD_S)):
-            planner = self._take(download)
-            if self._pin is pin:
-                self._pin = _Pin(pin.version, planner)
-
-    def _fetch_newest(self) -> None:
-        if download := self._fetcher.service.table(None, self._seen, _DOWNLOAD_S):
+    def _download(self, feed: _Feed) -> None:
+        if download := self._fetcher.service.table(feed.version, feed.seen, _DOWNLOAD_S):
             try:
-                self._newest = self._take(download)
+                edition = self._fetcher.read(download, self._poller.rest)
+                self._fetcher.copies.write(download)
+                feed.planner = self._prepare(edition, self._poller.rest)
+            except UnavailableError as error:  # this is news, even after an outage
+                raise InputError(str(error)) from None
             finally:  # and no sooner, or a child forked meanwhile would never get this table
-                self._seen = download.stamp
-        if self._newest.stamp and self._newest.stamp == self._seen:
-            self._fetcher.copies.keep(self._newest.stamp.version, is_current=True)
-        if (pin := self._pin) is None or pin.planner:
-            self._retry_s = None
+                feed.seen = download.stamp
+        if feed.seen and feed.seen == feed.planner.stamp:
+            self._fetcher.copies.keep(feed.seen.version, is_current=feed.version is None)
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, feed: _Feed) -> None:
         """A table may wait long for its refresh, while calls of new shapes come."""
-        if (waiting := self._newest).stamp != self.serving.stamp:
-            self._ready(waiting, self._rest)
-
-    def _take(self, download: Download) -> FleetPlanner:
-        try:
-            edition = self._fetcher.read(download, self._poller.rest)
-        except UnavailableError as error:  # this is news, even after an outage
-            raise InputError(str(error)) from None
-        self._fetcher.copies.write(download)
-        return self._prepare(edition, self._rest)
+        if feed.planner.stamp != self.serving.stamp:
+            self._ready(feed.planner, self._poller.rest)
 
     def _prepare(self, edition: Edition, rest: Callable[[], None]) -> FleetPlanner:
         planner = self.serving.successor(edition)
@@ -164,14 +162,25 @@ class Subscription:
                 coverage.may_win(planner, layer, place)
             rest()
 
-    def _rest(self) -> None:
-        if self._poller.is_stopped:
-            raise _StoppedError
-        self._poller.rest()
-
-
-class _StoppedError(Exception):
-    pass
+    def _report(self) -> None:
+        owed = (self.serving.ledger.misses(self._reporter.rest) - self._reported).most_common()
+        for start in range(0, len(owed), _MOST_IN_A_REPORT):
+            batch, misses = dict(owed[start : start + _MOST_IN_A_REPORT]), []
+            for (device, problem), calls in batch.items():
+                misses.append({"device": device, "problem": problem.to_json(), "calls": calls})
+                self._reporter.rest()
+            try:
+                self._fetcher.service.call("POST", "misses", {"misses": misses})
+            except Exception as error:  # nothing may end the thread
+                status = error.status if isinstance(error, RejectedError) else None
+                if status == HTTPStatus.FORBIDDEN:
+                    self._reporter.stop()
+                    return self._warn_once(status, f"{error}, so misses are no longer reported")
+                if status not in _BAD_BODY:
+                    return self._warn_once(type(error), f"{error}, so misses wait")
+                # It would refuse these again, and the others would wait behind them.
+                self._warn_once(_BAD_BODY, f"{error}, so some misses are dropped")
+            self._reported.update(batch)
 
 
 _running: set[Subscription] = set()

@@ -10,7 +10,7 @@ import os
 import secrets
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -86,12 +86,10 @@ def claiming(address: Address) -> Iterator[None]:
 
 def private_for(address: Address) -> str:
     """The private token if this user's own service listens there now, and otherwise nothing."""
-    try:
-        with _opened(_claim_file(address), "r") as claim, _opened(private_file(), "r") as file:
-            try:
-                fcntl.flock(claim, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
+    with suppress(OSError), _opened(_claim_file(address), "r") as claim:
+        try:
+            fcntl.flock(claim, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            with _opened(private_file(), "r") as file:
                 return file.read().strip()
-    except OSError:
-        pass
     return ""

@@ -16,7 +16,7 @@ from cubek.lookup.document import Reader
 from cubek.runtime.dispatch import serving
 from cubek.runtime.remote import client, subscription, tokens
 from cubek.runtime.remote.client import Download, Service, Stamp, UnavailableError
-from cubek.runtime.remote.copies import Copies
+from cubek.runtime.remote.fetcher import Copies
 from tests.autotune.watching import PATIENCE_S
 from tests.runtime.tables import PROBLEM, cpu_blueprint, table_of
 from tests.runtime.test_first_check import cpu_table, wrong_library  # noqa: F401
@@ -74,7 +74,7 @@ def test_in_an_outage_the_copy_serves_until_the_service_is_back(
 
 
 def test_with_no_copy_torch_serves_and_one_warning_covers_the_outage(service):
-    service.close()
+    service.stop()
     with pytest.warns(CubekWarning, match="cannot reach .* torch serves") as warned:
         cubek.use(service.url, report_misses=True)
         assert cubek.refresh(wait_s=PATIENCE_S) is None
@@ -112,7 +112,7 @@ def test_a_replaced_service_is_not_served_from_the_old_copy_of_that_number(
 ):
     service.publish()
     cubek.use(service.url)
-    service.close()
+    service.stop()
     service.start(tmp_path / "another.db", service.port)
     service.publish(tuned)
     cubek.use(service.url, version=2)

@@ -12,7 +12,7 @@ import cubek
 from cubek import CubekWarning, MatmulProblem, Table
 from cubek.kernels.discovery import find_device
 from cubek.runtime.dispatch import coverage, serving
-from cubek.runtime.remote import misses
+from cubek.runtime.remote import subscription
 from tests.autotune.watching import PATIENCE_S
 from tests.runtime.models import Net, images, seeded
 from tests.runtime.tables import PROBLEM, cpu_blueprint, gpu_blueprint, table_of
@@ -89,9 +89,9 @@ def test_only_a_reporting_process_counts_the_layers_that_torch_serves(service, r
         for _ in range(3):
             model(images())
     assert cubek.stats().vendor == Net.PRODUCTS * (3 if reports else 1)
-    planner, layer = serving.current.planner, coverage.Product(8, 24, 16, "fp32")
+    planner, layer = serving.current.planner, coverage.Sketch.of("matmul", 8, 24, 16, 1)
     assert coverage.may_win(planner, layer, "cpu") == reports
-    assert not coverage.may_win(planner, layer._replace(dtype="other"), "cpu")
+    assert not coverage.may_win(planner, layer._replace(traits=(("dtype", "other"),)), "cpu")
     cubek.use(Table())
     assert service.misses.total() == Net.PRODUCTS * 3 * reports
     assert {problem.op for _, problem in service.misses} == (
@@ -100,7 +100,7 @@ def test_only_a_reporting_process_counts_the_layers_that_torch_serves(service, r
 
 
 def test_reports_are_cut_to_size_with_the_most_called_first(service, monkeypatch):
-    monkeypatch.setattr(misses, "MOST_IN_A_REPORT", 2)
+    monkeypatch.setattr(subscription, "_MOST_IN_A_REPORT", 2)
     cubek.use(service.url, report_misses=True)
     for m in (2, 3, 4):
         multiply(m, m)

@@ -11,6 +11,7 @@ from torch import nn
 
 import cubek
 from cubek import CubekError, CubekWarning, InputError, MatmulProblem, Table
+from cubek.core.trial import State, Trial
 from cubek.kernels.cpu import compiler
 from cubek.kernels.discovery import current_toolchain, find_device
 from cubek.runtime.dispatch import coverage, serving
@@ -133,6 +134,24 @@ def test_a_pin_holds_until_latest_is_named(service):
     assert (cubek.refresh(), cubek.refresh("latest")) == (1, 3)
 
 
+def test_a_pinned_version_drops_a_kernel_that_is_found_wrong_at_the_next_refresh(service):
+    service.publish(table := tuned())
+    cubek.use(service.url, version=2)
+    multiply()
+    (entry,), state = table.entries, service.client.state
+    wrong = Trial(cpu_blueprint(), State.WRONG_RESULT)
+    state.records.store.add_trial(entry.device, PROBLEM, entry.toolchain, wrong)
+    state.table.update(thorough=True)
+    poll()
+    assert cubek.refresh(2) == 2
+    multiply()
+    assert (cubek.stats().exact, cubek.stats().vendor) == (1, 1)
+    service.faults["GET"] = 503
+    with pytest.warns(CubekWarning, match="from the copy"):
+        cubek.use(service.url, version=2)
+    assert not serving.current.planner.table.entries[0].finalists
+
+
 def test_a_version_pinned_in_an_outage_is_fetched_after_it(service):
     service.publish(tuned())
     service.faults["GET"] = 502
@@ -180,7 +199,8 @@ def test_an_optimized_model_and_traced_graphs_follow_with_no_scan_at_the_switch(
     service.publish(tuned(MatmulProblem(512, 512, 512)))
     cubek.use(service.url)
     model, x = cubek.optimize(nn.Linear(16, 24, bias=False)), torch.randn(8, 16)
-    assert not coverage.for_a_graph(serving.current.planner, [coverage.Product(8, 24, 16)], "cpu")
+    layer = coverage.Sketch.of("matmul", *PROBLEM.extents)
+    assert not coverage.for_a_graph(serving.current.planner, [layer], "cpu")
     epoch = coverage.epoch
     service.publish(tuned(replace(PROBLEM, b_layout="col")))
     with torch.no_grad():

@@ -37,6 +37,10 @@ class Watched(ExitStack):
         self.url, self.port = self.client.url, self.client.base_url.port
         self.callback(self.closing.set)
 
+    def stop(self):
+        self.close()
+        self.client.stopping.join()
+
     def publish(self, table=None):
         """With no table, the new version differs only in another device's entry."""
         store, current = self.client.state.records.store, self.client.state.table
@@ -103,4 +107,4 @@ def table_of_bytes(body, version=9, **headers):
 
 
 def report_now():
-    serving.current.subscription._reporter.chore.run_now(PATIENCE_S)
+    serving.current.subscription._reporter.run_now(PATIENCE_S)

@@ -4,11 +4,9 @@ import queue
 import random
 import threading
 import time
-import warnings
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import suppress
-
-from cubek.core.errors import CubekWarning
 
 _WORK_S, _REST_S = 0.0002, 0.0005
 _JITTER = 0.2
@@ -24,10 +22,11 @@ class Chore:
         self._work, self._period_s = work, period_s
         self._asks: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
         self._awaited_until = self._rested_at = 0.0
-        self.is_stopped = False
+        self.is_stopped = True
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def start(self) -> None:
+        self.is_stopped = False
         self._thread.start()
 
     def run_now(self, wait_s: float) -> None:
@@ -46,6 +45,8 @@ class Chore:
 
     def rest(self) -> None:
         """Torch lets go of the GIL in each call, and a busy thread then keeps it for 5 ms."""
+        if self.is_stopped:
+            raise CancelledError
         now = time.monotonic()
         if now - self._rested_at > _WORK_S and now > self._awaited_until:
             time.sleep(_REST_S)
@@ -59,22 +60,10 @@ class Chore:
                 asks.append(self._asks.get(timeout=min(pause_s, threading.TIMEOUT_MAX / 2)))
                 while True:
                     asks.append(self._asks.get_nowait())
-            if not self.is_stopped:
+            with suppress(CancelledError):
+                self.rest()
                 self._work()
             for ask in asks:
                 ask.set()
         while not self._asks.empty():
             self._asks.get().set()
-
-
-class Notices:
-    """Warnings, once for each topic."""
-
-    def __init__(self) -> None:
-        self.given: set[object] = set()
-
-    def give(self, topic: object, message: str) -> None:
-        if topic not in self.given:
-            self.given.add(topic)
-            with suppress(CubekWarning):  # a filter that raises it would only end the thread
-                warnings.warn(message, CubekWarning, stacklevel=1)
