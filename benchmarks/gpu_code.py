@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from card_cases import llama_matmuls, resnet_layers
 from code_faults import CHECKS, Faults, faults_of
 
-from cubek.autotune.ordering import BATCH, BlueprintSearch
+from cubek.autotune.search.blueprints import BATCH, BlueprintSearch
 from cubek.cli.display import print_table
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Refusal
@@ -29,8 +29,7 @@ from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.problem import GemmProblem
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
-from cubek.kernels.gpu.signature import plan_launches
-from cubek.kernels.gpu.steps import Launches
+from cubek.kernels.gpu.launches import Launches, plan_launches
 from cubek.ops.conv.problem import ConvProblem
 
 CARDS = ("h100", "b200")

@@ -16,7 +16,7 @@ from cpu_race import Side, race, tune
 
 import cubek
 from cubek import MatmulProblem, Table
-from cubek.autotune.operands import random_operands
+from cubek.autotune.measure.operands import random_operands
 from cubek.cli.display import print_table
 from cubek.cli.problem_options import typed_works
 from cubek.ops.matmul.problem import LAYOUTS
@@ -32,7 +32,8 @@ def unseen(shapes: ShapeRange, table: Table, count: int, seed: int) -> list[Matm
         shapes.at({a: round(s.low * (s.high / s.low) ** draws.random()) for a, s in shapes.spans})
         for _ in range(20 * count)
     )
-    return sorted([p for p in dict.fromkeys(drawn) if table.lookup(p).match != "exact"][:count])
+    fresh = [p for p in dict.fromkeys(drawn) if table.lookup(p).match != "exact"]
+    return sorted(problem.gemm for problem in fresh[:count])
 
 
 def sweeps(shapes: Iterable[str]) -> list[str]:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from cubek.autotune.interfaces import DeviceLostError, NoDeviceError
-from cubek.autotune.worker import same_imports
+from cubek.autotune.workers.worker import same_imports
 from cubek.cluster.station import Station
 from cubek.core.errors import CubekError, InputError
 

@@ -7,17 +7,17 @@ import threading
 import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
 
-from cubek.autotune.builds import BuildPool
-from cubek.autotune.capacity import require_runnable
 from cubek.autotune.interfaces import Executor
-from cubek.autotune.local import LocalExecutor
+from cubek.autotune.measure.capacity import require_runnable
+from cubek.autotune.workers.build_pool import BuildPool
+from cubek.autotune.workers.local_executor import LocalExecutor
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, CubekError, InputError, Refusal
 from cubek.core.problem import Problem
@@ -107,7 +107,8 @@ class Station:
         self._held = ExitStack()
         self._holder = ThreadPoolExecutor(1)  # it waits for the turn, while calls are answered
         self._taking: Future[Any] | None = None
-        self._batch: Generator[Built | Trial] | None = None
+        self._batch: Generator[Trial] | None = None
+        self._built: list[Built] = []
 
     def answer(self, request: bytes) -> bytes:
         """Errors travel as values, so that one from Ray always means that the actor is lost."""
@@ -174,32 +175,23 @@ class Station:
         self._holder.submit(self._held.close).result()
 
     def start_batch(self, problem: Problem, blueprints: Sequence[Blueprint]) -> None:
-        self.end_batch()
-        self._batch = self._builds(problem, blueprints)
-
-    def _builds(
-        self, problem: Problem, blueprints: Sequence[Blueprint]
-    ) -> Generator[Built | Trial]:
         """The search is on the coordinator, so every candidate is screened out until it says."""
-        built: list[Built] = []
 
-        def hold(blueprint: Blueprint, compiled: Built) -> Trial:
-            built.append(compiled)
+        def hold(blueprint: Blueprint, built: Built) -> Trial:
+            self._built.append(built)
             return Trial(blueprint, State.REFUSED)
 
-        with closing(self._executor.trials(problem, blueprints, lambda: None, hold)) as trials:
-            for trial in trials:
-                yield built.pop() if built else trial
+        self._batch = self._executor.trials(problem, blueprints, lambda: None, hold)
 
     def next_build(self) -> Built | Trial:
         """A trial, for one that did not compile."""
         assert self._batch
-        return next(self._batch)
+        trial = next(self._batch)
+        return self._built.pop() if self._built else trial
 
     def end_batch(self) -> None:
         if self._batch:
             self._batch.close()
-            self._batch = None
 
     def trial(self, problem: Problem, blueprint: Blueprint, leader: float | None) -> Trial:
         (trial,) = self._executor.trials(problem, [blueprint], lambda: leader, lambda *_: None)

@@ -4,9 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from cubek.autotune.tuning import DEFAULT_TRIALS
+from cubek.autotune.sweep.tuner import DEFAULT_TRIALS
 from cubek.service import values
-from cubek.service.values import ProblemValue, ResultValue, ToolchainValue, TrialValue
+from cubek.service.values import (
+    ProblemValue,
+    ResultValue,
+    ToolchainValue,
+    TrialValue,
+)
 
 MAX_TEXT = 1000
 MAX_TRIALS = 1000

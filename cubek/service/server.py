@@ -14,7 +14,7 @@ from pathlib import Path
 import uvicorn
 from starlette.types import ASGIApp
 
-from cubek.autotune.worker import same_imports
+from cubek.autotune.workers.worker import same_imports
 from cubek.core.errors import InputError
 from cubek.runtime.remote import tokens
 from cubek.service.access import Role, read_tokens

@@ -17,7 +17,7 @@ from cubek.core.trial import State
 from cubek.db.schema import REVISION, CitedRow, DeviceRow, EntryRow, ResultRow, TrialRow, VersionRow
 from cubek.db.store import trial_fields, trial_in
 from cubek.lookup import document
-from cubek.lookup.merging import Findings, findings_in, heeding
+from cubek.lookup.merge import Findings, findings_in, heeding
 from cubek.runtime.remote.client import Stamp
 from cubek.service.records import Records, same_subject
 

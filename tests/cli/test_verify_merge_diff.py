@@ -13,8 +13,8 @@ from cubek.autotune.interfaces import Race
 from cubek.core.result import Finalist, Timing
 from cubek.core.trial import State, Trial
 from cubek.db.store import Store
+from cubek.lookup.exporter import export
 from cubek.lookup.table import Table
-from cubek.lookup.writing import export
 from tests.cli.commands import call
 from tests.db.stocked import snapshot, stocked_store
 from tests.lookup.made_up import GPU, PROBLEM, TOOLCHAIN, blueprint, finalist, result
@@ -69,7 +69,7 @@ def script(monkeypatch, ours_us=50.0, state=State.OK):
             finalists = tuple(Finalist(each.blueprint, Timing(ours_us, 0.0)) for each in entrants)
             return Race(finalists, Timing(100.0, 0.0), False)
 
-    monkeypatch.setattr("cubek.cli.verify.LocalExecutor", Scripted)
+    monkeypatch.setattr("cubek.cli.sweep_devices.LocalExecutor", Scripted)
 
 
 def column(command, key):
