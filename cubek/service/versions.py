@@ -66,12 +66,11 @@ class Versions:
 
     def stamp(self, version: int | None = None) -> Stamp:
         """With no `version`, of the one that is held, or else of the newest."""
-        held = (
-            row.version for row in self._records.rows(select(VersionRow).where(VersionRow.held))
-        )
-        row = self._row(version or next(held, 0) or self._latest())
+        if version is None:
+            held = self._records.rows(select(VersionRow).where(VersionRow.held))
+            version = held[0].version if held else self._latest()
         # A weak tag, as it names the table whether or not that is compressed.
-        return Stamp(row.version, f'W/"{row.version}-{row.tag}"')
+        return Stamp(version, f'W/"{version}-{self._row(version).tag}"')
 
     def heading(self, version: int) -> Json:
         """The version's document, but for its entries."""
@@ -138,7 +137,9 @@ class Versions:
             same_subject(EntryRow, newest.c), _IS_CURRENT, EntryRow.measured_at == newest.c.moment
         )
         is_newest = same_subject(ResultRow, newest.c) & (ResultRow.measured_at == newest.c.moment)
-        is_due = ~published.exists() | ResultRow.problem_key.in_(_SUSPECTS if with_suspects else ())
+        is_due = ~published.exists()
+        if with_suspects:
+            is_due |= ResultRow.problem_key.in_(_SUSPECTS)
         query = select(func.max(ResultRow.id)).join(newest, is_newest).where(is_due)
         return sorted(each for (each,) in self._records.rows(query.group_by(*subject)))
 
