@@ -29,7 +29,7 @@ class _blank_forward:
             module.__setstate__(
                 state | ({"forward": saved["previous"]} if saved["previous"] else {})
             )
-            if saved["probes"] or saved["role"] in ("linear", "conv"):
+            if saved["probes"] or "weight" in state["_parameters"]:
                 attach(module, is_root=bool(saved["probes"]))
 
         # The module's own state holds this object, so it is set later.

@@ -12,6 +12,7 @@ from cubek.core.errors import InputError
 from cubek.core.operation import OPS, part
 from cubek.core.problem import GemmProblem, Problem, problem_from_json
 from cubek.ops.user.problem import KernelProblem
+from cubek.workloads.sources import read_source
 from cubek.workloads.toml_file import write_sweep_file
 from cubek.workloads.work import Work
 from tests.lookup.made_up import GPU
@@ -45,7 +46,8 @@ def test_a_problem_is_a_value(problem):
 @every_problem
 def test_a_sweep_file_holds_it(problem, tmp_path):
     write_sweep_file(tmp_path / "one.toml", [Work(problem, 7)])
-    assert [(problem, 7)] == READ_BACK
+    (work,) = read_source(str(tmp_path / "one.toml"))
+    assert (work.problem, work.calls) == (problem, 7)
 
 
 @every_problem

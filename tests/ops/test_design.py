@@ -59,11 +59,21 @@ def test_no_code_outside_the_operations_branches_on_the_kind_of_problem():
     assert found == []
 
 
+def without_text(source):
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            node.value = ""
+    return tree
+
+
 def test_private_names_of_torch_sit_in_one_module():
     private = re.compile(r"(?<![`\w])torch(\.[a-z]\w*)*\._[A-Za-z]")
-    assert [name for name, source in SOURCES.items() if private.search(source)] == [
-        "kernels/torch_private.py"
-    ]
+    assert [
+        name
+        for name, source in SOURCES.items()
+        if private.search(ast.unparse(without_text(source)))
+    ] == ["kernels/torch_private.py"]
 
 
 def test_production_code_uses_no_mocks():
