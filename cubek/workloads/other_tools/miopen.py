@@ -57,7 +57,8 @@ def parse_command(text: str, reading: Reading, *, logged: bool = False) -> list[
     flags = parse_flags("".join(arguments), _NAMES)
     if logged and "forw" not in flags:
         raise InputError("the command is cut off before its -F")
-    is_transposed = parse_choice("mode", flags.get("mode", "conv"), ("conv", "trans")) == "trans"
+    mode = parse_choice("mode", flags.get("mode", "conv"), ("conv", "trans"))
+    is_transposed = mode == "trans"
     fields = _geometry(flags, is_transposed, logged) | {"dtype": DTYPES[verb]}
     works: list[Work] = []
     for pass_ in _passes(flags, reading.defaults):
