@@ -57,7 +57,7 @@ def exec_command(
 
 def _variables(source: str, stale: str) -> dict[str, str]:
     """Whatever is wrong with the table is said now, and not by each process that reads it."""
-    from cubek.runtime.remote import client, fetcher
+    from cubek.runtime.sources.service import client, fetcher
 
     options: dict[str, object] = {}
     if "://" not in source:

@@ -17,7 +17,7 @@ from cubek.autotune.sweep.tuner import DEFAULT_TRIALS
 from cubek.cli import app, display
 from cubek.core.errors import CubekError, InputError
 from cubek.kernels.discovery import find_devices
-from cubek.runtime.remote.client import Service
+from cubek.runtime.sources.service.client import Service
 
 DEFAULT_PORT = 8417
 

@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cubek.core.errors import InputError
-from cubek.runtime.remote.tokens import from_environment
+from cubek.runtime.sources.service.tokens import from_environment
 
 
 class Role(IntEnum):

@@ -6,7 +6,7 @@ import time
 from fastapi.responses import HTMLResponse
 
 from cubek.report.page import Listing, render_listings, render_report
-from cubek.runtime.remote.client import Stamp
+from cubek.runtime.sources.service.client import Stamp
 from cubek.service.messages import JobSummary, KnownMiss, Version, Worker
 from cubek.service.state import ServiceState
 

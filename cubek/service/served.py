@@ -24,7 +24,7 @@ from cubek.core.result import Result
 from cubek.db.schema import ResultRow, TaskRow, VersionRow
 from cubek.lookup import document
 from cubek.lookup.table import Table
-from cubek.runtime.remote.client import GZIP, Stamp
+from cubek.runtime.sources.service.client import GZIP, Stamp
 from cubek.service.messages import Count, History, Hold, Lookup, Version, VersionNumber
 from cubek.service.records import Records, TaskState
 from cubek.service.roster import Roster, unknown_device

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp
 
 from cubek.autotune.workers.worker import same_imports
 from cubek.core.errors import InputError
-from cubek.runtime.remote import tokens
+from cubek.runtime.sources.service import tokens
 from cubek.service.access import Role, read_tokens
 from cubek.service.app import create_app
 from cubek.service.state import ServiceState, log

@@ -18,7 +18,7 @@ from cubek.db.schema import REVISION, CitedRow, DeviceRow, EntryRow, ResultRow, 
 from cubek.db.store import trial_fields, trial_in
 from cubek.lookup import document
 from cubek.lookup.merge import Findings, findings_in, heeding
-from cubek.runtime.remote.client import Stamp
+from cubek.runtime.sources.service.client import Stamp
 from cubek.service.records import Records, same_subject
 
 _CHUNK = 500  # rows read in one transaction: on SQLite, a reader keeps writers waiting

@@ -25,7 +25,7 @@ from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import Trial
 from cubek.kernels.device import Device
-from cubek.runtime.remote.client import RejectedError, Service, UnavailableError
+from cubek.runtime.sources.service.client import RejectedError, Service, UnavailableError
 from cubek.service.messages import MAX_TEXT, Applicant, Ending, Heartbeat, Lease
 from cubek.service.values import UNSTORABLE
 

@@ -9,8 +9,8 @@ import httpx
 from cubek.core.codec import encode
 from cubek.db.store import Store
 from cubek.ops.matmul.problem import MatmulProblem
-from cubek.runtime.remote.client import Service
-from cubek.runtime.remote.tokens import make_private
+from cubek.runtime.sources.service.client import Service
+from cubek.runtime.sources.service.tokens import make_private
 from cubek.service import server
 from cubek.service.access import Role
 from cubek.service.app import create_app

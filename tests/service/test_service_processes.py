@@ -11,8 +11,8 @@ import trustme
 
 from cubek import MatmulProblem
 from cubek.db.store import Store
-from cubek.runtime.remote.client import Service, UnavailableError
-from cubek.runtime.remote.tokens import make_private
+from cubek.runtime.sources.service.client import Service, UnavailableError
+from cubek.runtime.sources.service.tokens import make_private
 from tests.autotune.watching import PATIENCE_S
 from tests.cli.commands import Running
 from tests.service.running import Client, serving

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import pytest
 
 from cubek import InputError
-from cubek.runtime.remote import tokens
-from cubek.runtime.remote.client import RejectedError, Service, UnavailableError
+from cubek.runtime.sources.service import tokens
+from cubek.runtime.sources.service.client import RejectedError, Service, UnavailableError
 from tests.cli.commands import call
 from tests.service.running import Client, service, serving
 

@@ -8,7 +8,7 @@ from cubek.autotune.interfaces import ProblemFailedError, StoppedError
 from cubek.core.errors import CubekError
 from cubek.core.trial import State
 from cubek.ops.matmul.problem import MatmulProblem
-from cubek.runtime.remote.client import Service
+from cubek.runtime.sources.service.client import Service
 from cubek.service.worker import DeviceWorker
 from tests.autotune.scripted import PROBLEM, ScriptedExecutor
 from tests.autotune.watching import PATIENCE_S, wait_until

@@ -16,13 +16,13 @@ from cubek.runtime.dispatch import coverage, first_check
 from cubek.runtime.dispatch.planner import Planner, is_disabled
 from cubek.runtime.dispatch.shortcuts import Shortcuts
 from cubek.runtime.dispatch.staleness import Stale, parse_stale, require_fresh
-from cubek.runtime.remote import options
-from cubek.runtime.remote.client import is_service
 from cubek.runtime.sources.built_in import DefaultPlanner
+from cubek.runtime.sources.service import options
+from cubek.runtime.sources.service.client import is_service
 from cubek.runtime.sources.store import Source, default_table, read_table
 
 if TYPE_CHECKING:
-    from cubek.runtime.remote.subscription import Subscription
+    from cubek.runtime.sources.service.subscription import Subscription
 
 REMEMBERED_CALLS = 16384
 
@@ -103,7 +103,9 @@ def use(
     if host and host.hardware.origin != Origin.SIMULATED:
         raise InputError("device may be 'interpreter' or 'stand-in'; tensors name a real device")
     if is_service(source):
-        from cubek.runtime.remote.subscription import Subscription  # it hooks forks and the exit
+        from cubek.runtime.sources.service.subscription import (
+            Subscription,  # it hooks forks and the exit
+        )
 
         subscription = Subscription(source, host, stale, version, report_misses, poll_s)
         _replace(Serving(subscription.serving, {}, subscription))

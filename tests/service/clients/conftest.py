@@ -1,7 +1,7 @@
 import pytest
 
 import cubek
-from cubek.runtime.remote import fetcher, subscription
+from cubek.runtime.sources.service import fetcher, subscription
 from tests.autotune.watching import PATIENCE_S
 from tests.runtime.conftest import fresh_runtime, no_first_checks  # noqa: F401
 from tests.service.clients.watched import Watched

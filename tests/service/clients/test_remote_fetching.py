@@ -14,9 +14,9 @@ from cubek import CubekWarning, InputError, Table
 from cubek.core.result import Finding
 from cubek.lookup.document import Reader
 from cubek.runtime.dispatch import serving
-from cubek.runtime.remote import client, subscription, tokens
-from cubek.runtime.remote.client import Download, Service, Stamp, UnavailableError
-from cubek.runtime.remote.fetcher import Copies
+from cubek.runtime.sources.service import client, subscription, tokens
+from cubek.runtime.sources.service.client import Download, Service, Stamp, UnavailableError
+from cubek.runtime.sources.service.fetcher import Copies
 from tests.autotune.watching import PATIENCE_S
 from tests.runtime.tables import PROBLEM, cpu_blueprint, table_of
 from tests.runtime.test_first_check import cpu_table, wrong_library  # noqa: F401

@@ -12,7 +12,7 @@ import cubek
 from cubek import CubekWarning, MatmulProblem, Table
 from cubek.kernels.discovery import find_device
 from cubek.runtime.dispatch import coverage, serving
-from cubek.runtime.remote import subscription
+from cubek.runtime.sources.service import subscription
 from tests.autotune.watching import PATIENCE_S
 from tests.runtime.models import Net, images, seeded
 from tests.runtime.tables import PROBLEM, cpu_blueprint, gpu_blueprint, table_of

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 from cubek.core.codec import Json
 from cubek.core.errors import CubekError, InputError
-from cubek.runtime.remote import tokens
+from cubek.runtime.sources.service import tokens
 
 T = TypeVar("T")
 

@@ -18,7 +18,7 @@ from cubek.lookup.table import Hit
 from cubek.runtime.dispatch import staleness
 from cubek.runtime.dispatch.planner import MOST_BUILDS, Plan, Planner, Strategy, is_disabled
 from cubek.runtime.dispatch.staleness import Stale
-from cubek.runtime.remote.fetcher import Edition
+from cubek.runtime.sources.service.fetcher import Edition
 
 _MOST_CALLS = 16384
 

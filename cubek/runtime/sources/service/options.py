@@ -4,7 +4,7 @@ import math
 import reprlib
 
 from cubek.core.errors import InputError
-from cubek.runtime.remote.client import is_service
+from cubek.runtime.sources.service.client import is_service
 
 
 def _bad(name: str, value: object, wanted: str) -> InputError:

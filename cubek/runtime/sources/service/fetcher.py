@@ -12,7 +12,7 @@ from cubek.core.files import INTERNAL, replacing
 from cubek.core.folders import cache_folder
 from cubek.lookup.document import Reader
 from cubek.lookup.table import Table
-from cubek.runtime.remote.client import Download, Service, Stamp, UnavailableError, unpack
+from cubek.runtime.sources.service.client import Download, Service, Stamp, UnavailableError, unpack
 
 START_S = 3.0  # what a service that is down may add to a program's start
 _MOST_VERSIONS = 4  # of one service

@@ -15,10 +15,10 @@ from cubek.core import forks
 from cubek.core.errors import CubekError, CubekWarning, InputError
 from cubek.kernels.device import Device
 from cubek.runtime.dispatch import coverage, staleness
-from cubek.runtime.remote.chore import Chore
-from cubek.runtime.remote.client import RejectedError, Stamp, UnavailableError
-from cubek.runtime.remote.fetcher import START_S, Edition, Fetcher
-from cubek.runtime.remote.planner import FleetPlanner
+from cubek.runtime.sources.service.chore import Chore
+from cubek.runtime.sources.service.client import RejectedError, Stamp, UnavailableError
+from cubek.runtime.sources.service.fetcher import START_S, Edition, Fetcher
+from cubek.runtime.sources.service.planner import FleetPlanner
 
 _POLL_S = 30.0
 _PIN_S = 30.0
