@@ -158,7 +158,9 @@ def test_a_card_that_has_too_little_memory_free(monkeypatch):
         raise WorkerError("OutOfMemoryError: CUDA out of memory")
 
     monkeypatch.setattr("cubek.runtime.single_run.Checker", full)
-    assert_refused(call("cubek-run matmul 8x8x8"), "memory that is free", "free some")
+    assert_refused(
+        call("cubek-run matmul 8x8x8 --strategy vendor"), "memory that is free", "free some"
+    )
     monkeypatch.setattr(Worker, "call", full_in_the_worker)
     done = call("cubek-tune sweep --matmul 8x8x8 --dtype fp16")
     assert (done.status, "memory that is free" in done.err) == (2, True)

@@ -72,14 +72,3 @@ def test_a_run_checks_and_times_the_whole_call(options, strategy, most_error):
     run = call(f"cubek-run matmul 24x40x64 --device cpu {options} --json").json
     assert run["strategy"] == strategy
     assert run["error"] <= most_error
-
-
-@pytest.mark.torch
-@pytest.mark.usefixtures("single_threaded")
-def test_a_fused_winner_serves_only_its_own_epilogue():
-    shape = "24x40x64 --device cpu --json"
-    swept = call(f"cubek-tune sweep --matmul {shape} --epilogue bias_relu --trials 1 --no-vendor")
-    (result,) = swept.json["results"]
-    run = call(f"cubek-run matmul {shape} --epilogue bias_relu").json
-    assert (run["match"], run["blueprint"]) == ("exact", result["own_blueprint"])
-    assert call(f"cubek-run matmul {shape}").json["match"] != "exact"

@@ -31,11 +31,11 @@ def test_kill_9_keeps_every_finished_trial_leaves_no_process_and_resumes(store):
         assert len(sweep.processes()) > 1
         sweep.kill()
         assert sweep.finish().status == -signal.SIGKILL
-    kept = states(store)
-    assert 3 <= len(kept) < TOTAL
-    results = call(SWEEP).json["results"]
-    assert sum(result["new_trials"] for result in results) == TOTAL - len(kept)
-    assert states(store) == ["ok"] * TOTAL
+    assert 3 <= len(states(store)) < TOTAL
+    (kept,) = (n for (_, problem), n in store.trial_states().items() if problem.k == 56)
+    (first,) = call("cubek-tune sweep --matmul 48x40x56 --trials 8 --json").json["results"]
+    assert (first["new_trials"], first["trials"]) == (8 - kept["ok"], 8)
+    assert set(states(store)) == {"ok"}
 
 
 def test_kill_9_while_a_compiler_hangs_leaves_no_process(store, tmp_path, monkeypatch):

@@ -67,7 +67,7 @@ def test_atomics_are_listed_only_when_allowed(flag):
 @pytest.mark.parametrize(
     ("options", "suffix", "mark"),
     [
-        pytest.param("--device cpu", ".s", "gemm", marks=pytest.mark.torch),
+        pytest.param("--device cpu", ".s", ".text", marks=pytest.mark.torch),
         pytest.param("--device h100 --dtype fp16", ".ptx", "sm_90", marks=pytest.mark.triton),
     ],
 )

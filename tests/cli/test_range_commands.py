@@ -18,18 +18,21 @@ def test_a_size_between_a_ranges_points_borrows_from_a_table_of_one_kernel(
     def length(problem):
         return problem_from_json(problem).extents[0]
 
+    def run(size, options="--epilogue bias_relu"):
+        line = f"cubek-run {op} {typed.format(size)} {options} --device cpu --json --table"
+        return call(line, table).json
+
     table, store = tmp_path / "tuned.json", ("--db", tmp_path / "range.db")
-    sweep = f"cubek-tune sweep --{op} {typed.format('4..6')} --device cpu --no-vendor --json"
-    results = call(f"{sweep} --trials 2 --search random --seed 3 --budget 1h", *store).json
-    assert [(length(x["problem"]), x["trials"]) for x in results["results"]] == [(4, 2), (6, 2)]
+    sweep = f"cubek-tune sweep --{op} {typed.format('4..6')} --epilogue bias_relu --device cpu"
+    search = "--no-vendor --trials 2 --search random --seed 3 --budget 1h"
+    results = call(f"{sweep} {search} --json", *store).json["results"]
+    assert [(length(row["problem"]), row["trials"]) for row in results] == [(4, 2), (6, 2)]
     assert call("cubek-tune export --max-kernels 1 --json", table, *store).json["pruning"]
-    served = [
-        call(f"cubek-run {op} {typed.format(size)} --device cpu --json --table", table).json
-        for size in (4, 5)
-    ]
-    assert served[0]["blueprint"] == served[1]["blueprint"]
-    assert (served[1]["match"], served[1]["strategy"]) == ("nearest", strategy)
-    assert set(map(length, served[1]["sources"])) <= {4, 6} and served[1]["sources"]
+    at_a_point, between = run(4), run(5)
+    assert at_a_point["blueprint"] == between["blueprint"]
+    assert (between["match"], between["strategy"]) == ("nearest", strategy)
+    assert set(map(length, between["sources"])) <= {4, 6} and between["sources"]
+    assert run(4, options="")["match"] == "default"  # a fused winner serves only its own epilogue
 
 
 def test_an_unknown_search_is_refused_with_the_choices():
