@@ -119,3 +119,38 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads(pytestconfig):
         "the parent's kernel 0",
         "another kernel 0",
     ], done.stderr
+
+
+_VOUCHING_PROGRAM = """
+import json, os, signal, sys
+import torch
+from cubek import Blueprint, MatmulProblem
+from cubek.kernels.cpu.device import CpuDevice
+from cubek.kernels.cpu.launcher import keep_threads
+
+def threads_started():
+    signal.alarm(60)
+    torch.set_num_threads(2)
+    problem, blueprint = MatmulProblem(24, 8, 8), Blueprint.from_json(json.loads(sys.argv[1]))
+    launch = CpuDevice().prepare(problem, blueprint, problem.geometry)
+    before = len(os.listdir("/proc/self/task"))
+    launch(torch.ones(24, 8), torch.ones(8, 8))
+    return len(os.listdir("/proc/self/task")) - before
+
+def in_a_fork(work):
+    if not (pid := os.fork()):
+        os._exit(work())
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+print(in_a_fork(threads_started))
+print(in_a_fork(lambda: keep_threads() or threads_started()))
+print(in_a_fork(lambda: keep_threads() or in_a_fork(threads_started)))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_fork_that_is_vouched_for_keeps_its_threads_and_its_own_forks_do_not(pytestconfig):
+    blueprint = blueprint_of(first_tile(HOST_ISAS[0]), shares=Size(2, 1, 1))
+    command = [sys.executable, "-c", _VOUCHING_PROGRAM, json.dumps(blueprint.to_json())]
+    printed = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True, timeout=180)
+    assert printed.split() == ["0", "1", "0"]

@@ -20,6 +20,13 @@ from cubek.kernels.launch import BY_ADDRESS, Launch, out_strides_of
 _CALL = struct.Struct("PPPqP")
 
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags of /proc/PID/stat
+_keeps_threads: int | None = None  # a process id, so that it says nothing of a later fork
+
+
+def keep_threads() -> None:
+    """Vouch that this process was forked from one that had never run a parallel region."""
+    global _keeps_threads
+    _keeps_threads = os.getpid()
 
 
 def _may_have_lost_threads() -> bool:
@@ -40,7 +47,7 @@ def _may_have_lost_threads() -> bool:
 @cache
 def _entry_point(library: Path) -> Callable[[bytes, bytes], int]:
     loaded = ctypes.CDLL(str(library))
-    if _may_have_lost_threads():
+    if os.getpid() != _keeps_threads and _may_have_lost_threads():
         loaded.note_fork()
     return loaded.launch
 
