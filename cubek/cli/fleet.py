@@ -14,6 +14,7 @@ from typing import Annotated
 import typer
 
 from cubek.autotune.sweep.tuner import DEFAULT_TRIALS
+from cubek.autotune.workers.local_executor import share_imports
 from cubek.cli import app, display
 from cubek.core.errors import CubekError, InputError
 from cubek.kernels.discovery import find_devices
@@ -91,6 +92,7 @@ def worker_command(
     service = Service(server)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
+        share_imports()
         if attached:
             threading.Thread(target=_end_with_stdin, daemon=True).start()
         work(service, find_devices(device, display.note), display.say)

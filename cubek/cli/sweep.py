@@ -13,7 +13,7 @@ from cubek.autotune.search.methods import Method, parse_method
 from cubek.autotune.sweep.run import RESUMES, Report, sweep
 from cubek.autotune.sweep.tuner import DEFAULT_TRIALS, Options, Outcome
 from cubek.autotune.workers.build_pool import COMPILE_TIMEOUT_S
-from cubek.autotune.workers.local_executor import RUN_TIMEOUT_S
+from cubek.autotune.workers.local_executor import RUN_TIMEOUT_S, share_imports
 from cubek.cli import app, display
 from cubek.cli.problem_options import (
     SYNTAX,
@@ -249,6 +249,7 @@ def sweep_command(
         require_own(folders, [work.problem for work in works])
     with ExitStack() as stack:
         if ray is None:
+            share_imports()
             chosen = local_devices(
                 find_devices(device, display.note), works, folders, compile_s, run_s
             )

@@ -9,8 +9,7 @@ from pathlib import Path
 from cubek.autotune.interfaces import Executor
 from cubek.autotune.measure.capacity import require_runnable
 from cubek.autotune.workers.build_pool import BuildPool
-from cubek.autotune.workers.local_executor import BENCH, LocalExecutor
-from cubek.autotune.workers.worker import drop_head_start
+from cubek.autotune.workers.local_executor import LocalExecutor
 from cubek.cli import display
 from cubek.core.errors import InputError
 from cubek.core.hardware import Hardware, Origin
@@ -77,7 +76,6 @@ def cluster_devices(
     from cubek.cluster.pool import Pool, parse_device
     from cubek.cluster.station import Setup, read_recordings
 
-    drop_head_start(BENCH)  # nothing is measured in a process of ours
     name, setup = parse_device(name), Setup(compile_s, run_s, read_recordings(recordings))
     with closing(Pool(RayLink(address), name, setup, wait_s)) as pool:
         pool.tell = display.note

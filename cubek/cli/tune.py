@@ -1,7 +1,5 @@
 """The `cubek-tune` command."""
 
-from cubek.autotune.workers.local_executor import BENCH
-from cubek.autotune.workers.worker import head_start
 from cubek.cli import app
 from cubek.cli.capture import capture_command
 from cubek.cli.diff import diff_command
@@ -16,13 +14,13 @@ from cubek.cli.sweep import problems_command, sweep_command
 from cubek.cli.verify import verify_command
 
 cli = app.new_app("Find the fastest kernel for each matmul and convolution, and keep the winners.")
-cli.command("sweep")(head_start(BENCH)(sweep_command))
+cli.command("sweep")(sweep_command)
 cli.command("capture", context_settings=TAKES_A_COMMAND)(capture_command)
 cli.command("exec", context_settings=TAKES_A_COMMAND)(exec_command)
 cli.command("export")(export_command)
 cli.command("show")(show_command)
 cli.command("report")(report_command)
-cli.command("verify")(head_start(BENCH)(verify_command))
+cli.command("verify")(verify_command)
 cli.command("merge")(merge_command)
 cli.command("diff")(diff_command)
 cli.command("serve")(serve_command)

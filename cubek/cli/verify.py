@@ -15,7 +15,7 @@ from cubek.autotune.verify.renewal import Verdict, Verified
 from cubek.autotune.verify.run import DEFAULT_TOLERANCE, Verification, verify
 from cubek.autotune.verify.slowdown import leading
 from cubek.autotune.workers.build_pool import COMPILE_TIMEOUT_S, BuildPool
-from cubek.autotune.workers.local_executor import RUN_TIMEOUT_S, LocalExecutor
+from cubek.autotune.workers.local_executor import RUN_TIMEOUT_S, LocalExecutor, share_imports
 from cubek.cli import app, display
 from cubek.cli.stored import (
     TableFile,
@@ -81,6 +81,7 @@ def verify_command(
     file, db = table_or_store(file, db)
     table, store = open_results(file, db)
     require_results(table, store.location if store else file)
+    share_imports()
     devices = _devices(table, device)
 
     def teams() -> Iterator[list[LocalExecutor]]:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from cubek.autotune.interfaces import DeviceLostError, NoDeviceError
-from cubek.autotune.workers.worker import same_imports
+from cubek.autotune.workers.fork_server import same_imports
 from cubek.core.errors import CubekError, InputError
 
 _CONNECT_TIMEOUT_S = 90.0

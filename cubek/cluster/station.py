@@ -96,7 +96,7 @@ def _end_with_the_node(raylet: int) -> None:
     """An actor can outlive a killed raylet, and would keep the device from its successor."""
     while os.getppid() == raylet:
         time.sleep(_POLL_S)
-    os._exit(1)  # the workers' sentinels end them
+    os._exit(1)  # the workers' wardens end them
 
 
 class Station:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import uvicorn
 from fastapi import FastAPI
 
-from cubek.autotune.workers.worker import same_imports
+from cubek.autotune.workers.fork_server import same_imports
 from cubek.core.errors import InputError
 from cubek.runtime.remote import tokens
 from cubek.service.access import Role, read_tokens

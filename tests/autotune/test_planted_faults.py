@@ -13,7 +13,7 @@ from cubek.core.trial import State
 from cubek.db.store import Store
 from tests.autotune.planted import TOOLCHAIN, PlantedDevice, name_of
 from tests.autotune.scripted import PROBLEM, ScriptedExecutor, tune, winner
-from tests.autotune.watching import assert_all_end
+from tests.autotune.watching import assert_all_end, wait_until
 
 pytestmark = pytest.mark.torch
 
@@ -25,11 +25,16 @@ NAMES = [
 ]
 
 
+def forked_processes():
+    """The fork server itself stays for the next sweep."""
+    return {each for child in psutil.Process().children() for each in child.children(True)}
+
+
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
     folder = tmp_path_factory.mktemp("planted")
     device, store = PlantedDevice(NAMES, folder), Store(folder / "store.db")
-    before = set(psutil.Process().children())
+    before = forked_processes()
     executor = LocalExecutor(device, BuildPool(COMPILE_TIMEOUT_S), RUN_TIMEOUT_S)
     outcome = tune(executor, store, no_vendor=True)
     journal = device.journal()
@@ -40,7 +45,7 @@ def swept(tmp_path_factory):
         journal=journal,
         trials={name_of(t.blueprint): t for t in store.trials("planted", PROBLEM, TOOLCHAIN)},
         first_process={name: pid for event, name, pid in journal[::-1] if event == "prepared"},
-        left_behind=set(psutil.Process().children()) - before,
+        before=before,
     )
 
 
@@ -54,7 +59,7 @@ def test_each_fault_is_blamed_on_its_own_candidate_and_the_rest_finish(swept):
         "does-not-fit": State.REFUSED,
         "fast-and-wrong": State.WRONG_RESULT,
     }
-    assert swept.left_behind == set()
+    wait_until(lambda: forked_processes() <= swept.before, "no worker was left", 20)
 
 
 def test_after_a_segfault_the_rest_run_in_a_new_process(swept):

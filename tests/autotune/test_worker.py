@@ -1,11 +1,13 @@
-"""Worker processes and the compile pool, with no torch in them."""
+"""Worker processes and the compile pool, and the server that forks them."""
 
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import psutil
 import pytest
 
 from cubek.autotune.interfaces import StoppedError
@@ -15,6 +17,7 @@ from cubek.core.errors import CubekError
 from tests.autotune.planted import PlantedDevice, blueprint
 from tests.autotune.scripted import PROBLEM
 from tests.autotune.watching import PATIENCE_S, assert_all_end, wait_until
+from tests.cpu.gemm_cases import needs_openmp, needs_vectors
 
 HANGING_PARENT = """
 import sys
@@ -77,3 +80,75 @@ def test_one_build_serves_every_card_of_a_model(tmp_path):
         built = [pool.build(card, PROBLEM, blueprint("a")).result() for card in cards]
     assert [each.identity for each in built] == ["a"] * 3
     assert len(cards[0].journal()) == 2
+
+
+def test_a_worker_has_the_environment_and_folder_of_the_moment(tmp_path, monkeypatch):
+    for folder in (tmp_path, tmp_path.parent):
+        monkeypatch.chdir(folder)
+        monkeypatch.setenv("CUBEK_CACHE", str(folder))
+        with hosting("os") as worker:
+            assert worker.call("getcwd", timeout_s=PATIENCE_S) == str(folder)
+            assert worker.call("getenv", "CUBEK_CACHE", timeout_s=PATIENCE_S) == str(folder)
+
+
+def server_of(worker):
+    return psutil.Process(worker.call("getppid", timeout_s=PATIENCE_S)).parent()
+
+
+def test_workers_share_a_server_and_outlive_it_and_another_takes_its_place():
+    with hosting("os") as first, hosting("os") as second, hosting("os") as third:
+        server = server_of(first)
+        assert server_of(second) == server
+        server.kill()
+        wait_until(lambda: server.status() == psutil.STATUS_ZOMBIE, "the server had died")
+        assert first.call("getpid", timeout_s=PATIENCE_S)
+        assert server_of(third) != server
+
+
+def test_a_setting_that_libraries_read_as_they_load_gets_another_server(monkeypatch):
+    with hosting("os") as first, hosting("os") as second:
+        server = server_of(first)
+        monkeypatch.setenv("OMP_NUM_THREADS", "7")
+        assert server_of(second) != server
+
+
+def test_a_worker_can_be_closed_while_the_server_is_busy():
+    with hosting("os") as first, ThreadPoolExecutor(1) as thread:
+        (server := server_of(first)).send_signal(signal.SIGSTOP)
+        try:
+            with hosting("os") as second:
+                second.start()
+                call = thread.submit(second.call, "getpid", timeout_s=PATIENCE_S)
+            assert isinstance(call.exception(PATIENCE_S), StoppedError)
+        finally:
+            server.send_signal(signal.SIGCONT)
+
+
+THREADS_PROGRAM = """
+import sys
+from cubek.autotune.workers.local_executor import share_imports
+from cubek.autotune.workers.worker import Worker
+if sys.argv[1] == "copied":
+    share_imports()
+import psutil, torch
+torch.set_num_threads(2)
+torch.ones(2**20).add_(1)  # starts OpenMP's threads, here alone
+worker = Worker("tests.autotune.threads_probe", "Probe")
+for _ in range(2):
+    print(worker.call("threads_started_by_a_kernel", timeout_s=120))
+    worker.discard()
+(server,) = psutil.Process().children()
+print(server.pid, server.num_threads(), server.cmdline() == psutil.Process().cmdline())
+"""
+
+
+@pytest.mark.torch
+@needs_vectors
+@needs_openmp
+@pytest.mark.parametrize("server", ["copied", "spawned"])
+def test_our_cpu_kernels_have_all_their_threads_in_every_worker(server, pytestconfig):
+    command = [sys.executable, "-c", THREADS_PROGRAM, server]
+    printed = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True, timeout=240)
+    *started, pid, servers_threads, is_a_copy = printed.split()
+    assert (started, servers_threads, is_a_copy) == (["1", "1"], "1", str(server == "copied"))
+    assert not psutil.pid_exists(int(pid))

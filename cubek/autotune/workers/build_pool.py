@@ -57,6 +57,7 @@ class Builder:
 
 
 def _warm(worker: Worker, device: Device) -> None:
+    worker.uses_triton = device.hardware.kind == "gpu"
     try:
         worker.call("warm", device, timeout_s=START_TIMEOUT_S)
     except WorkerError as error:

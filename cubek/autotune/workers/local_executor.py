@@ -5,11 +5,13 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 from cubek.autotune.interfaces import OutOfMemoryError, ProblemFailedError, Race, StoppedError
 from cubek.autotune.measure.capacity import out_of_memory
-from cubek.autotune.workers import turns
+from cubek.autotune.workers import fork_server, turns
 from cubek.autotune.workers.build_pool import BuildPool, Failure, failure
 from cubek.autotune.workers.worker import Worker, WorkerError
 from cubek.core.blueprint import Blueprint
@@ -21,13 +23,18 @@ from cubek.kernels.device import Device
 from cubek.kernels.launch import Built
 
 RUN_TIMEOUT_S = 30.0
-BENCH = "cubek.autotune.measure.bench"
 
+_BENCH = "cubek.autotune.measure.bench"
 _VENDOR_ALLOWANCE = 30  # a trial may take this many times what trying the vendor took
 _RACE_ALLOWANCE = 5  # trials' deadlines, for each rival
 _SIMULATED_OPERATIONS_PER_S = 1e5
 _SLOWEST_OPERATIONS_PER_S = 2e7  # torch's fp16 on a CPU that lacks it, with room to spare
 _LOAD_TIMEOUT_S = 300.0
+
+
+def share_imports() -> None:
+    """Have workers start from a copy of this process. Call it before any device is looked for."""
+    fork_server.start_from_here(partial(import_module, _BENCH))
 
 
 class LocalExecutor:
@@ -42,7 +49,8 @@ class LocalExecutor:
         self._builds = builds
         self._run_timeout_s = run_timeout_s
         self._tell = tell
-        self._worker = Worker(BENCH, "Bench", device)
+        self._worker = Worker(_BENCH, "Bench", device)
+        self._worker.uses_triton = device.hardware.kind == "gpu"
         self._loaded: Problem | None = None
         self._deadline_s = run_timeout_s
         self._stop = threading.Event()
@@ -59,7 +67,7 @@ class LocalExecutor:
     ) -> Generator[Trial]:
         if not self._worker.alive:
             self._loaded = None
-            self._worker.start()  # it imports torch while the first kernels compile
+            self._worker.start()  # it opens the device while the first kernels compile
         pool, device = self._builds, self.device
         jobs = [
             (each, pool.build(device, problem, each), pool.fingerprint(device, problem, each))
