@@ -10,9 +10,9 @@ from typing import Annotated
 import typer
 
 from cubek.cli import display
-from cubek.cli.stored import StalePolicy, read_results
+from cubek.cli.stored import StalePolicy, open_results
 from cubek.core.errors import InputError
-from cubek.runtime.intercept import environment
+from cubek.runtime.intercept import children
 
 # Options after the command's name are its own, even without `--`.
 TAKES_A_COMMAND = {"allow_interspersed_args": False}
@@ -70,7 +70,7 @@ def _variables(source: str, stale: str) -> dict[str, str]:
         table = edition.table
         options = {"version": edition.stamp and edition.stamp.version, "poll_s": math.inf}
     else:
-        table = read_results(source)
+        table, _ = open_results(source)
     if stale not in ("vendor", "serve"):
         from cubek.runtime.dispatch import staleness
 
@@ -78,4 +78,4 @@ def _variables(source: str, stale: str) -> dict[str, str]:
         staleness.require_fresh(table, None)
     if not any(entry.served() for entry in table.entries):
         display.note(f"none of our kernels won in {source}, so torch serves every call")
-    return environment.for_table(source, "serve" if stale == "serve" else "vendor", **options)
+    return children.for_table(source, "serve" if stale == "serve" else "vendor", **options)

@@ -10,6 +10,7 @@ from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import forward_ad
 from torch.library import Library, fallthrough_kernel
 from torch.utils._device import DeviceContext as DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _c: Any = torch._C  # much of it is not in torch's annotations
@@ -64,6 +65,7 @@ def tensor_guard(*tensors: Tensor | None) -> Callable[..., bool] | None:
 
 
 # Operators and settings with no public spelling, or a slow one.
+ITEM = torch.ops.aten._local_scalar_dense.default
 scaled_mm = torch._scaled_mm
 int_mm = torch._int_mm
 addmm_activation = torch._addmm_activation
@@ -113,12 +115,25 @@ def node_number(node: Any) -> int:
 CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
 
 
-def runs_its_class(module: torch.nn.Module) -> bool:
-    """Whether calling it runs its class's `forward`, with no hook."""
-    own = module._forward_hooks or module._forward_pre_hooks
-    own = own or module._backward_hooks or module._backward_pre_hooks  # type: ignore[assignment]
-    patched = "forward" in module.__dict__ or "_conv_forward" in module.__dict__
-    return not (own or patched or torch.nn.modules.module._has_any_global_hook())
+def class_code(kind: Any) -> tuple[Any, Any]:
+    return kind.forward, getattr(kind, "_conv_forward", kind.forward)
+
+
+def runs_its_class(module: Any) -> bool:
+    """Whether calling it runs only its class's code, with no hook or patch of its own."""
+    own, everyones = module.__dict__, torch.nn.modules.module
+    return not (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
+        or "_conv_forward" in own
+        or everyones._global_forward_hooks
+        or everyones._global_forward_pre_hooks
+        or everyones._global_backward_hooks
+        or everyones._global_backward_pre_hooks
+    )
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:

@@ -176,8 +176,8 @@ class DeviceWorker:
     def _tune(self, lease: Lease, assignment: _Assignment) -> Result:
         require_runnable(self._executor.device, [lease.problem])
         toolchain, options = self._applicant.toolchain, Options(trials=lease.trials)
-        tuner = Tuner(self._executor, assignment, toolchain, options, assignment)
-        outcome = tuner.tune(lease.problem, lambda: math.inf, lambda: lease.nearby)
+        tuner = Tuner(lease.problem, self._executor, assignment, toolchain, options, assignment)
+        outcome = tuner.tune(lambda: math.inf, lambda: lease.nearby)
         winner = outcome.result.winner().blueprint
         busy = "; the race was contended" * outcome.result.contended
         self._tell(f"{lease.problem}: {outcome.new_trials} trials, {winner}{busy}")

@@ -25,7 +25,7 @@ def quiet(store):
 
 
 def cross_time(executor, store, result):
-    tuner = Tuner(executor, store, TOOLCHAIN, Options(), Notes())
+    tuner = Tuner(PROBLEM, executor, store, TOOLCHAIN, Options(), Notes())
     return tuner.cross_time(result, [blueprint("d")])
 
 

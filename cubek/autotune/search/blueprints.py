@@ -6,7 +6,7 @@ from functools import cached_property
 
 from cubek.autotune.search.methods import Method, Search
 from cubek.autotune.search.prior import Surprise, corrected_estimates, knobs_of
-from cubek.autotune.sweep.screen import was_screened
+from cubek.autotune.search.screen import was_screened
 from cubek.core.blueprint import Blueprint
 from cubek.core.result import Finalist
 from cubek.core.routine import Candidate
@@ -154,9 +154,9 @@ class BlueprintSearch:
         close = [trial for trial in ranking[:_MOST_IN_HEAT] if trial.relative_time <= limit]
         return close if len(close) > FINALISTS else []
 
-    def promote(self, heat: Iterable[Finalist]) -> None:
-        fastest = sorted(heat, key=lambda each: each.timing.time_us)[:FINALISTS]
-        self._promoted = {each.blueprint for each in fastest}
+    def promote(self, heat: Sequence[Finalist]) -> None:
+        """`heat` has the fastest first."""
+        self._promoted = {each.blueprint for each in heat[:FINALISTS]}
 
     def finalists(self) -> list[Trial]:
         """The best few, and the best of each sort that may yet serve.

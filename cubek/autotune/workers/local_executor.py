@@ -9,7 +9,13 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from cubek.autotune.interfaces import OutOfMemoryError, ProblemFailedError, Race, StoppedError
+from cubek.autotune.interfaces import (
+    OutOfMemoryError,
+    ProblemFailedError,
+    Race,
+    StoppedError,
+    no_screen,
+)
 from cubek.autotune.measure.capacity import out_of_memory
 from cubek.autotune.workers import fork_server, turns
 from cubek.autotune.workers.build_pool import BuildPool, Failure, failure
@@ -58,16 +64,19 @@ class LocalExecutor:
     def turn(self) -> AbstractContextManager[object]:
         return turns.turn(self.device, self._tell, self._stop)
 
+    def _wake(self) -> None:
+        if not self._worker.alive:
+            self._loaded = None
+            self._worker.start()  # it opens the device while the first kernels compile
+
     def trials(
         self,
         problem: Problem,
         blueprints: Sequence[Blueprint],
         leader: Callable[[], float | None],
-        screen: Callable[[Blueprint, Built], Trial | None] = lambda blueprint, built: None,
+        screen: Callable[[Blueprint, Built], Trial | None] = no_screen,
     ) -> Generator[Trial]:
-        if not self._worker.alive:
-            self._loaded = None
-            self._worker.start()  # it opens the device while the first kernels compile
+        self._wake()
         pool, device = self._builds, self.device
         jobs = [
             (each, pool.build(device, problem, each), pool.fingerprint(device, problem, each))
@@ -93,9 +102,7 @@ class LocalExecutor:
 
     def compile_ahead(self, wanted: Iterable[tuple[Problem, Blueprint]]) -> None:
         """Start on builds that later trials will ask for."""
-        if not self._worker.alive:
-            self._loaded = None
-            self._worker.start()
+        self._wake()
         builds = [(*pair, self._builds.build(self.device, *pair)) for pair in wanted]
         if self.device.hardware.kind == "cpu":  # a compiler would take the cores being timed
             for problem, blueprint, build in builds:

@@ -50,7 +50,7 @@ def _answer(function: Any, arguments: tuple[Any, ...]) -> tuple[Exception | None
 def _load(module: str, with_triton: bool) -> None:
     import_module(module)
     if with_triton:
-        from triton.runtime.cache import triton_key
+        from cubek.kernels.gpu.triton_private import triton_key
 
         triton_key()  # it reads all of Triton, which each process's first compile would wait for
 
@@ -92,9 +92,8 @@ class Worker:
                 if self._closed:
                     raise StoppedError
                 if self._process is None:
-                    self._process = Process(
-                        _host, partial(_load, self._hosted[0], self.uses_triton)
-                    )
+                    load = partial(_load, self._hosted[0], self.uses_triton)
+                    self._process = Process(_host, load)
                     with suppress(OSError):  # it has died already, as the first call reports
                         self._process.connection.send(self._hosted)
                 return self._process

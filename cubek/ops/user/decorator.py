@@ -12,8 +12,6 @@ from time import monotonic_ns
 from typing import Any
 
 import triton
-from triton.runtime.autotuner import Autotuner, Heuristics
-from triton.runtime.interpreter import InterpretedFunction
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import InputError
@@ -21,11 +19,17 @@ from cubek.core.routine import Candidate
 from cubek.kernels import cuda
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import find_device
-from cubek.ops.user import source
-from cubek.ops.user.identity import blueprint_of, digest_of, name_of, problem_of, traits_of
+from cubek.kernels.gpu.triton_private import (
+    UNSUITABLE,
+    Autotuner,
+    Heuristics,
+    InterpretedFunction,
+    is_jitted,
+)
 from cubek.ops.user.problem import KernelProblem
 from cubek.ops.user.save import Code, Setting, save_call
-from cubek.ops.user.simulation import UNSUITABLE, simulate
+from cubek.ops.user.simulation import simulate
+from cubek.ops.user.source import blueprint_of, digest_of, name_of, problem_of, traits_of
 from cubek.runtime.dispatch import serving
 from cubek.runtime.dispatch.planner import is_disabled
 from cubek.runtime.dispatch.tally import Kind, Outcome, Tally
@@ -60,7 +64,7 @@ class Tunable(Autotuner):  # type: ignore[misc]
         while isinstance(self._kernel, Heuristics):
             self._heuristics |= self._kernel.values
             self._kernel = self._kernel.fn
-        if not source.is_jitted(self._kernel):
+        if not is_jitted(self._kernel):
             raise InputError(
                 f"@cubek.tunable goes above @triton.jit or @triton.heuristics, not {fn!r}"
             )
