@@ -1,5 +1,6 @@
 """What a call of a user's kernel is keyed by, how its configs are judged, and what is saved."""
 
+import io
 import os
 import shutil
 from collections import namedtuple
@@ -13,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import cubek
 from cubek.core.errors import InputError, Refusal
 from cubek.kernels.discovery import find_device
-from cubek.ops.user import decorator
+from cubek.ops.user import decorator, replay, save, source
 from cubek.ops.user.check import KernelTimer
 from cubek.ops.user.checker import KernelChecker
 from cubek.ops.user.problem import KernelProblem
@@ -271,3 +272,9 @@ def test_capture_replaces_only_its_own_calls(saved, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="is not your own capture"):
         captured(summing()).write(tmp_path / "calls.toml")
     assert before == {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_names_in_an_earlier_releases_captures_are_found():
+    for name, now in (("saving\nCode", save.Code), ("source\n_defined", source._defined)):
+        pickled = io.BytesIO(f"ccubek.kernels.user.{name}\n.".encode())
+        assert replay._Unpickler(pickled).load() is now
