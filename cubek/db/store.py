@@ -23,6 +23,10 @@ from cubek.db.schema import REVISION, Base, DeviceRow, ResultRow, TrialRow
 from cubek.lookup.merge import Findings, findings_in, heeding, standing
 from cubek.lookup.table import Table
 
+SUBJECT = ("device_id", "problem", "toolchain")  # the columns that say what a trial is of
+
+_TRIAL_FIELDS = [field.name for field in fields(Trial)]
+
 
 def upsert(connection: Connection, table: type[Base], key: Json, values: Json) -> None:
     """Needs a writer's transaction. ON CONFLICT would use up one of PostgreSQL's ids each time."""
@@ -39,23 +43,27 @@ def row_key(device: str, problem: Problem, toolchain: Toolchain) -> Json:
     return {"device_id": device, "problem_key": digest(problem), "toolchain_key": digest(toolchain)}
 
 
-def trial_fields(revision: str) -> list[str]:
+def _trial_fields(revision: str) -> list[str]:
     """Those of a Trial that have a column in a store of this revision."""
-    names = (field.name for field in fields(Trial))
-    return [name for name in names if name != "fingerprint" or revision >= "0003"]
+    return [name for name in _TRIAL_FIELDS if name != "fingerprint" or revision >= "0003"]
 
 
-def _trial(row: Json) -> Trial:
-    trial = decode(Trial, row)
+def select_trials(revision: str, *also: str) -> Any:
+    columns = (getattr(TrialRow, name) for name in (*_trial_fields(revision), *also))
+    return select(*columns).order_by(TrialRow.id)
+
+
+def _trial(row: Any) -> Trial:
+    trial = decode(Trial, {name: v for name, v in row._asdict().items() if name in _TRIAL_FIELDS})
     ours, vendor = trial.samples_us, trial.vendor_samples_us
     if trial.state == State.OK and (len(ours) != len(vendor) or min(vendor, default=0) <= 0):
         raise ValueError("an ok trial lacks its pairs of samples")
     return trial
 
 
-def trial_in(row: Any, names: list[str]) -> tuple[str, Problem, Toolchain, Trial]:
-    trial = _trial({name: getattr(row, name) for name in names})
-    return row.device_id, problem_from_json(row.problem), decode(Toolchain, row.toolchain), trial
+def trial_in(row: Any) -> tuple[str, Problem, Toolchain, Trial]:
+    problem, toolchain = problem_from_json(row.problem), decode(Toolchain, row.toolchain)
+    return row.device_id, problem, toolchain, _trial(row)
 
 
 def write_device(connection: Connection, hardware: Hardware) -> None:
@@ -83,7 +91,7 @@ def set_trial(
         "detail": trial.detail.encode(errors="backslashreplace").decode(),
         "measured_at": measured_at,
     }
-    values = {name: encode(getattr(trial, name)) for name in trial_fields(revision)}
+    values = {name: encode(getattr(trial, name)) for name in _trial_fields(revision)}
     upsert(connection, TrialRow, _trial_key(device, problem, toolchain, trial), values | about)
 
 
@@ -104,9 +112,8 @@ def write_trial(
     key = _trial_key(device, problem, toolchain, trial)
     query = select(TrialRow.state, TrialRow.contended).filter_by(**key)
     state, contended = connection.execute(query).first() or (None, None)
-    if state != State.WRONG_RESULT and not (
-        trial.contended and state == State.OK and not contended
-    ):
+    is_noisier = trial.contended and state == State.OK and not contended
+    if state != State.WRONG_RESULT and not is_noisier:
         set_trial(connection, device, problem, toolchain, trial, time.time(), revision)
 
 
@@ -131,10 +138,8 @@ def _results(
     query = select(ResultRow.result).filter_by(**key)
     query = query.order_by(ResultRow.measured_at.desc(), ResultRow.id.desc())
     results = [decode(Result, row.result) for row in fetch(query)]
-    names = trial_fields(revision)
-    columns = (getattr(TrialRow, name) for name in ("device_id", "problem", "toolchain", *names))
-    rows = fetch(select(*columns).filter_by(state=State.WRONG_RESULT.value, **key))
-    findings = findings_in(results, (trial_in(row, names) for row in rows))
+    wrong = select_trials(revision, *SUBJECT).filter_by(state=State.WRONG_RESULT.value, **key)
+    findings = findings_in(results, map(trial_in, fetch(wrong)))
     return [heeding(result, findings) for result in results], findings
 
 
@@ -178,12 +183,9 @@ class Store:
             write_trial(connection, device, problem, toolchain, trial, self.database.revision)
 
     def trials(self, device: str, problem: Problem, toolchain: Toolchain) -> list[Trial]:
-        columns = [getattr(TrialRow, name) for name in trial_fields(self.database.revision)]
-        query = (
-            select(*columns).filter_by(**row_key(device, problem, toolchain)).order_by(TrialRow.id)
-        )
+        key = row_key(device, problem, toolchain)
         with self._reading() as fetch:
-            return [_trial(row._asdict()) for row in fetch(query)]
+            return list(map(_trial, fetch(select_trials(self.database.revision).filter_by(**key))))
 
     def toolchains(self, device: str, problem: Problem) -> list[Toolchain]:
         """Those that it has trials under, the most recently used first."""

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, BinaryIO, TypeVar
 
 from cubek.core.blueprint import Blueprint
@@ -66,20 +66,7 @@ class _Document:
     loss: dict[str, Loss] = field(default_factory=dict)  # derived, as `winner` is
 
 
-_COPIED = (
-    "device",
-    "problem",
-    "vendor",
-    "trials",
-    "driver",
-    "no_vendor",
-    "allow_atomics",
-    "contended",
-    "unpruned_us",
-    "renewals",
-    "contended_trials",
-    "findings",
-)
+_COPIED = [each.name for each in fields(Result) if each.name not in ("finalists", "toolchain")]
 
 
 def build(devices: Iterable[Hardware], results: Iterable[Result], loss: dict[str, Loss]) -> Json:

@@ -14,7 +14,7 @@ from pathlib import Path
 import uvicorn
 from starlette.types import ASGIApp
 
-from cubek.autotune.workers.worker import same_imports
+from cubek.autotune.workers.fork_server import same_imports
 from cubek.core.errors import InputError
 from cubek.runtime.sources.service import tokens
 from cubek.service.access import Role, read_tokens

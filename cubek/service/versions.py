@@ -14,8 +14,8 @@ from cubek.core.codec import Json, decode
 from cubek.core.collector import collector_paused
 from cubek.core.result import Result
 from cubek.core.trial import State
-from cubek.db.schema import REVISION, CitedRow, DeviceRow, EntryRow, ResultRow, TrialRow, VersionRow
-from cubek.db.store import trial_fields, trial_in
+from cubek.db.schema import CitedRow, DeviceRow, EntryRow, ResultRow, TrialRow, VersionRow
+from cubek.db.store import trial_in
 from cubek.lookup import document
 from cubek.lookup.merge import Findings, findings_in, heeding
 from cubek.runtime.sources.service.client import Stamp
@@ -112,7 +112,7 @@ class Versions:
         trials = self._records.rows(select(TrialRow).where(_IS_WRONG))
         return findings_in(
             (decode(Result, row.result) for row in results),
-            (trial_in(row, trial_fields(REVISION)) for row in trials),
+            map(trial_in, trials),
         )
 
     def _try_publishing(self, findings: Findings) -> bool:

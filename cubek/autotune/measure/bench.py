@@ -46,15 +46,29 @@ def product_rig(device: Device, problem: GemmProblem) -> Iterator[Rig]:
         yield Rig(checker.check, timer, prepare, vendor, error, time.perf_counter() - start)
 
 
-class ProblemBench:
-    def __init__(self, device: Device, rig: Rig) -> None:
-        self._device, self._rig, self._timer = device, rig, rig.timer
-        self._contended, self._asked_at = False, -math.inf
+class Bench:
+    """The object that a worker hosts."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._held = device, ExitStack()
+        device.activate()
+
+    def load(self, problem: Problem) -> float:
+        """Make `problem` the current one. Returns the seconds that trying the vendor took."""
+        self._held.close()  # frees the last problem's tensors before the next are made
+        rig: Rig = self._held.enter_context(part(problem.op, "check").rig(self._device, problem))
+        self._held.callback(self._unload)
+        self._rig, self._contended, self._asked_at = rig, False, -math.inf
+        return rig.vendor_seconds
+
+    def _unload(self) -> None:
+        del self._rig
+        vars(self).pop("_vendor", None)
 
     @cached_property
     def _vendor(self) -> Yardstick:
         """Made only if a trial is timed. A race has samplers of its own."""
-        return Yardstick(self._timer.sampler(self._rig.vendor))
+        return Yardstick(self._rig.timer.sampler(self._rig.vendor))
 
     def trial(self, blueprint: Blueprint, leader: float | None) -> Trial:
         """Check, then time beside the vendor until `leader` is plainly out of reach."""
@@ -64,11 +78,12 @@ class ProblemBench:
             return Trial(blueprint, State.WRONG_RESULT, verdict.fault, error=verdict.error)
         if leader == CHECK_ONLY:
             return Trial(blueprint, State.OK, error=verdict.error)
-        samplers = (self._timer.sampler(launch), self._vendor)
+        timer = self._rig.timer
+        samplers = (timer.sampler(launch), self._vendor)
         # Asking a card about other processes can take a second, so its answer holds for a while.
         known = self._device.card and time.monotonic() < self._asked_at + _CARD_ANSWER_S
-        disturbed = None if known else self._timer.watch()
-        table = self._timer.collect(samplers, TRIAL_ROUNDS, lambda t: is_clear_loser(t, leader))
+        disturbed = None if known else timer.watch()
+        table = timer.collect(samplers, TRIAL_ROUNDS, partial(is_clear_loser, leader=leader))
         ours, vendor = (tuple(round(s, 3) for s in column) for column in zip(*table, strict=True))
         contended = self._ask(disturbed) if disturbed else self._contended
         return Trial(blueprint, State.OK, "", ours, vendor, verdict.error, contended)
@@ -80,8 +95,8 @@ class ProblemBench:
     def race(self, entrants: list[Trial]) -> Race:
         launches = [self._rig.vendor, *(self._rig.prepare(trial.blueprint) for trial in entrants)]
         for _ in range(_ATTEMPTS):
-            disturbed = self._timer.watch()
-            vendor, *timings = self._timer.race(launches)
+            disturbed = self._rig.timer.watch()
+            vendor, *timings = self._rig.timer.race(launches)
             if not (contended := self._ask(disturbed)):
                 break
         finalists = tuple(
@@ -89,26 +104,3 @@ class ProblemBench:
             for trial, timing in zip(entrants, timings, strict=True)
         )
         return Race(finalists, replace(vendor, error=self._rig.vendor_error), contended)
-
-
-class Bench:
-    """The object that a worker hosts."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._held = ExitStack()
-        device.activate()
-
-    def load(self, problem: Problem) -> float:
-        """Make `problem` the current one. Returns the seconds that trying the vendor took."""
-        self._held.close()  # frees the last problem's tensors before the next are made
-        rig: Rig = self._held.enter_context(part(problem.op, "check").rig(self._device, problem))
-        self._current = ProblemBench(self._device, rig)
-        self._held.callback(delattr, self, "_current")
-        return rig.vendor_seconds
-
-    def trial(self, blueprint: Blueprint, leader: float | None) -> Trial:
-        return self._current.trial(blueprint, leader)
-
-    def race(self, entrants: list[Trial]) -> Race:
-        return self._current.race(entrants)

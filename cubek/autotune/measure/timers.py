@@ -105,9 +105,8 @@ class WallTimer(Timer):
             if unused:
                 return unused.pop()
             if each_s < _COLD_SHOWS_S:
-                launch(
-                    *operands
-                )  # the rival before may have left the operands in another core's cache
+                # The rival before may have left the operands in another core's cache.
+                launch(*operands)
             # Checked at every sample: after one slow call, the rest would be timed singly and cold.
             while (each_s := seconds_each(calls)) * calls < _SAMPLE_S / 2:
                 calls *= 4

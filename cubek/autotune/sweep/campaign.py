@@ -7,26 +7,32 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 from cubek.autotune.interfaces import (
+    DeviceLostError,
     Executor,
     NoDeviceError,
     ProblemFailedError,
     Sink,
     StoppedError,
+    take,
 )
 from cubek.autotune.sweep import budget
 from cubek.autotune.sweep.neighbours import Neighbours, lent_by, winner_changes
-from cubek.autotune.sweep.recovery import Visited, despite_losses
 from cubek.autotune.sweep.tuner import Observer, Options, Outcome, Tuner
 from cubek.core.problem import Problem
 from cubek.kernels.selection import toolchain_for
 from cubek.workloads.ranges import Gap
 
+MAX_LOSSES = 3  # of a problem's device in a row, with no trial ended between them
+
 _OPENING_NEIGHBOURS = 3  # whose winners and trials open a search
 _CROSSED_NEIGHBOURS = 6  # whose winners are timed on each point of a range
 _CUT_SHORT = "the budget cuts searches short; the same command takes them further"
 
+_T = TypeVar("_T")
 # Given a device and how many problems wait, this one included. None where it has nothing to do.
 _Visit = Callable[[Executor, Problem, int], Outcome | None]
 
@@ -103,9 +109,8 @@ class Campaign:
                 left = deadline - time.monotonic()
                 return min(left, max(left * share, self._visit_s[problem]))
 
-            outcome = self._with_tuner(
-                executor, problem, self._options, lambda tuner: tuner.tune(problem, seconds)
-            )
+            tuner = self._tuner(executor, problem, self._options)
+            outcome = self._despite_losses(tuner, partial(tuner.tune, seconds))
             if not outcome.cut_short:
                 del unfinished[problem]
             return outcome
@@ -130,10 +135,9 @@ class Campaign:
                 return None
             nearby = self._neighbours.near(problem, _CROSSED_NEIGHBOURS)
             guests = lent_by(nearby, problem, self._hardware)
-            result = self.outcomes[problem].result
-            return self._with_tuner(
-                executor, problem, self._options, lambda tuner: tuner.cross_time(result, guests)
-            )
+            tuner = self._tuner(executor, problem, self._options)
+            race = partial(tuner.cross_time, self.outcomes[problem].result, guests)
+            return self._despite_losses(tuner, race)
 
         while gaps := [gap for gap in gaps if all(end in self.outcomes for end in gap.ends())]:
             points = dict.fromkeys(end for gap in gaps for end in gap.ends())
@@ -160,34 +164,34 @@ class Campaign:
         )
         return halves if divides else [gap]
 
-    def _with_tuner(
-        self,
-        executor: Executor,
-        problem: Problem,
-        options: Options,
-        work: Callable[[Tuner], Visited],
-    ) -> Visited:
+    def _tuner(self, executor: Executor, problem: Problem, options: Options) -> Tuner:
         toolchain = toolchain_for(executor.device, problem, self._toolchain)
+        return Tuner(problem, executor, self._sink, toolchain, options, self._observer)
 
-        def attempt(sink: Sink) -> Visited:
-            return work(Tuner(executor, sink, toolchain, options, self._observer))
-
-        return despite_losses(problem, self._sink, self._observer, attempt)
+    def _despite_losses(self, tuner: Tuner, attempt: Callable[[], _T]) -> _T:
+        """Repeat `attempt`, which resumes from the sink, on whichever device is found next."""
+        losses = measured = 0
+        while True:
+            try:
+                return attempt()
+            except DeviceLostError as lost:
+                losses, measured = 1 if len(tuner.new) > measured else losses + 1, len(tuner.new)
+                if losses == MAX_LOSSES:
+                    raise ProblemFailedError(
+                        f"{tuner.problem}: given up after losing its device {losses} times in a "
+                        f"row; the last time, {lost}"
+                    ) from None
+                self._observer.note(f"{lost}; {tuner.problem} goes on from its stored trials")
 
     def _tune(self, problems: Iterable[Problem], options: Options, deadline: float) -> None:
         """Visit each, with an even share of the time."""
 
         def visit(executor: Executor, problem: Problem, waiting: int) -> Outcome:
             share = min(1.0, len(self._executors) / waiting)
-
-            def tune(tuner: Tuner) -> Outcome:
-                return tuner.tune(
-                    problem,
-                    lambda: (deadline - time.monotonic()) * share,
-                    lambda: self._neighbours.near(problem, _OPENING_NEIGHBOURS),
-                )
-
-            return self._with_tuner(executor, problem, options, tune)
+            nearby = partial(self._neighbours.near, problem, _OPENING_NEIGHBOURS)
+            tuner = self._tuner(executor, problem, options)
+            tune = partial(tuner.tune, lambda: (deadline - time.monotonic()) * share, nearby)
+            return self._despite_losses(tuner, tune)
 
         self._round(problems, visit)
 
@@ -197,7 +201,7 @@ class Campaign:
         visited = threading.Event()
 
         def drain(executor: Executor) -> None:
-            while problem := _next(queue):
+            while problem := take(queue):
                 if self.stopped.is_set():
                     raise StoppedError
                 self._observer.advanced(executor.device, problem, 0.0)
@@ -227,10 +231,3 @@ class Campaign:
                 failures=before.failures + outcome.failures,
             )
         self.outcomes[problem] = outcome
-
-
-def _next(queue: deque[Problem]) -> Problem | None:
-    try:
-        return queue.popleft()
-    except IndexError:
-        return None

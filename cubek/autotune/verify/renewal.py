@@ -5,15 +5,21 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from cubek.autotune.interfaces import CHECK_ONLY, Executor, ProblemFailedError, Race
+from cubek.autotune.interfaces import (
+    CHECK_ONLY,
+    Executor,
+    ProblemFailedError,
+    forced_now,
+    no_screen,
+    race_of_survivors,
+)
 from cubek.autotune.verify.slowdown import ALLOWANCES, Reading, read
 from cubek.core.blueprint import Blueprint
-from cubek.core.errors import Cause, InputError, Refusal
+from cubek.core.errors import Refusal
 from cubek.core.hardware import Origin
 from cubek.core.result import Finding, Result
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
-from cubek.kernels import selection
 from cubek.lookup.merge import standing, without
 
 _CLOSE_FINALISTS = 3
@@ -122,7 +128,7 @@ class Renewal:
         problem, runnable = self._old.problem, []
         self._untried = [each for each in self._untried if each not in blueprints]
         for stored in blueprints:
-            forced = forced_now(self._executor, self._old, stored)
+            forced = forced_now(self._device, problem, stored)
             if isinstance(forced, Refusal):
                 self._failed[stored] = Trial(stored, State.REFUSED, str(forced))
             elif forced not in self._stored_as:
@@ -130,7 +136,7 @@ class Renewal:
                 runnable.append(forced)
         if not runnable:
             return
-        trials = self._executor.trials(problem, runnable, lambda: CHECK_ONLY, lambda *_: None)
+        trials = self._executor.trials(problem, runnable, lambda: CHECK_ONLY, no_screen)
         with closing(trials):
             for trial in trials:
                 self._record(trial)
@@ -156,20 +162,18 @@ class Renewal:
             bool(then) and self._executor.fingerprints(old.problem, [stored]) == [then]
         )
 
+    def _entrants(self) -> list[Trial]:
+        if self._failed:
+            self._check(self._untried)
+        return list(self._passed.values())
+
     def _race(self) -> Result:
         old = self._old
-        while True:
-            if self._failed:
-                self._check(self._untried)
-            race = self._executor.race(old.problem, list(self._passed.values()))
-            if isinstance(race, Race):
-                break
-            for trial in race:
-                self._record(trial)
+        race = race_of_survivors(self._executor, old.problem, self._entrants, self._record)
         raced = replace(
             old,
             toolchain=self._toolchain,
-            finalists=tuple(sorted(race.finalists, key=lambda finalist: finalist.timing.time_us)),
+            finalists=race.finalists,
             vendor=race.vendor,
             driver=self._device.driver,
             contended=race.contended or old.contended_trials > 0,
@@ -180,13 +184,3 @@ class Renewal:
         # The winner that was pruned away cannot be timed, so it keeps its lead in proportion.
         lead = old.unpruned_us / old.winner().timing.cost_us(False)
         return replace(raced, unpruned_us=lead * raced.winner().timing.cost_us(False))
-
-
-def forced_now(executor: Executor, entry: Result, stored: Blueprint) -> Blueprint | Refusal:
-    """`stored` as this release would run it, or why it would not."""
-    try:
-        return selection.force(executor.device, entry.problem, stored)
-    except Refusal as refusal:
-        return refusal
-    except InputError as unknown_strategy:
-        return Refusal(Cause.BLUEPRINT, str(unknown_strategy))

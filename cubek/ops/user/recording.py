@@ -112,9 +112,10 @@ class Recording:
         return self.manifest.source
 
     def build(self, device: Device, blueprint: Blueprint) -> None:
-        from cubek.ops.user import replay  # it imports Triton
+        from cubek.ops.user.replay import Replay  # it imports Triton
 
-        replay.build(device, self.manifest.problem, blueprint)
+        if device.card:  # the interpreter compiles nothing
+            Replay(device, self.manifest.problem).compile(blueprint)
 
     def offer(self) -> Offer:
         """Every config but the default, which races as the vendor does."""

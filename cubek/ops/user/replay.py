@@ -3,8 +3,9 @@
 import io
 import pickle
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,14 +14,21 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.hardware import Origin
 from cubek.kernels.device import Device
+from cubek.kernels.gpu.triton_private import UNSUITABLE
 from cubek.ops.user import recording
 from cubek.ops.user.problem import KernelProblem
 from cubek.ops.user.recording import Recording
 from cubek.ops.user.save import PYTHON, Code
-from cubek.ops.user.simulation import UNSUITABLE, LenientDriver, simulate
+from cubek.ops.user.simulation import LenientDriver, simulate
 
 GUARD_BYTES = 4096
 GUARD = 0xC6  # a large negative number in most dtypes; not NaN, which adding would leave as it is
+
+# Where an earlier release's captures look for our classes and functions.
+_MOVED = {
+    "cubek.kernels.user.saving": "cubek.ops.user.save",
+    "cubek.kernels.user.source": "cubek.ops.user.source",
+}
 
 
 class Operands(NamedTuple):
@@ -33,10 +41,15 @@ class Operands(NamedTuple):
 
 
 class _Unpickler(pickle.Unpickler):
-    tensors: list[Tensor]
+    def __init__(self, file: BinaryIO, tensors: Sequence[Tensor] = ()) -> None:
+        super().__init__(file)
+        self._tensors = tensors
 
     def persistent_load(self, index: int) -> Tensor:
-        return self.tensors[index]
+        return self._tensors[index]
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(_MOVED.get(module, module), name)
 
 
 class Replay:
@@ -47,7 +60,7 @@ class Replay:
             raise InputError(f"it was captured on Python {self.manifest.python}; sweep with that")
         with io.BytesIO(self.read(recording.CODE)) as file:
             sys.path += [each for each in pickle.load(file) if each not in sys.path]
-            self.code: Code = pickle.load(file)
+            self.code: Code = _Unpickler(file).load()
         self._arguments = self.read(recording.ARGUMENTS)
 
     def read(self, name: str) -> bytes:
@@ -70,12 +83,9 @@ class Replay:
             tensors.append(flat.as_strided(view.shape, view.strides, offset))
         file = io.BytesIO(self._arguments)
         arguments: dict[str, Any] = {}
-        while True:
-            unpickler = _Unpickler(file)
-            unpickler.tensors = tensors
-            if (pair := unpickler.load()) is None:
-                return Operands(buffers, storages, tensors, arguments)
+        while pair := _Unpickler(file, tensors).load():
             arguments[pair[0]] = pair[1]
+        return Operands(buffers, storages, tensors, arguments)
 
     def relocate(self, operands: Operands) -> None:
         """Point its tables of addresses at its own tensors."""
@@ -114,8 +124,3 @@ class Replay:
 
 def as_dtype(raw: Tensor, dtype: torch.dtype) -> Tensor:
     return raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype)
-
-
-def build(device: Device, problem: KernelProblem, blueprint: Blueprint) -> None:
-    if device.card:  # the interpreter compiles nothing
-        Replay(device, problem).compile(blueprint)

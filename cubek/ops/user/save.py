@@ -16,6 +16,7 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.codec import encode
 from cubek.core.errors import InputError
 from cubek.core.routine import Candidate
+from cubek.kernels.gpu.triton_private import is_jitted
 from cubek.ops.user import recording, source
 from cubek.ops.user.addresses import LiveTensors
 from cubek.ops.user.problem import KernelProblem
@@ -49,7 +50,7 @@ class Code:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        return source.reduced(value) if source.is_jitted(value) else super().reducer_override(value)
+        return source.reduced(value) if is_jitted(value) else super().reducer_override(value)
 
 
 class _ArgumentPickler(_Pickler):
@@ -102,21 +103,12 @@ def save_call(
     code: Code,
     arguments: dict[str, Any],
 ) -> bool:
-    """The first call saved for `problem` stays. False, if that is of a kernel with other code."""
-    if not (target := place / recording.folder_name(problem)).exists():
-        _write(target, problem, digest, configs, code, arguments)
-    return Recording.find([place], problem).manifest.source == digest
+    """The first call saved for `problem` stays. False, if that is of a kernel with other code.
 
-
-def _write(
-    target: Path,
-    problem: KernelProblem,
-    digest: str,
-    configs: Sequence[Candidate],
-    code: Code,
-    arguments: dict[str, Any],
-) -> None:
-    """The folder appears whole or not at all."""
+    The folder appears whole or not at all.
+    """
+    if (target := place / recording.folder_name(problem)).exists():
+        return Recording.find([place], problem).source == digest
     with tempfile.TemporaryDirectory(dir=target.parent.parent) as drafts:
         (draft := Path(drafts, "call")).mkdir()
         with (draft / recording.CODE).open("wb") as file:
@@ -155,3 +147,4 @@ def _write(
         except OSError:
             if not target.exists():
                 raise
+    return Recording.find([place], problem).source == digest
