@@ -1,7 +1,9 @@
 """Keeps every test away from the user's own store, caches, token and device locks."""
 
 import os
+import sqlite3
 import sys
+from contextlib import suppress
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -25,6 +27,22 @@ def kernel_caches(pytestconfig):
     folder = pytestconfig.rootpath / ".pytest_cache" / "kernels"
     os.environ["CUBEK_CACHE"] = str(folder / "cpu")
     os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_waiting_for_the_disk():
+    """That is most of a store's time, and guards only against losing power."""
+    connect = sqlite3.connect
+
+    def hasty(*arguments, **options):
+        connection = connect(*arguments, **options)
+        with suppress(sqlite3.Error, UnicodeError):  # the test meets the damage itself
+            connection.execute("PRAGMA synchronous = OFF")
+        return connection
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sqlite3, "connect", hasty)
+        yield
 
 
 @pytest.fixture(autouse=True)

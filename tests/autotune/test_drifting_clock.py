@@ -9,6 +9,7 @@ import pytest
 
 from cubek.autotune.interfaces import Race
 from cubek.autotune.measure import sampling
+from cubek.autotune.search.methods import Method
 from cubek.core.result import Finalist
 from cubek.core.trial import State, Trial
 from tests.autotune.planted import name_of
@@ -57,7 +58,8 @@ class DriftingExecutor(ScriptedExecutor):
 
 
 def outcomes(times, drift):
-    return [tune(DriftingExecutor(times, drift, seed), MemorySink()) for seed in range(20)]
+    executors = (DriftingExecutor(times, drift, seed) for seed in range(20))
+    return [tune(each, MemorySink(), method=Method.EXHAUSTIVE) for each in executors]
 
 
 @pytest.mark.parametrize("drift", DRIFTS)

@@ -78,6 +78,7 @@ def test_a_misaligned_call_passes_over_a_nearer_winner_that_needs_alignment():
     ids=["h100", "a100", "mi300x", "cpu-col", "cpu-row"],
 )
 def test_a_borrowed_blueprint_is_one_that_its_own_routine_accepts(hardware, routines, fields):
+    routines = [each for each in routines if each.op == "matmul"]
     rng, by_name, matches = random.Random(0), {r.name: r for r in routines}, Counter()
     for sizes in ((256, 256, 512), (130, 255, 257)):
         tuned = MatmulProblem(*sizes, **fields)

@@ -21,8 +21,8 @@ _INT32_POISON = -0x7A5A5A5B
 
 @dataclass(frozen=True)
 class Verdict:
-    fault: str | None
-    error: float | None  # on random inputs: norm of the difference over norm of the reference
+    fault: str | None = None
+    error: float | None = None  # on random inputs: the difference's norm over the reference's
 
 
 @dataclass(frozen=True)
@@ -118,5 +118,5 @@ class Checker:
 
     def check(self, launch: Launch) -> Verdict:
         if fault := self._integer_fault(launch):
-            return Verdict(fault, None)
+            return Verdict(fault)
         return self.measure_error(launch)

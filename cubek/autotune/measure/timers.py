@@ -41,20 +41,20 @@ class Timer(ABC):
     """Times launches of one problem, on operands of its own."""
 
     def __init__(self, device: Device) -> None:
-        self._hardware = device.hardware
+        self._hardware, self._card = device.hardware, device.card
         # A simulation is slow, and its times rank nothing: one sample of each thing will do.
         self._simulated = device.hardware.origin == Origin.SIMULATED
 
     @abstractmethod
     def sampler(self, launch: Launch) -> Sampler: ...
 
-    @abstractmethod
     def host_us(self, launch: Launch) -> float:
         """What a call costs the host, beyond what its samples show."""
+        return 0.0
 
-    @abstractmethod
     def watch(self) -> Callable[[], bool]:
         """Start watching the device. The result says whether another process has used it."""
+        return self._card.others_active if self._card else lambda: False
 
     def collect(
         self,
@@ -114,12 +114,9 @@ class WallTimer(Timer):
 
         return sample_us
 
-    def host_us(self, launch: Launch) -> float:
-        return 0.0
-
     def watch(self) -> Callable[[], bool]:
         if self._simulated:
-            return lambda: False
+            return super().watch()
         every = range(psutil.cpu_count() or 1)
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(every)
         spare = max(0, len(cores) - self._hardware.workers)
@@ -143,6 +140,8 @@ class GraphTimer(Timer):
 
     Nothing is flushed and the host takes no part, so neither can change a ranking.
     """
+
+    _card: Card
 
     def __init__(self, device: Device, problem: GemmProblem, card: Card) -> None:
         super().__init__(device)
@@ -181,9 +180,6 @@ class GraphTimer(Timer):
             seconds.append(time.perf_counter() - start)
         self._card.synchronize()
         return statistics.median(seconds) * 1e6
-
-    def watch(self) -> Callable[[], bool]:
-        return self._card.others_active
 
 
 def timer_for(device: Device, problem: GemmProblem) -> Timer:

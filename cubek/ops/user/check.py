@@ -1,7 +1,7 @@
 """Checking and timing the configs of a user's kernel, on private copies of a captured call."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -36,11 +36,11 @@ def rig(device: Device, problem: KernelProblem) -> Iterator[Rig]:
 
 
 class KernelTimer(Timer):
-    """Inputs that a config changes are put back, outside its time."""
+    """Inputs that a config changes are put back, outside its time. All cost the host alike."""
 
     def __init__(self, replay: Replay, checker: KernelChecker) -> None:
         super().__init__(device := replay.device)
-        self._replay, self._checker, self._card = replay, checker, device.card
+        self._replay, self._checker = replay, checker
         size = max(replay.manifest.size_bytes, 1)
         fewest = _COPIES[0] if size < _LARGE_BYTES else 1
         count = min(max(ceil_div(2 * device.hardware.l2_bytes, size), fewest), _COPIES[1])
@@ -79,9 +79,3 @@ class KernelTimer(Timer):
             return max(whole - upkeep_us(), _LEAST_SHARE * whole) / len(self._copies)
 
         return sample_us
-
-    def host_us(self, launch: Any) -> float:
-        return 0.0  # every config goes through the same JIT
-
-    def watch(self) -> Callable[[], bool]:
-        return self._card.others_active if self._card else bool

@@ -77,15 +77,12 @@ class KernelChecker:
             for index, (then, now) in enumerate(zip(self.inputs, after, strict=True))
             if not torch.equal(then, now) and all(self._views[i].storage != index for i in outputs)
         ]
-        if (verdict := self.check(self.default)).fault and self._named:
+        if fault := self.check(self.default).fault:
+            what, remedy = " cannot be the standard", "raise `tolerance`"
+            if self._named:
+                what, remedy = ", which runs untuned, fails the check", f"mend it, {remedy}"
             raise InputError(
-                f"the first config, which runs untuned, fails the check: {verdict.fault}; mend it, "
-                "raise `tolerance`, or say with `compare` what matters"
-            )
-        if verdict.fault:
-            raise InputError(
-                f"the first config cannot be the standard: "
-                f"{verdict.fault}; raise `tolerance`, or say with `compare` what matters"
+                f"the first config{what}: {fault}; {remedy}, or say with `compare` what matters"
             )
 
     def _fill(self) -> None:
@@ -184,10 +181,8 @@ class KernelChecker:
         probed = self._run(self.default, self._poisoned([index]))
         for other, view in enumerate(self._views):
             now, then = self._view(probed, other), self._view(after, other)
-            if (
-                view.storage != self._views[index].storage
-                and self._misses(view.name, now, then).any()
-            ):
+            is_apart = view.storage != self._views[index].storage
+            if is_apart and self._misses(view.name, now, then).any():
                 return False  # it was read before it was overwritten
         got = self._view(probed, index)
         written = ~_wide(got).isnan() if got.is_floating_point() else got != 0
@@ -212,11 +207,7 @@ class KernelChecker:
         if given is not None:
             return given
         # A sum is no more exact than its parts.
-        parts = (
-            t.dtype
-            for v, t in zip(self._views, self._operands.tensors, strict=True)
-            if v.name == name
-        )
+        parts = (getattr(torch, view.dtype) for view in self._views if view.name == name)
         floats = [each for each in (dtype, *parts) if each.is_floating_point]
         return max((_TOLERANCES.get(each, _EIGHT_BIT_TOLERANCE) for each in floats), default=0.0)
 
@@ -271,9 +262,7 @@ class KernelChecker:
 
     def _fault(self, name: str, count: int) -> Verdict:
         standard = "the reference" if name in self._named else "the first config's"
-        return Verdict(
-            f"{count:,} elements of {name} are unwritten or differ from {standard}", None
-        )
+        return Verdict(f"{count:,} elements of {name} are unwritten or differ from {standard}")
 
     def check(self, blueprint: Blueprint) -> Verdict:
         """Raises a Refusal where only `compare` could tell whether the config is right."""
@@ -281,12 +270,11 @@ class KernelChecker:
         for case in self._cases:
             after = self._run(blueprint, case.before)
             if self._overran():
-                return Verdict("it wrote outside its tensors", None)
+                return Verdict("it wrote outside its tensors")
             for index, view in enumerate(self._views):
-                name = view.name
-                if name in rearranged or not (
-                    wrong := self._wrong_elements(index, after, case.expected)
-                ):
+                if (name := view.name) in rearranged:
+                    continue
+                if not (wrong := self._wrong_elements(index, after, case.expected)):
                     continue
                 if name in self._named or not self._follows_config(blueprint, index, case, after):
                     return self._fault(name, wrong)
@@ -308,4 +296,4 @@ class KernelChecker:
                 f"element; say what the caller makes of it, as in compare=lambda args: "
                 f"{{{name!r}: args[{name!r}].sum()}}",
             )
-        return Verdict(None, None)
+        return Verdict()

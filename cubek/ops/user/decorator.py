@@ -27,8 +27,8 @@ from cubek.kernels.gpu.triton_private import (
     is_jitted,
 )
 from cubek.ops.user.problem import KernelProblem
+from cubek.ops.user.replay import simulate
 from cubek.ops.user.save import Code, Setting, save_call
-from cubek.ops.user.simulation import simulate
 from cubek.ops.user.source import blueprint_of, digest_of, name_of, problem_of, traits_of
 from cubek.runtime.dispatch import serving
 from cubek.runtime.dispatch.planner import is_disabled
@@ -192,13 +192,10 @@ class Tunable(Autotuner):  # type: ignore[misc]
 
     def _look_up(self, device: Device, problem: KernelProblem) -> tuple[Blueprint, Kind, str]:
         """Under both names, as the program that was captured may have had other namesakes."""
-        answers, errors = [], []
+        planner, answers, errors = serving.current.planner, [], []
         for each in (problem, self._tagged(problem)):
             try:
-                borrows = self._own["borrow"]
-                answers.append(
-                    serving.current.planner.config_for(device, each, self._digest, borrows)
-                )
+                answers.append(planner.config_for(device, each, self._digest, self._own["borrow"]))
             except InputError as error:  # it is stale, and the user asked for an error
                 errors.append(error)
         if errors and all(complaint for *_, complaint in answers):
@@ -234,9 +231,7 @@ class Tunable(Autotuner):  # type: ignore[misc]
                 blueprint, kind, complaint = result.winner().blueprint, "exact", ""
             if complaint and not recorder.is_capturing():
                 planner.warn_once((self._name, self._tag, kind), complaint)
-            won = (
-                [] if blueprint.is_vendor else [c for c in configs if blueprint_of(c) == blueprint]
-            )
+            won = [c for c in configs if not blueprint.is_vendor and blueprint_of(c) == blueprint]
             configs, kind = won[:1] + configs, kind if won or kind == "stale" else "vendor"
         tally = planner.ledger.tally(Outcome(kind))
         choice = _Choice(problem, configs, configs[0].all_kwargs(), tally, host)

@@ -1,9 +1,9 @@
-"""Compiling and launching a captured call. This runs the user's code, so only workers use it."""
+"""Launching a user's kernel with no card, and replaying a captured call."""
 
 import io
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
@@ -14,12 +14,12 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.hardware import Origin
 from cubek.kernels.device import Device
-from cubek.kernels.gpu.triton_private import UNSUITABLE
+from cubek.kernels.gpu import simulation
+from cubek.kernels.gpu.triton_private import TRITON_GLOBALS, UNSUITABLE, jitted_methods
 from cubek.ops.user import recording
 from cubek.ops.user.problem import KernelProblem
 from cubek.ops.user.recording import Recording
 from cubek.ops.user.save import PYTHON, Code
-from cubek.ops.user.simulation import LenientDriver, simulate
 
 GUARD_BYTES = 4096
 GUARD = 0xC6  # a large negative number in most dtypes; not NaN, which adding would leave as it is
@@ -29,6 +29,27 @@ _MOVED = {
     "cubek.kernels.user.saving": "cubek.ops.user.save",
     "cubek.kernels.user.source": "cubek.ops.user.source",
 }
+
+
+class LenientDriver(simulation.StandInDriver):
+    """Triton's JIT has made the specialization itself, so there are no promises to check."""
+
+    def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
+        return lambda *call: simulation.interpret(source.fn, call[:3], *call[9:])
+
+
+def simulate(device: Device, kernel: Any, grid: Any, arguments: dict[str, Any]) -> Any:
+    """Launch a JITFunction on the interpreter or the stand-in."""
+    with TRITON_GLOBALS, jitted_methods():
+        if device.card:
+            with LenientDriver(device.hardware).active():
+                return kernel.run(grid=grid, warmup=False, **arguments)
+        bound = kernel.signature.bind(
+            **{n: arguments[n] for n in kernel.arg_names if n in arguments}
+        )
+        bound.apply_defaults()
+        sides: Any = tuple(grid(bound.arguments) if callable(grid) else grid)
+        return simulation.interpret(kernel, sides, *bound.arguments.values())
 
 
 class Operands(NamedTuple):
@@ -53,6 +74,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 class Replay:
+    """It runs the code in a capture, so only workers make one."""
+
     def __init__(self, device: Device, problem: KernelProblem) -> None:
         found = Recording.find(device.recordings, problem)
         self.device, self.folder, self.manifest = device, found.folder, found.manifest
