@@ -129,7 +129,8 @@ def _end_servers() -> None:
     for server in _servers.values():
         if not server.has_ended():
             os.kill(server.pid, signal.SIGKILL)
-            os.waitpid(server.pid, 0)
+            with suppress(ChildProcessError):  # a program may have the system reap its children
+                os.waitpid(server.pid, 0)
         server.close()
 
 
@@ -158,10 +159,10 @@ class Process:
                 _servers.pop(key).close()
             server = _servers[key] = _servers.get(key) or _Server()
             self._servers_log = server.log
-            with suppress(BrokenPipeError):  # it has just died, which `last_words` tells
+            with suppress(ConnectionError):  # it has just died, which `last_words` tells
                 ends = [theirs.fileno(), wardens.fileno(), self._log.fileno()]
                 socket.send_fds(server.requests, [b"f"], ends)
-        with suppress(BrokenPipeError):
+        with suppress(ConnectionError):
             self._lifeline.send((_environment(), _folder(), sys.path, pickle.dumps(load), main))
 
     @property
@@ -261,4 +262,6 @@ def _grant(requests: socket.socket, connection: Connection, lifeline: Connection
 
 
 if __name__ == "__main__":
+    # A pipe that the program let its children inherit would stay open for as long as it runs.
+    os.closerange(3, max(int(each.name) for each in Path("/dev/fd").iterdir()) + 1)
     _serve()
