@@ -25,7 +25,7 @@ NO_CARD = (
     "torch sees no GPU here, so there is nothing to measure. "
     "`make gpu DEVICE=stand-in` rehearses every stage on tiny shapes."
 )
-_MODULES = {"scikit-learn": "sklearn", "nvidia-ml-py": "pynvml"}
+_MODULES = {"scikit-learn": "sklearn", "nvidia-ml-py": "pynvml", "pyyaml": "yaml"}
 
 
 def missing_packages() -> list[str]:

@@ -271,7 +271,7 @@ def serve(device: Device, found: Json, run: argparse.Namespace) -> None:
 
     layer = RESNET[0] if is_real(device) else TINY_CONV
     expect(not table.lookup(layer).blueprint.is_vendor, "ours to serve a convolution")
-    x, w, _ = (t.requires_grad_() for t in random_operands(layer, device.torch_device)[0])
+    x, w = (t.requires_grad_() for t in random_operands(layer, device.torch_device)[:2])
     y = cubek.conv2d(x, w, padding=layer.padding)
     exact = torch.nn.functional.conv2d(x.double(), w.double(), padding=layer.padding)
     dy = torch.randn_like(y)

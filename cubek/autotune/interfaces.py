@@ -1,21 +1,25 @@
-"""What a sweep is handed: something to measure with, and somewhere to keep what it measured."""
+"""What sweep and verify are handed: an executor to measure with, and a sink for the results."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Protocol, TypeVar
 
 from cubek.core.blueprint import Blueprint
-from cubek.core.errors import CubekError
+from cubek.core.errors import Cause, CubekError, InputError, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.problem import Problem
 from cubek.core.result import Finalist, Result, Timing
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import Trial
+from cubek.kernels import selection
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Built
 
 CHECK_ONLY = 0.0  # a leader that nothing can catch, so that a trial is checked and not timed
+
+_T = TypeVar("_T")
 
 
 class ProblemFailedError(CubekError):
@@ -76,6 +80,41 @@ class Executor(Protocol):
 
     def close(self) -> None:
         """Stop at once. Safe from any thread, and more than once."""
+
+
+def take(queue: deque[_T]) -> _T | None:
+    """The next piece of the work that executors share, each from its own thread."""
+    try:
+        return queue.popleft()
+    except IndexError:
+        return None
+
+
+def no_screen(blueprint: Blueprint, built: Built) -> None:
+    """Has every blueprint that compiles run."""
+
+
+def forced_now(device: Device, problem: Problem, stored: Blueprint) -> Blueprint | Refusal:
+    """`stored` as this release would run it, or why it would not."""
+    try:
+        return selection.force(device, problem, stored)
+    except Refusal as refusal:
+        return refusal
+    except InputError as unknown_strategy:
+        return Refusal(Cause.BLUEPRINT, str(unknown_strategy))
+
+
+def race_of_survivors(
+    executor: Executor,
+    problem: Problem,
+    entrants: Callable[[], Sequence[Trial]],
+    record: Callable[[Trial], None],
+) -> Race:
+    """The fastest first. `record` hears of each that fails, and `entrants` then leaves it out."""
+    while not isinstance(race := executor.race(problem, entrants()), Race):
+        for trial in race:
+            record(trial)
+    return replace(race, finalists=tuple(sorted(race.finalists, key=lambda f: f.timing.time_us)))
 
 
 class Sink(Protocol):

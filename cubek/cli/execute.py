@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from cubek.cli import display
-from cubek.cli.stored import StalePolicy, open_results
+from cubek.cli.results import StalePolicy, open_results
 from cubek.core.errors import InputError
 from cubek.runtime.intercept import children
 
@@ -57,13 +57,13 @@ def exec_command(
 
 def _variables(source: str, stale: str) -> dict[str, str]:
     """Whatever is wrong with the table is said now, and not by each process that reads it."""
-    from cubek.runtime.remote import client, editions
+    from cubek.runtime.sources.service import client, fetcher
 
     options: dict[str, object] = {}
     if "://" not in source:
         source = str(Path(source).expanduser().absolute())  # the program may change folder
     if client.is_service(source):
-        edition = editions.Fetcher(source).fetch(None, editions.START_S)
+        edition = fetcher.Fetcher(source).fetch(None, fetcher.START_S)
         if edition.fault:
             display.note(edition.warning)
         # All of the program's processes get one version, and none of them would ever refresh.

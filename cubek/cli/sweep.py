@@ -12,6 +12,7 @@ import typer
 from cubek.autotune.search.methods import Method, parse_method
 from cubek.autotune.sweep.run import RESUMES, Report, sweep
 from cubek.autotune.sweep.tuner import DEFAULT_TRIALS, Options, Outcome
+from cubek.autotune.workers.local_executor import share_imports
 from cubek.cli import app, display
 from cubek.cli.problems import Workload, read_workload
 from cubek.cli.progress import SweepProgress
@@ -119,6 +120,7 @@ def sweep_command(
         require_own(folders, [work.problem for work in works])
     with ExitStack() as stack:
         if ray is None:
+            share_imports()
             chosen = local_devices(find_devices(device, display.note), works, folders, timeouts)
         else:
             cluster = cluster_devices(ray, wait_s, device, works, folders, timeouts)

@@ -13,8 +13,7 @@ import typer
 from cubek.autotune.interfaces import Executor
 from cubek.autotune.measure.capacity import require_runnable
 from cubek.autotune.workers.build_pool import COMPILE_TIMEOUT_S, BuildPool
-from cubek.autotune.workers.local_executor import BENCH, RUN_TIMEOUT_S, LocalExecutor
-from cubek.autotune.workers.worker import drop_head_start
+from cubek.autotune.workers.local_executor import RUN_TIMEOUT_S, LocalExecutor
 from cubek.cli import app, display
 from cubek.core.errors import InputError
 from cubek.core.hardware import Origin
@@ -94,7 +93,6 @@ def cluster_devices(
     from cubek.cluster.pool import Pool, parse_device
     from cubek.cluster.station import Setup, read_recordings
 
-    drop_head_start(BENCH)  # nothing is measured in a process of ours
     name, setup = parse_device(name), Setup(*timeouts, read_recordings(recordings))
     with closing(Pool(RayLink(address), name, setup, wait_s)) as pool:
         pool.tell = display.note

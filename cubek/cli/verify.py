@@ -14,8 +14,9 @@ from cubek.autotune.measure.capacity import require_runnable
 from cubek.autotune.verify.renewal import Verdict, Verified
 from cubek.autotune.verify.run import DEFAULT_TOLERANCE, Verification, verify
 from cubek.autotune.verify.slowdown import leading
+from cubek.autotune.workers.local_executor import share_imports
 from cubek.cli import app, display
-from cubek.cli.stored import (
+from cubek.cli.results import (
     TableFile,
     check_table_output,
     heeding_output,
@@ -73,6 +74,7 @@ def verify_command(
         check_table_output(output)
     table, store = open_results(file, db)
     require_results(table, store.location if store else file)
+    share_imports()
     devices = _devices(table, device)
     # Devices that run on the host would disturb each other.
     cards = [each for each in devices if each.torch_device != "cpu"]

@@ -2,13 +2,12 @@
 
 import os
 import pickle
-import shutil
 import tempfile
 import threading
 import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -96,7 +95,7 @@ def _end_with_the_node(raylet: int) -> None:
     """An actor can outlive a killed raylet, and would keep the device from its successor."""
     while os.getppid() == raylet:
         time.sleep(_POLL_S)
-    os._exit(1)  # the workers' sentinels end them
+    os._exit(1)  # the workers' wardens end them
 
 
 class Station:
@@ -108,13 +107,16 @@ class Station:
         self._held = ExitStack()
         self._holder = ThreadPoolExecutor(1)  # it waits for the turn, while calls are answered
         self._taking: Future[Any] | None = None
-        self._batch: Generator[Built | Trial] | None = None
+        self._batch: Generator[Trial] | None = None
+        self._built: list[Built] = []
 
     def answer(self, request: bytes) -> bytes:
         """Errors travel as values, so that one from Ray always means that the actor is lost."""
         try:
             method, arguments = pickle.loads(request)
-            return pickle.dumps(getattr(self, method)(*arguments))
+            # Those of the executor's methods that take one step need nothing of ours.
+            owner = self if hasattr(self, method) else self._executor
+            return pickle.dumps(getattr(owner, method)(*arguments))
         except CubekError as error:
             return pickle.dumps(error)
         except Exception as error:
@@ -143,8 +145,7 @@ class Station:
     def _unpack(self, files: Mapping[str, bytes]) -> list[Path]:
         if not files:
             return []
-        folder = Path(tempfile.mkdtemp(prefix="cubek-"))
-        self._opened.callback(shutil.rmtree, folder, ignore_errors=True)
+        folder = Path(self._opened.enter_context(tempfile.TemporaryDirectory(prefix="cubek-")))
         for name, content in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
@@ -174,40 +175,27 @@ class Station:
         self._holder.submit(self._held.close).result()
 
     def start_batch(self, problem: Problem, blueprints: Sequence[Blueprint]) -> None:
-        self.end_batch()
-        self._batch = self._builds(problem, blueprints)
-
-    def _builds(
-        self, problem: Problem, blueprints: Sequence[Blueprint]
-    ) -> Generator[Built | Trial]:
         """The search is on the coordinator, so every candidate is screened out until it says."""
-        built: list[Built] = []
 
-        def hold(blueprint: Blueprint, compiled: Built) -> Trial:
-            built.append(compiled)
+        def hold(blueprint: Blueprint, built: Built) -> Trial:
+            self._built.append(built)
             return Trial(blueprint, State.REFUSED)
 
-        with closing(self._executor.trials(problem, blueprints, lambda: None, hold)) as trials:
-            for trial in trials:
-                yield built.pop() if built else trial
+        self._batch = self._executor.trials(problem, blueprints, lambda: None, hold)
 
     def next_build(self) -> Built | Trial:
         """A trial, for one that did not compile."""
         assert self._batch
-        return next(self._batch)
+        trial = next(self._batch)
+        return self._built.pop() if self._built else trial
 
     def end_batch(self) -> None:
         if self._batch:
             self._batch.close()
-            self._batch = None
 
     def trial(self, problem: Problem, blueprint: Blueprint, leader: float | None) -> Trial:
         (trial,) = self._executor.trials(problem, [blueprint], lambda: leader, lambda *_: None)
         return trial
-
-    def execute(self, method: str, *arguments: object) -> Any:
-        """For those of the executor's methods that take one step."""
-        return getattr(self._executor, method)(*arguments)
 
     def close(self) -> None:
         self._opened.close()

@@ -16,8 +16,16 @@ from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
 from cubek.db.connection import Database
 from cubek.db.location import Given, locate
-from cubek.db.schema import REVISION, DeviceRow, ResultRow, TrialRow
-from cubek.db.store import row_key, set_result, set_trial, trial_fields, trial_in, write_device
+from cubek.db.schema import REVISION, DeviceRow, ResultRow
+from cubek.db.store import (
+    SUBJECT,
+    row_key,
+    select_trials,
+    set_result,
+    set_trial,
+    trial_in,
+    write_device,
+)
 from cubek.lookup.merge import findings_in, heeding, merge_devices, newness, strength
 from cubek.lookup.table import Table
 
@@ -111,11 +119,8 @@ def _read(connection: Connection, revision: str = REVISION) -> Holdings:
     for document, moment in connection.execute(results):
         result = decode(Result, document)
         held.results[_subject(result)] = Dated(result, decode(float, moment))
-    names = trial_fields(revision)
-    subject_names = ("device_id", "problem", "toolchain", "measured_at")
-    trials = select(*(getattr(TrialRow, name) for name in (*subject_names, *names)))
-    for row in connection.execute(trials.order_by(TrialRow.id)):
-        device, problem, toolchain, trial = trial_in(row, names)
+    for row in connection.execute(select_trials(revision, *SUBJECT, "measured_at")):
+        device, problem, toolchain, trial = trial_in(row)
         key = Subject(device, problem, toolchain), trial.blueprint
         held.trials[key] = Dated(trial, decode(float, row.measured_at))
     for subject in (*held.results, *(subject for subject, _ in held.trials)):

@@ -16,7 +16,6 @@ from cubek.lookup import bundle, document
 from cubek.lookup.bundle import BUNDLE_MANIFEST
 from cubek.lookup.document import JSON_TABLE, one_item_a_line
 from cubek.lookup.table import Table
-from cubek.ops.conv.problem import shown
 
 # A spreadsheet would run a cell that starts so. In some locales it also starts one after a ";".
 _FORMULA_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[ \"]*[=+\-@])|^(?=[\t\r])")
@@ -68,7 +67,7 @@ def summarize(result: Result) -> Json:
 
 def _cell(value: object) -> object:
     if isinstance(value, list):
-        value = " ".join(value) if value and isinstance(value[0], str) else shown(value)
+        value = (" " if value and isinstance(value[0], str) else "x").join(map(str, value))
     return _FORMULA_START.sub("'", value) if isinstance(value, str) else value
 
 

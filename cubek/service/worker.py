@@ -25,7 +25,7 @@ from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import Trial
 from cubek.kernels.device import Device
-from cubek.runtime.remote.client import RejectedError, Service, UnavailableError
+from cubek.runtime.sources.service.client import RejectedError, Service, UnavailableError
 from cubek.service.messages import MAX_TEXT, Applicant, Ending, Heartbeat, Lease
 from cubek.service.values import UNSTORABLE
 
@@ -176,8 +176,8 @@ class DeviceWorker:
     def _tune(self, lease: Lease, assignment: _Assignment) -> Result:
         require_runnable(self._executor.device, [lease.problem])
         toolchain, options = self._applicant.toolchain, Options(trials=lease.trials)
-        tuner = Tuner(self._executor, assignment, toolchain, options, assignment)
-        outcome = tuner.tune(lease.problem, lambda: math.inf, lambda: lease.nearby)
+        tuner = Tuner(lease.problem, self._executor, assignment, toolchain, options, assignment)
+        outcome = tuner.tune(lambda: math.inf, lambda: lease.nearby)
         winner = outcome.result.winner().blueprint
         busy = "; the race was contended" * outcome.result.contended
         self._tell(f"{lease.problem}: {outcome.new_trials} trials, {winner}{busy}")

@@ -9,7 +9,7 @@ import pytest
 from benchmarks import card_cases
 from cubek import Blueprint, ConvProblem, MatmulProblem, Refusal
 from cubek.autotune.search.prior import knobs_of
-from cubek.autotune.sweep.screen import Screen, was_screened
+from cubek.autotune.search.screen import Screen, was_screened
 from cubek.core.blueprint import Schedule
 from cubek.core.hardware import Origin
 from cubek.core.routine import gather
@@ -22,8 +22,7 @@ from cubek.kernels.gpu.planning import triton_release
 from cubek.kernels.launch import Built
 from cubek.ops.conv.gpu.routine import ROUTINES as GPU_CONV_ROUTINES
 from cubek.ops.matmul.gpu import ROUTINES as GPU_ROUTINES
-from cubek.runtime.dispatch import miniature
-from cubek.runtime.dispatch.miniature import STAGES_EACH
+from cubek.runtime.dispatch.miniature import STAGES_EACH, miniature
 from tests.gpu.blueprints import sized
 
 H100 = find_device("h100")

@@ -208,4 +208,4 @@ def test_m_is_not_part_of_the_compiled_form():
         for problem in problems
         for step in plan_launches(H100.hardware, problem, blueprint, problem.geometry).steps
     }
-    assert sorted(variant.kernel for variant in variants) == ["matmul", "reduce"]
+    assert sorted(each.kernel.name for each in variants) == ["multiply_kernel", "reduce_kernel"]

@@ -9,7 +9,6 @@ from torch import Tensor
 from cubek.autotune.measure.operands import CHUNK, Slots, fill
 from cubek.autotune.measure.reference import check_of
 from cubek.core.problem import GemmProblem
-from cubek.ops.matmul.problem import MatmulProblem
 
 _BEYOND_TF32 = 2049  # the first integer that TF32 cannot hold
 _SWAMPING = 128  # squared, fp16 still holds it, but not with 1 or 2 added
@@ -73,9 +72,8 @@ def _sharpen_first_output(problem: GemmProblem, a: Tensor, b: Tensor) -> None:
     column = row.clone()
     column[..., 1::2] *= -1
     must_be_ieee = problem.dtype == "fp32" and problem.precision == "ieee"
-    swamps = (
-        not problem.in_type.is_quantized
-    )  # a right sum of fp8 is short, and int8 cannot hold 128
+    # A right sum of fp8 is short, and int8 cannot hold 128.
+    swamps = not problem.in_type.is_quantized
     if k > 1 and not must_be_ieee and (swamps or k % 2 == 0):
         column[..., 1] *= 2  # keeps the terms from adding up to 0
     if k > 2 and not must_be_ieee:
@@ -95,7 +93,7 @@ def _sign_first_output(a: Tensor, b: Tensor, sign: int) -> None:
     column = b[..., 0].double()
     total = (a[..., 0, :].double() * column).sum(-1, keepdim=True)
     flipped = torch.where(total * sign < 0, -column, column).float()
-    b[..., 0] = flipped.clamp(max=127) if b.dtype == torch.int8 else flipped
+    b[..., 0] = flipped if b.is_floating_point() else flipped.clamp(max=torch.iinfo(b.dtype).max)
 
 
 def write_random(
@@ -111,7 +109,7 @@ def write_random(
     deviation = 1.0 if problem.activation == "none" else 1 / math.sqrt(math.sqrt(problem.gemm.k))
     scale_unit = 1.0
     if not problem.in_type.is_float:
-        _write_random_int8(problem.gemm, a, b, generator)
+        _write_random_int8(problem, a, b, bool(scales), generator)
         scale_unit = deviation / _INT8_DEVIATION
     else:
         for operand in (a, b):
@@ -129,13 +127,13 @@ def write_random(
 
 
 def _write_random_int8(
-    problem: MatmulProblem, a: Slots, b: Slots, generator: torch.Generator
+    problem: GemmProblem, a: Slots, b: Slots, is_scaled: bool, generator: torch.Generator
 ) -> None:
-    limit = _INT8_FOR_FP16 if (problem.out_dtype, problem.scaling) == ("fp16", "none") else 128
+    limit = _INT8_FOR_FP16 if problem.out_dtype == "fp16" and not is_scaled else 128
     for operand in (a, b):
         operand.flat().random_(-limit, limit, generator=generator)
-    if problem.out_dtype == "int32":
+    if not problem.out_type.is_float:
         # The first output is odd, and past a K of 1,040 too large for a sum in fp32.
-        run = min(problem.k, _INT8_LONGEST_RUN)
+        run = min(problem.gemm.k, _INT8_LONGEST_RUN)
         a.view()[..., 0, :run] = b.view()[..., :run, 0] = 127
         b.view()[..., 0, 0] = 126 + run % 2

@@ -19,9 +19,7 @@ RESUMES = "what was measured is stored, and the same command resumes"
 @dataclass
 class Report:
     outcomes: list[Outcome] = field(default_factory=list)
-    errors: list[str] = field(
-        default_factory=list
-    )  # of problems, and of models left with no device
+    errors: list[str] = field(default_factory=list)  # of problems, and of stranded models
     out_of_memory: bool = False  # some of those did not fit
     interrupted: bool = False
 

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
 
-from cubek.autotune.interfaces import Executor, StoppedError
+from cubek.autotune.interfaces import Executor, StoppedError, forced_now, take
 from cubek.autotune.measure.capacity import require_runnable
-from cubek.autotune.verify.renewal import Renewal, Verdict, Verified, forced_now, shortlist, winners
+from cubek.autotune.verify.renewal import Renewal, Verdict, Verified, shortlist, winners
+from cubek.autotune.workers.local_executor import LocalExecutor
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import InputError, Refusal
-from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.kernels.device import Device
 from cubek.lookup.table import Table, table_order
@@ -20,13 +19,6 @@ from cubek.lookup.table import Table, table_order
 DEFAULT_TOLERANCE = 0.05
 
 _Job = tuple[Result, list[Blueprint]]  # an entry, and its shortlist
-
-
-@runtime_checkable
-class CompilesAhead(Protocol):
-    """One problem's few finalists would leave most of an executor's compilers idle."""
-
-    def compile_ahead(self, wanted: Iterable[tuple[Problem, Blueprint]]) -> None: ...
 
 
 @dataclass
@@ -84,14 +76,15 @@ def _obstacle(device: Device, entry: Result) -> str:
 
 
 def _compile_ahead(executor: Executor, jobs: Sequence[_Job]) -> None:
-    if not isinstance(executor, CompilesAhead):
+    """One problem's few finalists would leave most of this machine's compilers idle."""
+    if not isinstance(executor, LocalExecutor):
         return
     wanted = [
         (entry.problem, forced)
         for entry, first in jobs
         if not _obstacle(executor.device, entry)
         for stored in first
-        if isinstance(forced := forced_now(executor, entry, stored), Blueprint)
+        if isinstance(forced := forced_now(executor.device, entry.problem, stored), Blueprint)
     ]
     with executor.turn():
         executor.compile_ahead(wanted)
@@ -111,11 +104,8 @@ def _run_team(
         toolchain = device.toolchain()
         with suppress(StoppedError):
             _compile_ahead(executor, queue.copy())
-            while True:
-                try:
-                    entry, first = queue.popleft()
-                except IndexError:
-                    return
+            while job := take(queue):
+                entry, first = job
                 if obstacle := _obstacle(device, entry):
                     verified = Verified(entry, entry, Verdict.ERROR, error=obstacle)
                 else:

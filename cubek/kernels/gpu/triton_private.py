@@ -24,6 +24,7 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime import build, driver, interpreter
 from triton.runtime.autotuner import Autotuner as Autotuner
 from triton.runtime.autotuner import Heuristics as Heuristics
+from triton.runtime.cache import triton_key as triton_key
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.interpreter import InterpretedFunction as InterpretedFunction
 from triton.runtime.jit import JITCallable as JITCallable
@@ -367,3 +368,24 @@ def interpret(
         for place in product(*map(range, grid)):
             interpreter.interpreter_builder.set_grid_idx(*place)
             run(*values)
+
+
+# Users' kernels.
+# What `triton.autotune` passes over, as a config that does not suit the card or the call.
+UNSUITABLE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
+
+_COMPILED_CALL = JITFunction.__call__
+
+
+def is_jitted(value: object) -> bool:
+    return isinstance(value, JITCallable | InterpretedFunction)
+
+
+def jitted_methods() -> AbstractContextManager[None]:
+    """Triton makes `x.sum()` a method only where TRITON_INTERPRET was set as it was imported."""
+
+    def bound(function: Any, tensor: Any, owner: Any = None) -> Any:
+        interpreting = JITFunction.__call__ is not _COMPILED_CALL
+        return partial(function, tensor) if interpreting and tensor is not None else function
+
+    return patched(JITFunction, __get__=bound)

@@ -1,10 +1,11 @@
-"""Compiling and launching a captured call. This runs the user's code, so only workers use it."""
+"""Launching a user's kernel with no card, and replaying a captured call."""
 
 import io
 import pickle
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,15 +14,42 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.hardware import Origin
 from cubek.kernels.device import Device
-from cubek.kernels.gpu.triton_private import UNSUITABLE
+from cubek.kernels.gpu import simulation
+from cubek.kernels.gpu.triton_private import TRITON_GLOBALS, UNSUITABLE, jitted_methods
 from cubek.ops.user import recording
 from cubek.ops.user.problem import KernelProblem
 from cubek.ops.user.recording import Recording
 from cubek.ops.user.save import PYTHON, Code
-from cubek.ops.user.simulation import LenientDriver, simulate
 
 GUARD_BYTES = 4096
 GUARD = 0xC6  # a large negative number in most dtypes; not NaN, which adding would leave as it is
+
+# Where an earlier release's captures look for our classes and functions.
+_MOVED = {
+    "cubek.kernels.user.saving": "cubek.ops.user.save",
+    "cubek.kernels.user.source": "cubek.ops.user.source",
+}
+
+
+class LenientDriver(simulation.StandInDriver):
+    """Triton's JIT has made the specialization itself, so there are no promises to check."""
+
+    def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
+        return lambda *call: simulation.interpret(source.fn, call[:3], *call[9:])
+
+
+def simulate(device: Device, kernel: Any, grid: Any, arguments: dict[str, Any]) -> Any:
+    """Launch a JITFunction on the interpreter or the stand-in."""
+    with TRITON_GLOBALS, jitted_methods():
+        if device.card:
+            with LenientDriver(device.hardware).active():
+                return kernel.run(grid=grid, warmup=False, **arguments)
+        bound = kernel.signature.bind(
+            **{n: arguments[n] for n in kernel.arg_names if n in arguments}
+        )
+        bound.apply_defaults()
+        sides: Any = tuple(grid(bound.arguments) if callable(grid) else grid)
+        return simulation.interpret(kernel, sides, *bound.arguments.values())
 
 
 class Operands(NamedTuple):
@@ -34,13 +62,20 @@ class Operands(NamedTuple):
 
 
 class _Unpickler(pickle.Unpickler):
-    tensors: list[Tensor]
+    def __init__(self, file: BinaryIO, tensors: Sequence[Tensor] = ()) -> None:
+        super().__init__(file)
+        self._tensors = tensors
 
     def persistent_load(self, index: int) -> Tensor:
-        return self.tensors[index]
+        return self._tensors[index]
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(_MOVED.get(module, module), name)
 
 
 class Replay:
+    """It runs the code in a capture, so only workers make one."""
+
     def __init__(self, device: Device, problem: KernelProblem) -> None:
         found = Recording.find(device.recordings, problem)
         self.device, self.folder, self.manifest = device, found.folder, found.manifest
@@ -48,7 +83,7 @@ class Replay:
             raise InputError(f"it was captured on Python {self.manifest.python}; sweep with that")
         with io.BytesIO(self.read(recording.CODE)) as file:
             sys.path += [each for each in pickle.load(file) if each not in sys.path]
-            self.code: Code = pickle.load(file)
+            self.code: Code = _Unpickler(file).load()
         self._arguments = self.read(recording.ARGUMENTS)
 
     def read(self, name: str) -> bytes:
@@ -71,12 +106,9 @@ class Replay:
             tensors.append(flat.as_strided(view.shape, view.strides, offset))
         file = io.BytesIO(self._arguments)
         arguments: dict[str, Any] = {}
-        while True:
-            unpickler = _Unpickler(file)
-            unpickler.tensors = tensors
-            if (pair := unpickler.load()) is None:
-                return Operands(buffers, storages, tensors, arguments)
+        while pair := _Unpickler(file, tensors).load():
             arguments[pair[0]] = pair[1]
+        return Operands(buffers, storages, tensors, arguments)
 
     def relocate(self, operands: Operands) -> None:
         """Point its tables of addresses at its own tensors."""
@@ -115,8 +147,3 @@ class Replay:
 
 def as_dtype(raw: Tensor, dtype: torch.dtype) -> Tensor:
     return raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype)
-
-
-def build(device: Device, problem: KernelProblem, blueprint: Blueprint) -> None:
-    if device.card:  # the interpreter compiles nothing
-        Replay(device, problem).compile(blueprint)
