@@ -11,7 +11,7 @@ from torch import Tensor
 from cubek.autotune.measure.checker import Verdict
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, InputError, Refusal
-from cubek.ops.user import recording
+from cubek.ops.user.manifest import contents_name
 from cubek.ops.user.replay import GUARD, GUARD_BYTES, Replay, as_dtype
 
 # Configs sum in different orders, and round what they keep between steps.
@@ -88,7 +88,7 @@ class KernelChecker:
     def _fill(self) -> None:
         operands, code = self._operands, self._code
         for index, storage in enumerate(() if code.make_inputs else operands.storages):
-            raw = bytearray(self._replay.read(recording.contents_name(index)))
+            raw = bytearray(self._replay.read(contents_name(index)))
             if len(raw) != len(storage):
                 raise InputError("its captured tensors are damaged; capture it again")
             if raw:

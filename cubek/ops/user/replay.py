@@ -16,9 +16,8 @@ from cubek.core.hardware import Origin
 from cubek.kernels.device import Device
 from cubek.kernels.gpu import simulation
 from cubek.kernels.gpu.triton_private import TRITON_GLOBALS, UNSUITABLE, jitted_methods
-from cubek.ops.user import recording
+from cubek.ops.user.manifest import ARGUMENTS, CODE, find_call
 from cubek.ops.user.problem import KernelProblem
-from cubek.ops.user.recording import Recording
 from cubek.ops.user.save import PYTHON, Code
 
 GUARD_BYTES = 4096
@@ -77,14 +76,14 @@ class Replay:
     """It runs the code in a capture, so only workers make one."""
 
     def __init__(self, device: Device, problem: KernelProblem) -> None:
-        found = Recording.find(device.recordings, problem)
-        self.device, self.folder, self.manifest = device, found.folder, found.manifest
+        self.device = device
+        self.folder, self.manifest = find_call(device.recordings, problem)
         if self.manifest.python != PYTHON:
             raise InputError(f"it was captured on Python {self.manifest.python}; sweep with that")
-        with io.BytesIO(self.read(recording.CODE)) as file:
+        with io.BytesIO(self.read(CODE)) as file:
             sys.path += [each for each in pickle.load(file) if each not in sys.path]
             self.code: Code = _Unpickler(file).load()
-        self._arguments = self.read(recording.ARGUMENTS)
+        self._arguments = self.read(ARGUMENTS)
 
     def read(self, name: str) -> bytes:
         try:

@@ -17,10 +17,10 @@ from cubek.core.codec import encode
 from cubek.core.errors import InputError
 from cubek.core.routine import Candidate
 from cubek.kernels.gpu.triton_private import is_jitted
-from cubek.ops.user import recording, source
+from cubek.ops.user import manifest, source
 from cubek.ops.user.addresses import LiveTensors
+from cubek.ops.user.manifest import Address, Manifest, Storage, View, find_call
 from cubek.ops.user.problem import KernelProblem
-from cubek.ops.user.recording import Address, Manifest, Recording, Storage, View
 
 ALIGN_BYTES = 64  # what torch's allocators give at least
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -107,14 +107,14 @@ def save_call(
 
     The folder appears whole or not at all.
     """
-    if (target := place / recording.folder_name(problem)).exists():
-        return Recording.find([place], problem).source == digest
+    if (target := place / manifest.folder_name(problem)).exists():
+        return find_call([place], problem)[1].source == digest
     with tempfile.TemporaryDirectory(dir=target.parent.parent) as drafts:
         (draft := Path(drafts, "call")).mkdir()
-        with (draft / recording.CODE).open("wb") as file:
+        with (draft / manifest.CODE).open("wb") as file:
             pickle.dump([str(Path(each).absolute()) for each in sys.path], file)
             _Pickler(file).dump(code)
-        with (draft / recording.ARGUMENTS).open("wb") as file:
+        with (draft / manifest.ARGUMENTS).open("wb") as file:
             pickler = _ArgumentPickler(file)
             for pickler.argument, value in arguments.items():
                 pickler.dump((pickler.argument, value))
@@ -128,8 +128,8 @@ def save_call(
             )
         for index, storage in enumerate(() if code.make_inputs else pickler.storages):
             raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-            raw.cpu().numpy().tofile(draft / recording.contents_name(index))
-        manifest = Manifest(
+            raw.cpu().numpy().tofile(draft / manifest.contents_name(index))
+        described = Manifest(
             problem=problem,
             source=digest,
             python=PYTHON,
@@ -141,10 +141,10 @@ def save_call(
             has_contents=code.make_inputs is None,
             addresses=tuple(addresses),
         )
-        (draft / recording.MANIFEST).write_text(json.dumps(encode(manifest)))
+        (draft / manifest.MANIFEST).write_text(json.dumps(encode(described)))
         try:
             draft.rename(target)
         except OSError:
             if not target.exists():
                 raise
-    return Recording.find([place], problem).source == digest
+    return find_call([place], problem)[1].source == digest

@@ -18,7 +18,7 @@ import platformdirs
 
 from cubek.core.errors import InputError
 from cubek.core.problem import Problem
-from cubek.ops.user import recording
+from cubek.ops.user.manifest import ARGUMENTS, CODE, MANIFEST, contents_name, folder_name
 from cubek.ops.user.problem import KernelProblem
 
 _SEAL = "seal"
@@ -81,7 +81,7 @@ def _is_own(call: Path) -> bool:
 
 def require_own(places: Sequence[Path], problems: Iterable[Problem]) -> None:
     """Every place counts, since a cluster's node is sent the files of all of them together."""
-    names = [recording.folder_name(each) for each in problems if isinstance(each, KernelProblem)]
+    names = [folder_name(each) for each in problems if isinstance(each, KernelProblem)]
     for call in (place / name for place in places for name in names):
         if os.path.lexists(call) and not _is_own(call):
             raise InputError(
@@ -96,8 +96,8 @@ def _is_replaceable(call: Path) -> bool:
     if call.is_symlink() or not call.is_dir():
         return False
     names = {path.name for path in call.iterdir()}
-    fixed = {recording.MANIFEST, recording.CODE, recording.ARGUMENTS}
-    contents = map(recording.contents_name, range(len(names) - len(fixed)))
+    fixed = {MANIFEST, CODE, ARGUMENTS}
+    contents = map(contents_name, range(len(names) - len(fixed)))
     return names == {*fixed, *contents} or _is_own(call)
 
 
@@ -125,7 +125,7 @@ def publish(saved: Iterable[Path], folder: Path) -> None:
     """Copy calls into `folder`, sealed, in place of any of the same name. The rest of it stays."""
     try:
         folder.mkdir(0o700, exist_ok=True)
-        if all((each / recording.MANIFEST).exists() for each in folder.iterdir()):
+        if all((each / MANIFEST).exists() for each in folder.iterdir()):
             folder.chmod(0o700)
         for each in saved:
             with tempfile.TemporaryDirectory(dir=folder) as drafts:
