@@ -12,7 +12,14 @@ if TYPE_CHECKING:
     from cubek.core.errors import CubekError, CubekWarning, InputError, Refusal
     from cubek.lookup.loader import load
     from cubek.lookup.table import Hit, Table
-    from cubek.ops.conv.call import conv1d, conv2d, conv3d
+    from cubek.ops.conv.call import (
+        conv1d,
+        conv2d,
+        conv3d,
+        conv_transpose1d,
+        conv_transpose2d,
+        conv_transpose3d,
+    )
     from cubek.ops.conv.problem import ConvProblem
     from cubek.ops.matmul.call import linear, matmul, scaled_matmul
     from cubek.ops.matmul.problem import MatmulProblem
@@ -40,6 +47,9 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "explain",
     "linear",
     "load",
@@ -70,6 +80,9 @@ _HOMES = {
     "conv1d": "ops.conv.call",
     "conv2d": "ops.conv.call",
     "conv3d": "ops.conv.call",
+    "conv_transpose1d": "ops.conv.call",
+    "conv_transpose2d": "ops.conv.call",
+    "conv_transpose3d": "ops.conv.call",
     "explain": "runtime.stats",
     "linear": "ops.matmul.call",
     "load": "lookup.loader",

@@ -11,7 +11,7 @@ from cubek.core.problem import Problem
 from cubek.kernels.launch import Launch
 from cubek.ops.conv import reading, vendor
 from cubek.ops.conv.plans import plan_conv, plan_gradients
-from cubek.ops.conv.problem import FORWARD, GRADIENTS, ConvProblem
+from cubek.ops.conv.problem import FORWARD, GRADIENTS, WEIGHT_GRAD, ConvProblem
 from cubek.ops.conv.reading import ConvCall
 from cubek.runtime.dispatch.planner import Plan, Planner
 
@@ -47,33 +47,26 @@ class TorchConvolution(NamedTuple):
         return (lambda *given: launch(*given[:3])) if is_ours else None, plans
 
 
-def _call(w: Tensor, window: Sequence[Any]) -> ConvCall | str:
-    stride, padding, dilation, transposed, _, groups = window
-    if transposed:
-        return "we have no transposed convolution"
-    return reading.numbered_call(w, stride, padding, dilation, groups)
+def _call(w: Tensor, window: Sequence[Any]) -> ConvCall:
+    *axes, transposed, output_padding, groups = window
+    return reading.numbered_call(w, *axes, groups, *[output_padding] * transposed)
 
 
-def _convolution(
-    x: Tensor, w: Tensor, bias: Tensor | None, *arguments: Any
-) -> TorchConvolution | str:
+def _convolution(x: Tensor, w: Tensor, bias: Tensor | None, *arguments: Any) -> TorchConvolution:
     *window, _, deterministic, _, allow_tf32 = arguments
-    if isinstance(call := _call(w, window), str):
-        return call
     # A TorchScript file carries the settings that it was traced under. Serving heeds torch's.
     stricter = x.is_cuda and (
         (deterministic and not vendor.is_deterministic())
         or (x.dtype is torch.float32 and not allow_tf32 and vendor.precision() == "tf32")
     )
-    return TorchConvolution(x, w, call, bias, whole=not stricter)
+    return TorchConvolution(x, w, _call(w, window), bias, whole=not stricter)
 
 
 def _convolution_backward(
     dy: Tensor, x: Tensor, w: Tensor, _: Any, *arguments: Any
-) -> TorchConvolution | str:
+) -> TorchConvolution:
     *window, wanted = arguments
-    call = _call(w, window)
-    return call if isinstance(call, str) else TorchConvolution(x, w, call, None, dy, wanted)
+    return TorchConvolution(x, w, _call(w, window), None, dy, wanted)
 
 
 # Every convolution comes down to the first, TorchScript's included.
@@ -81,4 +74,4 @@ READERS = {"_convolution": _convolution, "convolution_backward": _convolution_ba
 
 
 def operators_for(problem: ConvProblem) -> list[str]:
-    return ["_convolution" if problem.pass_ == FORWARD else "convolution_backward"]
+    return ["convolution_backward"] if problem.pass_ == WEIGHT_GRAD else list(READERS)

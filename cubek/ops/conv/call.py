@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from cubek.core.fields import epilogue_name
 from cubek.ops.conv import aten, eager, plans, traced
-from cubek.ops.conv.problem import FORWARD, GRADIENTS, PerAxis
+from cubek.ops.conv.problem import DATA_GRAD, FORWARD, GRADIENTS, PASSES, PerAxis
 from cubek.ops.conv.vendor import CONVOLUTIONS
 from cubek.runtime.dispatch.calls import activation_name
 from cubek.runtime.dispatch.coverage import Sketch
@@ -75,6 +75,57 @@ def conv3d(
     return serve(input, weight, bias, 3, (stride, padding, dilation, groups), named, strategy)
 
 
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    strategy: Strategy = None,
+) -> Tensor:
+    """`F.conv_transpose1d`. It is the data gradient of the convolution that it reverses."""
+    serve = traced.convolve if is_dynamo_compiling() else eager.convolve
+    window = (stride, padding, dilation, groups, output_padding)
+    return serve(input, weight, bias, 1, window, "none", strategy)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    strategy: Strategy = None,
+) -> Tensor:
+    """`F.conv_transpose2d`. It is the data gradient of the convolution that it reverses."""
+    serve = traced.convolve if is_dynamo_compiling() else eager.convolve
+    window = (stride, padding, dilation, groups, output_padding)
+    return serve(input, weight, bias, 2, window, "none", strategy)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    strategy: Strategy = None,
+) -> Tensor:
+    """`F.conv_transpose3d`. It is the data gradient of the convolution that it reverses."""
+    serve = traced.convolve if is_dynamo_compiling() else eager.convolve
+    window = (stride, padding, dilation, groups, output_padding)
+    return serve(input, weight, bias, 3, window, "none", strategy)
+
+
 def sketches(
     dtype: str | None,
     input: Sequence[int],
@@ -83,6 +134,7 @@ def sketches(
     groups: int,
     epilogue: str,
     trains: bool,
+    is_transposed: bool = False,
 ) -> list[Sketch]:
     filter_size = tuple(weight[2:]) if all(weight[2:]) else None
     traits = {
@@ -92,21 +144,27 @@ def sketches(
         "is_grouped": groups > 1,
     }
     passes = {FORWARD: epilogue} | dict.fromkeys(GRADIENTS if trains else (), "none")
+    extents = (*input, weight[0])
+    if is_transposed:
+        passes = dict.fromkeys(PASSES if trains else [DATA_GRAD], "none")
+        extents = (input[0], weight[1] * groups, *(0 for _ in input[2:]), weight[0])
     return [
-        Sketch.of("conv", *input, weight[0], pass_=each, epilogue=fused, **traits)
+        Sketch.of("conv", *extents, pass_=each, epilogue=fused, **traits)
         for each, fused in passes.items()
     ]
 
 
 def layer_sketches(layer: Any) -> list[Sketch]:
-    if not isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+    is_transposed = isinstance(layer, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d)
+    if not (is_transposed or isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d)):
         return []
-    input = (0, layer.in_channels, *(0 for _ in layer.kernel_size))
-    weight, epilogue = (
-        (layer.out_channels, 0, *layer.kernel_size),
+    taken, made = layer.in_channels, layer.out_channels
+    input, epilogue = (
+        (0, taken, *(0 for _ in layer.kernel_size)),
         epilogue_name(layer.bias is not None),
     )
-    return sketches(None, input, weight, layer.stride, layer.groups, epilogue, True)
+    weight = (*((taken, made // layer.groups) if is_transposed else (made, 0)), *layer.kernel_size)
+    return sketches(None, input, weight, layer.stride, layer.groups, epilogue, True, is_transposed)
 
 
 def _call_layer(rank: int, name: str, layer: Any, x: Tensor) -> Tensor | None:

@@ -12,17 +12,16 @@ from cubek.core.errors import InputError
 from cubek.kernels.launch import Launch
 from cubek.kernels.vendor import ACTIVATIONS
 from cubek.ops.conv.plans import RULES, Gradients, plan_conv, plan_gradients
-from cubek.ops.conv.problem import PerAxis
 from cubek.ops.conv.reading import ConvCall, whole_numbers
-from cubek.ops.conv.vendor import CONVOLUTIONS, torch_gradients
+from cubek.ops.conv.vendor import CONVOLUTIONS, TRANSPOSED, torch_gradients
 from cubek.runtime.dispatch import guards, serving
 from cubek.runtime.dispatch.calls import detour, find, find_for_a_layer
 from cubek.runtime.dispatch.planner import Strategy
 from cubek.runtime.dispatch.shortcuts import take
 
-_WINDOW_NAMES = ("stride", "padding", "dilation", "groups")
+_WINDOW_NAMES = ("stride", "padding", "dilation", "groups", "output_padding")
 
-Window = tuple[PerAxis, PerAxis | str, PerAxis, int]
+Window = tuple[Any, ...]  # as `_WINDOW_NAMES`. Only a transposed convolution's has the last
 
 
 def convolve(
@@ -36,7 +35,7 @@ def convolve(
 ) -> Tensor:
     try:
         # Unlike a tuple, this holds lists, and tells 1 from 1.0, which torch refuses.
-        spelling = marshal.dumps(window, 2)  # type: ignore[arg-type]
+        spelling = marshal.dumps(window, 2)
     except ValueError:
         spelling = None
     form: object = (convolve, spelling, rank, activation, strategy)
@@ -44,7 +43,8 @@ def convolve(
         return launch(x, w, bias)
     found: Launch | str | None = guards.obstacle(x, w, bias)
     if not found:
-        call = ConvCall(rank, *map(whole_numbers, _WINDOW_NAMES, window), activation)  # type: ignore[call-arg]
+        named = zip(_WINDOW_NAMES, window, strict=False)
+        call = ConvCall(rank, activation=activation, **{n: whole_numbers(n, v) for n, v in named})
         is_spelt = spelling is not None and all(map(_is_plain, window))
         plan = partial(plan_conv, x, w, bias, call, strategy, gradients)
         found = find((call, strategy), (x, w, bias), RULES, plan, [form] * is_spelt)
@@ -62,6 +62,9 @@ def _is_plain(value: object) -> bool:
 def torch_conv(
     x: Tensor, w: Tensor, bias: Tensor | None, rank: int, window: Window, activation: str
 ) -> Tensor:
+    if window[4:]:
+        stride, padding, dilation, groups, added = window
+        return TRANSPOSED[rank](x, w, bias, stride, padding, added, groups, dilation)
     return ACTIVATIONS[activation](CONVOLUTIONS[rank](x, w, bias, *window))
 
 

@@ -15,7 +15,14 @@ from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.kernels import torch_private
 from cubek.kernels.vendor import ACTIVATIONS
 from cubek.ops.conv import reading, vendor
-from cubek.ops.conv.problem import CHANNELS_LAST, FORWARD, GRADIENTS
+from cubek.ops.conv.problem import (
+    CHANNELS_LAST,
+    FORWARD,
+    GRADIENTS,
+    MAX_SIZE,
+    WEIGHT_GRAD,
+    per_axis,
+)
 from cubek.ops.conv.reading import ConvCall
 from cubek.ops.conv.window import ConvTensor
 from cubek.runtime.dispatch import guards
@@ -61,6 +68,7 @@ class _Passes:
         if isinstance(device := planner.device(x), Refusal):
             raise device
         self._planner, self._device, self._on_gpu = planner, device, device.hardware.kind == "gpu"
+        self._is_transposed = call.is_transposed
         precision = vendor.precision() if self._on_gpu else "ieee"
         self.problems, self._layout = reading.describe(x, w, call, has_bias, precision)
 
@@ -77,18 +85,23 @@ class _Passes:
         plan = self._planner.choose(self._device, problem, problem.geometry, strategy)
         launch, (*read, written) = plan.launch, problem.pass_tensors
         strides = ConvTensor(written.shape, self._layout == CHANNELS_LAST).strides
-        if not copies and strides == written.strides:
+        # A transposed call has the roles of the input and the output swapped.
+        swaps = self._is_transposed and pass_ == WEIGHT_GRAD
+        if not (copies or self._is_transposed) and strides == written.strides:
             return plan
+
+        ones = (1,) * problem.rank
 
         def run(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
             a, b = (
                 given
                 if self._is_ready(given, wanted)
                 else given.new_empty_strided(wanted.shape, wanted.strides).copy_(given)
-                for given, wanted in zip((a, b), read, strict=True)
+                for given, wanted in zip((b, a) if swaps else (a, b), read, strict=True)
             )
-            out = launch(a, b, None if bias is None else bias.contiguous())
-            return out.as_strided_(written.shape, strides)
+            fused = bias.contiguous() if bias is not None and problem.has_bias else None
+            out = launch(a, b, fused).as_strided_(written.shape, strides)
+            return out if bias is None or problem.has_bias else out.add_(bias.view(-1, *ones))
 
         return replace(plan, launch=run)
 
@@ -133,7 +146,7 @@ def plan_conv(
             return by_torch
         return partial(_if_torch_can, call, str(error)), by_torch[1]
     in_place = passes.reads_in_place(x, w) and (bias is None or bias.is_contiguous())
-    if not in_place and strategy is None:
+    if not (in_place or call.is_transposed) and strategy is None:
         return by_torch
     forward = passes.plan(FORWARD, strategy, copies=not in_place)
     launch = forward.launch if forward.is_ours else call.by_torch
@@ -143,14 +156,14 @@ def plan_conv(
     if not (differentiate and wanted and any(plan.is_ours for plan in plans)):
         return launch, plans
     problem = passes.problems[FORWARD]
-    numbers = ConvCall(
-        call.rank,
-        problem.stride,
-        problem.padding,
-        call.dilations,
-        call.groups,
-        "none",
-        problem.extra_padding,
+    added = call.output_padding
+    numbers = call._replace(
+        stride=problem.stride,
+        padding=problem.padding,
+        dilation=call.dilations,
+        activation="none",
+        extra_padding=problem.extra_padding,
+        output_padding=added if added is None else per_axis("", added, call.rank, 0, MAX_SIZE),
     )
     backward = Backward(partial(differentiate, numbers, strategy), call.activation == "relu")
     return backward.after(launch), [forward]
@@ -180,7 +193,8 @@ def plan_gradients(
     plans = dict.fromkeys(compress(GRADIENTS, wanted), Plan(by_torch))
     with suppress(InputError, Refusal):
         reading.check_arguments(x, w, None, call)
-        output = (reading.outline(x, w, call).output, x.dtype, x.device)
+        sizes = reading.outline(x, w, call)
+        output = (sizes.input if call.is_transposed else sizes.output, x.dtype, x.device)
         is_ours = len(x) and not (is_disabled() or names_vendor(strategy))
         if is_ours and (dy.shape, dy.dtype, dy.device) == output:
             passes = _Passes(planner, x, w, False, call)

@@ -72,7 +72,7 @@ def _shape(name: str, value: Any, example: str) -> tuple[int, ...]:
     return tuple(parse_extent(f"a size of {name}", size, most=MAX_SIZE) for size in value)
 
 
-def _per_axis(name: str, value: Any, rank: int, least: int, most: int) -> tuple[int, ...]:
+def per_axis(name: str, value: Any, rank: int, least: int, most: int) -> tuple[int, ...]:
     values = tuple(value) if isinstance(value, list | tuple) else (value,)
     if len(values) not in (1, rank):
         raise InputError(
@@ -177,8 +177,8 @@ class ConvProblem(GemmProblem):
 
     def _settle_window(self, stride: Any, padding: Any, dilation: Any, extra: Any) -> None:
         rank, taps = self.rank, self.weight[2:]
-        stride = _per_axis("stride", stride, rank, 1, MAX_STRIDE)
-        dilation = _per_axis("dilation", dilation, rank, 1, MAX_SIZE)
+        stride = per_axis("stride", stride, rank, 1, MAX_STRIDE)
+        dilation = per_axis("dilation", dilation, rank, 1, MAX_SIZE)
         if isinstance(padding, str):
             same = parse_choice("padding", padding, ("same", "valid")) == "same"
             if same and max(stride) > 1:
@@ -190,8 +190,8 @@ class ConvProblem(GemmProblem):
             dilation=tuple(
                 gap if count > 1 else 1 for count, gap in zip(taps, dilation, strict=True)
             ),
-            padding=_per_axis("padding", padding, rank, 0, MAX_SIZE),
-            extra_padding=_per_axis("extra_padding", extra, rank, 0, 1),
+            padding=per_axis("padding", padding, rank, 0, MAX_SIZE),
+            extra_padding=per_axis("extra_padding", extra, rank, 0, 1),
         )
 
     def _check_sizes(self) -> None:

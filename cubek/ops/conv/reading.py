@@ -19,11 +19,14 @@ from cubek.ops.conv.problem import (
     CHANNELS_LAST,
     CONTIGUOUS,
     CONV_DTYPES,
+    DATA_GRAD,
     FORWARD,
     GRADIENTS,
+    MAX_SIZE,
     ConvProblem,
+    per_axis,
 )
-from cubek.ops.conv.vendor import CONVOLUTIONS, lies_as, padded_shape
+from cubek.ops.conv.vendor import CONVOLUTIONS, TRANSPOSED, lies_as, padded_shape
 from cubek.ops.conv.window import ConvTensor
 
 _PerAxis = int | tuple[int, ...]
@@ -39,10 +42,18 @@ class ConvCall(NamedTuple):
     groups: int
     activation: str = "none"
     extra_padding: tuple[int, ...] = (0,)  # in place of a padding of "same", for the gradients
+    output_padding: _PerAxis | None = None  # given if, and only if, it is transposed
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.output_padding is not None
 
     @property
     def by_torch(self) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
         """With as little as can be left to each call: torch reads a number faster than a tuple."""
+        if self.is_transposed:
+            window = (self.stride, self.padding, self.output_padding, self.groups, self.dilation)
+            return lambda x, w, bias: TRANSPOSED[self.rank](x, w, bias, *window)
         convolve, activate = CONVOLUTIONS[self.rank], IN_PLACE[self.activation]
         stride, padding, dilation = map(self._briefly, (self.stride, self.padding, self.dilation))
         groups = self.groups
@@ -65,9 +76,13 @@ class ConvCall(NamedTuple):
 
 
 def numbered_call(w: Tensor, *window: Any) -> ConvCall:
-    """From an operator's lists for the stride, padding and dilation, and then the groups."""
+    """From an operator's lists for the stride, padding and dilation, then the groups.
+
+    A transposed one's has a list for its output padding after those.
+    """
     stride, padding, dilation = map(tuple, window[:3])
-    return ConvCall(w.dim() - 2, stride, padding, dilation, window[3])
+    added = tuple(window[4]) if window[4:] else None
+    return ConvCall(w.dim() - 2, stride, padding, dilation, window[3], output_padding=added)
 
 
 def whole_numbers(name: str, value: Any) -> Any:
@@ -94,22 +109,47 @@ def check_arguments(x: Tensor, w: Tensor, bias: Tensor | None, call: ConvCall) -
             raise InputError(f"{name} is {other.dtype}, but input is {x.dtype}")
         if other is not None and other.device != x.device:
             raise InputError(f"{name} is on {other.device}, but input is on {x.device}")
-    if bias is not None and bias.shape != w.shape[:1]:
+    channels = w.shape[1] * call.groups if call.is_transposed else len(w)
+    if bias is not None and bias.shape != (channels,):
         raise InputError(
             f"bias has shape {tuple(bias.shape)}; give one element for each of the weight's "
-            f"{len(w)} output channels"
+            f"{channels} output channels"
         )
     if isinstance(call.padding, str) and call.padding not in ("same", "valid"):
         raise InputError(f"unknown padding {call.padding!r}; use 'same', 'valid' or whole numbers")
 
 
 def outline(x: Tensor, w: Tensor, call: ConvCall) -> ConvProblem:
-    """The call's sizes alone. An empty batch is read as one image, so that the rest is checked."""
-    return ConvProblem(
-        (max(1, len(x)), *x.shape[1:]), w.shape,
+    """The call's sizes alone. An empty batch is read as one image, so that the rest is checked.
+
+    A transposed call has those of the convolution that it reverses.
+    """
+    shape = (max(1, len(x)), *x.shape[1:])
+    problem = ConvProblem(
+        _transposed_output(shape, w, call) if call.is_transposed else shape, w.shape,
         stride=call.stride, padding=call.padding, dilation=call.dilation, groups=call.groups,
         extra_padding=call.extra_padding,
     )  # fmt: skip
+    if call.is_transposed and shape[1] != len(w):
+        raise InputError(f"weight takes {len(w)} input channels, but input has {shape[1]}")
+    if call.is_transposed and problem.output != shape:
+        raise InputError("output_padding must be smaller than the stride")
+    return problem
+
+
+def _transposed_output(shape: tuple[int, ...], w: Tensor, call: ConvCall) -> tuple[int, ...]:
+    names = ("stride", "dilation", "padding", "output_padding")
+    window = (
+        per_axis(name, getattr(call, name), call.rank, int(name in names[:2]), MAX_SIZE)
+        for name in names
+    )
+    sizes = (
+        (size - 1) * stride + (taps - 1) * gap + 1 - 2 * padding + added
+        for size, taps, stride, gap, padding, added in zip(
+            shape[2:], w.shape[2:], *window, strict=True
+        )
+    )
+    return shape[0], w.shape[1] * call.groups, *sizes
 
 
 def _gives_channels_last(x: Tensor, w: Tensor, backend: object) -> bool:
@@ -124,17 +164,18 @@ def _torch_layout(problem: ConvProblem, x: Tensor, w: Tensor, call: ConvCall) ->
     may be being captured.
     """
     stride, padding, dilation = problem.stride, problem.padding, call.dilations
-    padded = padded_shape(problem)
+    padded = tuple(x.shape) if call.is_transposed else padded_shape(problem)
+    added = per_axis("output_padding", call.output_padding or 0, call.rank, 0, MAX_SIZE)
     if call.rank == 1:  # it runs in two dimensions, on a contiguous input
-        kept = x.is_contiguous() and padded == problem.input
+        kept = x.is_contiguous() and not any(problem.extra_padding)
         x, w = (x if kept else x.new_empty(padded)).unsqueeze(2), w.unsqueeze(2)
-        stride, padding, dilation = (1, *stride), (0, *padding), (1, *dilation)
-    elif padded != problem.input:
+        stride, padding, dilation, added = (1, *stride), (0, *padding), (1, *dilation), (0, *added)
+    elif any(problem.extra_padding):
         # Padding keeps the format that the input suggests, which this back end always follows.
         suggested = _gives_channels_last(x, x, torch_private.MKLDNN_BACKEND)
         x = x.new_empty_strided(padded, ConvTensor(padded, suggested).strides)
     backend = torch_private.conv_backend(
-        x, w, None, stride, padding, dilation, False, (0,) * len(stride), problem.groups
+        x, w, None, stride, padding, dilation, call.is_transposed, added, problem.groups
     )
     if backend.name.startswith("Slow") and prod(x.shape[2:]) * prod(w.shape[1:]) == 1:
         return CONTIGUOUS  # these run each group apart, and one of one element shows no format
@@ -154,7 +195,10 @@ def _layout(tensor: Tensor, usual: str) -> str:
 def describe(
     x: Tensor, w: Tensor, call: ConvCall, has_bias: bool, precision: str
 ) -> tuple[dict[str, ConvProblem], str]:
-    """The problem of each pass, with these tensors as they lie; and torch's results' format."""
+    """The problem of each pass, with these tensors as they lie; and torch's results' format.
+
+    A transposed call's forward pass is a data gradient, and its data gradient a forward pass.
+    """
     sizes = outline(x, w, call)
     if DTYPE_NAMES.get(x.dtype) not in CONV_DTYPES:
         raise Refusal(Cause.DTYPE, f"our convolutions do not take {x.dtype}")
@@ -162,12 +206,14 @@ def describe(
     fields: dict[str, Any] = {
         "dtype": DTYPE_NAMES[x.dtype],
         "precision": precision,
-        "epilogue": epilogue_name(has_bias, call.activation),
-        "layout": _layout(x, layout),
+        "epilogue": epilogue_name(has_bias and not call.is_transposed, call.activation),
+        "layout": layout if call.is_transposed else _layout(x, layout),
         "weight_layout": _layout(w, layout),
         # Where the formats differ only in strides, the plainest problem is the likeliest tuned.
         "out_layout": "auto" if sizes.pass_tensors[2].has_one_layout else layout,
     }
     forward = replace(sizes, **fields)
     gradients = {each: replace(forward, pass_=each, out_layout=layout) for each in GRADIENTS}
+    if call.is_transposed:
+        forward, gradients[DATA_GRAD] = gradients[DATA_GRAD], forward
     return {FORWARD: forward} | gradients, layout

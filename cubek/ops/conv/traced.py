@@ -15,7 +15,7 @@ from cubek.kernels.vendor import ACTIVATIONS
 from cubek.ops.conv import eager
 from cubek.ops.conv.plans import Gradients
 from cubek.ops.conv.reading import numbered_call
-from cubek.ops.conv.vendor import CONVOLUTIONS, torch_gradients
+from cubek.ops.conv.vendor import CONVOLUTIONS, TRANSPOSED, torch_gradients
 from cubek.runtime.compile import (
     are_plain,
     differentiable,
@@ -66,30 +66,33 @@ def _fake_gradient(dy: Tensor, x: Tensor, w: Tensor, *arguments: Any) -> Tensor:
 
 def _backward(dy: Tensor, y: Tensor | None, wanted: Sequence[bool], *arguments: Any) -> Gradients:
     x, w, bias, *window, activation, text = arguments
-    sums = partial(ops.convolution, x, w, bias, *window, "none", text)
+    forward, gradient = _operators(window)
+    sums = partial(forward, x, w, bias, *window, "none", text)
     dy = through_activation(activation, dy, y, sums)
     if torch.is_grad_enabled():  # this pass will itself be differentiated
         return torch_gradients(numbered_call(w, *window), dy, x, w, wanted)
     dx, dw = (
-        ops.convolution_gradient(dy, x, w, *window, of_weight, text) if needed else None
+        gradient(dy, x, w, *window, of_weight, text) if needed else None
         for of_weight, needed in zip((False, True), wanted, strict=False)
     )
     return dx, dw, dy.sum((0, *range(2, dy.dim()))) if wanted[2] else None
 
 
-register(
-    "convolution",
-    f"Tensor x, Tensor w, Tensor? bias, {_WINDOW}, str activation",
-    _convolution,
-    _fake_convolution,
-)
-register(
-    "convolution_gradient",
-    f"Tensor dy, Tensor x, Tensor w, {_WINDOW}, bool of_weight",
-    _gradient,
-    _fake_gradient,
-)
-differentiable("convolution", 3, _backward)
+def _operators(window: Sequence[Any]) -> tuple[Any, Any]:
+    if window[4:]:
+        return ops.transposed_convolution, ops.transposed_convolution_gradient
+    return ops.convolution, ops.convolution_gradient
+
+
+for _name, _window in (
+    ("convolution", _WINDOW),
+    ("transposed_convolution", f"{_WINDOW}, int[] output_padding"),
+):
+    _forward = f"Tensor x, Tensor w, Tensor? bias, {_window}, str activation"
+    register(_name, _forward, _convolution, _fake_convolution)
+    _of_one = f"Tensor dy, Tensor x, Tensor w, {_window}, bool of_weight"
+    register(f"{_name}_gradient", _of_one, _gradient, _fake_gradient)
+    differentiable(_name, 3, _backward)
 
 
 def _per_axis(value: Any, rank: int) -> list[int]:
@@ -130,11 +133,12 @@ def convolve(
     if x.dim() == w.dim() == rank + 2 and are_plain(x, w, bias):
         shapes = [tuple([known(size) for size in each.shape]) for each in (x, w)]
         epilogue = epilogue_name(bias is not None, activation)
-        if is_ours("conv", text, x, *shapes, tuple(stride), groups, epilogue, trains):
+        added = [_per_axis(each, rank) for each in window[4:]]
+        facts = (*shapes, tuple(stride), groups, epilogue, trains, bool(added))
+        if is_ours("conv", text, x, *facts):
             if padding is not None:
-                out: Tensor = ops.convolution(
-                    x, w, bias, stride, padding, dilation, groups, activation, text
-                )
+                numbers = (stride, padding, dilation, groups, *added)
+                out: Tensor = _operators(numbers)[0](x, w, bias, *numbers, activation, text)
                 return out
             if text is not None:
                 raise InputError(
@@ -148,4 +152,15 @@ def _route(rank: int, x: Tensor, w: Tensor, bias: Tensor | None = None, *given: 
     return convolve(x, w, bias, rank, window, "none", None)
 
 
-ROUTES = {function: (partial(_route, rank), 7) for rank, function in CONVOLUTIONS.items()}
+def _route_transposed(
+    rank: int, x: Tensor, w: Tensor, bias: Tensor | None = None, *given: Any
+) -> Tensor:
+    window: Any = (*given, *(1, 0, 0, 1, 1)[len(given) :])
+    stride, padding, added, groups, dilation = window
+    return convolve(x, w, bias, rank, (stride, padding, dilation, groups, added), "none", None)
+
+
+ROUTES = {
+    **{function: (partial(_route, rank), 7) for rank, function in CONVOLUTIONS.items()},
+    **{function: (partial(_route_transposed, rank), 8) for rank, function in TRANSPOSED.items()},
+}

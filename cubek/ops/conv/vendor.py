@@ -15,6 +15,11 @@ from cubek.ops.conv.problem import DATA_GRAD, FORWARD, ConvProblem
 from cubek.ops.conv.window import ConvTensor
 
 CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
+TRANSPOSED: dict[int, Callable[..., Tensor]] = {
+    1: torch.conv_transpose1d,
+    2: torch.conv_transpose2d,
+    3: torch.conv_transpose3d,
+}
 
 _cudnn: Any = torch.backends.cudnn  # its settings are not in torch's annotations
 _backward = torch.ops.aten.convolution_backward.default
@@ -42,9 +47,10 @@ def _padded_gradients(
     problem: Any, dy: Tensor, padded_x: Tensor, w: Tensor, wanted: Sequence[bool]
 ) -> list[Any]:
     window = (problem.stride, problem.padding, problem.dilation)
+    added = getattr(problem, "output_padding", None)  # only a transposed call has any
     dx, dw, db = _backward(
-        dy, padded_x, w, w.shape[:1], *window, False, (0,) * problem.rank, problem.groups,
-        wanted,
+        dy, padded_x, w, dy.shape[1:2], *window, added is not None, added or (0,) * problem.rank,
+        problem.groups, wanted,
     )  # fmt: skip
     # Some back ends return a gradient that was not asked for.
     return [

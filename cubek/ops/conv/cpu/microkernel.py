@@ -24,9 +24,7 @@ _ROOM = 7 / 8  # the allocator adds headers, and the system rounds up to pages
 def pass_refusal(problem: ConvProblem) -> Refusal | None:
     if problem.pass_ == FORWARD:
         return None
-    return Refusal(
-        Cause.CALL, f"our CPU kernels run the forward pass only, and this is {problem.pass_}"
-    )
+    return Refusal(Cause.CALL, f"runs the forward pass only, and this is {problem.pass_}")
 
 
 @dataclass(frozen=True)
