@@ -10,9 +10,10 @@ import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, ClassVar, Literal
 
+from cubek.core.cached import cached_property
 from cubek.core.errors import InputError
 from cubek.core.operation import OPS, part
 from cubek.core.problem import Problem

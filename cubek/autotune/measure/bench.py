@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from cubek.autotune.interfaces import CHECK_ONLY, Race
@@ -13,6 +13,7 @@ from cubek.autotune.measure.checker import Checker, Verdict
 from cubek.autotune.measure.sampling import Yardstick, is_clear_loser
 from cubek.autotune.measure.timers import TRIAL_ROUNDS, Timer, timer_for
 from cubek.core.blueprint import Blueprint
+from cubek.core.cached import cached_property
 from cubek.core.operation import part
 from cubek.core.problem import GemmProblem, Problem
 from cubek.core.result import Finalist

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 
 from cubek.autotune.search.methods import Method, Search
 from cubek.autotune.search.prior import Surprise, corrected_estimates, knobs_of
 from cubek.autotune.search.screen import was_screened
 from cubek.core.blueprint import Blueprint
+from cubek.core.cached import cached_property
 from cubek.core.result import Finalist
 from cubek.core.routine import Candidate
 from cubek.core.trial import State, Trial

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from enum import StrEnum
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from cubek.autotune.search.knobs import Floats, Indices, Knobs, KnobSpace
+from cubek.core.cached import cached_property
 from cubek.core.errors import InputError
 
 if TYPE_CHECKING:

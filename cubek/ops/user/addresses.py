@@ -3,12 +3,12 @@
 import gc
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cubek.core.cached import cached_property
 from cubek.core.errors import InputError
 
 _LOWEST = 2**22  # Linux maps nothing below this

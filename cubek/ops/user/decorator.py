@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from time import monotonic_ns
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import triton
 
 from cubek.core.blueprint import Blueprint
+from cubek.core.cached import cached_property
 from cubek.core.errors import InputError
 from cubek.core.routine import Candidate
 from cubek.kernels import cuda
@@ -30,6 +31,7 @@ from cubek.ops.user.problem import KernelProblem
 from cubek.ops.user.replay import simulate
 from cubek.ops.user.save import Code, Setting, save_call
 from cubek.ops.user.source import blueprint_of, digest_of, name_of, problem_of, traits_of
+from cubek.ops.user.traced import UNKNOWN, pruner
 from cubek.runtime.dispatch import serving
 from cubek.runtime.dispatch.planner import is_disabled
 from cubek.runtime.dispatch.tally import Kind, Outcome, Tally
@@ -54,7 +56,7 @@ class _Choice:
 
 
 class Tunable(Autotuner):  # type: ignore[misc]
-    """An Autotuner, so that torch.compile and `warmup` take it as one. It looks configs up."""
+    """An Autotuner, so that torch.compile and `warmup` take it. It looks configs up."""
 
     def __init__(
         self, fn: Any, configs: Any, key: Sequence[str], own: Arguments, tritons: Arguments
@@ -91,6 +93,9 @@ class Tunable(Autotuner):  # type: ignore[misc]
         self._serving: serving.Serving | None = None
         self._choices: dict[object, _Choice] = {}
         self._several_cards = False
+        # torch.compile never calls `run`. It would race whatever these two leave, unchecked.
+        self._prune, self._perf_model = self.early_config_prune, self.perf_model  # type: ignore[has-type]
+        self.early_config_prune, self.perf_model = pruner(self._prune, self._winner), None
 
     def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         if self._serving is not serving.current:
@@ -165,7 +170,7 @@ class Tunable(Autotuner):  # type: ignore[misc]
     @cached_property
     def _tag(self) -> str:
         """What tells it from a kernel of the same name, as when one function is wrapped twice."""
-        return digest_of(self._kernel, (), [self.early_config_prune], self._digest)[:6]
+        return digest_of(self._kernel, (), [self._prune], self._digest)[:6]
 
     def _has_namesakes(self) -> bool:
         for each in list(self._namesakes):
@@ -180,14 +185,14 @@ class Tunable(Autotuner):  # type: ignore[misc]
     def _allowed(self, args: Sequence[Any], kwargs: Arguments, grid: Any) -> list[Any]:
         """A call and a sweep both take the first of these that fits the card as the default."""
         configs, given = self.configs, kwargs | {"grid": grid, "warmup": False}
-        if self.early_config_prune and len(configs) > 1:  # Triton prunes no lone config either
-            configs = list(self.early_config_prune(configs, self._named(args, {}), **given))
+        if self._prune and len(configs) > 1:  # Triton prunes no lone config either
+            configs = list(self._prune(configs, self._named(args, {}), **given))
         if not configs:
             raise InputError(f"early_config_prune left {self._name} no config; keep at least one")
         first, *rivals = configs
-        if self.perf_model:
+        if self._perf_model:
             named = self._named(args, given)
-            rivals.sort(key=lambda config: self.perf_model(**named, **config.all_kwargs()))
+            rivals.sort(key=lambda config: self._perf_model(**named, **config.all_kwargs()))
         return [first, *rivals]
 
     def _look_up(self, device: Device, problem: KernelProblem) -> tuple[Blueprint, Kind, str]:
@@ -202,13 +207,29 @@ class Tunable(Autotuner):  # type: ignore[misc]
             raise errors[0]
         return min(answers, key=lambda each: ("exact", "nearest", "stale", "vendor").index(each[1]))
 
-    def _choose(self, key: object, args: Sequence[Any], kwargs: Arguments, grid: Any) -> _Choice:
-        named, planner = self._named(args, kwargs), serving.current.planner
+    def _winner(self, arguments: Arguments) -> Any:
+        """The config that the table has for a call in a graph, or None."""
+        planner = serving.current.planner
+        device = planner.host or (cuda.count() and find_device(f"cuda:{cuda.current_index()}"))
+        values = self._defaults | arguments
+        keys = [values.get(name, UNKNOWN) for name in self.keys]
+        if not device or is_disabled() or self._derived_keys or any(k is UNKNOWN for k in keys):
+            return None
+        blueprint, _, complaint = self._look_up(device, self._problem(arguments))
+        if complaint:
+            planner.warn_once((self._name, self._tag, "graph"), complaint)
+        return next((each for each in self.configs if blueprint_of(each) == blueprint), None)
+
+    def _problem(self, named: Arguments) -> KernelProblem:
         chosen = {*self.configs[0].kwargs, *self._heuristics}
         values = {name: value for name, value in self._defaults.items() if name not in chosen}
         values |= named | (self._derived(named) if self._derived_keys else {})
         ordered = {name: values[name] for name in self.arg_names if name in values}
-        plain = problem_of(self._name, self.keys, ordered)
+        return problem_of(self._name, self.keys, ordered)
+
+    def _choose(self, key: object, args: Sequence[Any], kwargs: Arguments, grid: Any) -> _Choice:
+        named, planner = self._named(args, kwargs), serving.current.planner
+        plain = self._problem(named)
         problem = self._tagged(plain) if self._has_namesakes() else plain
         configs, host, device = self._allowed(args, kwargs, grid), None, None
         if isinstance(self._kernel, InterpretedFunction):
@@ -272,7 +293,7 @@ class Tunable(Autotuner):  # type: ignore[misc]
         self, problem: KernelProblem, args: Sequence[Any], kwargs: Arguments, grid: Any, place: Path
     ) -> bool:
         named, (first, *rivals) = self._named(args, kwargs), self._allowed(args, kwargs, grid)
-        if self.perf_model:
+        if self._perf_model:
             top_k = self.configs_top_k
             del rivals[int(top_k * len(self.configs)) if isinstance(top_k, float) else top_k :]
         settings = {}
@@ -280,7 +301,7 @@ class Tunable(Autotuner):  # type: ignore[misc]
             if (blueprint := blueprint_of(config)) not in settings:
                 settings[blueprint] = self._setting(config, args, kwargs, grid)
         # Only a model's order is used, since its unit is unknown.
-        step = 1 / len(settings) if self.perf_model else 0.0
+        step = 1 / len(settings) if self._perf_model else 0.0
         candidates = [Candidate(each, 1 + rank * step) for rank, each in enumerate(settings)]
         code = Code(
             kernel=self._kernel,
