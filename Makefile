@@ -7,7 +7,8 @@ PARALLEL = --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-r
 VERSION_BOUND = $(addprefix tests/gpu/test_,compiler_traps.py cuda_module.py gluon_stand_in.py \
 	gpu_compiles.py gpu_results.py conv_gpu_results.py fused_results.py launch_path.py \
 	arranged_code.py arranged_results.py opening_code.py) \
-	tests/freshness/test_gpu_fingerprints.py tests/autotune/test_graph_timing.py tests/runtime
+	tests/freshness/test_gpu_fingerprints.py tests/autotune/test_graph_timing.py tests/runtime \
+	tests/own_kernels/test_compiled_kernels.py
 
 # For `make gpu`. GPU_PYTHON names a Python that has the dependencies, and then no venv is built.
 GPU_PYTHON =
@@ -28,13 +29,13 @@ demo: $(VENV)/.installed
 	$(BIN)/cubek-run matmul 512x512x512 --table tuned.json
 
 gpu: $(if $(GPU_PYTHON),,$(VENV)/.installed)
-	@$(or $(GPU_PYTHON),$(BIN)/python) benchmarks/gpu_all.py --device $(DEVICE) --folder "$(RESULTS)" \
+	@$(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu.all --device $(DEVICE) --folder "$(RESULTS)" \
 		$(MINUTES:%=--minutes %) $(ROUNDS:%=--rounds %) $(if $(STAGES),--only $(STAGES))
 
 # What the compilers make of each sweep's first candidates. It needs no card, and takes half an hour.
 gpu-code: $(VENV)/.installed $(OLDEST)/.installed
-	$(OLDEST)/bin/python benchmarks/gpu_code.py
-	$(BIN)/python benchmarks/gpu_code.py
+	$(OLDEST)/bin/python -m benchmarks.gpu.machine_code
+	$(BIN)/python -m benchmarks.gpu.machine_code
 
 test: $(VENV)/.installed
 	$(BIN)/pytest $(PARALLEL) $(PYTEST)

@@ -33,8 +33,15 @@ def test_kill_9_keeps_every_finished_trial_leaves_no_process_and_resumes(store):
         assert sweep.finish().status == -signal.SIGKILL
     assert 3 <= len(states(store)) < TOTAL
     (kept,) = (n for (_, problem), n in store.trial_states().items() if problem.k == 56)
+    ((device, problem),) = (key for key in store.trial_states() if key[1].k == 56)
+
+    def trials():
+        return store.trials(device, problem, *store.toolchains(device, problem))
+
+    before = trials()  # one that another test disturbed is measured again
     (first,) = call("cubek-tune sweep --matmul 48x40x56 --trials 8 --json").json["results"]
-    assert (first["new_trials"], first["trials"]) == (8 - kept["ok"], 8)
+    assert first["trials"] == 8 and first["new_trials"] >= 8 - kept["ok"]
+    assert {each for each in before if not each.contended} <= set(trials())
     assert set(states(store)) == {"ok"}
 
 

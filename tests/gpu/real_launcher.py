@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 import triton
 
-from benchmarks import stub_card
+from benchmarks.host import stub_card
 from cubek import ConvProblem, MatmulProblem
 from cubek.autotune.measure.operands import random_operands
 from cubek.kernels import cuda, selection

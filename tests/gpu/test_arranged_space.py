@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from benchmarks import card_cases
+from benchmarks.gpu import cases as card_cases
 from cubek import Blueprint, ConvProblem, MatmulProblem, Refusal
 from cubek.autotune.search.prior import knobs_of
 from cubek.autotune.search.screen import Screen, was_screened

@@ -11,7 +11,7 @@ import cubek
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
 
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks" / "gpu"
 
 
 def output_of(script, *arguments):
@@ -37,7 +37,7 @@ def rehearse(folder, name, *command):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     made = tmp_path_factory.mktemp("card")
-    rehearse(made, "matmul", "gpu_all.py", "--only", "matmul", "--rounds=0")
+    rehearse(made, "matmul", "all.py", "--only", "matmul", "--rounds=0")
     return made
 
 
@@ -53,17 +53,17 @@ def test_a_run_leaves_a_page_a_table_and_trials_to_replay(folder):
 def test_a_second_run_keeps_the_rows_of_the_first(folder):
     first = json.loads(report_file(folder, "matmul").read_text())
     assert [each["name"] for each in first["figures"]] == ["own over torch", "served over torch"]
-    assert rehearse(folder, "matmul", "gpu_matmul.py")["rows"] == first["rows"]
+    assert rehearse(folder, "matmul", "matmul.py")["rows"] == first["rows"]
 
 
 @pytest.mark.parametrize(
     ("name", "command", "rows"),
     [
-        ("conv", "gpu_conv.py", 1),
-        ("fp8", "gpu_matmul.py --fp8", 1),
-        ("tuners", "gpu_tuners.py", 1),
-        ("next_shape", "gpu_next_shape.py", 2),
-        ("llama", "gpu_steps.py llama", 6),
+        ("conv", "conv.py", 1),
+        ("fp8", "matmul.py --fp8", 1),
+        ("tuners", "tuners.py", 1),
+        ("next_shape", "next_shape.py", 2),
+        ("llama", "steps.py llama", 6),
     ],
 )
 def test_each_piece_fills_its_rows(folder, name, command, rows):
@@ -75,5 +75,5 @@ def test_a_further_round_doubles_the_trials_of_a_row_that_is_short(folder):
     first = json.loads(file.read_text())
     first["figures"][0]["value"] = 0.5  # whatever the stand-in's times happened to be
     file.write_text(json.dumps(first))
-    (row,) = rehearse(folder, "matmul", "gpu_matmul.py", "--round=1")["rows"].values()
+    (row,) = rehearse(folder, "matmul", "matmul.py", "--round=1")["rows"].values()
     assert (row["trials"], row["round"]) == (2, 1)

@@ -5,19 +5,15 @@ import math
 import sys
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 import pytest
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
-
-import gpu_all
-import gpu_run
-from gpu_journal import Journal
-from gpu_reports import UNFINISHED, Figure, short_rows, speeds, work_folder
-from gpu_stages import Benchmark, CheckStep, Ending, FurtherRound
-
+from benchmarks.gpu import all as gpu_all
+from benchmarks.gpu import run as gpu_run
+from benchmarks.gpu.journal import Journal
+from benchmarks.gpu.reports import UNFINISHED, Figure, short_rows, speeds, work_folder
+from benchmarks.gpu.stages import Benchmark, CheckStep, Ending, FurtherRound
 from cubek.core.codec import encode
 from cubek.core.hardware import Origin
 from cubek.kernels.discovery import find_device
@@ -148,7 +144,7 @@ def test_the_page_opens_with_wrong_kernels_and_sets_figures_beside_targets(tmp_p
     ],
 )
 def test_it_says_why_it_cannot_start(tmp_path, monkeypatch, capsys, arguments, message):
-    monkeypatch.setattr(sys, "argv", ["gpu_all.py", f"--folder={tmp_path}", *arguments])
+    monkeypatch.setattr(sys, "argv", ["all.py", f"--folder={tmp_path}", *arguments])
     monkeypatch.setattr(gpu_all.signal, "signal", lambda *_: None)
     monkeypatch.setattr("cubek.kernels.cuda.count", lambda: 0)
     assert gpu_all.main() == gpu_all.CANNOT_START

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import stub_card
-from benchmarks.card_cases import remaining_cases
+from benchmarks.gpu.cases import remaining_cases
+from benchmarks.host import stub_card
 from cubek import MatmulProblem, Refusal
 from cubek.autotune.measure.checker import Checker
 from cubek.kernels import selection
@@ -72,7 +72,13 @@ def test_tritons_c_launcher_tells_the_driver_what_its_python_would(tmp_path):
 
 
 def gpu_check(report, *arguments):
-    command = [sys.executable, ROOT / "benchmarks" / "gpu_check.py", "--report", report, *arguments]
+    command = [
+        sys.executable,
+        ROOT / "benchmarks" / "gpu" / "check.py",
+        "--report",
+        report,
+        *arguments,
+    ]
     done = subprocess.run(command, capture_output=True, text=True)
     return done, json.loads(report.read_text())["steps"]
 

@@ -1,12 +1,11 @@
-"""The checks of `benchmarks/gpu_code.py`: what a sweep opens with passes, and bad code fails."""
+"""The checks of `benchmarks/gpu/machine_code.py`: what a sweep opens with passes, and bad code fails."""
 
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from benchmarks import code_faults
+from benchmarks.gpu import code_faults
 from cubek import ConvProblem, MatmulProblem
 from cubek.core.blueprint import Schedule
 from cubek.kernels import selection
@@ -22,8 +21,9 @@ H100 = find_device("h100")
 
 @pytest.fixture
 def code(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    return __import__("gpu_code")
+    from benchmarks.gpu import machine_code
+
+    return machine_code
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ _OVERLAPPED_SHARE = 0.25  # of a stage's store, where the next stage is multipli
 
 @dataclass(frozen=True)
 class Constants:
-    """Fitted by `benchmarks/estimate.py`. Rates are one SM's, in bytes a microsecond."""
+    """Fitted by `benchmarks/replay/estimate.py`. Rates are one SM's, in bytes a microsecond."""
 
     launch_us: float = 1.86
     latency_us: float = 0.308  # of a load
@@ -52,7 +52,7 @@ FITTED = Constants()
 
 @dataclass(frozen=True)
 class Memory:
-    """How a card streams operands. `benchmarks/estimate_times.py` fits it to the vendor's times.
+    """How a card streams operands. `benchmarks/replay/estimate_times.py` fits it to the vendor's times.
 
     A launch and `start_us` make the floor. They are also why bandwidth ramps up with size: an H100
     must read 8 MB to spend as long streaming as starting.

@@ -1,0 +1,1 @@
+"""Run one from the checkout, as `python -m benchmarks.cpu.matmul`."""

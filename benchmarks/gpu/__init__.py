@@ -1,0 +1,1 @@
+"""What a card should run, and what the compilers show with none."""

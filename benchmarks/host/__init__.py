@@ -1,0 +1,1 @@
+"""What calls, tables and the service cost the host."""

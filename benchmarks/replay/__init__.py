@@ -1,0 +1,1 @@
+"""The estimate, the search and borrowing, on recorded GPU times."""
