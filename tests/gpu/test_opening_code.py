@@ -1,4 +1,4 @@
-"""The checks of `benchmarks/gpu/machine_code.py`: what a sweep opens with passes, and bad code fails."""
+"""The checks of machine code: what a sweep opens with passes, and bad code fails."""
 
 from dataclasses import replace
 from types import SimpleNamespace
