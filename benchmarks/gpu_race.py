@@ -245,7 +245,7 @@ def require_close(side: str, got: Tensor, expected: Tensor, most: float = MOST_E
 def _launch(call: Call) -> Launch:
     """Every side allocates its result, as a program's call does."""
 
-    def launch(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    def launch(a: Tensor, b: Tensor, *_: object, out: Tensor | None = None) -> Tensor:
         return call(a, b)
 
     return launch

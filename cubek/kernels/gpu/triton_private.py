@@ -46,9 +46,6 @@ _COMPILERS = ("compile_module_from_src", "compile_module_from_file")
 _REMEMBERED_MAPS = 8192  # about half a kilobyte each
 _FP8_TYPES = {"fp8e4nv": "float8_e4m3fn", "fp8e4b8": "float8_e4m3fnuz"}
 
-# What `triton.autotune` passes over, as a config that does not suit the card or the call.
-UNSUITABLE = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
-
 
 @contextmanager
 def patched(owner: Any, **replacements: Any) -> Iterator[None]:
