@@ -1,6 +1,7 @@
 """What the compiler's output shows of the candidates that a sweep opens with.
 
-    python -m benchmarks.gpu.machine_code [--cards h100 b200] [--only llama ...] [--top 8] [--report FILE]
+    python -m benchmarks.gpu.machine_code [--cards h100 b200] [--only llama ...] [--top 8]
+        [--report FILE]
 
 It needs no card, and reads the output of this Python's Triton. `make gpu-code` runs it on the
 oldest and the newest. `code_faults.py` has the checks.

@@ -52,7 +52,7 @@ FITTED = Constants()
 
 @dataclass(frozen=True)
 class Memory:
-    """How a card streams operands. `benchmarks/replay/estimate_times.py` fits it to the vendor's times.
+    """How a card streams operands. `benchmarks/replay/estimate_times.py` fits it to real times.
 
     A launch and `start_us` make the floor. They are also why bandwidth ramps up with size: an H100
     must read 8 MB to spend as long streaming as starting.
