@@ -212,13 +212,15 @@ def plan_launches(
     written = shared[0]
     if out.box:
         written = Parameter(GPU_TYPES[gemm.out_dtype].triton_name, box=out.box)
-    form = KernelForm(**vars(work), lhs=a.form, rhs=b.form, out=out, sums=gemm.sum_dtype)
+    first = out
     if out.target in ("workspace", "atomic"):  # the epilogue waits for the launch that adds them
-        form = replace(form, out=replace(out, scaling="none", bias=False, activation="none"))
+        first = replace(out, scaling="none", bias=False, activation="none")
+    walk = kernel.walk_fields(placement)
+    form = kernel.FORM(**vars(work), **walk, lhs=a.form, rhs=b.form, out=first, sums=gemm.sum_dtype)
     # Given no limit, ptxas may spill to fit one more cube on an SM.
     limit = most_registers(kernel.planes.threads) if is_nvidia(hardware) else None
     parameters = (*operands, written, *shared[1:], *leads, own)
-    variant = _multiplying(kernel, parameters, kernel.walking(form, placement), limit)
+    variant = _multiplying(kernel, parameters, form, limit)
     strides = (a.batch_stride, a.lead, b.batch_stride, b.lead)
     multiply = Step(variant, grid, (*sizes, *strides, binding.own))
 

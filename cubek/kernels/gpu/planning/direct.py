@@ -2,10 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from itertools import product
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from cubek.core.blueprint import Blueprint, Requirements
 from cubek.core.errors import Cause, Refusal
@@ -20,7 +20,6 @@ from cubek.core.tiling import (
     next_power_of_two,
     round_up,
 )
-from cubek.kernels.gpu.constexprs import KernelForm
 from cubek.kernels.gpu.planning.kernel import BARRIER_BYTES, BlockSettings, GpuKernel, Task
 from cubek.kernels.gpu.planning.placement import Placement
 from cubek.kernels.gpu.planning.strategy import Arithmetic, Buffering
@@ -165,7 +164,7 @@ class DirectMatmul(DirectKernel):
             estimate.loads_per_step = sum(terms / self.widths[x] for x in "ab") / planes.threads
         estimate.registers += terms // planes.threads * (held + (kind == Arithmetic.LANE_SUMS))
 
-    def walking(self, form: KernelForm, placement: Placement) -> KernelForm:
+    def walk_fields(self, placement: Placement) -> dict[str, Any]:
         strategy = self.task.strategy
         product = "outer" if self.tile_depth == 1 else strategy.product.value
-        return replace(form, product=product, prefetch=strategy.prefetches)
+        return {"product": product, "prefetch": strategy.prefetches}

@@ -13,7 +13,7 @@ from cubek.core.hardware import Hardware
 from cubek.core.microkernel import CubePlanes, KernelEstimate
 from cubek.core.routine import accepted, refuse
 from cubek.core.tiling import Size, ceil_div
-from cubek.kernels.gpu.constexprs import KernelForm, OperandForm, OutputForm
+from cubek.kernels.gpu.constexprs import OperandForm, OutputForm
 from cubek.kernels.gpu.planning.division import LANES, ThreadLayout, cyclic, divide
 from cubek.kernels.gpu.planning.kernel import BARRIER_BYTES, BlockSettings, Task
 from cubek.kernels.gpu.planning.placement import Knobs, Placement
@@ -267,14 +267,13 @@ class ExplicitMatmul(TiledKernel):
         vector = min(self.widths["out"], max(1, rows * cols // (planes * LANES)))
         return replace(form, threads=cyclic(rows if transposed else cols, vector, planes))
 
-    def walking(self, form: KernelForm, placement: Placement) -> KernelForm:
-        return replace(
-            super().walking(form, placement),
-            product=self.instruction,
-            fenced=self.instruction != "mma" or self.task.strategy.transport == Transport.TMA,
-            depth=self.depth,
-            planes_m=self.team_owners[0],
-            planes_n=self.team_owners[1],
-            instruction_n=self.product.tile_n,
-            instruction_k=_INSTRUCTION_BYTES // self.task.problem.element_bytes,
-        )
+    def walk_fields(self, placement: Placement) -> dict[str, Any]:
+        return super().walk_fields(placement) | {
+            "product": self.instruction,
+            "fenced": self.instruction != "mma" or self.task.strategy.transport == Transport.TMA,
+            "depth": self.depth,
+            "planes_m": self.team_owners[0],
+            "planes_n": self.team_owners[1],
+            "instruction_n": self.product.tile_n,
+            "instruction_k": _INSTRUCTION_BYTES // self.task.problem.element_bytes,
+        }

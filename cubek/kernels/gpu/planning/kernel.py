@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from cubek.core.blueprint import Blueprint, Requirements, Schedule
 from cubek.core.cached import cached_property
@@ -36,7 +36,7 @@ class Task:
     strategy: Strategy
     problem: MatmulProblem
 
-    @cached_property
+    @property
     def type(self) -> GpuType:
         return GPU_TYPES[self.problem.dtype]
 
@@ -89,6 +89,7 @@ class GpuKernel(Microkernel[Task, BlockSettings]):
     """One cube's walk along K."""
 
     COMPILER_PICKS: ClassVar[tuple[str, ...]] = ("tile", "partition", "swizzle")
+    FORM: ClassVar[type[KernelForm]] = KernelForm
     KNOBS: ClassVar[dict[str, str]] = {}  # with their values, in words
 
     task: Task
@@ -255,5 +256,5 @@ class GpuKernel(Microkernel[Task, BlockSettings]):
         return form
 
     @abstractmethod
-    def walking(self, form: KernelForm, placement: Placement) -> KernelForm:
-        """`form`, with the fields of this microkernel's walk."""
+    def walk_fields(self, placement: Placement) -> dict[str, Any]:
+        """The fields of its `FORM` that say how K is walked."""

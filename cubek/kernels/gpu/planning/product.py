@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, Refusal
@@ -20,7 +20,6 @@ from cubek.core.tiling import (
     next_power_of_two,
     round_up,
 )
-from cubek.kernels.gpu.constexprs import KernelForm
 from cubek.kernels.gpu.planning.instructions import GROUP_INSTRUCTIONS, group_instruction
 from cubek.kernels.gpu.planning.kernel import PLANE_COUNTS, BlockSettings, GpuKernel, Task
 from cubek.kernels.gpu.planning.placement import Knobs, Placement
@@ -269,6 +268,5 @@ class TiledKernel(GpuKernel):
         super().vectorize(cube_space, vectorization)
         self.product.vectorize(cube_space, vectorization)
 
-    def walking(self, form: KernelForm, placement: Placement) -> KernelForm:
-        product = self.product
-        return replace(form, swapped=product.swapped, promoted=product.promotes(self.task))
+    def walk_fields(self, placement: Placement) -> dict[str, Any]:
+        return {"swapped": self.product.swapped, "promoted": self.product.promotes(self.task)}

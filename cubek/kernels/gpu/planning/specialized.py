@@ -11,7 +11,6 @@ from cubek.core.hardware import Hardware
 from cubek.core.microkernel import CubePlanes, KernelEstimate
 from cubek.core.routine import accepted, refuse
 from cubek.core.tiling import Size, ceil_div, round_up
-from cubek.kernels.gpu.constexprs import KernelForm
 from cubek.kernels.gpu.planning import triton_release
 from cubek.kernels.gpu.planning.division import LANES
 from cubek.kernels.gpu.planning.explicit import ExplicitMatmul
@@ -231,18 +230,17 @@ class SpecializedMatmul(ExplicitMatmul):
             if self.splits_b:
                 estimate.fetched_bytes -= b_bytes // 2
 
-    def walking(self, form: KernelForm, placement: Placement) -> KernelForm:
-        return replace(
-            super().walking(form, placement),
-            loader_planes=self.loading_planes,
-            loader_registers=self.loader_registers,
-            teams=self.teams,
+    def walk_fields(self, placement: Placement) -> dict[str, Any]:
+        return super().walk_fields(placement) | {
+            "loader_planes": self.loading_planes,
+            "loader_registers": self.loader_registers,
+            "teams": self.teams,
             # Two teams share what the loaders leave, in the steps that are allowed.
-            team_registers=(_REGISTERS_OF_THREE - self.loader_registers) // 2 // 8 * 8,
-            takes_turns=self.consumers == Consumers.PING_PONG,
-            cubes=self.cubes,
-            sum_buffers=(self.instruction == "tcgen05") * (1 + placement.several_stages),
-        )
+            "team_registers": (_REGISTERS_OF_THREE - self.loader_registers) // 2 // 8 * 8,
+            "takes_turns": self.consumers == Consumers.PING_PONG,
+            "cubes": self.cubes,
+            "sum_buffers": (self.instruction == "tcgen05") * (1 + placement.several_stages),
+        }
 
 
 def _arrangements(item: Task, product: StageProduct) -> Iterator[Knobs]:

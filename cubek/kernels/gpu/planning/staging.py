@@ -3,14 +3,13 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from cubek.core.blueprint import Blueprint, Requirements
 from cubek.core.hardware import Hardware
 from cubek.core.microkernel import CubePlanes, KernelEstimate
 from cubek.core.routine import refuse
 from cubek.core.tiling import Size, ceil_div
-from cubek.kernels.gpu.constexprs import KernelForm
 from cubek.kernels.gpu.planning import triton_release
 from cubek.kernels.gpu.planning.cost import OTHER_REGISTERS
 from cubek.kernels.gpu.planning.instructions import GROUP_INSTRUCTIONS, is_nvidia
@@ -186,11 +185,10 @@ class StagedMatmul(TiledKernel):
             sums = self.block.m * self.block.n // planes.threads
             estimate.registers = max(estimate.registers, OTHER_REGISTERS + sums)
 
-    def walking(self, form: KernelForm, placement: Placement) -> KernelForm:
+    def walk_fields(self, placement: Placement) -> dict[str, Any]:
         task, loosest = self.task, self.instruction != "unit" and self.task.type.precision
-        return replace(
-            super().walking(form, placement),
-            precision=(loosest or "ieee") if task.problem.in_type.is_float else None,
-            prefetch=task.strategy.prefetches,
-            fenced=self.lacks_fence and self.instruction == "wgmma",
-        )
+        return super().walk_fields(placement) | {
+            "precision": (loosest or "ieee") if task.problem.in_type.is_float else None,
+            "prefetch": task.strategy.prefetches,
+            "fenced": self.lacks_fence and self.instruction == "wgmma",
+        }

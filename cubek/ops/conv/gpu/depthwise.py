@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from math import gcd, prod
-from typing import Self
+from typing import Any, Self
 
 from cubek.core.blueprint import Requirements
 from cubek.core.cached import cached_property
@@ -14,7 +14,6 @@ from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.hardware import Hardware
 from cubek.core.microkernel import CubePlanes, KernelEstimate, Vectorization
 from cubek.core.tiling import GlobalPartition, Size, TilingScheme, ceil_div, next_power_of_two
-from cubek.kernels.gpu.constexprs import KernelForm
 from cubek.kernels.gpu.launches import Input
 from cubek.kernels.gpu.planning.cost import OTHER_REGISTERS
 from cubek.kernels.gpu.planning.direct import DirectKernel
@@ -85,6 +84,8 @@ def _blocks(weight_grad: bool) -> tuple[BlockSettings, ...]:
 
 @dataclass(frozen=True)
 class DepthwiseConv(DirectKernel):
+    FORM = DepthwiseForm
+
     @classmethod
     def blocks(cls, hardware: Hardware, item: Task) -> Sequence[BlockSettings]:
         return _blocks(bool(lowering_of(item).windowed))
@@ -153,8 +154,8 @@ class DepthwiseConv(DirectKernel):
         estimate.operations = 4 * estimate.steps * tiles * elements
         estimate.registers = OTHER_REGISTERS + 3 * elements // planes.threads
 
-    def walking(self, form: KernelForm, placement: Placement) -> KernelForm:
-        return DepthwiseForm(**vars(form), multiplier=lowering_of(self.task).conv.group_outputs)
+    def walk_fields(self, placement: Placement) -> dict[str, Any]:
+        return {"multiplier": lowering_of(self.task).conv.group_outputs}
 
 
 def in_place(kernel: GpuKernel, window: WindowForm) -> Reading:
