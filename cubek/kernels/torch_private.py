@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -107,12 +108,27 @@ next_node_number = _c._autograd._get_sequence_nr
 current_node = _c._current_autograd_node
 
 
+# The functions that pack and unpack what autograd saves, as a checkpoint's do; or None.
+saved_tensor_hooks = _c._autograd._top_saved_tensors_default_hooks
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
 # Modules: what `__call__` runs, and what `DataParallel` copies one with.
 CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
+
+
+_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+
+
+def module_called_in(frame: FrameType, otherwise: Any) -> Any:
+    return frame.f_locals["self"] if frame.f_code is _MODULE_CALL else otherwise
 
 
 def class_code(kind: Any) -> tuple[Any, Any]:

@@ -97,7 +97,10 @@ def _is_csv(file: BinaryIO) -> bool:
     """A user's sweep file has the problem's columns too, but not all of a result's."""
     header = file.readline(HEAD_BYTES).decode().strip()
     problem, _, result = header.partition(",device,strategy,time_us,spread_us,own_strategy,")
-    return result.endswith(",contended,blueprint") and {*problem.split(",")} <= _CSV_COLUMNS
+    is_ours = result.endswith(",contended,blueprint") and {*problem.split(",")} <= _CSV_COLUMNS
+    # A row that the user has added has no result.
+    rows = csv.DictReader((line.decode() for line in file), header.split(","))
+    return is_ours and all(row["device"] and row["strategy"] for row in rows)
 
 
 _FORMATS = {

@@ -94,13 +94,18 @@ def known(size: int) -> int:
     return operator.index(size) if has_static_value(size) else 0
 
 
+@constant_while_tracing
+def _in_forward_mode() -> bool:
+    return torch_private.in_forward_mode()
+
+
 def are_plain(*tensors: Any) -> bool:
     """Subclasses, layouts and transforms have rules for torch's operations, and none for ours."""
-    return not torch_private.in_functorch() and all(
+    return not (torch_private.in_functorch() or _in_forward_mode()) and all(
         each is None
         or (
             (type(each) is Tensor or type(each) is torch.nn.Parameter)
-            and each.layout == torch.strided
+            and not each.is_sparse
             and not each.is_nested
         )
         for each in tensors

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cubek.runtime.intercept.optimize import attach
+from cubek.runtime.intercept.doors import attach
 
 
 class _Probes:

@@ -91,10 +91,10 @@ def test_the_older_tf32_switch_is_honoured_and_outlasts_a_race(monkeypatch, allo
         assert (vendor.precision(), torch.backends.cudnn.allow_tf32) == (precision, allowed)
 
 
-def test_a_gradient_on_the_cpu_is_left_to_the_vendor_with_the_reason():
+def test_a_weight_gradient_on_the_cpu_is_left_to_the_vendor_with_the_reason():
     executor, notes = ScriptedExecutor({}), Notes()
     executor.device = find_device("cpu")
-    problem = replace(LAYER, pass_="data_grad")
+    problem = replace(LAYER, pass_="weight_grad")
     (outcome,) = sweep([problem], [executor], MemorySink(), Options(), notes).outcomes
     assert (outcome.result.winner().blueprint.is_vendor, executor.races) == (True, [[]])
     assert "Only the vendor is timed" in notes.said[-1]

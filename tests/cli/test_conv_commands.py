@@ -119,7 +119,7 @@ def test_show_lists_unfinished_problems_of_both_operations():
 @pytest.mark.torch
 @pytest.mark.usefixtures("single_threaded")
 def test_a_mixed_sweep_is_shown_exported_and_served(tmp_path):
-    problems = f"--matmul 8x8x8 --conv {SPEC} --conv {SPEC},pass=data_grad"
+    problems = f"--matmul 8x8x8 --conv {SPEC} --conv {SPEC},pass=weight_grad"
     swept = call(f"cubek-tune sweep {problems} --device cpu --trials 1 --no-vendor --json")
     matmul, forward, gradient = swept.json["results"]
     assert (matmul["strategy"], forward["strategy"]) == ("cpu_gemm", "cpu_conv")
@@ -127,14 +127,14 @@ def test_a_mixed_sweep_is_shown_exported_and_served(tmp_path):
     assert (gradient["strategy"], gradient["own_us"]) == ("vendor", None)
 
     shown = call("cubek-tune show")
-    (row,) = (line for line in shown.out.splitlines() if "data_grad" in line)
+    (row,) = (line for line in shown.out.splitlines() if "weight_grad" in line)
     assert "vendor" in row.split()
     assert "1 of 3 won by the vendor" in shown.err
 
     for name in ("tuned.csv", "tuned.json"):
         assert call("cubek-tune export", tmp_path / name).status == 0
     rows = csv.DictReader((tmp_path / "tuned.csv").read_text().splitlines())
-    assert [row["strategy"] for row in rows] == ["cpu_gemm", "vendor", "cpu_conv"]
+    assert [row["strategy"] for row in rows] == ["cpu_gemm", "cpu_conv", "vendor"]
 
     for spec, match in ((SPEC, "exact"), (SPEC.replace("=2x8", "=3x8"), "nearest")):
         run = call(f"cubek-run conv {spec} --device cpu --json --table", tmp_path / "tuned.json")

@@ -66,7 +66,12 @@ def test_a_table_with_sorted_keys_is_still_ours():
 
 
 @pytest.mark.parametrize(
-    ("name", "old", "new"), [("a.py", "})", "})\nprint(table)"), ("a.csv", "op,", "op,calls,")]
+    ("name", "old", "new"),
+    [
+        ("a.py", "})", "})\nprint(table)"),
+        ("a.csv", "blueprint\n", "blueprint\nmatmul,8,8,8\n"),
+        ("a.csv", "op,", "op,calls,"),
+    ],
 )
 def test_an_export_that_the_user_has_added_to_is_theirs(name, old, new):
     export(mixed_table(), path := Path(name))

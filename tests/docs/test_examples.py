@@ -94,8 +94,9 @@ def test_only_output_installs_and_benchmarks_are_left_unrun(page):
     for _, language, text in blocks(page):
         assert language in ("sh", "python", "toml", "csv", "console", "text", "json")
         for line in text.splitlines() if language == "console" else ():
-            program, argument, *_ = line.split()
-            assert program in ("make", "pip") or (ROOT / argument).is_file(), line
+            program, argument, *_ = line.replace(" -m ", " ").split()
+            script = ROOT / f"{argument.replace('.', '/')}.py"
+            assert program in ("make", "pip") or script.is_file(), line
 
 
 @pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.stem)

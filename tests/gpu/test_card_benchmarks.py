@@ -46,7 +46,7 @@ def test_a_run_leaves_a_page_a_table_and_trials_to_replay(folder):
     page = (folder / "stand-in.md").read_text()
     assert "| 1.080x | meaningless | 1 |" in page
     assert "do not ship it" in page
-    replayed = output_of("estimate.py", "--trials", folder / "stand-in.trials.json.gz")
+    replayed = output_of("../replay/estimate.py", "--trials", folder / "stand-in.trials.json.gz")
     assert str(entry.problem) in replayed
 
 

@@ -34,7 +34,14 @@ def at_one_tiling(strategy):
 
 def test_our_names_are_cubeks_and_a_few_more():
     assert (len(set(ALL)), len(set(CONVOLUTIONS))) == (40, 18)
-    more = {"matmul_pipelined", "cpu_gemm", "cpu_conv", "cpu_depthwise", "vendor"}
+    more = {
+        "matmul_pipelined",
+        "cpu_gemm",
+        "cpu_conv",
+        "cpu_conv_phases",
+        "cpu_depthwise",
+        "vendor",
+    }
     more |= {
         f"conv_{name}" for name in ("pipelined", "double_tma_cmma", "unit", "depthwise", "auto")
     }

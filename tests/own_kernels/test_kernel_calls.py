@@ -278,3 +278,21 @@ def test_the_names_in_an_earlier_releases_captures_are_found():
     for name, now in (("saving\nCode", save.Code), ("source\n_defined", source._defined)):
         pickled = io.BytesIO(f"ccubek.kernels.user.{name}\n.".encode())
         assert replay._Unpickler(pickled).load() is now
+
+
+def test_a_helper_that_is_passed_in_is_known_by_its_code():
+    def made(doubles):
+        @triton.jit
+        def helper(x):
+            return x + 1
+
+        first = helper
+
+        @triton.jit
+        def helper(x):
+            return x * 2
+
+        return helper if doubles else first
+
+    plus, again, times = (source.traits_of("ACT", made(each)) for each in (False, False, True))
+    assert plus == again != times

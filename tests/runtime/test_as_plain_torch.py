@@ -9,9 +9,11 @@ import io
 import pickle
 from dataclasses import dataclass, replace
 
+import numpy
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
@@ -309,6 +311,87 @@ def a_compiled_checkpoint_of_a_convolution(prepare):
     return trained(model.conv, images(), run=run)
 
 
+def takes_the_attributes(layer):
+    twin = object.__new__(type(layer))
+    twin.__dict__ = dict(vars(layer))
+    return twin
+
+
+def copies_with_no_memo(layer):
+    twin = object.__new__(type(layer))
+    twin.__setstate__({name: copy.deepcopy(value) for name, value in vars(layer).items()})
+    return twin
+
+
+for own_copy in (takes_the_attributes, copies_with_no_memo):
+
+    def copied_by_hand(prepare, own_copy=own_copy):
+        twin = own_copy(original := prepare(nn.Linear(16, 4)))
+        twin._parameters = {"weight": nn.Parameter(torch.ones(4, 16)), "bias": None}
+        return twin(rows()), original(rows()), own_copy(prepare(nn.Linear(16, 4)))(rows())
+
+    feature(copied_by_hand, name=own_copy.__name__)
+
+
+@feature
+def unusual_layers(prepare):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(numpy.prod((4, 2)), 8))
+    model[0].stride = 2
+    return prepare(model)(images())
+
+
+class Slotted:
+    __slots__ = ("fields",)
+
+    def __init__(self, **fields):
+        self.fields = fields
+
+    def __getattr__(self, name):
+        return self.fields[name]
+
+
+@feature
+def slotted_output(prepare):
+    return prepare(Calls(lambda m, x: Slotted(y=x @ m.w)))(rows()).y
+
+
+class OwnProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return x @ w
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, w = ctx.saved_tensors
+        return dy @ w.T, x.T @ dy
+
+
+@feature
+def compiled_function_of_its_own(prepare):
+    model = prepare(Calls(lambda m, x: OwnProduct.apply(x, m.w)))
+    return trained(model, rows(), run=torch.compile(model, backend="aot_eager", fullgraph=True))
+
+
+@feature(served=False)
+def compiled_forward_mode(prepare):
+    model = prepare(nn.Sequential(nn.Linear(16, 8)))
+
+    def tangent(x, dx):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(model(forward_ad.make_dual(x, dx)) + 1).tangent
+
+    return torch.compile(tangent, backend="eager")(rows(), rows())
+
+
+@feature
+def profiled(prepare):
+    model = prepare(Net())
+    with torch.no_grad(), torch.profiler.profile(with_flops=True) as profile:
+        model(images())
+    return sum(event.flops for event in profile.key_averages())
+
+
 @feature
 def flex_attention(prepare):
     from torch.nn.attention.flex_attention import flex_attention
@@ -376,3 +459,29 @@ def test_the_serving_calls_pass_on_missing_and_sparse_gradients(after, runs):
         gradients.append(None if w.grad is None else w.grad.to_dense())
     torch.testing.assert_close(*gradients)
     assert runs
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_checkpoints_two_runs_are_served_alike(reentrant, elsewhere, runs):
+    """Or rounding could send a token to another expert the second time."""
+    served = []
+
+    def part(m, x):
+        before = len(runs)
+        y = m.layer(x @ m.w)
+        served.append([run.problem for run in runs[before:]])
+        return y.sin()
+
+    def whole(m, x):
+        return checkpoint(
+            part, m, x @ m.w if elsewhere else x, use_reentrant=reentrant, early_stop=reentrant
+        )
+
+    cubek.use(winning_everything())
+    model = cubek.optimize(Calls(whole))
+    for _ in range(2):
+        served.clear()
+        trained(model, rows())
+        first, second = served
+        assert first == second != []

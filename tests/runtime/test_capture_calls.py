@@ -115,7 +115,7 @@ def test_eight_bit_products_are_seen():
 def test_what_no_problem_describes_is_reported_and_what_never_ran_is_not():
     with cubek.capture() as seen:
         torch.ones(2, 2).double() @ torch.ones(2, 2).double()
-        torch.conv_transpose2d(torch.ones(1, 2, 4, 4), torch.ones(2, 2, 3, 3))
+        torch.conv_transpose1d(torch.ones(1, 2, 4), torch.ones(2, 2, 3), None, 1, 0, 1, 1, 2)
         torch.ones(2, 2, device="meta") @ torch.ones(2, 2, device="meta")
         torch.ones(0, 2) @ torch.ones(2, 2)
         with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
@@ -123,7 +123,7 @@ def test_what_no_problem_describes_is_reported_and_what_never_ran_is_not():
     assert not seen.calls
     assert seen.skipped == {
         "our kernels do not take torch.float64": 1,
-        "we have no transposed convolution": 1,
+        "our kernels need an output_padding that is smaller than the stride": 1,
     }
 
 

@@ -103,7 +103,7 @@ def test_a_copy_is_optimized_and_has_weights_of_its_own(model, runs, duplicate):
 def test_a_saved_model_names_only_this_function_of_ours():
     texts = [arg for _, arg, _ in pickletools.genops(pickle.dumps(cubek.optimize(nn.ReLU()), 2))]
     ours = {text for text in texts if str(text).startswith("cubek")}
-    assert ours == {"cubek.runtime.intercept.optimize remake"}
+    assert ours == {"cubek.runtime.intercept.doors remake"}
 
 
 def test_a_data_parallel_replica_reads_its_own_weights(model):
@@ -133,6 +133,13 @@ def test_layers_that_torch_wins_are_left_alone(runs):
 
 
 UP = MatmulProblem(40, 24, 16, b_layout="col", epilogue="bias")
+
+
+def test_a_later_table_reaches_a_layer_before_the_model_is_called(runs):
+    model = cubek.optimize(seeded())
+    cubek.use(table_winning([UP]))
+    model.up(torch.ones(40, 16))
+    assert len(runs) == 1
 
 
 def test_a_layer_called_on_its_own_is_served(runs):

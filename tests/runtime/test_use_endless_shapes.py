@@ -77,8 +77,8 @@ def test_lengths_up_to_8192_time_nothing_and_need_at_most_three_variants(
         for m in LENGTHS:
             multiply(m, a_layout)
     assert {run.problem.m for run in runs} >= set(LENGTHS[1:])
-    assert sum(variant.kernel != "reduce" for variant in loaded) == variants
-    assert sum(variant.kernel == "reduce" for variant in loaded) == len(placement)
+    assert sum("reduce" not in str(variant.kernel) for variant in loaded) == variants
+    assert sum("reduce" in str(variant.kernel) for variant in loaded) == len(placement)
 
 
 @pytest.mark.triton

@@ -107,8 +107,8 @@ def test_of_several_devices_the_one_at_hand_serves(runs):
 def test_a_blueprint_that_fails_to_compile_is_tried_once(runs, monkeypatch):
     attempts = []
 
-    def library(self, tile, fused):
-        attempts.append(tile)
+    def library(self, wanted):
+        attempts.append(wanted)
         raise CompileError("planted fault")
 
     use_winner()
@@ -187,6 +187,6 @@ def test_serving_many_lengths_times_nothing_stores_nothing_and_compiles_once(
             assert torch.equal(cubek.matmul(a[:m], b), expected[:m])
             remembered.append(len(serving.current.launches))
     assert [run.problem.m for run in runs] == list(range(1, 2001))
-    assert log.read_text().count("gemm.c") == 1
+    assert log.read_text().count("cpu.c") == 1
     assert max(remembered) == 100
     assert {path.name for path in tmp_path.iterdir()} == {"cc.sh", "compiles", "cache"}

@@ -61,6 +61,18 @@ def save_header(tmp_path):
         ({"quant_method": "fp8", "ignored_layers": ["model.layers.0"]}, "bf16+fp8 bf16+fp8 bf16"),
         ({"quant_method": "fp8", "modules_to_not_convert": ["self_attn"]}, "bf16 fp8 bf16"),
         ({"quant_method": "fp8", "modules_to_not_convert": ["proj", "w"]}, "fp8 fp8 bf16"),
+        ({"quant_method": "fp8", "ignored_layers": ["qkv_proj", "o_proj"]}, "bf16 fp8 bf16"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "bf16 bf16 bf16"),
+        ({"quant_method": "quanto", "weights": "int8", "activations": "int8"}, "int8 int8 bf16"),
+        ({"quant_method": "quanto", "weights": "int8"}, "bf16 bf16 bf16"),
+        (
+            {
+                "quant_method": "torchao",
+                "quant_type": {"default": {"_type": "Float8DynamicActivationFloat8WeightConfig"}},
+            },
+            "fp8 fp8 bf16",
+        ),
+        (compressed() | {"config_groups": {"FP8_DYNAMIC": ["Linear"]}}, "fp8 fp8 bf16"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "fp8 bf16 bf16"),
         ({"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["*attn*"]}, "bf16 fp8 bf16"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "bf16 bf16 bf16"),

@@ -171,7 +171,7 @@ def _call_layer(rank: int, name: str, layer: Any, x: Tensor) -> Tensor | None:
     if layer.padding_mode != "zeros" or getattr(nn.functional, name) is not CONVOLUTIONS[rank]:
         return None
     if not is_dynamo_compiling():
-        return eager.serve_layer(layer, x)
+        return eager.serve_layer(rank, layer, x)
     window = (layer.stride, layer.padding, layer.dilation, layer.groups)
     return traced.convolve(x, layer.weight, layer.bias, rank, window, "none", None)
 

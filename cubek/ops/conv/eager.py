@@ -82,16 +82,16 @@ def gradients(
     return torch_gradients(call, dy, x, w, wanted)
 
 
-def serve_layer(layer: Any, x: Tensor) -> Tensor | None:
+def serve_layer(rank: int, layer: Any, x: Tensor) -> Tensor | None:
     """Torch lowers a padding that is named to other problems, which only the hooks see."""
     w, bias = layer.weight, layer.bias
-    form = (serve_layer, layer.stride, layer.padding, layer.dilation, layer.groups)
+    form = (serve_layer, layer.stride, layer.padding, layer.dilation, layer.groups, rank)
     try:
         if launch := take(serving.current.shortcuts, form, x, w, bias):
             return launch(x, w, bias)
         if guards.obstacle(x, w, bias) or not all(type(each) is tuple for each in form[1:4]):
             return None
-        plan = partial(plan_conv, x, w, bias, ConvCall(w.dim() - 2, *form[1:]), None, gradients)
+        plan = partial(plan_conv, x, w, bias, ConvCall(rank, *form[1:5]), None, gradients)
         return find_for_a_layer(form, (x, w, bias), RULES, plan)
     except InputError:  # the model should see torch's own error
         return None

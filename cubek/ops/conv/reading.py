@@ -133,7 +133,7 @@ def outline(x: Tensor, w: Tensor, call: ConvCall) -> ConvProblem:
     if call.is_transposed and shape[1] != len(w):
         raise InputError(f"weight takes {len(w)} input channels, but input has {shape[1]}")
     if call.is_transposed and problem.output != shape:
-        raise InputError("output_padding must be smaller than the stride")
+        raise InputError("our kernels need an output_padding that is smaller than the stride")
     return problem
 
 

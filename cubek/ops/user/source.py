@@ -16,6 +16,7 @@ from typing import Any
 import triton.language as tl
 
 from cubek.core.blueprint import Blueprint
+from cubek.core.codec import text_digest
 from cubek.kernels.gpu.triton_private import InterpretedFunction, JITFunction, is_jitted
 from cubek.ops.user.problem import CONFIG_STRATEGY, MAX_SIZE, KernelProblem
 
@@ -107,6 +108,8 @@ def traits_of(name: str, value: Any, is_key: bool = False) -> tuple[str, ...]:
         return (f"{name}={str(value.dtype).removeprefix('torch.')}",)
     if hasattr(value, "block_shape"):  # a descriptor, whose block a config's hook may set
         return traits_of(f"{name}.base", value.base)
+    if is_jitted(value):  # a helper is part of the code that was checked
+        return (f"{name}={_text(value)}#{text_digest(text_of(value))[:8]}",)
     if isinstance(value, tuple | list) and any(traits_of(name, item) for item in value):
         parts = (traits_of(f"{name}[{at}]", item, is_key) for at, item in enumerate(value))
         return tuple(chain.from_iterable(parts))

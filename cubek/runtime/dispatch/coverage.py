@@ -4,6 +4,7 @@ A layer that they could not is left as torch's own operation, which a compiler c
 """
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
@@ -36,7 +37,11 @@ class Sketch(NamedTuple):
     @classmethod
     def of(cls, op: str, *extents: int, **traits: object) -> Self:
         """A trait that is None is left open."""
-        return cls(op, extents, tuple(item for item in traits.items() if item[1] is not None))
+        return cls(
+            op,
+            tuple(map(operator.index, extents)),
+            tuple(item for item in traits.items() if item[1] is not None),
+        )
 
     def may_join(self, tuned: Problem) -> bool:
         alike = (getattr(tuned, name) == value for name, value in self.traits)

@@ -3,6 +3,7 @@
 import os
 import threading
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -61,13 +62,22 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
+on_new_table: list[Callable[[], None]] = []
+
+
+def _announce(planner: Planner) -> None:
+    coverage.review(planner)
+    for listener in on_new_table:
+        listener()
+
+
 def _replace(serving: Serving) -> None:
     global current
     with _switching:
         previous, current = current, serving
         if serving.subscription:
             serving.subscription.start()
-    coverage.review(serving.planner)
+    _announce(serving.planner)
     if previous.subscription:
         previous.subscription.stop()
 
@@ -155,5 +165,5 @@ def refresh(
             if current.subscription is subscription and planner is not current.planner:
                 current = Serving(planner, {}, subscription)
                 subscription.serving = planner
-                coverage.review(planner)
+                _announce(planner)
     return subscription.serving.version

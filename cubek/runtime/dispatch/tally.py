@@ -65,6 +65,7 @@ class _Thread(threading.local):
 
     planned = False  # the program made one of our calls, and what serves it is settled
     counted = False  # a capture has it, or is not to see it
+    saving: object = None  # the saved-tensor hook that was in force at the nearest open door
     gains = 0  # calls that the hooks have served, or whose misses a service is to hear of
 
 

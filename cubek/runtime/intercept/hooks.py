@@ -24,7 +24,12 @@ from cubek.core.operation import part, parts
 from cubek.core.problem import Problem
 from cubek.kernels import torch_private
 from cubek.kernels.launch import BY_ADDRESS, Launch
-from cubek.kernels.torch_private import DENSE_KEYS, SPARE_KEY_NAME, no_function_modes
+from cubek.kernels.torch_private import (
+    DENSE_KEYS,
+    SPARE_KEY_NAME,
+    no_function_modes,
+    saved_tensor_hooks,
+)
 from cubek.lookup.table import Table
 from cubek.runtime.dispatch import calls, guards, serving
 from cubek.runtime.dispatch.coverage import Sketch
@@ -194,7 +199,11 @@ def _hook(name: str, by_torch: Callable[..., Any], key_name: str) -> Callable[..
         if (lower := lowered.get(raw := keys.raw_repr())) is None:
             lower = lowered[raw] = keys & below, (keys & below).raw_repr() in DENSE_KEYS
         keys, is_dense = lower
-        serves = (is_scoped or name in _served) and not thread.planned
+        # A checkpoint runs its part again from outside the model, where only that part's own doors
+        # open. Both runs must round alike.
+        saving = is_scoped and saved_tensor_hooks(True)
+        is_repeatable = not saving or saving[0] is thread.saving
+        serves = (is_repeatable if is_scoped else name in _served) and not thread.planned
         if thread.counted or not (serves or recorder.writers) or not is_dense:
             return by_torch(keys, *arguments, **options)
         thread.counted = True

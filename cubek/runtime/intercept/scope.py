@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from cubek.kernels import torch_private
 from cubek.kernels.torch_private import SPARE_KEY, include_key, never_compiled
+from cubek.runtime.dispatch.tally import thread
 from cubek.runtime.intercept import hooks
 
 # A compiled function runs a door as it is where Dynamo has given up on that frame.
@@ -37,14 +38,24 @@ def within(is_open: bool, is_layer: bool, run: Callable[[], Any]) -> Any:
     return out
 
 
+@runs_as_it_is
+def also_recomputed(pack_hook: object, run: Callable[[], Any]) -> Any:
+    """For a door inside a checkpoint, which will open for its second run as for its first."""
+    before, thread.saving = thread.saving, pack_hook
+    try:
+        return run()
+    finally:
+        thread.saving = before
+
+
 @never_compiled
 def _tensors(value: Any, depth: int = 4) -> Iterator[Tensor]:
     if type(value) is Tensor:
         yield value
     elif depth and not isinstance(value, Module | Tensor | torch.fx.Proxy):
-        inside = (
-            value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", ())
-        )
+        inside = value
+        if not isinstance(value, Mapping | list | tuple):
+            inside = vars(value) if type(value).__dictoffset__ else ()
         members: Iterable[Any] = inside.values() if isinstance(inside, Mapping) else inside
         for member in members:
             yield from _tensors(member, depth - 1)
@@ -61,10 +72,15 @@ def _serve_gradients(first: int, gradients: object) -> None:
         if node and torch_private.node_number(node) >= first and __name__ not in node.metadata:
             node.metadata[__name__] = True
             waiting += (earlier for earlier, _ in node.next_functions)
-            if node is not start and node.name() in _NODES:
+            if node is not start and _may_multiply(node):
                 node.register_prehook(_open_for_this_node)
-    if start.name() in _NODES:
+    if _may_multiply(start):
         _open_for_this_node(gradients)
+
+
+def _may_multiply(node: Any) -> bool:
+    """A function written in Python may be a checkpoint, which runs its part of the model again."""
+    return node.name() in _NODES or isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
 @never_compiled

@@ -25,6 +25,8 @@ _IGNORE_LISTS = (
     *("ignore", "ignored_layers", "exclude", "exclude_modules"),
     *("modules_to_not_convert", "llm_int8_skip_modules", "skip_modules"),
 )
+# Engines name the layers that they fuse.
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _STORED = {"F8_E4M3": "fp8", "F8_E4M3FNUZ": "fp8_fnuz", "I8": "int8"}
 
 
@@ -42,11 +44,15 @@ class Format:
 _BY_NAME = {
     "fp8": Format("fp8", "tensor", True),
     **dict.fromkeys(
-        ("fbgemm_fp8", "w8a8_fp8", "ptpc_fp8", "fp8_per_channel_per_token"),
+        ("fbgemm_fp8", "w8a8_fp8", "ptpc_fp8", "fp8_per_channel_per_token", "fp8_dynamic"),
         Format("fp8", "row", True),
     ),
-    **dict.fromkeys(("mxfp8", "fp8_pb_wo", "fp8_block_scales"), Format("fp8", "block", True)),
-    **dict.fromkeys(("w8a8_int8", "w8a8_sq_per_channel", "int8_sq"), Format("int8", "row", True)),
+    **dict.fromkeys(
+        ("mxfp8", "fp8_pb_wo", "fp8_block_scales", "fp8_block"), Format("fp8", "block", True)
+    ),
+    **dict.fromkeys(
+        ("w8a8_int8", "w8a8_sq_per_channel", "int8_sq", "w8a8"), Format("int8", "row", True)
+    ),
     "blockwise_int8": Format("int8", "block", True),
 }
 
@@ -67,7 +73,8 @@ class Patterns:
         self._compiled: list[tuple[str, Any]] = []
         for entry in map(str, entries if isinstance(entries, list) else filter(None, [entries])):
             if re.fullmatch(r"[\w.]+", entry):
-                self._names.add(_without_wrappers(entry.strip(".")))
+                parent, dot, last = (name := _without_wrappers(entry.strip("."))).rpartition(".")
+                self._names |= {name, *(parent + dot + each for each in _FUSED.get(last, ()))}
                 continue
             if len(self._compiled) > _MAX_PATTERNS or re.search(r"\{[\d,]{4}|(\}.*){4}", entry):
                 raise InputError("too many or too large patterns of layers; list their names")
@@ -185,10 +192,11 @@ def _rules(scheme: dict[str, Any]) -> Iterator[_Rule]:
         by_format.setdefault(_described(layer), []).append(name)
     yield from ((Patterns(names), found) for found, names in by_format.items())
 
+    presets = {name: targets for name, targets in groups.items() if isinstance(targets, list)}
+    yield from ((Patterns(each, parents=False), _named(name)) for name, each in presets.items())
+    described = (group for name, group in groups.items() if name not in presets)
     # A name or a pattern comes before a class.
-    for group in sorted(
-        groups.values(), key=lambda group: LINEAR in group.get("targets", [LINEAR])
-    ):
+    for group in sorted(described, key=lambda group: LINEAR in group.get("targets", [LINEAR])):
         targets = group.get("targets")
         yield Patterns(targets, parents=False) if targets else None, _described(group)
     if groups and "compressed" in method:
@@ -199,7 +207,7 @@ def _rules(scheme: dict[str, Any]) -> Iterator[_Rule]:
         if not (groups or by_format):
             yield None, _named(scheme.get("quant_algo"))
     elif not groups and "compressed" not in method:
-        found = _named(method)
+        found = _of_method(method, scheme)
         if found and scheme.get("weight_block_size"):
             found = replace(found, scales="block")
         if blocks := scheme.get("modules_in_block_to_quantize"):
@@ -208,6 +216,20 @@ def _rules(scheme: dict[str, Any]) -> Iterator[_Rule]:
             yield Patterns("experts") if method == "mxfp4" else None, found
         if scheme.get("lm_head"):
             yield Patterns("lm_head"), found
+
+
+def _of_method(method: str, scheme: dict[str, Any]) -> Format | None:
+    stated = str(scheme.get("quant_type")).lower().replace("_", "")  # torchao's
+    if both := re.search(r"(float8|int8)dynamicactivation\1weight", stated):
+        by_row = both[1] == "int8" or "perrow" in stated
+        scales = "block" if "perblock" in stated else "row" if by_row else "tensor"
+        return Format(both[1].replace("float", "fp"), scales, True)
+    if method == "quanto" and scheme.get("weights") == scheme.get("activations") in (
+        "int8",
+        "float8",
+    ):
+        return Format(scheme["weights"].replace("float", "fp"), "row", True)
+    return _named("fp8_e5m2" if scheme.get("fmt") == "e5m2" else method)
 
 
 def _named(name: object) -> Format | None:

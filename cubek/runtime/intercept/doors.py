@@ -1,0 +1,223 @@
+"""What an optimized model's modules run when they are called: the hooks are switched here."""
+
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import cache, partial
+from itertools import chain
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+
+from cubek.core import forks
+from cubek.kernels import torch_private
+from cubek.kernels.torch_private import (
+    CALL,
+    REPLICATE,
+    SPARE_KEY,
+    class_code,
+    includes_key,
+    is_profiling,
+    module_called_in,
+    never_compiled,
+    runs_its_class,
+    saved_tensor_hooks,
+)
+from cubek.runtime.dispatch import serving
+from cubek.runtime.dispatch.coverage import may_win
+from cubek.runtime.dispatch.tally import thread
+from cubek.runtime.intercept import hooks
+from cubek.runtime.intercept.routing import Routing, is_exporting
+from cubek.runtime.intercept.scope import also_recomputed, runs_as_it_is, within
+
+_MOST_WATCHES = 64  # for one table
+_ATTRIBUTES = (CALL, REPLICATE, "__reduce_ex__")  # that a door gives its module
+# A library may patch a class's `forward` at any time.
+_LAYERS: dict[type, tuple[Any, Any]] = {
+    kind: (class_code(kind), call)
+    for each in hooks.OPERATIONS
+    for kind, call in each.LAYERS.items()
+    if all(inspect.getfile(code.__code__) == inspect.getfile(kind) for code in class_code(kind))
+}
+_roots: "weakref.WeakSet[Door]" = weakref.WeakSet()
+
+
+def _nothing() -> None:
+    return None
+
+
+class Door:
+    """What calling a module runs. It refers to the module weakly, so that `del` frees a model.
+
+    A layer's is open if the table could win the layer. The root's opens once a watched call has
+    shown that something else in the model gains.
+    """
+
+    def __init__(self, module: Module | None, is_open: bool, is_root: bool) -> None:
+        self._module: Callable[[], Any] = _nothing if module is None else weakref.ref(module)
+        self.is_open, self.is_root = is_open, is_root
+        self._planner: Callable[[], object] = _nothing  # weak, or its table would live on
+        self._watched: set[object] = set()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module, is_traced = self._module(), is_dynamo_compiling()
+        if is_traced and is_exporting():
+            return getattr(type(module), CALL)(module, *args, **kwargs)
+        if not is_traced:
+            called = module_called_in(sys._getframe(1), module)
+            if called is not module:  # it was given another's `__dict__`
+                attach(called, self.is_open, self.is_root)
+                return called(*args, **kwargs)
+            if self.is_root and self._planner() is not serving.current.planner:
+                self.review(module)
+        kind = type(module)
+        stock, call_layer = _LAYERS.get(kind, (None, None))
+        is_plain_call = self.is_open and len(args) == 1 and not kwargs and type(args[0]) is Tensor
+        if call_layer and is_plain_call and class_code(kind) == stock and runs_its_class(module):
+            out = call_layer(module, args[0]) if is_traced or not is_profiling() else None
+            if out is not None:
+                return out
+        if is_traced:
+            with nullcontext() if torch_private.is_tracing_a_branch() else Routing():
+                return getattr(kind, CALL)(module, *args, **kwargs)
+        run, was_open = (
+            partial(getattr(kind, CALL), module, *args, **kwargs),
+            includes_key(SPARE_KEY),
+        )
+        if self.is_root and self._is_due(args, kwargs) and not was_open:
+            return self._watch(module, run)
+        if self.is_open and (saving := saved_tensor_hooks(True)):
+            run = partial(also_recomputed, saving[0], run)
+        is_open = self.is_open or (self.is_root and was_open)
+        if is_open != was_open:
+            return within(is_open, bool(call_layer), run)
+        gains = thread.gains
+        out = run()
+        if not self.is_root:  # a layer's gains are no reason to open the root's door
+            thread.gains = gains
+        return out
+
+    @never_compiled
+    def _is_due(self, args: Any, kwargs: Any) -> bool:
+        """Whether this kind of call is yet to be watched."""
+        if self.is_open or len(self._watched) >= _MOST_WATCHES:
+            return False
+        if torch_private.is_tracing() or torch.compiler.is_compiling():
+            return False
+        kind: list[object] = [torch.is_grad_enabled(), torch_private.any_autocast()]
+        for each in chain(args, kwargs.values()):
+            if type(each) is Tensor and not each.is_nested:
+                kind += each.dtype, each.device, each.numel().bit_length()
+        is_new = (key := tuple(kind)) not in self._watched
+        self._watched.add(key)
+        return is_new
+
+    @runs_as_it_is
+    def _watch(self, model: Module, run: Callable[[], Any]) -> Any:
+        gains = thread.gains
+        out = within(True, False, run)
+        if thread.gains > gains:
+            self.is_open = True
+            for layer, is_won in _layers(model):
+                if not is_won and layer is not model and CALL not in vars(layer):
+                    attach(layer, is_open=False)
+        return out
+
+    @never_compiled
+    def review(self, model: Module) -> None:
+        """Start afresh with the table that now serves."""
+        self._planner, self._watched = weakref.ref(serving.current.planner), set()
+        self.is_open = False
+        for layer, is_won in _layers(model):
+            if layer is model:
+                self.is_open = is_won
+            elif not getattr(vars(layer).get(CALL), "is_root", False):
+                (attach if is_won else detach)(layer)
+
+    # Whatever copies a module's attributes must give the copy a door of its own.
+    def replicate(self) -> Module:
+        module = self._module()
+        replica: Module = getattr(type(module), REPLICATE)(module)
+        door = attach(replica, self.is_open, self.is_root)
+        door._planner, door._watched = self._planner, self._watched
+        return replica
+
+    def reduce_module(self, protocol: int) -> tuple[Any, ...]:
+        def without_ours(value: Any) -> Any:
+            is_state = isinstance(value, dict) and CALL in value
+            return {k: v for k, v in value.items() if k not in _ATTRIBUTES} if is_state else value
+
+        module = self._module()
+        kind: Any = type(module)
+        make, arguments, *rest = kind.__reduce_ex__(module, protocol)
+        arguments = tuple(map(without_ours, arguments))
+        return remake, (make, arguments, self.is_open, self.is_root), *map(without_ours, rest)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _door, (None, self.is_open, self.is_root)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Door":
+        return _door(memo.get(id(self._module())), self.is_open, self.is_root)
+
+
+def _door(module: Module | None, is_open: bool, is_root: bool) -> Door:
+    """One with no module finds it at its first call."""
+    hooks.serve_in_scopes()
+    door = _door_class(type(module).__qualname__)(module, is_open, is_root)
+    if is_root:
+        _roots.add(door)
+    return door
+
+
+@forks.uninterrupted()
+def _review_all() -> None:
+    """A program may call only parts of its model, as with an encoder and a decoder."""
+    for door in list(_roots):
+        if (model := door._module()) is not None and vars(model).get(CALL) is door:
+            door.review(model)
+
+
+serving.on_new_table.append(_review_all)
+
+
+@cache
+def _door_class(name: str) -> type[Door]:
+    """Dynamo limits how often one code object is compiled, so each module class gets its own."""
+    call = FunctionType(Door.__call__.__code__.replace(), globals())
+    return type(f"Door[{name}]", (Door,), {"__call__": call, "__module__": __name__})
+
+
+def attach(module: Module, is_open: bool = True, is_root: bool = False) -> Door:
+    door = _door(module, is_open, is_root)
+    vars(module).update(zip(_ATTRIBUTES, (door, door.replicate, door.reduce_module), strict=True))
+    return door
+
+
+def detach(module: Module) -> None:
+    if isinstance(vars(module).get(CALL), Door):
+        for name in _ATTRIBUTES:
+            vars(module).pop(name, None)  # another thread may be doing the same
+
+
+def remake(make: Callable[..., Module], arguments: Any, is_open: bool, is_root: bool) -> Module:
+    """Saved models name this function, so it must stay where it is."""
+    attach(module := make(*arguments), is_open, is_root)
+    return module
+
+
+def _layers(model: Module) -> Iterator[tuple[Module, bool]]:
+    """Torch's own layers, and whether the table could win each at any size, dtype or pass."""
+    planner = serving.current.planner
+    for module in model.modules():
+        try:
+            sketches = [found for each in hooks.OPERATIONS for found in each.layer_sketches(module)]
+        except (AttributeError, TypeError):  # it was changed, so it is served as other products are
+            continue
+        if sketches:
+            yield module, any(may_win(planner, sketch) for sketch in sketches)
