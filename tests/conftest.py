@@ -1,5 +1,6 @@
 """Keeps every test away from the user's own store, caches, token and device locks."""
 
+import gc
 import os
 import sqlite3
 import sys
@@ -10,6 +11,9 @@ from hypothesis import HealthCheck, settings
 
 # Threads that spin while they wait would starve any other tests that share the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+# A full collection walks all of torch and every test, and planning makes many small objects.
+gc.set_threshold(50_000, 20, 20)
 
 settings.register_profile(
     "seeded",

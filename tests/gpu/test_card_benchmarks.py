@@ -1,13 +1,12 @@
 """The benchmarks that wait for a card must not be found broken on one."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import cubek
+from tests.gpu.scripts import run_script
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
 
@@ -15,8 +14,7 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks" / "gpu"
 
 
 def output_of(script, *arguments):
-    command = [sys.executable, BENCHMARKS / script, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = run_script(BENCHMARKS / script, *arguments)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "times mean nothing" in done.stdout
     return done.stdout

@@ -16,6 +16,7 @@ from cubek.autotune.measure.checker import Checker
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from tests.gpu.blueprints import sized
+from tests.gpu.scripts import run_script
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
 
@@ -72,14 +73,7 @@ def test_tritons_c_launcher_tells_the_driver_what_its_python_would(tmp_path):
 
 
 def gpu_check(report, *arguments):
-    command = [
-        sys.executable,
-        ROOT / "benchmarks" / "gpu" / "check.py",
-        "--report",
-        report,
-        *arguments,
-    ]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = run_script(ROOT / "benchmarks" / "gpu" / "check.py", "--report", report, *arguments)
     return done, json.loads(report.read_text())["steps"]
 
 
