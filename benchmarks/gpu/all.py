@@ -17,8 +17,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-# So that it runs from a checkout that is not installed.
-sys.path.insert(0, str(ROOT))
 
 CANNOT_START = 2
 NO_CARD = (

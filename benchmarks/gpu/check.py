@@ -22,13 +22,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cubek.autotune.measure.operands import random_calls
-from cubek.kernels.launch import Launch
-from cubek.ops.matmul.plans import plan_product
-
-# So that it runs from a checkout that is not installed.
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-
 from benchmarks.gpu.cases import (
     LIKELIEST,
     LIKELIEST_CONV,
@@ -46,6 +39,8 @@ from benchmarks.gpu.cases import (
     remaining_cases,
     swept_problems,
 )
+from cubek.autotune.workers.build_pool import BuildPool
+from cubek.autotune.workers.local_executor import LocalExecutor, share_imports
 from cubek.core.codec import Json, encode
 from cubek.core.errors import Refusal
 from cubek.core.files import INTERNAL, replacing
@@ -80,6 +75,7 @@ def timer(device: Device, found: Json, run: argparse.Namespace) -> None:
     from torch import Tensor
 
     from cubek.autotune.measure.timers import timer_for
+    from cubek.kernels.launch import Launch
     from cubek.ops.matmul.vendor import vendor_launch
 
     def twice(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
@@ -107,6 +103,7 @@ def timer(device: Device, found: Json, run: argparse.Namespace) -> None:
 def launch(device: Device, found: Json, run: argparse.Namespace) -> None:
     """`cubek.matmul` as a program calls it: eagerly, and captured in a graph."""
     import cubek
+    from cubek.autotune.measure.operands import random_calls
 
     device.activate()
     cubek.use(cubek.Table(), device=None if is_real(device) else device.name)
@@ -167,8 +164,6 @@ def other_strategies(device: Device, found: Json, run: argparse.Namespace) -> No
 
 
 def check_cases(device: Device, cases: Cases, found: Json, run: argparse.Namespace) -> None:
-    from cubek.autotune.workers.build_pool import BuildPool
-    from cubek.autotune.workers.local_executor import LocalExecutor
 
     builds = BuildPool()
     trials = found.setdefault("trials", [])
@@ -207,8 +202,6 @@ def wide_offsets(device: Device, found: Json, run: argparse.Namespace) -> None:
 def sweep(device: Device, found: Json, run: argparse.Namespace) -> None:
     from cubek.autotune.sweep.run import sweep
     from cubek.autotune.sweep.tuner import Observer, Options, Outcome
-    from cubek.autotune.workers.build_pool import BuildPool
-    from cubek.autotune.workers.local_executor import LocalExecutor
     from cubek.db.store import Store
     from cubek.lookup.exporter import export, summarize
 
@@ -244,7 +237,8 @@ def serve(device: Device, found: Json, run: argparse.Namespace) -> None:
     import torch
 
     import cubek
-    from cubek.autotune.measure.operands import random_operands
+    from cubek.autotune.measure.operands import random_calls, random_operands
+    from cubek.ops.matmul.plans import plan_product
     from cubek.runtime.dispatch.planner import Planner
 
     warnings.simplefilter("error", cubek.CubekWarning)  # each means that torch served instead
@@ -312,7 +306,8 @@ def run_step(name: str, run: argparse.Namespace, seconds: float) -> Json:
     """Run one step in a child, and keep what it found even if it dies."""
     if not run.resume:
         run.step_file.unlink(missing_ok=True)
-    command = [sys.executable, __file__, *sys.argv[1:], "--step", name, "--seconds", str(seconds)]
+    command = [sys.executable, "-m", "benchmarks.gpu.check", *sys.argv[1:]]
+    command += ["--step", name, "--seconds", str(seconds)]
     start, fault, late = time.monotonic(), None, False
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=seconds, check=False)
@@ -344,6 +339,7 @@ def main() -> int:
     run = parser.parse_args()
     run.step_file = run.report.with_suffix(".step.json")
     if run.step:
+        share_imports()
         found = found_so_far(run)
         try:
             STEPS[run.step][0](find_device(run.device), found, run)

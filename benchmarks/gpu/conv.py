@@ -7,11 +7,7 @@ These are the forward passes. `steps.py resnet` times the gradients, in a traini
 
 import sys
 from functools import partial
-from pathlib import Path
 from typing import Any
-
-# So that it runs from a checkout that is not installed.
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import torch
 

@@ -14,7 +14,6 @@ from benchmarks.gpu.reports import read
 from benchmarks.gpu.stages import Ending, Stage
 from cubek.core.codec import decode, encode
 
-SCRIPTS = Path(__file__).resolve().parent
 LONGEST_S = 5400  # for one process, so that even a run with no limit gets past a hang
 
 _GRACE_S = 15  # for a script to start and to end, which its own clock leaves out
@@ -87,7 +86,7 @@ class Journal:
         script, *arguments = stage.command
         minutes = max(seconds - _GRACE_S, seconds / 2) / 60
         arguments.append(f"--minutes={minutes:.2f}")
-        command = [sys.executable, "-u", str(SCRIPTS / script), *arguments]
+        command = [sys.executable, "-u", "-m", f"{__package__}.{script}", *arguments]
         print(f"{stage.name}: running; its log is {self.log(stage)}", flush=True)
         with (
             self.log(stage).open("ab") as log,

@@ -16,9 +16,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-# So that it runs from a checkout that is not installed.
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-
 from benchmarks.gpu.cases import llama_matmuls, resnet_layers
 from benchmarks.gpu.code_faults import CHECKS, Faults, faults_of
 from cubek.autotune.search.blueprints import BATCH, BlueprintSearch

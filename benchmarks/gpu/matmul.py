@@ -9,12 +9,6 @@ in bf16; or in fp8 with a scale for each operand, beside cuBLASLt through `torch
 import sys
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-
-from cubek.core.types import TYPES
-
-# So that it runs from a checkout that is not installed.
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import torch
 
@@ -22,6 +16,7 @@ import cubek
 from benchmarks.gpu.cases import TINY, llama_matmuls
 from benchmarks.gpu.race import Call, Piece, argument_parser
 from benchmarks.gpu.reports import speeds
+from cubek.core.types import TYPES
 
 TARGETS = {("own", "torch"): 1.0, ("served", "torch"): 1.08}
 

@@ -16,9 +16,6 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-# So that it runs from a checkout that is not installed.
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-
 from benchmarks.gpu.cases import TINY
 from benchmarks.gpu.race import Piece, argument_parser, until
 from benchmarks.gpu.reports import Figure, Rows

@@ -8,12 +8,7 @@ and once with every block of every strategy.
 
 import argparse
 import statistics
-import sys
 import time
-from pathlib import Path
-
-# So that it runs from a checkout that is not installed.
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from benchmarks.gpu.cases import llama_matmuls, resnet_layers
 from cubek.cli.display import print_table

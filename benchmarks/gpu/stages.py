@@ -24,7 +24,7 @@ class Ending(StrEnum):
 @dataclass(frozen=True)
 class Stage(ABC):
     name: str
-    command: tuple[str, ...]  # a script under benchmarks/, and its arguments but for `--minutes`
+    command: tuple[str, ...]  # a module of this package, and its arguments but for `--minutes`
     report: Path
 
     @property
@@ -126,19 +126,19 @@ def stages(device: str, hardware: Hardware, results: Path, work: Path, rounds: i
         # A report's last suffix is dropped to name the table, which "sweep" leaves for "serve".
         report = work / "check" / ("sweep.served" if step == "serve" else f"{step}.json")
         flags = "--only", step, "--resume", "--device", device, "--report", str(report)
-        return CheckStep(f"check-{step}", ("check.py", *flags), report, step)
+        return CheckStep(f"check-{step}", ("check", *flags), report, step)
 
     def benchmark(name: str, title: str, *command: str) -> Benchmark:
         flags = "--device", device, "--folder", str(results)
         return Benchmark(name, (*command, *flags), work / f"{name}.json", title)
 
     main_job = [
-        benchmark("matmul", "Llama-3-8B's matmuls in bf16, beside cuBLAS", "matmul.py"),
-        benchmark("conv", "ResNet-50's layers, beside cuDNN", "conv.py"),
+        benchmark("matmul", "Llama-3-8B's matmuls in bf16, beside cuBLAS", "matmul"),
+        benchmark("conv", "ResNet-50's layers, beside cuDNN", "conv"),
     ]
     if any(TYPES[name].has_short_sums for name in TYPES.keys() & hardware.features):
         title = "Llama-3-8B's matmuls in fp8, beside cuBLASLt"
-        main_job.append(benchmark("fp8", title, "matmul.py", "--fp8"))
+        main_job.append(benchmark("fp8", title, "matmul", "--fp8"))
     further: list[Stage] = [
         FurtherRound(f"{s.name}-round{n}", (*s.command, "--round", str(n)), s.report, s.title)
         for n in range(1, rounds + 1)
@@ -148,10 +148,10 @@ def stages(device: str, hardware: Hardware, results: Path, work: Path, rounds: i
         *map(check_step, STEPS),
         *main_job,
         # Before any further round, since tuners are compared at their default effort.
-        benchmark("tuners", "The bf16 matmuls, beside other tuners", "tuners.py"),
+        benchmark("tuners", "The bf16 matmuls, beside other tuners", "tuners"),
         *further[: len(main_job)],
-        benchmark("llama", "Llama-3-8B's decode step", "steps.py", "llama", "--deepen"),
-        benchmark("next_shape", "Tuning one more shape", "next_shape.py"),
-        benchmark("resnet", "ResNet-50's training step", "steps.py", "resnet", "--deepen"),
+        benchmark("llama", "Llama-3-8B's decode step", "steps", "llama", "--deepen"),
+        benchmark("next_shape", "Tuning one more shape", "next_shape"),
+        benchmark("resnet", "ResNet-50's training step", "steps", "resnet", "--deepen"),
         *further[len(main_job) :],
     ]

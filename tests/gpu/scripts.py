@@ -1,4 +1,4 @@
-"""Running a script in a process of its own, forked from one that has already loaded torch."""
+"""Running a benchmark in a process of its own, forked from one that has already loaded torch."""
 
 import multiprocessing
 import os
@@ -18,7 +18,8 @@ def _run(command, variables, folder):
     for number, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), number)
     sys.argv = command
-    runpy.run_path(command[0], run_name="__main__")
+    os.chdir(Path(__file__).parents[2])
+    runpy.run_module(f"benchmarks.{command[0]}", run_name="__main__")
 
 
 def run_script(*arguments):

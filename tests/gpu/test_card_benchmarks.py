@@ -1,7 +1,6 @@
 """The benchmarks that wait for a card must not be found broken on one."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -10,11 +9,9 @@ from tests.gpu.scripts import run_script
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
 
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks" / "gpu"
-
 
 def output_of(script, *arguments):
-    done = run_script(BENCHMARKS / script, *arguments)
+    done = run_script(script, *arguments)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "times mean nothing" in done.stdout
     return done.stdout
@@ -35,7 +32,7 @@ def rehearse(folder, name, *command):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     made = tmp_path_factory.mktemp("card")
-    rehearse(made, "matmul", "all.py", "--only", "matmul", "--rounds=0")
+    rehearse(made, "matmul", "gpu.all", "--only", "matmul", "--rounds=0")
     return made
 
 
@@ -44,24 +41,24 @@ def test_a_run_leaves_a_page_a_table_and_trials_to_replay(folder):
     page = (folder / "stand-in.md").read_text()
     assert "| 1.080x | meaningless | 1 |" in page
     assert "do not ship it" in page
-    replayed = output_of("../replay/estimate.py", "--trials", folder / "stand-in.trials.json.gz")
+    replayed = output_of("replay.estimate", "--trials", folder / "stand-in.trials.json.gz")
     assert str(entry.problem) in replayed
 
 
 def test_a_second_run_keeps_the_rows_of_the_first(folder):
     first = json.loads(report_file(folder, "matmul").read_text())
     assert [each["name"] for each in first["figures"]] == ["own over torch", "served over torch"]
-    assert rehearse(folder, "matmul", "matmul.py")["rows"] == first["rows"]
+    assert rehearse(folder, "matmul", "gpu.matmul")["rows"] == first["rows"]
 
 
 @pytest.mark.parametrize(
     ("name", "command", "rows"),
     [
-        ("conv", "conv.py", 1),
-        ("fp8", "matmul.py --fp8", 1),
-        ("tuners", "tuners.py", 1),
-        ("next_shape", "next_shape.py", 2),
-        ("llama", "steps.py llama", 6),
+        ("conv", "gpu.conv", 1),
+        ("fp8", "gpu.matmul --fp8", 1),
+        ("tuners", "gpu.tuners", 1),
+        ("next_shape", "gpu.next_shape", 2),
+        ("llama", "gpu.steps llama", 6),
     ],
 )
 def test_each_piece_fills_its_rows(folder, name, command, rows):
@@ -73,5 +70,5 @@ def test_a_further_round_doubles_the_trials_of_a_row_that_is_short(folder):
     first = json.loads(file.read_text())
     first["figures"][0]["value"] = 0.5  # whatever the stand-in's times happened to be
     file.write_text(json.dumps(first))
-    (row,) = rehearse(folder, "matmul", "matmul.py", "--round=1")["rows"].values()
+    (row,) = rehearse(folder, "matmul", "gpu.matmul", "--round=1")["rows"].values()
     assert (row["trials"], row["round"]) == (2, 1)

@@ -73,7 +73,7 @@ def test_tritons_c_launcher_tells_the_driver_what_its_python_would(tmp_path):
 
 
 def gpu_check(report, *arguments):
-    done = run_script(ROOT / "benchmarks" / "gpu" / "check.py", "--report", report, *arguments)
+    done = run_script("gpu.check", "--report", report, *arguments)
     return done, json.loads(report.read_text())["steps"]
 
 
