@@ -83,17 +83,21 @@ def gpu_rows() -> Iterator[Row]:
     peer = autotuned(USUAL[-2:], do_bench=lambda *_, **__: [1.0] * 3)
     memory = a.new_zeros(a.numel() + 8 * NEW_ADDRESSES)
     moving = [memory.as_strided(a.shape, a.stride(), 8 * step) for step in range(NEW_ADDRESSES)]
-    for name, strategy, split_k, operands in (
-        ("plain", "matmul_pipelined", 1, [a]),
-        ("TMA", "matmul_double_tma_cmma", 1, [a]),
-        ("TMA, A always at a new address", "matmul_double_tma_cmma", 1, moving),
-        ("split-K, two launches", "matmul_pipelined", 2, [a]),
+    for name, strategy, split_k, steps, operands in (
+        ("plain", "matmul_pipelined", 1, 1, [a]),
+        ("TMA", "matmul_double_tma_cmma", 1, 1, [a]),
+        ("TMA, A always at a new address", "matmul_double_tma_cmma", 1, 1, moving),
+        ("split-K, one launch", "matmul_pipelined", 2, 1, [a]),
+        ("split-K, two launches", "matmul_pipelined", 2, 2, [a]),
     ):
         offer = selection.offer(device, problem, strategy)
         blueprints = (candidate.blueprint for candidate in offer.candidates)
         winner = next(
             each for each in blueprints if (each.split_k, each.schedule) == (split_k, "tiled")
         )
+        if steps == 2:
+            knobs = {knob: value for knob, value in winner.knobs.items() if knob != "reduction"}
+            winner = replace(winner, knobs=knobs)
         cubek.use(table_won_by(device, problem, winner), device="stand-in")
         sides = [
             burst("matmul(next(a), b)", matmul=matmul, a=cycle(operands), b=b)
@@ -102,7 +106,7 @@ def gpu_rows() -> Iterator[Row]:
         peer(a, b)
         before = launches.value
         ours, theirs, ratio = race(sides[0], sides[1], ROUNDS)
-        if launches.value - before != (ROUNDS + 1) * CALLS * (1 + split_k):
+        if launches.value - before != (ROUNDS + 1) * CALLS * (1 + steps):
             raise SystemExit(f"{name}: some calls did not reach the driver")
         yield name, f"{ours:.2f}", f"{theirs:.2f}", f"{ratio:.2f}x"
 
@@ -233,7 +237,7 @@ def main() -> None:
     for part in options.parts:
         if part == "gpu" and not options.on_the_stub:
             with tempfile.TemporaryDirectory() as folder:
-                command = [sys.executable, __file__, part, "--on-the-stub"]
+                command = [sys.executable, "-m", "benchmarks.host.overheads", part, "--on-the-stub"]
                 subprocess.run(command, env=stub_card.environment(Path(folder)), check=True)
         else:
             rows, headers = PARTS[part]

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import forward_ad
 from torch.library import Library, fallthrough_kernel
+from torch.nn.modules.conv import _ConvNd
 from torch.utils._device import DeviceContext as DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -132,7 +133,14 @@ def module_called_in(frame: FrameType, otherwise: Any) -> Any:
 
 
 def class_code(kind: Any) -> tuple[Any, Any]:
-    return kind.forward, getattr(kind, "_conv_forward", kind.forward)
+    return kind.forward, kind._conv_forward if issubclass(kind, _ConvNd) else kind.forward
+
+
+def weight_and_bias(layer: Any) -> tuple[Any, Any]:
+    """As its attributes, which Python finds only after a slow failure."""
+    if "weight" in (own := layer.__dict__) or "bias" in own:
+        return layer.weight, layer.bias
+    return layer.__getattr__("weight"), layer.__getattr__("bias")
 
 
 def runs_its_class(module: Any) -> bool:

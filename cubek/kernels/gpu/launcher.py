@@ -90,20 +90,20 @@ def _spreader(
     """From a launch's tensors to its leading arguments."""
     expanding = iter(expanders)
 
-    def spreader(describe: Describer | None) -> Callable[[Any], tuple[Any, ...]]:
-        if describe is None:
-            return lambda tensor: (tensor,)
+    def spreader(describe: Describer) -> Callable[[Any], tuple[Any, ...]]:
         if expanders:
             return triton_private.TensorMaps(describe, next(expanding)).arguments
         return lambda tensor: (describe(tensor),)
 
-    spreaders, count = [spreader(describe) for describe in describers], len(describers)
+    # Last first, since one tensor may become several arguments.
+    places = [(slice(at, at + 1), at, spreader(one)) for at, one in enumerate(describers) if one]
+    places.reverse()
 
     def spread(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-        arguments: tuple[Any, ...] = ()
-        for of_one, tensor in zip(spreaders, tensors, strict=False):
-            arguments += of_one(tensor)
-        return arguments + tensors[count:]
+        arguments = list(tensors)
+        for place, at, of_one in places:
+            arguments[place] = of_one(tensors[at])
+        return tuple(arguments)
 
     return spread
 

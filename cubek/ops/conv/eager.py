@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cubek.core.errors import InputError
 from cubek.kernels.launch import Launch
+from cubek.kernels.torch_private import weight_and_bias
 from cubek.kernels.vendor import ACTIVATIONS
 from cubek.ops.conv.plans import RULES, Gradients, plan_conv, plan_gradients
 from cubek.ops.conv.reading import ConvCall, whole_numbers
@@ -84,7 +85,7 @@ def gradients(
 
 def serve_layer(rank: int, layer: Any, x: Tensor) -> Tensor | None:
     """Torch lowers a padding that is named to other problems, which only the hooks see."""
-    w, bias = layer.weight, layer.bias
+    w, bias = weight_and_bias(layer)
     form = (serve_layer, layer.stride, layer.padding, layer.dilation, layer.groups, rank)
     try:
         if launch := take(serving.current.shortcuts, form, x, w, bias):

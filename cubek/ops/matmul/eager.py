@@ -10,6 +10,7 @@ from torch.nn import functional
 from cubek.core.errors import Refusal
 from cubek.kernels import torch_private
 from cubek.kernels.launch import BY_ADDRESS, Launch
+from cubek.kernels.torch_private import weight_and_bias
 from cubek.kernels.vendor import ACTIVATIONS
 from cubek.ops.matmul import reading
 from cubek.ops.matmul.arguments import bias_obstacle
@@ -137,7 +138,7 @@ def write_product(
 
 def serve_layer(layer: Any, x: Tensor) -> Tensor | None:
     """Torch lowers any other input to other problems, which only the hooks see."""
-    w, bias = layer.weight, layer.bias
+    w, bias = weight_and_bias(layer)
     if launch := take(serving.current.shortcuts, serve_layer, x, w, bias):
         return launch(x, w, bias)
     if (
