@@ -83,10 +83,10 @@ class Journal:
 
     def _process(self, stage: Stage, seconds: float) -> int | None:
         """Its exit code; None if it had to be killed. Stages keep their work as they go."""
-        script, *arguments = stage.command
+        module, *arguments = stage.command
         minutes = max(seconds - _GRACE_S, seconds / 2) / 60
         arguments.append(f"--minutes={minutes:.2f}")
-        command = [sys.executable, "-u", "-m", f"{__package__}.{script}", *arguments]
+        command = [sys.executable, "-u", "-m", module, *arguments]
         print(f"{stage.name}: running; its log is {self.log(stage)}", flush=True)
         with (
             self.log(stage).open("ab") as log,

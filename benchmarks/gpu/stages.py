@@ -24,7 +24,7 @@ class Ending(StrEnum):
 @dataclass(frozen=True)
 class Stage(ABC):
     name: str
-    command: tuple[str, ...]  # a module of this package, and its arguments but for `--minutes`
+    command: tuple[str, ...]  # a module, and its arguments but for `--minutes`
     report: Path
 
     @property
@@ -126,11 +126,12 @@ def stages(device: str, hardware: Hardware, results: Path, work: Path, rounds: i
         # A report's last suffix is dropped to name the table, which "sweep" leaves for "serve".
         report = work / "check" / ("sweep.served" if step == "serve" else f"{step}.json")
         flags = "--only", step, "--resume", "--device", device, "--report", str(report)
-        return CheckStep(f"check-{step}", ("check", *flags), report, step)
+        return CheckStep(f"check-{step}", ("benchmarks.gpu.check", *flags), report, step)
 
-    def benchmark(name: str, title: str, *command: str) -> Benchmark:
+    def benchmark(name: str, title: str, module: str, *arguments: str) -> Benchmark:
         flags = "--device", device, "--folder", str(results)
-        return Benchmark(name, (*command, *flags), work / f"{name}.json", title)
+        command = (f"benchmarks.gpu.{module}", *arguments, *flags)
+        return Benchmark(name, command, work / f"{name}.json", title)
 
     main_job = [
         benchmark("matmul", "Llama-3-8B's matmuls in bf16, beside cuBLAS", "matmul"),

@@ -30,14 +30,16 @@ sys.exit({UNFINISHED} if len(rows) < 2 else 0)
 
 
 @pytest.fixture
-def stage(tmp_path):
+def stage(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
     def made(name, body="", kind=Benchmark, report=None):
-        report, script = tmp_path / f"{report or name}.json", tmp_path / f"{name}.py"
+        report, script = tmp_path / f"{report or name}.json", tmp_path / f"stage_{name}.py"
         script.write_text(
             f"import json, os, sys, time, pathlib\nreport = pathlib.Path({str(report)!r})\n"
             f"print({name!r}, file=open(report.with_name('ran'), 'a'), flush=True)\n{body}"
         )
-        return kind(name, (str(script),), report, name)
+        return kind(name, (script.stem,), report, name)
 
     return made
 

@@ -18,7 +18,7 @@ from cubek.kernels.gpu import audit, triton_private
 from cubek.kernels.gpu.constexprs import Piece
 from cubek.kernels.gpu.launches import Parameter, Variant, filled, leaves
 from cubek.kernels.gpu.planning.kernel import GpuKernel
-from cubek.kernels.gpu.triton_private import TRITON_GLOBALS, GPUTarget
+from cubek.kernels.gpu.triton_private import NO_DEAD_CHECKS, TRITON_GLOBALS, GPUTarget
 from cubek.kernels.launch import Compiled
 
 _DEBUG_LINES = re.compile(r"^\s*(\.loc\s|\.file\s|//|;|\$L__(tmp|func)|\.Ltmp).*\n", re.MULTILINE)
@@ -77,8 +77,8 @@ def compile_options(variant: Variant) -> dict[str, int]:
 
 def compile_variant(hardware: Hardware, variant: Variant) -> Any:
     """Triton's CompiledKernel, through its cache on disk. Raises a Refusal if it cannot fit."""
-    source = _parsed(variant)
-    kernel = triton.compile(source, target=target(hardware), options=compile_options(variant))
+    options = compile_options(variant) | NO_DEAD_CHECKS
+    kernel = triton.compile(_parsed(variant), target=target(hardware), options=options)
     if kernel.metadata.shared > hardware.shared_bytes:
         raise Refusal(
             Cause.SHARED_MEMORY,

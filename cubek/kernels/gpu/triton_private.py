@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from importlib import import_module
 from itertools import product
@@ -59,6 +60,10 @@ def patched(owner: Any, **replacements: Any) -> Iterator[None]:
         yield
 
 
+# Triton tests each sum of integers for overflow and, unless it is debugging, drops the answer.
+NO_DEAD_CHECKS = {"sanitize_overflow": False}
+
+
 # Compiling with no card.
 def source(function: Any, *description: dict[Any, Any]) -> Any:
     """From its signature, its constants and what divides its arguments."""
@@ -87,7 +92,7 @@ def parsed_in_turn(source: Any, pieces: Iterable[Any]) -> Any:
 
 def inlined_ir(source: Any, target: GPUTarget, given: dict[str, int]) -> str:
     backend, context = make_backend(target), ir.context()
-    options = backend.parse_options(given)
+    options = backend.parse_options(given | NO_DEAD_CHECKS)
     ir.load_dialects(context)
     backend.load_dialects(context)
     lowerings = backend.get_codegen_implementation(options), backend.get_module_map()
@@ -233,6 +238,9 @@ _remembered_map = lru_cache(_REMEMBERED_MAPS)(TensorMaps.encode)
 
 
 # Interpreting.
+_interpreted = lru_cache(1024)(InterpretedFunction)
+
+
 def as_driver(stand_in: Any) -> AbstractContextManager[None]:
     return patched(driver, _active=stand_in)
 
@@ -282,7 +290,7 @@ def _interpreting() -> Iterator[None]:
         return convert(value)
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return InterpretedFunction(self.fn)(*args, **kwargs)
+        return _interpreted(self.fn)(*args, **kwargs)
 
     with TRITON_GLOBALS, ExitStack() as undo, np.errstate(all="ignore"):
         done: set[tuple[bool, bool]] = set()
@@ -299,6 +307,8 @@ def _interpreting() -> Iterator[None]:
                 undo.callback(scope.restore)
             return interpreter._LangPatchScope()
 
+        options = replace(interpreter.interpreter_builder.options, **NO_DEAD_CHECKS)
+        undo.enter_context(patched(interpreter.interpreter_builder, options=options))
         undo.enter_context(patched(JITFunction, __call__=call))
         undo.enter_context(patched(builder, create_dot=dot, cast_impl=cast, binary_op=binary))
         undo.enter_context(
@@ -357,7 +367,7 @@ def interpret(
     """For a kernel that the interpreter cannot run, `by_cube()` gives what runs one cube."""
     with _interpreting(), _watching(memory):
         if by_cube is None:
-            InterpretedFunction(kernel.fn)[grid](*arguments)
+            _interpreted(kernel.fn)[grid](*arguments)
             return
         interpreter._patch_lang(kernel.fn)
         run, values = by_cube(), [interpreter._implicit_cvt(value) for value in arguments]
