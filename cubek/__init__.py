@@ -26,8 +26,7 @@ if TYPE_CHECKING:
     from cubek.ops.user.decorator import tunable
     from cubek.runtime.dispatch.serving import refresh, use
     from cubek.runtime.intercept.captures import Capture, capture
-
-    pass
+    from cubek.runtime.intercept.optimize import optimize, restore
     from cubek.runtime.stats import Explanation, Stats, explain, stats
 
 __all__ = [

@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, ClassVar
 
 from cubek.core.cached import cached_property
-from cubek.core.codec import Coded, canonical_key
+from cubek.core.codec import SPARSE, Coded, canonical_key
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.mapping import CountPlan, CubeMapping, CubeOrder, PlanKind, map_cubes
@@ -44,6 +44,9 @@ class Requirements:
     max_n: int | None = None
     max_outputs: int | None = None  # elements, over the whole batch
     boxed_output: bool = False  # TMA writes it
+    # These two must equal the problem's: no kernel reads a packed weight or block scales by chance.
+    weight_format: str = field(default="", metadata=SPARSE)
+    block_scales: bool = field(default=False, metadata=SPARSE)
     # A convolution's sizes and layouts are those of its `gemm`. It has these as well:
     max_k: int | None = None
     max_pixels: int | None = None  # of the padded input, over the whole batch

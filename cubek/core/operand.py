@@ -19,6 +19,7 @@ class Operand:
     strides: tuple[int, ...] = (1,)
     offset: int = 0  # elements by which it starts after a fully aligned address
     scales: "Operand | None" = None  # that its values stand to be multiplied by
+    zero_points: "Operand | None" = None  # that are first taken from them, one for each scale
 
     @property
     def elements(self) -> int:

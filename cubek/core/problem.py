@@ -101,7 +101,7 @@ class GemmProblem(Problem):
     @property
     @abstractmethod
     def operands(self) -> tuple[Operand | None, ...]:
-        """What a launch takes, in order: A, B, the bias, then A's and B's scales.
+        """What a launch takes, in order: A, B, the bias, A's and B's scales, B's zero points.
 
         One that the problem lacks is None, or is left off the end.
         """

@@ -20,7 +20,8 @@ class DType:
 
     @property
     def size_bytes(self) -> int:
-        return self.bits // 8
+        """In a tensor, where a 4-bit code has a byte to itself until it is packed."""
+        return max(self.bits // 8, 1)
 
     @property
     def is_float(self) -> bool:
@@ -65,6 +66,15 @@ TYPES = {
 }
 INPUT_DTYPES = tuple(name for name in TYPES if name != "int32")
 OUTPUT_DTYPES = tuple(name for name, each in TYPES.items() if not each.is_quantized)
+# What a quantized weight's values may be.
+WEIGHT_TYPES = {
+    "int8": TYPES["int8"],
+    "int4": DType("int4", 4, "uint8", ()),
+    "fp8": TYPES["fp8"],
+    "mxfp4": DType("mxfp4", 4, "uint8", (), 1),
+}
+INT4_ZERO_POINT = 8  # unless the weight has its own
+E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of an MXFP4 code, whose highest bit is its sign
 
 _BY_SPELLING = {
     spelling: name

@@ -6,6 +6,7 @@
 typedef int64_t i64;
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
+typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
 typedef vec loose_vec __attribute__((aligned(4), may_alias));
 
 #define INLINE static inline __attribute__((always_inline))
@@ -58,7 +59,6 @@ INLINE void store_lanes(float *to, vec value, lanes which) {
 }
 #elif LANES == 8 && defined(__AVX2__)
 INLINE ivec sign_bits(lanes which) {
-    typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
     return (ivec)(which << (uvec){31, 30, 29, 28, 27, 26, 25, 24});
 }
 INLINE vec load_lanes(vec rest, const float *from, lanes which) {

@@ -4,11 +4,12 @@ import math
 import re
 import reprlib
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from operator import attrgetter
 from typing import Any, ClassVar, Self
 
 from cubek.core.blueprint import Requirements
+from cubek.core.codec import SPARSE
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.fields import (
     EPILOGUES,
@@ -21,13 +22,16 @@ from cubek.core.fields import (
 )
 from cubek.core.operand import Geometry, Operand, dense_strides
 from cubek.core.problem import BATCH_WEIGHT, K_WEIGHT, GemmProblem
-from cubek.core.tiling import round_up
-from cubek.core.types import OUTPUT_DTYPES, TYPES, parse_dtype
+from cubek.core.tiling import ceil_div, round_up
+from cubek.core.types import OUTPUT_DTYPES, TYPES, WEIGHT_TYPES, DType, parse_dtype
 
 _LONG_M = 8192
 
 LAYOUTS = ("row", "col")
-SCALINGS = ("none", "tensor", "row")
+SCALINGS = ("none", "tensor", "row", "block")
+SCALE_BLOCK = 128  # block scaling has a scale for each 1x128 of A, and each 128x128 of B
+PACKED = "packed"  # a weight of the input's own type, which is constant
+WEIGHT_FORMATS = ("none", PACKED, *WEIGHT_TYPES)
 TIMES_SIGN = re.compile("[xX\N{MULTIPLICATION SIGN}]")
 
 
@@ -55,8 +59,12 @@ class MatmulProblem(_Keyed):
     compare equal: a field that cannot matter is reset to its default.
 
     8-bit products are multiplied by a scale for A and one for B: `scaling` is "tensor" for one
-    number each, or "row" for one per row of A and column of B. Then comes the `epilogue`: a bias
-    per column, an activation, or both.
+    number each, "row" for one per row of A and column of B, or "block". Then comes the
+    `epilogue`: a bias per column, an activation, or both.
+
+    With a `weight_format`, B is a linear layer's weight that is laid out ahead of the call. A
+    quantized one has a scale, and perhaps a zero point, for each `group_size` of a column's K; 0
+    stands for all of K.
 
     `precision` is what the caller allows: "tf32" for fp32 inputs, or "fast" for fp8 ones, which
     is torch's `use_fast_accum`.
@@ -79,6 +87,9 @@ class MatmulProblem(_Keyed):
     precision: str = "ieee"
     epilogue: str = "none"
     scaling: str = "none"
+    weight_format: str = field(default="", metadata=SPARSE)
+    group_size: int = field(default=0, metadata=SPARSE)
+    zero_points: bool = field(default=False, metadata=SPARSE)
 
     def __post_init__(self) -> None:
         def settle(name: str, value: object) -> None:
@@ -94,6 +105,9 @@ class MatmulProblem(_Keyed):
             usual = self.sum_dtype
         settle("out_dtype", parse_dtype(self.out_dtype or usual, OUTPUT_DTYPES))
         settle("precision", parse_precision(self.precision, self.dtype))
+        if self.weight_format or self.group_size or self.zero_points is not False:
+            for name, value in self._weight_fields().items():
+                settle(name, value)
         # A single row is stored the same way in both layouts.
         for name, rows in (("a_layout", self.m), ("b_layout", self.k)):
             layout = parse_choice(name, getattr(self, name), LAYOUTS)
@@ -108,6 +122,33 @@ class MatmulProblem(_Keyed):
         given = int(self.align_bytes)
         settle("align_bytes", given if given < natural else FULL_ALIGN_BYTES)
         settle("field_values", _field_values(self))
+
+    def _weight_fields(self) -> dict[str, object]:
+        name = parse_choice("weight_format", self.weight_format or "none", WEIGHT_FORMATS)
+        group = parse_extent("group_size", self.group_size, least=0)
+        if not isinstance(self.zero_points, bool):
+            raise InputError(f"zero_points is {reprlib.repr(self.zero_points)}; give true or false")
+        if group and name not in WEIGHT_TYPES:
+            raise InputError("group_size is for a quantized weight; give its weight_format too")
+        if self.zero_points and name not in ("int8", "int4"):
+            raise InputError("zero_points is for a weight_format of int8 or int4")
+        if name == "none":
+            return {"weight_format": ""}
+        group = group if group < self.k else 0
+        return {"weight_format": name, "group_size": group, "b_layout": "col"}
+
+    @property
+    def has_quantized_weight(self) -> bool:
+        return self.weight_format in WEIGHT_TYPES
+
+    @property
+    def b_type(self) -> DType:
+        return WEIGHT_TYPES.get(self.weight_format) or self.in_type
+
+    @property
+    def groups(self) -> int:
+        """The scales of one column of a quantized weight."""
+        return ceil_div(self.k, self.group_size or self.k)
 
     @property
     def is_fused(self) -> bool:
@@ -148,24 +189,41 @@ class MatmulProblem(_Keyed):
 
     @property
     def operand_bytes(self) -> int:
-        inputs = (self.m + self.n) * self.k * self.element_bytes  # quicker than `operands`
+        # Quicker than `operands`.
+        inputs = (self.m * self.in_type.bits + self.n * self.b_type.bits) * self.k // 8
         return self.batch * (inputs + self.m * self.n * self.out_type.size_bytes)
 
-    def _matrix(self, rows: int, cols: int, layout: str, scales: int) -> Operand:
+    def _scales(self) -> tuple[Operand | None, Operand | None]:
+        def dense(*shape: int) -> Operand:
+            return Operand(TYPES["fp32"], shape, dense_strides(shape))
+
+        if self.has_quantized_weight:
+            return None, dense(self.n, self.groups)
+        match self.scaling:
+            case "tensor":
+                return dense(1), dense(1)
+            case "row":
+                return dense(self.m), dense(self.n)
+            case "block":
+                steps = ceil_div(self.k, SCALE_BLOCK)
+                return dense(self.m, steps), dense(steps, ceil_div(self.n, SCALE_BLOCK))
+        return None, None
+
+    def _matrix(self, rows: int, cols: int, layout: str, scales: Operand | None) -> Operand:
         stack = (self.batch,) * (self.batch > 1)
         strides = (rows * cols,) * len(stack) + ((cols, 1) if layout == "row" else (1, rows))
         offset = self.align_bytes % FULL_ALIGN_BYTES // self.element_bytes
-        scaled = Operand(TYPES["fp32"], (scales if self.scaling == "row" else 1,))
-        shape = (*stack, rows, cols)
-        return Operand(
-            self.in_type, shape, strides, offset, None if self.scaling == "none" else scaled
-        )
+        return Operand(self.in_type, (*stack, rows, cols), strides, offset, scales)
 
     @property
     def operands(self) -> tuple[Operand | None, ...]:
-        a = self._matrix(self.m, self.k, self.a_layout, self.m)
-        b = self._matrix(self.k, self.n, self.b_layout, self.n)
+        a_scales, b_scales = self._scales()
+        a = self._matrix(self.m, self.k, self.a_layout, a_scales)
+        b = self._matrix(self.k, self.n, self.b_layout, b_scales)
         bias = Operand(self.out_type, (self.n,)) if self.has_bias else None
+        if self.weight_format:
+            b = replace(b, type=self.b_type, zero_points=b_scales if self.zero_points else None)
+            return a, b, bias, None, b.scales, b.zero_points
         if a.scales:
             return a, b, bias, a.scales, b.scales
         return (a, b, bias) if bias else (a, b)
@@ -191,7 +249,8 @@ class MatmulProblem(_Keyed):
     @property
     def family(self) -> Hashable:
         types = (self.dtype, self.out_dtype, self.precision, self.epilogue, self.scaling)
-        return self.op, *types, self.a_layout, self.b_layout
+        weight = (self.weight_format, self.group_size, self.zero_points)
+        return self.op, *types, self.a_layout, self.b_layout, *weight
 
     @property
     def extents(self) -> tuple[int, ...]:
@@ -207,13 +266,23 @@ class MatmulProblem(_Keyed):
         return 1, 2, 3, 4, 8, WIDEST_VECTOR, most - 4, most - 1, most
 
     def cuts(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        is_blocked = self.scaling == "block"
         for name, weight in {"m": 1, "n": 1, "k": K_WEIGHT, "batch": BATCH_WEIGHT}.items():
-            yield getattr(self, name) * weight, {name: about_half(getattr(self, name))}
+            # A misplaced scale shows only among several.
+            if name != "k" or self.k >= 4 * (self.group_size or SCALE_BLOCK * is_blocked):
+                yield getattr(self, name) * weight, {name: about_half(getattr(self, name))}
 
     def grown(self, more: int) -> Iterator[Self]:
         yield replace(self, m=self.m + more)
 
     def impossibility(self) -> Refusal | None:
+        if self.weight_format:
+            if self.in_type.is_quantized:
+                return Refusal(Cause.DTYPE, "a weight_format takes fp32, bf16 or fp16 inputs")
+            if (self.batch, self.a_layout, self.align_bytes) != (1, "row", FULL_ALIGN_BYTES):
+                return Refusal(Cause.LAYOUT, "a weight_format takes one aligned, row-major A")
+        if self.scaling == "block" and not (self.in_type.has_short_sums and self.batch == 1):
+            return Refusal(Cause.DTYPE, "block scaling takes one pair of fp8 matrices")
         if not self.in_type.is_quantized:
             if self.scaling != "none":
                 return Refusal(Cause.DTYPE, "only fp8 and int8 inputs take scales")
@@ -242,6 +311,12 @@ class MatmulProblem(_Keyed):
             needed, given = getattr(requires, name), getattr(self, name)
             if needed not in (None, given):
                 return Refusal(cause, f"needs {name} {needed}, not {given}")
+        if requires.weight_format != self.weight_format:
+            needed, given = requires.weight_format or "none", self.weight_format or "none"
+            return Refusal(Cause.DTYPE, f"needs weight_format {needed}, not {given}")
+        if requires.block_scales != (self.scaling == "block"):
+            verb = "needs" if requires.block_scales else "does not take"
+            return Refusal(Cause.DTYPE, f"{verb} block scales")
         for name, limit in (("m", requires.max_m), ("n", requires.max_n), ("k", requires.max_k)):
             if limit and getattr(self, name) > limit:
                 return Refusal(Cause.GRID, f"serves {name} of up to {limit:,}")
@@ -261,7 +336,10 @@ class MatmulProblem(_Keyed):
             f"batch={self.batch}": self.batch > 1,
             f"out={self.out_dtype}": self.out_dtype != self.dtype,
             "a=col": self.a_layout == "col",
-            "b=col": self.b_layout == "col",
+            "b=col": self.b_layout == "col" and not self.weight_format,
+            f"weight={self.weight_format}": self.weight_format,
+            f"group={self.group_size}": self.group_size,
+            "zero_points": self.zero_points,
             f"align={self.align_bytes}": self.align_bytes < FULL_ALIGN_BYTES,
             self.precision: self.precision != "ieee",
             f"scaling={self.scaling}": self.scaling != "none",
@@ -271,5 +349,5 @@ class MatmulProblem(_Keyed):
         return " ".join([f"{self.m}x{self.n}x{self.k}", self.dtype, *shown])
 
 
-_field_values = attrgetter(*(field.name for field in fields(MatmulProblem)))
+_field_values = attrgetter(*(each.name for each in fields(MatmulProblem)))
 PROBLEM = MatmulProblem

@@ -61,8 +61,19 @@ class _Matmul(Spelling):
         Field("b_transposed", parse_switch, only="csv"),
         Field(
             "scaling",
-            option="for fp8 and int8, none (the default), tensor, or row (of A, and column of B).",
+            option="for fp8 and int8, none (the default), tensor, or row (of A, and column of B); "
+            "for fp8 also block (1x128 by 128x128).",
         ),
+        Field(
+            "weight_format",
+            option="none (the default); packed, for a frozen layer; int8, int4, fp8 or mxfp4.",
+        ),
+        Field(
+            "group_size",
+            parse_whole_number,
+            option="how much of K shares a quantized weight's scale; all of it by default.",
+        ),
+        Field("zero_points", parse_switch, option="true if an int8 or int4 weight has them."),
         Field(
             "out_dtype",
             option="for fp8 and int8, bf16 (the default), fp16, fp32; int32 for plain int8 sums.",

@@ -1,0 +1,114 @@
+"""The orders in which a constant weight may lie, and how a launch says which it reads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cubek.core.types import E2M1_MAGNITUDES, INT4_ZERO_POINT, WEIGHT_TYPES
+from cubek.kernels.launch import Launch
+
+ROWS_TOGETHER = 256  # no layout mixes rows across a multiple of this
+
+
+class Weight(NamedTuple):
+    """Unpacked, the values are [N, K], and the others fp32 of [N, groups]."""
+
+    values: Tensor
+    scales: Tensor | None = None
+    zero_points: Tensor | None = None
+
+    def each(self, change: Callable[[Tensor], Tensor]) -> "Weight":
+        values, *others = self
+        return Weight(change(values), *(None if t is None else change(t) for t in others))
+
+
+class Layout(Protocol):
+    """A frozen value."""
+
+    def pack(self, weight: Weight) -> Weight: ...
+
+    def unpack(self, packed: Weight, start: int, stop: int, k: int) -> Weight:
+        """Some rows. `start` is a multiple of `ROWS_TOGETHER`, and `stop` at most N."""
+
+    def accepts(self, held: "Layout") -> bool:
+        """Whether a launch that asks for this layout can read a weight that lies in `held`."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """As a layer holds it. Two 4-bit codes share a byte, the earlier in its low half."""
+
+    format: str
+
+    @property
+    def _has_nibbles(self) -> bool:
+        return self.format in WEIGHT_TYPES and WEIGHT_TYPES[self.format].bits == 4
+
+    def pack(self, weight: Weight) -> Weight:
+        if self._has_nibbles:
+            weight = weight._replace(values=join_nibbles(weight.values))
+        return weight.each(Tensor.contiguous)
+
+    def unpack(self, packed: Weight, start: int, stop: int, k: int) -> Weight:
+        rows = packed.each(lambda tensor: tensor[start:stop])
+        if self._has_nibbles:
+            return rows._replace(values=split_nibbles(rows.values)[:, :k])
+        return rows
+
+    def accepts(self, held: Layout) -> bool:
+        return held == self
+
+
+def join_nibbles(codes: Tensor) -> Tensor:
+    codes = functional.pad(codes, (0, 1)) if codes.shape[-1] % 2 else codes
+    return codes[..., ::2] | codes[..., 1::2] << 4
+
+
+def split_nibbles(pairs: Tensor) -> Tensor:
+    return torch.stack((pairs & 15, pairs >> 4), -1).flatten(-2)
+
+
+def dequantized(weight: Weight, format: str, group_size: int, dtype: torch.dtype) -> Tensor:
+    """What an unpacked weight stands for, worked out in `dtype`."""
+    codes, scales, zero_points = weight
+    if scales is None:
+        return codes.to(dtype)
+    if format == "mxfp4":
+        magnitudes = torch.tensor(E2M1_MAGNITUDES, dtype=dtype, device=codes.device)
+        values = torch.cat((magnitudes, -magnitudes))[codes.int()]
+    else:
+        values = codes.to(dtype)
+    if format == "int4" and zero_points is None:
+        values -= INT4_ZERO_POINT
+    size = group_size or codes.shape[1]
+    whole = codes.shape[1] // size
+    runs = values[:, : whole * size].unflatten(1, (whole, size)), values[:, None, whole * size :]
+    for run, groups in zip(runs, (slice(whole), slice(-1, None)), strict=True):
+        if zero_points is not None:
+            run.sub_(zero_points[:, groups, None])
+        run.mul_(scales[:, groups, None])
+    return values
+
+
+def reading(layout: Layout, launch: Launch) -> Launch:
+    """Marks a launch as one that takes `layout`'s tensors for B, its scales and zero points."""
+    vars(launch)["layout"] = layout
+    return launch
+
+
+def layout_of(launch: Launch) -> Layout | None:
+    layout: Layout | None = getattr(launch, "layout", None)
+    return layout
+
+
+def arranged(layout: Layout | None, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A problem's operands, as a launch that reads `layout` takes them."""
+    if layout is None:
+        return operands
+    a, b, bias, a_scale, *of_b = operands
+    values, scales, zero_points = layout.pack(Weight(b.t(), *of_b))
+    return a, values, bias, a_scale, scales, zero_points
