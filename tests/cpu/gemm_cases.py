@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 from cubek.core.blueprint import Blueprint
 from cubek.core.operand import Geometry
 from cubek.core.tiling import Size, TilingScheme
-from cubek.kernels.cpu.compiler import Compiler, find_compiler
+from cubek.kernels.cpu.compiler import ISAS, Compiler, find_compiler
 from cubek.kernels.cpu.device import probe
 from cubek.kernels.cpu.microkernel import RegisterTile
 from cubek.ops.matmul.problem import MatmulProblem
 
-HOST_ISAS = probe().features
+FLOAT_ISAS = [name for name, isa in ISAS.items() if not isa.bf16_dot]
+HOST_ISAS = tuple(name for name in probe().features if name in FLOAT_ISAS)
 _ONE_SHARE = Size(1, 1, 1)
 _SMALL_BLOCK = Size(2, 2, 16)
 

@@ -5,7 +5,6 @@ from random import Random
 import pytest
 import torch
 
-from cubek.kernels.cpu.compiler import ISAS
 from cubek.ops.conv.cpu import ROUTINES
 from cubek.ops.conv.cpu.depthwise import DepthwiseTile
 from cubek.ops.conv.problem import ConvProblem
@@ -17,13 +16,13 @@ from tests.cpu.conv_cases import (
     random_blueprint,
     small_tiles,
 )
-from tests.cpu.gemm_cases import Case
+from tests.cpu.gemm_cases import FLOAT_ISAS, Case
 from tests.cpu.gemm_driver import Driver
 
 pytestmark = pytest.mark.torch
 
 
-@pytest.fixture(scope="module", params=small_tiles(ISAS), ids=form_name)
+@pytest.fixture(scope="module", params=small_tiles(FLOAT_ISAS), ids=form_name)
 def driver(request, tmp_path_factory):
     strategy = "cpu_depthwise" if isinstance(request.param, DepthwiseTile) else "cpu_conv"
     return Driver(request.param, tmp_path_factory.mktemp("driver"), strategy, fused=True)

@@ -18,7 +18,14 @@ from cubek.kernels.cpu.device import CpuDevice
 from cubek.kernels.cpu.microkernel import RegisterTile
 from cubek.ops.matmul.cpu import CpuGemm
 from cubek.ops.matmul.problem import MatmulProblem
-from tests.cpu.gemm_cases import HOST_ISAS, blueprint_of, both_forms, needs_vectors, tile_name
+from tests.cpu.gemm_cases import (
+    FLOAT_ISAS,
+    HOST_ISAS,
+    blueprint_of,
+    both_forms,
+    needs_vectors,
+    tile_name,
+)
 from tests.cpu.gemm_driver import compiler_for
 
 pytestmark = [pytest.mark.torch, needs_vectors]
@@ -56,14 +63,14 @@ def assert_multiplies(launch):
     assert launch(a, a).tolist() == [[7, 10], [15, 22]]
 
 
-@pytest.mark.parametrize("tile", both_forms(ISAS), ids=tile_name)
+@pytest.mark.parametrize("tile", both_forms(FLOAT_ISAS), ids=tile_name)
 def test_every_sum_of_a_tile_is_a_vector_fma(tile):
     assembly = compiler_for(tile.isa.name).assembly(library(tile))
     assert len(re.findall(VECTOR_FMA[tile.isa.name], assembly)) >= tile.rows * tile.vectors_across
     assert ("%zmm" in assembly) == (tile.isa.name == "avx512")
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", FLOAT_ISAS)
 def test_a_tile_has_one_loop_that_prefetches_b_and_one_that_does_not(isa):
     tile = RegisterTile(ISAS[isa], 6, 2 * ISAS[isa].lanes, along_k=False)
     runs = re.split(r"(?m)^\.?L\w+:", compiler_for(isa).assembly(library(tile)))
@@ -71,7 +78,7 @@ def test_a_tile_has_one_loop_that_prefetches_b_and_one_that_does_not(isa):
     assert {bool(re.search(r"prefetcht0|pldl1keep", run, re.I)) for run in whole} == {False, True}
 
 
-@pytest.mark.parametrize("tile", both_forms(ISAS), ids=tile_name)
+@pytest.mark.parametrize("tile", both_forms(FLOAT_ISAS), ids=tile_name)
 def test_no_flag_loosens_arithmetic_or_ties_a_build_to_its_host(tile):
     flags = " ".join(compiler.Compiler(("cc",), "", openmp=True).arguments(library(tile)))
     assert not re.search("-math|-Ofast|no-signed-zeros|native", flags)

@@ -11,17 +11,24 @@ from cubek.core.errors import Cause
 from cubek.core.fields import EPILOGUES
 from cubek.core.tiling import Size
 from cubek.kernels import selection
-from cubek.kernels.cpu.compiler import ISAS
 from cubek.kernels.cpu.device import CpuDevice
 from cubek.ops.matmul.problem import MatmulProblem
-from tests.cpu.gemm_cases import Case, blueprint_of, both_forms, cases, needs_vectors, tile_name
+from tests.cpu.gemm_cases import (
+    FLOAT_ISAS,
+    Case,
+    blueprint_of,
+    both_forms,
+    cases,
+    needs_vectors,
+    tile_name,
+)
 from tests.cpu.gemm_driver import Driver
 from tests.runtime.fused_operands import in_float64, values
 
 pytestmark = pytest.mark.torch
 
 
-@pytest.fixture(scope="module", params=both_forms(ISAS), ids=tile_name)
+@pytest.fixture(scope="module", params=both_forms(FLOAT_ISAS), ids=tile_name)
 def driver(request, tmp_path_factory):
     form = request.param
     tile = replace(form, rows=2, cols=3 if form.along_k else 2 * form.isa.lanes)  # quick to build

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cubek.core.tiling import Level, Size
-from cubek.kernels.cpu.compiler import ISAS
 from cubek.ops.matmul.problem import MatmulProblem
 from tests.cpu.gemm_cases import (
+    FLOAT_ISAS,
     HOST_ISAS,
     Case,
     blueprint_of,
@@ -25,7 +25,7 @@ from tests.cpu.gemm_driver import Driver
 pytestmark = pytest.mark.torch
 
 
-@pytest.fixture(scope="module", params=both_forms(ISAS), ids=tile_name)
+@pytest.fixture(scope="module", params=both_forms(FLOAT_ISAS), ids=tile_name)
 def driver(request, tmp_path_factory):
     return Driver(request.param, tmp_path_factory.mktemp("driver"))
 

@@ -19,7 +19,7 @@ from cubek.kernels.cpu.compiler import ISAS
 from cubek.kernels.cpu.device import CpuDevice, probe
 from cubek.kernels.cpu.microkernel import BlockedGemm, RegisterTile
 from cubek.ops.matmul.problem import MatmulProblem
-from tests.cpu.gemm_cases import HOST_ISAS, blueprint_of, first_tile, needs_vectors
+from tests.cpu.gemm_cases import FLOAT_ISAS, HOST_ISAS, blueprint_of, first_tile, needs_vectors
 
 pytestmark = pytest.mark.torch
 
@@ -93,7 +93,7 @@ BAD_BLUEPRINTS = {
     "a flag for an ISA": replace(GOOD, knobs={"isa": f"{ISA} -DMR=99", "pack": "ab"}),
     "C for a packing": replace(GOOD, knobs={"isa": ISA, "pack": "ab\n#error"}),
     "numbers for knobs": replace(GOOD, knobs={"isa": 512, "pack": True}),
-    "an absent ISA": blueprint_of(first_tile(next(i for i in ISAS if i not in HOST_ISAS))),
+    "an absent ISA": blueprint_of(first_tile(next(i for i in FLOAT_ISAS if i not in HOST_ISAS))),
     "too many rows": tiled(tile=Size(13, ISAS[ISA].lanes, 1)),
     "too many registers": tiled(tile=Size(6, 640, 1)),
     "part of a vector": tiled(tile=Size(2, TILE.n + 1, 1)),

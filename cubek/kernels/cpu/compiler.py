@@ -34,14 +34,19 @@ class Isa:
     lanes: int  # floats in a vector
     registers: int
     flags: tuple[str, ...]
+    bf16_dot: bool = False  # it multiplies pairs of bf16, and serves no other type
 
+
+ELEMENTS = ("fp32", "bf16", "fp16")  # as element.h numbers them
+_AVX512 = ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mfma", "-mf16c")
 
 # Widest first.
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512", 16, 32, ("-mavx512f", "-mfma")),
-        Isa("avx2", 8, 16, ("-mavx2", "-mfma")),
+        Isa("avx512", 16, 32, _AVX512),
+        Isa("avx512bf16", 16, 32, (*_AVX512, "-mavx512bf16"), bf16_dot=True),
+        Isa("avx2", 8, 16, ("-mavx2", "-mfma", "-mf16c")),
         Isa("neon", 4, 32, ()),
     )
 }
@@ -67,10 +72,17 @@ class Library:
     template: Path
     tile: Tile
     fused: bool = False
+    dtype: str = "fp32"
 
     @property
     def defines(self) -> dict[str, int]:
-        return {"LANES": self.tile.isa.lanes, **self.tile.defines, "FUSED": int(self.fused)}
+        return {
+            "LANES": self.tile.isa.lanes,
+            "BF16_DOT": int(self.tile.isa.bf16_dot),
+            "ELEMENT": ELEMENTS.index(self.dtype),
+            **self.tile.defines,
+            "FUSED": int(self.fused),
+        }
 
     @property
     def name(self) -> str:

@@ -3,7 +3,7 @@
 from cubek.core.hardware import Hardware
 from cubek.core.microkernel import KernelEstimate
 from cubek.core.tiling import Size, ceil_div
-from cubek.kernels.cpu.compiler import Isa
+from cubek.kernels.cpu.compiler import ISAS, Isa
 from cubek.kernels.cpu.microkernel import FLOAT_BYTES, BlockedGemm
 from cubek.ops.matmul.problem import MatmulProblem
 
@@ -69,7 +69,7 @@ def time_us(
 
 
 def narrowness(hardware: Hardware, isa: Isa) -> float:
-    return 1 if isa.name == hardware.features[0] else _NARROW_VECTOR_COST
+    return 1 if isa.lanes == ISAS[hardware.features[0]].lanes else _NARROW_VECTOR_COST
 
 
 def on_team_us(hardware: Hardware, counts: KernelEstimate, each_us: float) -> float:

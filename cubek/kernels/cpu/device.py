@@ -29,9 +29,11 @@ def probe() -> Hardware:
     import torch
 
     has = torch.cpu.get_capabilities()
+    avx512 = all(map(has.get, ("avx512_f", "avx512_bw", "avx512_vl")))
     present = {
-        "avx512": has.get("avx512_f"),
-        "avx2": has.get("avx2") and has.get("fma3"),
+        "avx512": avx512,
+        "avx512bf16": avx512 and has.get("avx512_bf16"),
+        "avx2": has.get("avx2") and has.get("fma3") and has.get("f16c"),
         "neon": has.get("neon"),
     }
     features = tuple(name for name, flag in present.items() if flag)

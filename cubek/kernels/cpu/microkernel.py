@@ -79,7 +79,7 @@ class RegisterTile(Microkernel[MatmulProblem, "RegisterTile"]):
         return [
             cls(isa, rows, across * (1 if along_k else isa.lanes), along_k)
             for isa in ISAS.values()
-            if isa.name in hardware.features
+            if isa.name in hardware.features and not isa.bf16_dot
             for along_k, tiles in ((False, _TILES_ALONG_N), (True, _TILES_ALONG_K))
             for rows, across in tiles[isa.registers]
         ]

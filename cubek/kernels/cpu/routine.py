@@ -19,7 +19,7 @@ from cubek.core.problem import GemmProblem
 from cubek.core.routine import Candidate, Kernel, Op, Routine, accepted, refuse
 from cubek.core.tiling import Level, Size, TilingScheme, ceil_div, round_up
 from cubek.kernels.cpu import cost
-from cubek.kernels.cpu.compiler import ISAS, Isa, Library, Tile
+from cubek.kernels.cpu.compiler import ELEMENTS, ISAS, Isa, Library, Tile
 from cubek.kernels.cpu.microkernel import BlockedGemm, RegisterTile
 from cubek.kernels.launch import Launch
 from cubek.ops.matmul.problem import MatmulProblem
@@ -31,7 +31,6 @@ _PACKING = {"none": (False, False), "a": (True, False), "b": (False, True), "ab"
 _MAX_SPLIT_OUTPUTS = 2**16  # each share of K has a copy of C, which must stay in its L2
 _MIN_SPLIT_DEPTH = 32
 _ACTIVATIONS = ("none", "relu", "gelu", "silu")  # in the order of epilogue.h
-_ELEMENTS = ("fp32",)  # that element.h decodes
 
 # From a library and its plan to a launch on a problem's operands.
 Loader = Callable[[Library, bytes, GemmProblem, Geometry], Launch]
@@ -39,6 +38,7 @@ Loader = Callable[[Library, bytes, GemmProblem, Geometry], Launch]
 
 class CpuRoutine(Routine[Op, Kernel]):
     template: ClassVar[Path]
+    elements: ClassVar[tuple[str, ...]] = ELEMENTS
 
     @abstractmethod
     def tile(self, blueprint: Blueprint) -> Tile:
@@ -49,7 +49,7 @@ class CpuRoutine(Routine[Op, Kernel]):
         """The template's `struct plan`. It has room for `threads`, and is right with any number."""
 
     def library(self, problem: Op, blueprint: Blueprint) -> Library:
-        return Library(self.template, self.tile(blueprint), problem.is_fused)
+        return Library(self.template, self.tile(blueprint), problem.is_fused, problem.dtype)
 
     def bind(
         self, load: Loader, problem: Op, blueprint: Blueprint, geometry: Geometry, threads: int
@@ -63,8 +63,8 @@ class CpuRoutine(Routine[Op, Kernel]):
             return Refusal(
                 Cause.FEATURE, f"needs AVX2, AVX-512 or NEON, which {hardware.name} lacks"
             )
-        if problem.dtype not in _ELEMENTS:
-            known = " and ".join(_ELEMENTS)
+        if problem.dtype not in self.elements:
+            known = " and ".join(self.elements)
             return Refusal(
                 Cause.DTYPE, f"our CPU kernels are {known} only, and this is {problem.dtype}"
             )
@@ -82,6 +82,8 @@ class CpuRoutine(Routine[Op, Kernel]):
 
 class BlockedRoutine(CpuRoutine[Op, BlockedGemm]):
     """One whose template includes gemm.h."""
+
+    elements = ("fp32",)
 
     @abstractmethod
     def matrices(self, problem: Op) -> MatmulProblem:

@@ -12,9 +12,9 @@
 // launcher.py packs this.
 struct call {
     const element *a, *b;
-    float *c;
+    element *c;
     i64 threads;
-    const float *bias;  // or NULL
+    const element *bias;  // or NULL
 };
 
 INLINE i64 share_start(i64 length, i64 unit, i64 shares, i64 share) {
@@ -23,11 +23,11 @@ INLINE i64 share_start(i64 length, i64 unit, i64 shares, i64 share) {
 
 // Memory this large comes fresh from the system, and its small pages' faults can take as long as
 // the product. numpy gives the same advice, from the same size.
-INLINE void ask_for_huge_pages(float *start, i64 floats) {
+INLINE void ask_for_huge_pages(element *start, i64 count) {
 #ifdef MADV_HUGEPAGE
     const uintptr_t huge = 2 << 20, first = ((uintptr_t)start + huge - 1) & -huge;
-    if (floats * sizeof(float) >= 2 * huge)
-        madvise((void *)first, ((uintptr_t)(start + floats) & -huge) - first, MADV_HUGEPAGE);
+    if (count * sizeof(element) >= 2 * huge)
+        madvise((void *)first, ((uintptr_t)(start + count) & -huge) - first, MADV_HUGEPAGE);
 #endif
 }
 

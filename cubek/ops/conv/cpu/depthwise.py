@@ -104,7 +104,9 @@ class DepthwiseTile(Microkernel[ConvProblem, "DepthwiseTile"]):
     @classmethod
     def settings(cls, hardware: Hardware) -> list["DepthwiseTile"]:
         settings: list[DepthwiseTile] = []
-        for isa in (isa for isa in ISAS.values() if isa.name in hardware.features):
+        for isa in ISAS.values():
+            if isa.name not in hardware.features or isa.bf16_dot:
+                continue
             for positions, vectors in _TILES_ACROSS_CHANNELS[isa.registers]:
                 settings.append(cls(isa, positions, vectors * isa.lanes, True))
             for vectors in _VECTORS_ACROSS_POSITIONS[isa.registers]:
@@ -170,6 +172,7 @@ class CpuDepthwise(CpuRoutine[ConvProblem, DepthwiseTile]):
     op = "conv"
     name = "cpu_depthwise"
     microkernel = DepthwiseTile
+    elements = ("fp32",)
     template = Path(__file__).with_suffix(".c")
 
     def tile(self, blueprint: Blueprint) -> DepthwiseTile:
