@@ -125,8 +125,8 @@ def on_device(index: int) -> AbstractContextManager[object]:
     return torch.cuda.device(index)
 
 
-def ensure_context(index: int) -> None:
-    """Where this thread has none, it gets the one that torch and Triton use for that card.
+def ensure_context(index: int) -> bool:
+    """Whether this thread had none. It then gets the one that torch and Triton use for that card.
 
     The CUDA runtime makes one current only when it has work for the driver. A thread whose tensors
     all came from torch's cache, as in a backward pass or a server's pool, may have none.
@@ -135,6 +135,7 @@ def ensure_context(index: int) -> None:
     _call("cuCtxGetCurrent", ctypes.byref(current))
     if not current:
         _call("cuCtxSetCurrent", _primary_context(index))
+    return not current
 
 
 @cache

@@ -128,9 +128,9 @@ def check_from_new_threads(driver, prepare, a, b):
     in_a_new_thread(unread)
     with patch.object(triton.knobs.runtime, "launch_enter_hook", lambda metadata: None):
         in_a_new_thread(launch)
-    # A remembered descriptor costs no call of ours to the driver.
+    # Where there is a context, a launch costs no call of ours to the driver.
     with patch.object(cuda, "_libcuda", None):
-        launch(*operands[0])
+        launch(a.clone(), b.clone())
 
 
 def check_which_context(driver):

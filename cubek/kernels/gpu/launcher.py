@@ -6,6 +6,7 @@ calls empty hook chains and encodes each TMA descriptor anew.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import call
 from typing import Any
 
 from torch import Tensor
@@ -47,35 +48,28 @@ class LoadedKernel:
         """A runner of the leading tensors, which `tail` follows."""
         function, middle, packs, expanders = self._entry
         launch, stream, runtime = partial(function, *self._grid), self._stream, knobs.runtime
-        describers = [describe and self._in_context(describe) for describe in describers]
-        expanders = tuple(map(self._in_context, expanders))
         watched = with_descriptors(self, tail, describers)
         spread = _spreader(describers, expanders) if any(describers) else None
 
         def run(*tensors: Any) -> None:
             # A hook is a chain, unless the program has put a function of its own there.
             enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
-            if getattr(enter, "calls", True) or getattr(leave, "calls", True):
+            try:
+                if getattr(enter, "calls", True) or getattr(leave, "calls", True):
+                    watched(*tensors)
+                elif packs:
+                    launch(stream(), *middle, (spread(tensors) if spread else tensors) + tail)
+                else:
+                    launch(stream(), *middle, *(spread(tensors) if spread else tensors), *tail)
+            except RuntimeError:
+                # Encoding a descriptor needs a context, and Triton sees to one only to launch.
+                if not (
+                    triton_private.is_in_libcuda(self._kernel) and ensure_context(self._device)
+                ):
+                    raise
                 watched(*tensors)
-                return
-            arguments = (spread(tensors) if spread else tensors) + tail
-            if packs:
-                launch(stream(), *middle, arguments)
-            else:
-                launch(stream(), *middle, *arguments)
 
         return run
-
-    def _in_context(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """Encoding a descriptor needs a context, and Triton sees to one only later, to launch."""
-        if not triton_private.is_in_libcuda(self._kernel):
-            return step
-
-        def in_context(*arguments: Any) -> Any:
-            ensure_context(self._device)
-            return step(*arguments)
-
-        return in_context
 
 
 def with_descriptors(run: Runner, tail: tuple[Any, ...], describers: Describers) -> Runner:
@@ -90,22 +84,18 @@ def _spreader(
     """From a launch's tensors to its leading arguments."""
     expanding = iter(expanders)
 
-    def spreader(describe: Describer) -> Callable[[Any], tuple[Any, ...]]:
+    def spreader(describe: Describer | None) -> Callable[[Any], tuple[Any, ...]]:
+        if describe is None:
+            return lambda tensor: (tensor,)
         if expanders:
             return triton_private.TensorMaps(describe, next(expanding)).arguments
         return lambda tensor: (describe(tensor),)
 
-    # Last first, since one tensor may become several arguments.
-    places = [(slice(at, at + 1), at, spreader(one)) for at, one in enumerate(describers) if one]
-    places.reverse()
-
-    def spread(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-        arguments = list(tensors)
-        for place, at, of_one in places:
-            arguments[place] = of_one(tensors[at])
-        return tuple(arguments)
-
-    return spread
+    each = [spreader(describe) for describe in describers]
+    if len(each) == 2:  # as in most launches, which a loop would slow
+        of_a, of_b = each
+        return lambda tensors: of_a(tensors[0]) + of_b(tensors[1]) + tensors[2:]
+    return lambda tensors: sum(map(call, each, tensors), ()) + tensors[len(each) :]
 
 
 def _bind_step(load: Loader, step: Step, describers: Describers = ()) -> Runner:

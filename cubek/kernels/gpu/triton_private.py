@@ -190,8 +190,7 @@ def _c_entry(kernel: Any, grid: Triple, handles: tuple[Any, ...]) -> Entry | Non
         function = launcher.launch
         if inspect.isfunction(function):  # it expands descriptors, and calls the C function
             function = inspect.getclosurevars(function).nonlocals["launcher"]
-            expand = _expander(launcher, metadata)
-            expanders = tuple(partial(expand, each) for each in metadata.tensordesc_meta)
+            expanders = _expanders(launcher, metadata)
         spy = copy.copy(launcher)
         spy.launch = lambda *passed: seen.extend(passed)
         spy(*grid, stream, *handles, argument)
@@ -204,13 +203,17 @@ def _c_entry(kernel: Any, grid: Triple, handles: tuple[Any, ...]) -> Entry | Non
     return Entry(function, tuple(seen[4:-1]), packs, expanders)
 
 
-def _expander(launcher: Any, metadata: Any) -> Callable[[Any, Any], list[Any]]:
+def _expanders(launcher: Any, metadata: Any) -> tuple[Callable[[Any], list[Any]], ...]:
     # Without a tensor map, a descriptor expands to its tensor, which must not be remembered.
     if metadata.target.backend != "cuda" or not metadata.tensordesc_meta:
         raise LookupError("no tensor maps")
     expand = sys.modules[type(launcher).__module__].make_tensordesc_arg
     unused = {2: (), 3: (None,)}[len(inspect.signature(expand).parameters)]
-    return lambda its_metadata, descriptor: expand(descriptor, its_metadata, *unused)
+
+    def expander(*rest: Any) -> Callable[[Any], list[Any]]:
+        return lambda descriptor: expand(descriptor, *rest)
+
+    return tuple(expander(each, *unused) for each in metadata.tensordesc_meta)
 
 
 def is_in_libcuda(kernel: Any) -> bool:
@@ -226,12 +229,12 @@ class TensorMaps:
 
     def arguments(self, tensor: Any) -> tuple[Any, ...]:
         if not self._fields:  # Triton checks the sizes once, and the driver each address
-            self._fields = vars(self._describe(tensor)) | {"base": None}
+            self._fields = {k: v for k, v in vars(self._describe(tensor)).items() if k != "base"}
         return _remembered_map(self, tensor.data_ptr())
 
     def encode(self, address: int) -> tuple[Any, ...]:
         base = SimpleNamespace(data_ptr=address.__int__)
-        return tuple(self._expand(SimpleNamespace(**self._fields | {"base": base})))
+        return tuple(self._expand(SimpleNamespace(base=base, **self._fields)))
 
 
 _remembered_map = lru_cache(_REMEMBERED_MAPS)(TensorMaps.encode)
