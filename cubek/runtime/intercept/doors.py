@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import cache, partial
-from itertools import chain
 from types import FunctionType
 from typing import Any
 
@@ -76,6 +75,11 @@ class Door:
                 return called(*args, **kwargs)
             if self.is_root and self._planner() is not serving.current.planner:
                 self.review(module)
+            if self.is_root and not self.is_open:  # it leaves the hooks as they are
+                call = getattr(type(module), CALL)
+                if self._is_due(args, kwargs) and not includes_key(SPARE_KEY):
+                    return self._watch(module, partial(call, module, *args, **kwargs))
+                return call(module, *args, **kwargs)
         kind = type(module)
         stock, call_layer = _LAYERS.get(kind, (None, None))
         is_plain_call = self.is_open and len(args) == 1 and not kwargs and type(args[0]) is Tensor
@@ -86,16 +90,10 @@ class Door:
         if is_traced:
             with nullcontext() if torch_private.is_tracing_a_branch() else Routing():
                 return getattr(kind, CALL)(module, *args, **kwargs)
-        run, was_open = (
-            partial(getattr(kind, CALL), module, *args, **kwargs),
-            includes_key(SPARE_KEY),
-        )
-        if self.is_root and self._is_due(args, kwargs) and not was_open:
-            return self._watch(module, run)
+        run = partial(getattr(kind, CALL), module, *args, **kwargs)
         if self.is_open and (saving := saved_tensor_hooks(True)):
             run = partial(also_recomputed, saving[0], run)
-        is_open = self.is_open or (self.is_root and was_open)
-        if is_open != was_open:
+        if (is_open := self.is_open) != includes_key(SPARE_KEY):
             return within(is_open, bool(call_layer), run)
         gains = thread.gains
         out = run()
@@ -106,17 +104,17 @@ class Door:
     @never_compiled
     def _is_due(self, args: Any, kwargs: Any) -> bool:
         """Whether this kind of call is yet to be watched."""
-        if self.is_open or len(self._watched) >= _MOST_WATCHES:
+        if torch_private.is_tracing():
             return False
-        if torch_private.is_tracing() or torch.compiler.is_compiling():
-            return False
-        kind: list[object] = [torch.is_grad_enabled(), torch_private.any_autocast()]
-        for each in chain(args, kwargs.values()):
+        kind: tuple[object, ...] = torch.is_grad_enabled(), torch_private.any_autocast()
+        for each in (*args, *kwargs.values()) if kwargs else args:
             if type(each) is Tensor and not each.is_nested:
-                kind += each.dtype, each.device, each.numel().bit_length()
-        is_new = (key := tuple(kind)) not in self._watched
-        self._watched.add(key)
-        return is_new
+                kind += each.dtype, each.is_cpu or each.device, each.numel().bit_length()
+        watched = self._watched
+        if kind in watched or len(watched) >= _MOST_WATCHES or torch.compiler.is_compiling():
+            return False
+        watched.add(kind)
+        return True
 
     @runs_as_it_is
     def _watch(self, model: Module, run: Callable[[], Any]) -> Any:
