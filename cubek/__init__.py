@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from cubek.ops.conv.problem import ConvProblem
     from cubek.ops.matmul.call import linear, matmul, scaled_matmul
     from cubek.ops.matmul.problem import MatmulProblem
+    from cubek.ops.matmul.weights import QuantizedWeight
     from cubek.ops.user.decorator import tunable
     from cubek.runtime.dispatch.serving import refresh, use
     from cubek.runtime.intercept.captures import Capture, capture
@@ -39,6 +40,7 @@ __all__ = [
     "Hit",
     "InputError",
     "MatmulProblem",
+    "QuantizedWeight",
     "Refusal",
     "Stats",
     "Table",
@@ -72,6 +74,7 @@ _HOMES = {
     "Hit": "lookup.table",
     "InputError": "core.errors",
     "MatmulProblem": "ops.matmul.problem",
+    "QuantizedWeight": "ops.matmul.weights",
     "Refusal": "core.errors",
     "Stats": "runtime.stats",
     "Table": "lookup.table",
@@ -94,6 +97,7 @@ _HOMES = {
     "tunable": "ops.user.decorator",
     "use": "runtime.dispatch.serving",
 }
+_TORCH_HOMES = (".call", ".decorator", ".weights")
 _loading: list[str] = []
 
 
@@ -101,7 +105,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'cubek' has no attribute {name!r}")
     home = f"cubek.{_HOMES[name]}"
-    needs_torch = home.startswith("cubek.runtime.") or home.endswith((".call", ".decorator"))
+    needs_torch = home.startswith("cubek.runtime.") or home.endswith(_TORCH_HOMES)
     module = _load_runtime(home) if needs_torch else import_module(home)
     value = globals()[name] = getattr(module, name)
     return value

@@ -202,6 +202,11 @@ class GemmProblem(Problem):
         return self.epilogue != "none"
 
     @property
+    def has_cold_weight(self) -> bool:
+        """Whether B is a weight of a model that is too large for a CPU's caches."""
+        return False
+
+    @property
     def operand_bytes(self) -> int:
         """A, B and the result together: the least traffic that most kernels need."""
         return sum(each.size_bytes for each in (*self.operands[:2], self.result) if each)

@@ -24,7 +24,7 @@ from cubek.kernels.launch import Built, Compiled, Launch
 from cubek.lookup.bundle import Binaries, Build, Contents
 
 # Change a name when its method changes what a time means: stored results then read as stale.
-WALL_TIMING = "wall-warm-2"
+WALL_TIMING = "wall-cold-weights-1"
 GRAPH_TIMING = "graph-cold-1"
 
 NO_COMPILER = "none"

@@ -1,6 +1,6 @@
 """The orders in which a constant weight may lie, and how a launch says which it reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cubek.core.tiling import ceil_div, round_up
 from cubek.core.types import E2M1_MAGNITUDES, INT4_ZERO_POINT, WEIGHT_TYPES
 from cubek.kernels.launch import Launch
 
-ROWS_TOGETHER = 256  # no layout mixes rows across a multiple of this
+ROWS_TOGETHER = 64  # no layout mixes rows across a multiple of this
+# Unpacked at a time: few enough for a CPU's cache, and enough to repay a GPU's launches.
+_CPU_ELEMENTS, _GPU_ELEMENTS = 2**19, 2**25
 
 
 class Weight(NamedTuple):
@@ -61,6 +64,13 @@ class Rows:
 
     def accepts(self, held: Layout) -> bool:
         return held == self
+
+
+def row_blocks(layout: Layout, packed: Weight, n: int, k: int) -> Iterator[tuple[slice, Weight]]:
+    elements = _CPU_ELEMENTS if packed.values.is_cpu else _GPU_ELEMENTS
+    rows = round_up(min(ceil_div(elements, k), ceil_div(n, 2)), ROWS_TOGETHER)
+    for start in range(0, n, rows):
+        yield slice(start, start + rows), layout.unpack(packed, start, min(start + rows, n), k)
 
 
 def join_nibbles(codes: Tensor) -> Tensor:

@@ -70,6 +70,7 @@ def tensor_guard(*tensors: Tensor | None) -> Callable[..., bool] | None:
 ITEM = torch.ops.aten._local_scalar_dense.default
 scaled_mm = torch._scaled_mm
 int_mm = torch._int_mm
+int8_mm = torch._weight_int8pack_mm
 addmm_activation = torch._addmm_activation
 linear, gelu_, silu_ = _c._nn.linear, _c._nn.gelu_, _c._nn.silu_
 fp32_precision = _c._get_fp32_precision_getter
@@ -78,6 +79,19 @@ mkldnn_enabled = _c._get_mkldnn_enabled
 conv_backend = _c._select_conv_backend
 conv_memory_format = _c._conv_determine_backend_memory_format
 MKLDNN_BACKEND = _c._ConvBackend.Mkldnn
+
+
+def pack_int4(codes: Tensor) -> Tensor:
+    """For `int4_mm`, from uint8 codes of [N, K]."""
+    if codes.is_cpu:
+        return torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
+    return torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
+
+
+def int4_mm(x: Tensor, packed: Tensor, group_size: int, scales_and_offsets: Tensor) -> Tensor:
+    multiply = torch._weight_int4pack_mm_for_cpu if x.is_cpu else torch._weight_int4pack_mm
+    return multiply(x, packed, group_size, scales_and_offsets)
+
 
 # The dispatcher. Torch registers nothing at this key, which lies below autograd and autocast.
 SPARE_KEY_NAME = "Fake"

@@ -18,6 +18,7 @@ from cubek.core.problem import GemmProblem
 from cubek.core.result import Timing
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Launch
+from cubek.kernels.layouts import layout_of
 from cubek.kernels.vendor import race_settings, vendor_for
 from cubek.lookup.table import Table
 from cubek.runtime.dispatch.planner import Plan, Planner, Strategy, check_strategy
@@ -44,7 +45,7 @@ class _Stopwatch:
     """A launch that remembers how long its last call took."""
 
     def __init__(self, launch: Launch) -> None:
-        self._launch = launch
+        self._launch, self.layout = launch, layout_of(launch)
 
     def __call__(self, *operands: Any, **out: Any) -> Tensor:
         start = time.perf_counter()

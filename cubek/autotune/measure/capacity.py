@@ -12,6 +12,7 @@ from cubek.kernels import selection
 from cubek.kernels.device import Device
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_ROTATED_BYTES = 2**27
 
 
 def needed_bytes(problem: GemmProblem) -> int:
@@ -20,6 +21,8 @@ def needed_bytes(problem: GemmProblem) -> int:
     needed = 4 * problem.operand_bytes + 4 * outputs
     if problem.activation in ("gelu", "silu"):  # both references are then kept in fp32
         needed += 4 * outputs
+    if problem.has_cold_weight:  # the timer's copies, in torch's order and two of ours
+        needed += 3 * max(problem.operand_bytes, _ROTATED_BYTES)
     return needed + int(part(problem.op, "check").scratch_bytes(problem))
 
 

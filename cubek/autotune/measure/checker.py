@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cubek.autotune.measure.inputs import write_integers, write_random
 from cubek.autotune.measure.operands import CHUNK, allocate
 from cubek.autotune.measure.reference import EXACT, Bound, check_of, epilogue_bound, error_bound
 from cubek.core.problem import GemmProblem
 from cubek.kernels.launch import Launch
+from cubek.kernels.layouts import arranged, layout_of
 
 _GUARD = -12288  # exact in every dtype; not NaN, which an overrun that adds would leave as it is
 # Integers have no NaN. These stand in for it: around an input, and in an output not yet written.
@@ -58,10 +58,11 @@ class Checker:
         for buffer in self._inputs:
             buffer.fill_(math.nan if buffer.is_floating_point() else _INT8_POISON)
         operands: Any = (torch.Generator(device).manual_seed(1), a, b, *self._operands[2:])
-        write_integers(problem, *operands)
+        inputs = check_of(problem).inputs_for(problem)
+        inputs.write_integers(problem, *operands)
         smooth = problem.activation in ("gelu", "silu")
         self._integers = self._snapshot(epilogue_bound(problem) if smooth else EXACT)
-        gain = write_random(problem, *operands)
+        gain = inputs.write_random(problem, *operands)
         self._random = self._snapshot(error_bound(problem, gain))
 
     def _snapshot(self, bound: Bound) -> _Case:
@@ -77,7 +78,7 @@ class Checker:
             buffer.copy_(original)
         self._out.buffer.fill_(_GUARD)
         self._out.flat().fill_(math.nan if self._out.buffer.is_floating_point() else _INT32_POISON)
-        launch(*self._operands, out=self._out.view())
+        launch(*arranged(layout_of(launch), tuple(self._operands)), out=self._out.view())
         if not all(bool((guard == _GUARD).all()) for guard in self._out.guards()):
             return "it wrote outside the output"
         if not all(torch.equal(_bits(buffer), _bits(original)) for buffer, original in inputs):

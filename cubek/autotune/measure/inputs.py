@@ -10,7 +10,7 @@ from cubek.autotune.measure.operands import CHUNK, Slots, fill
 from cubek.autotune.measure.reference import check_of
 from cubek.core.problem import GemmProblem
 
-_BEYOND_TF32 = 2049  # the first integer that TF32 cannot hold
+BEYOND_TF32 = 2049  # the first integer that TF32 cannot hold
 _SWAMPING = 128  # squared, fp16 still holds it, but not with 1 or 2 added
 _BIAS_VALUES = 15
 _INT8_DEVIATION = 74  # of a uniform draw over its whole range
@@ -21,11 +21,16 @@ _INT8_LONGEST_RUN = 2**16  # of 127 * 127, well inside int32
 _FAST_MOST_TERMS = 2**20
 
 
-def _wander(like: Tensor, values: int, generator: torch.Generator) -> Tensor:
+def wander(like: Tensor, values: int, generator: torch.Generator) -> Tensor:
     """Whole numbers below `values`, from 0 on. Neighbours differ, and no period hides a shift."""
-    steps = torch.randint(1, values, like.shape, generator=generator, device=like.device)
+    steps = torch.randint(1, values, (like.numel(),), generator=generator, device=like.device)
     steps[0] = 0
-    return steps.cumsum(0) % values
+    return (steps.cumsum(0) % values).view(like.shape)
+
+
+def write_integer_bias(bias: Tensor, generator: torch.Generator) -> None:
+    half = _BIAS_VALUES // 2
+    bias.copy_((wander(bias, _BIAS_VALUES, generator) + half + 1) % _BIAS_VALUES - half)
 
 
 def write_integers(
@@ -48,13 +53,11 @@ def write_integers(
     # For the first output, the bias is 1 and the scales are 1/4 and 2. So it stays small and
     # positive, where the activations differ and none hides a lost term.
     if bias is not None:
-        half = _BIAS_VALUES // 2
-        steps = _wander(bias, _BIAS_VALUES, generator)
-        bias.copy_((steps + half + 1) % _BIAS_VALUES - half)
-    if scales:
+        write_integer_bias(bias, generator)
+    if scales and scales[0] is not None:
         a_scale, b_scale = scales
-        a_scale.copy_((1 << (_wander(a_scale, 3, generator) + 1) % 3) / 8)
-        b_scale.copy_(2 << _wander(b_scale, 3, generator))
+        a_scale.copy_((1 << (wander(a_scale, 3, generator) + 1) % 3) / 8)
+        b_scale.copy_(2 << wander(b_scale, 3, generator))
 
 
 def _thin(flat: Tensor, share: float, generator: torch.Generator) -> None:
@@ -84,8 +87,8 @@ def _sharpen_first_output(problem: GemmProblem, a: Tensor, b: Tensor) -> None:
             column[..., end] *= _SWAMPING
     a[..., 0, :], b[..., 0] = row, column
     if must_be_ieee:
-        a[..., 0] *= _BEYOND_TF32
-        b[..., k - 1, :] *= 2 * _BEYOND_TF32  # unequal, or the two roundings could cancel
+        a[..., 0] *= BEYOND_TF32
+        b[..., k - 1, :] *= 2 * BEYOND_TF32  # unequal, or the two roundings could cancel
     _sign_first_output(a, b, 1)
 
 
@@ -114,7 +117,7 @@ def write_random(
     else:
         for operand in (a, b):
             fill(operand.flat(), lambda part: part.normal_(0, deviation, generator=generator))
-    for scale in scales:
+    for scale in (each for each in scales if each is not None):
         scale.uniform_(scale_unit / 2, scale_unit, generator=generator)
     if bias is not None:
         bias.normal_(generator=generator)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,13 +11,15 @@ from torch import Tensor
 
 from cubek.core.operand import Operand
 from cubek.core.problem import GemmProblem
-from cubek.core.tiling import round_up
-from cubek.kernels.dtypes import TORCH_DTYPES
+from cubek.core.tiling import ceil_div, round_up
 
 CHUNK = 2**22  # elements worked on at a time, so that scratch tensors add little memory
 
 _GUARD_ELEMENTS = 16384
 _SLOT_BYTES = 256  # copies start this far apart or more, as a GPU's allocator would put them
+_COLD_BYTES = (2**26, 2**28)  # at least and at most; a virtual machine names a cache that it shares
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+_OF_THE_WEIGHT = (1, 4, 5)  # places among the operands
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def allocate(operand: Operand, device: str, copies: int = 1) -> Slots:
     """Not yet filled."""
     unit = _SLOT_BYTES // min(2, operand.type.size_bytes)
     pitch = round_up(operand.elements, unit)
-    size, dtype = copies * pitch + 2 * _GUARD_ELEMENTS, TORCH_DTYPES[operand.type.name]
+    size, dtype = copies * pitch + 2 * _GUARD_ELEMENTS, getattr(torch, operand.type.torch_name)
     buffer = torch.empty(size, dtype=dtype, device=device)
     return Slots(buffer, operand.shape, operand.strides, _GUARD_ELEMENTS + operand.offset, pitch)
 
@@ -67,6 +70,8 @@ def random_calls(
         slots = allocate(operand, device, copies)
         if place > 2:
             slots.buffer.uniform_(unit / 2, unit, generator=generator)
+        elif operand.type.bits == 4:
+            slots.buffer.random_(0, 16, generator=generator)
         elif operand.type.is_float:
             fill(slots.buffer, lambda scratch: scratch.normal_(generator=generator))
         else:
@@ -83,3 +88,20 @@ def random_calls(
 
 def random_operands(problem: GemmProblem, device: str) -> tuple[Any, ...]:
     return random_calls(problem, device)[0][0]
+
+
+def cold_bytes() -> int:
+    """Reading this much leaves nothing of what a CPU's caches held."""
+    sizes = (int(file.read_text().strip("K\n")) for file in _CACHES.glob("index*/size"))
+    last_cache = 1024 * max(sizes, default=0)
+    return min(max(2 * last_cache, _COLD_BYTES[0]), _COLD_BYTES[1])
+
+
+def cold_copies(operands: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+    """With enough copies of B, and of its scales, that each has left the caches by its turn."""
+    weight = {at: t for at, t in enumerate(operands) if at in _OF_THE_WEIGHT and t is not None}
+    copies = ceil_div(cold_bytes(), sum(tensor.nbytes for tensor in weight.values()))
+    return [operands] + [
+        tuple(each.clone() if at in weight else each for at, each in enumerate(operands))
+        for _ in range(copies - 1)
+    ]

@@ -95,6 +95,9 @@ class Check(Protocol):
     ) -> None:
         """Call `edit` on matrices whose first row and first column are that output's terms."""
 
+    def inputs_for(self, problem: Any) -> Any:
+        """What has its `write_integers` and `write_random`: `inputs`, or a module like it."""
+
     def scratch_bytes(self, problem: Any) -> int:
         """What the reference, torch and our kernels may allocate besides the operands."""
 

@@ -5,13 +5,15 @@ import statistics
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import cycle, islice
+from typing import Any
 
 import psutil
 
 from cubek.autotune.measure import sampling
-from cubek.autotune.measure.operands import random_calls, random_operands
+from cubek.autotune.measure.operands import cold_copies, random_calls, random_operands
 from cubek.autotune.measure.sampling import Sampler
 from cubek.core.hardware import Origin
 from cubek.core.problem import GemmProblem
@@ -19,6 +21,7 @@ from cubek.core.result import Timing
 from cubek.core.tiling import ceil_div
 from cubek.kernels.device import Card, Device
 from cubek.kernels.launch import Launch
+from cubek.kernels.layouts import Layout, arranged, layout_of
 
 # Rounds: at least, at most, and the seconds after which the least will do.
 TRIAL_ROUNDS = (3, 7, 0.1)
@@ -80,18 +83,31 @@ class Timer(ABC):
 
 
 class WallTimer(Timer):
-    """Whole calls, allocation included, on operands that stay in cache if they fit."""
+    """Whole calls, allocation included, on operands that stay in cache if they fit.
+
+    A layer's weight would not stay: the model's other layers push it out. So calls rotate over
+    copies of it, and find it in memory.
+    """
 
     def __init__(self, device: Device, problem: GemmProblem) -> None:
         super().__init__(device)
         self._operands = random_operands(problem, device.torch_device)
+        self._is_cold = problem.has_cold_weight and not self._simulated
+        self._rotations: dict[Layout | None, Iterator[tuple[Any, ...]]] = {}
+
+    def _rotation(self, layout: Layout | None) -> Iterator[tuple[Any, ...]]:
+        """Rivals share one, so that none finds the copies that another has just read."""
+        if layout not in self._rotations:
+            operands = arranged(layout, self._operands)
+            self._rotations[layout] = cycle(cold_copies(operands) if self._is_cold else [operands])
+        return self._rotations[layout]
 
     def sampler(self, launch: Launch) -> Sampler:
-        operands = self._operands
+        rotation = self._rotation(layout_of(launch))
 
         def seconds_each(calls: int) -> float:
             start = time.perf_counter()
-            for _ in range(calls):
+            for operands in islice(rotation, calls):
                 launch(*operands)
             return (time.perf_counter() - start) / calls
 
@@ -106,7 +122,7 @@ class WallTimer(Timer):
                 return unused.pop()
             if each_s < _COLD_SHOWS_S:
                 # The rival before may have left the operands in another core's cache.
-                launch(*operands)
+                launch(*next(rotation))
             # Checked at every sample: after one slow call, the rest would be timed singly and cold.
             while (each_s := seconds_each(calls)) * calls < _SAMPLE_S / 2:
                 calls *= 4
@@ -152,12 +168,16 @@ class GraphTimer(Timer):
         if self._simulated:
             copies, passes = min(copies, 2), 1
         self._copies = copies
-        self._calls = random_calls(problem, device.torch_device, copies) * passes
+        calls = random_calls(problem, device.torch_device, copies)
+        self._calls_in = cache(
+            lambda layout: [(arranged(layout, operands), out) for operands, out in calls] * passes
+        )
 
     def sampler(self, launch: Launch) -> Sampler:
         # No program would copy a result that torch can only allocate.
         allocates = getattr(launch, "always_allocates", False)
-        calls = [(operands, None if allocates else out) for operands, out in self._calls]
+        calls = self._calls_in(layout_of(launch))
+        calls = [(operands, None if allocates else out) for operands, out in calls]
 
         def rotation() -> None:
             # Results are held a while, so that allocated ones rotate as the others do.
@@ -173,8 +193,8 @@ class GraphTimer(Timer):
 
     def host_us(self, launch: Launch) -> float:
         self._card.synchronize()  # an empty queue, so that no launch waits for room in it
-        seconds = []
-        for operands, _ in islice(cycle(self._calls), 1 if self._simulated else _HOST_CALLS):
+        seconds, calls = [], self._calls_in(layout_of(launch))
+        for operands, _ in islice(cycle(calls), 1 if self._simulated else _HOST_CALLS):
             start = time.perf_counter()
             launch(*operands)
             seconds.append(time.perf_counter() - start)

@@ -7,11 +7,13 @@ back ends expand the input by the number of taps.
 from collections.abc import Callable, Iterator
 from itertools import islice, product
 from math import prod
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from cubek.autotune.measure import inputs as usual_inputs
 from cubek.autotune.measure.bench import product_rig
 from cubek.autotune.measure.operands import CHUNK
 from cubek.autotune.measure.reference import activate
@@ -115,6 +117,10 @@ def image_elements(problem: ConvProblem) -> int:
     """The most that one image has: as input, as output, or as what one tap reads of it."""
     (_, channels, *pixels), (_, filters, *out_pixels) = problem.input, problem.output
     return max(channels * prod(pixels), max(channels, filters) * prod(out_pixels))
+
+
+def inputs_for(problem: ConvProblem) -> ModuleType:
+    return usual_inputs
 
 
 def scratch_bytes(problem: ConvProblem) -> int:

@@ -9,9 +9,10 @@ from torch.compiler import is_dynamo_compiling
 from cubek.core.errors import InputError
 from cubek.core.fields import epilogue_name
 from cubek.kernels import torch_private
-from cubek.ops.matmul import aten, eager, plans, traced
+from cubek.ops.matmul import aten, eager, packed, plans, traced
 from cubek.ops.matmul.arguments import read_scaled
 from cubek.ops.matmul.quantized_vendor import Extras
+from cubek.ops.matmul.weights import PackedWeight
 from cubek.runtime.dispatch.calls import activation_name
 from cubek.runtime.dispatch.coverage import Sketch
 from cubek.runtime.dispatch.guards import gradients_wanted
@@ -34,7 +35,7 @@ def matmul(a: Tensor, b: Tensor, strategy: Strategy = None, *, out: Tensor | Non
 
 def linear(
     x: Tensor,
-    w: Tensor,
+    w: Tensor | PackedWeight,
     bias: Tensor | None = None,
     activation: str | None = None,
     strategy: Strategy = None,
@@ -43,9 +44,13 @@ def linear(
 ) -> Tensor:
     """`activation(F.linear(x, w, bias))`, in one kernel where one of ours won.
 
-    `activation` is None, "relu", "gelu" (the exact one) or "silu". `strategy` is as for `matmul`.
+    `w` may be a QuantizedWeight. `activation` is None, "relu", "gelu" (the exact one) or "silu".
+    `strategy` is as for `matmul`.
     """
     named = "none" if activation is None else activation_name(activation)
+    if isinstance(w, PackedWeight):
+        result = packed.linear(x, w, bias, named, strategy)
+        return result if out is None else _copied(result, out)
     if out is None:
         return (traced.linear if is_dynamo_compiling() else eager.linear)(
             x, w, bias, named, strategy

@@ -26,6 +26,7 @@ from cubek.core.tiling import ceil_div, round_up
 from cubek.core.types import OUTPUT_DTYPES, TYPES, WEIGHT_TYPES, DType, parse_dtype
 
 _LONG_M = 8192
+_COLD_WEIGHTS = 2**16  # in one layer; models with smaller ones are a few megabytes
 
 LAYOUTS = ("row", "col")
 SCALINGS = ("none", "tensor", "row", "block")
@@ -140,6 +141,11 @@ class MatmulProblem(_Keyed):
     @property
     def has_quantized_weight(self) -> bool:
         return self.weight_format in WEIGHT_TYPES
+
+    @property
+    def has_cold_weight(self) -> bool:
+        is_layer = self.batch == 1 and (self.b_layout == "col" or self.has_bias)
+        return is_layer and self.n * self.k >= _COLD_WEIGHTS
 
     @property
     def b_type(self) -> DType:

@@ -15,6 +15,7 @@ from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.kernels.launch import Launch
 from cubek.kernels.vendor import ACTIVATIONS, IN_PLACE
 from cubek.lookup.table import Hit, Table
+from cubek.ops.matmul import weight_vendor
 from cubek.ops.matmul.problem import MatmulProblem
 from cubek.ops.matmul.quantized_vendor import Extras, scaled_product
 
@@ -54,6 +55,8 @@ def vendor_launch(a: Tensor, b: Tensor, bias: None = None, *, out: Tensor | None
 
 def launch_for(problem: MatmulProblem) -> Launch:
     """It takes any shapes that torch.matmul does."""
+    if problem.weight_format:
+        return weight_vendor.launch_for(problem)
     return vendor_for_fusion(Fusion.of(problem))
 
 

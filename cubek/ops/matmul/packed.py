@@ -1,0 +1,250 @@
+"""Serving a linear layer whose weight is laid out ahead."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from cubek.core.blueprint import Blueprint
+from cubek.core.errors import CubekError, InputError, Refusal
+from cubek.core.fields import FULL_ALIGN_BYTES, epilogue_name
+from cubek.core.tiling import next_power_of_two
+from cubek.kernels import selection, torch_private
+from cubek.kernels.device import Device
+from cubek.kernels.dtypes import DTYPE_NAMES
+from cubek.kernels.launch import Launch
+from cubek.kernels.layouts import dequantized, layout_of
+from cubek.kernels.vendor import ACTIVATIONS
+from cubek.ops.matmul import vendor
+from cubek.ops.matmul.plans import RULES
+from cubek.ops.matmul.problem import PACKED, MatmulProblem
+from cubek.ops.matmul.weight_vendor import blockwise_linear
+from cubek.ops.matmul.weights import PackedWeight, by_handle
+from cubek.runtime import compile as graphs
+from cubek.runtime.dispatch import guards, serving, staleness
+from cubek.runtime.dispatch.calls import Planned, autocast, detour, find
+from cubek.runtime.dispatch.planner import (
+    Plan,
+    Planner,
+    Strategy,
+    check_strategy,
+    is_disabled,
+    names_vendor,
+)
+from cubek.runtime.dispatch.shortcuts import take
+
+_INPUTS = (torch.float32, torch.bfloat16, torch.float16)
+_MOST_ROWS = 512  # past which an estimate picks the same blueprint
+
+
+def linear(
+    x: Tensor,
+    weight: PackedWeight,
+    bias: Tensor | None = None,
+    activation: str = "none",
+    strategy: Strategy = None,
+) -> Tensor:
+    if is_dynamo_compiling():
+        return _traced(x, weight, bias, activation, strategy)
+    form = (weight.kind, activation, strategy)
+    if launch := take(serving.current.shortcuts, form, x, weight.anchor, bias):
+        return launch(x, weight, bias)
+    why = guards.obstacle(x, weight.anchor, bias)
+    if why is guards.AUTOCAST:
+        cast: Any = autocast(x, weight, bias)
+        with torch_private.no_autocast():
+            return linear(*cast, activation, strategy)  # type: ignore[call-arg]
+    if fault := _fault(x, weight, bias):
+        raise InputError(fault)
+    if why:
+        return detour(why, strategy, linear, _by_torch, x, weight, bias, activation)
+    if guards.gradients_wanted(x, bias):
+        return ACTIVATIONS[activation](_Differentiable.apply(x, bias, weight, strategy))
+    plan = partial(_plan, x, weight, bias, activation, strategy, True)
+    found = find(form, (x, weight.anchor, bias), RULES, plan)
+    assert not isinstance(found, str)
+    return found(x, weight, bias)
+
+
+def offer(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor | None:
+    """For a layer that has a call of its own to fall back on. Dynamo cannot trace this."""
+    if launch := take(serving.current.shortcuts, weight.kind, x, weight.anchor, bias):
+        return launch(x, weight, bias)
+    tensors = (x, weight.anchor, bias)
+    if guards.obstacle(*tensors) or guards.gradients_wanted(*tensors) or _fault(x, weight, bias):
+        return None
+    found = find(weight.kind, tensors, RULES, partial(_plan, x, weight, bias, "none", None, False))
+    assert not isinstance(found, str)
+    return found(x, weight, bias)
+
+
+def _fault(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> str | None:
+    if not isinstance(x, Tensor) or not (bias is None or isinstance(bias, Tensor)):
+        return "x and any bias must be tensors"
+    n, k = weight.shape
+    if x.dtype not in _INPUTS or (weight.format == PACKED and x.dtype != weight.dtype):
+        return f"x is {x.dtype}; give torch.float32, torch.bfloat16 or torch.float16"
+    if not x.dim() or x.shape[-1] != k:
+        return (
+            f"x has shape {tuple(x.shape)}, but the weight is {(n, k)}; its last size must be {k}"
+        )
+    if x.device != weight.device:
+        return f"x is on {x.device}, but the weight is on {weight.device}; move one with `to`"
+    if bias is not None and (
+        bias.shape != (n,) or (bias.dtype, bias.device) != (x.dtype, x.device)
+    ):
+        return (
+            f"bias is {bias.dtype} of shape {tuple(bias.shape)} on {bias.device}; "
+            f"give {x.dtype} of shape {(n,)} on {x.device}"
+        )
+    return None
+
+
+def _by_torch(x: Tensor, weight: PackedWeight, bias: Tensor | None, activation: str) -> Tensor:
+    sums = blockwise_linear(x, weight.blocks(), bias, weight.format, weight.group_size)
+    return ACTIVATIONS[activation](sums).to(x.dtype)
+
+
+def _plan(
+    x: Tensor,
+    weight: PackedWeight,
+    bias: Tensor | None,
+    activation: str,
+    strategy: Strategy,
+    must_serve: bool,
+    planner: Planner,
+) -> Planned:
+    check_strategy(strategy)
+    fallback: Any = partial(_by_torch, activation=activation) if must_serve else lambda *_: None
+    device = planner.device(x)
+    if isinstance(device, Refusal) or not x.numel() or names_vendor(strategy) or is_disabled():
+        return fallback, [Plan(fallback)]
+    n, k = weight.shape
+    problem = MatmulProblem(
+        x.numel() // k, n, k, DTYPE_NAMES[x.dtype],
+        precision=vendor.precision() if device.hardware.kind == "gpu" else "ieee",
+        epilogue=epilogue_name(bias is not None, activation), weight_format=weight.format,
+        group_size=weight.group_size, zero_points=weight.has_zero_points,
+    )  # fmt: skip
+    geometry = replace(problem.geometry, out_shape=(*x.shape[:-1], n))
+    plan = planner.choose(device, problem, geometry, strategy)
+    torch_won = False
+    if strategy is None and not plan.is_ours:
+        with suppress(CubekError):  # we have no kernel for it here, or no compiler
+            if blueprint := _next_best(planner, device, problem, plan, must_serve):
+                ours = planner.choose(device, problem, geometry, blueprint)
+                plan = replace(plan, launch=ours.launch, blueprint=ours.blueprint)
+            torch_won = must_serve and not blueprint
+    if not (plan.is_ours or torch_won):
+        return fallback, [plan]
+    return _with_weight(plan, x, bias), [plan]
+
+
+def _next_best(
+    planner: Planner, device: Device, problem: MatmulProblem, plan: Plan, must_serve: bool
+) -> Blueprint | None:
+    """Torch needs the weight in an order of its own, so it serves only where it plainly won."""
+    lookup = partial(planner.table.lookup, device=device.hardware.id)
+    if plan.source and not plan.stale and (entry := lookup(plan.source).entry):
+        own = entry.own(deterministic=True)
+        if own is None or entry.vendor.beats(own.timing, False):
+            return None
+        with suppress(Refusal):
+            return selection.force(device, problem, own.blueprint)
+    elif not must_serve:
+        # Where ours wins even though it must pack the weight at each call, it wins without.
+        hit = lookup(replace(problem, weight_format="", group_size=0, zero_points=False))
+        is_won = hit.entry and not (
+            hit.blueprint.is_vendor or staleness.changes(planner.table, hit.entry)
+        )
+        if not is_won or problem.has_quantized_weight:
+            return None
+    # By doublings, which bounds the compiles.
+    return _estimated(device, problem.with_length(min(next_power_of_two(problem.m), _MOST_ROWS)))
+
+
+@lru_cache(maxsize=1024)
+def _estimated(device: Device, problem: MatmulProblem) -> Blueprint:
+    return selection.infer(device, problem, "matmul_auto")
+
+
+def _is_ready(tensor: Tensor | None) -> bool:
+    return tensor is None or (tensor.is_contiguous() and not tensor.data_ptr() % FULL_ALIGN_BYTES)
+
+
+def _with_weight(plan: Plan, x: Tensor, bias: Tensor | None) -> Launch:
+    launch, layout, moves = plan.launch, layout_of(plan.launch), plan.is_ours
+    assert layout
+
+    def serve(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        values, scales, zero_points = weight.laid_out(layout, moves)
+        return launch(x, values, bias, None, scales, zero_points)
+
+    def copied(tensor: Any) -> Any:
+        return tensor if _is_ready(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+    if _is_ready(x) and (bias is None or (bias.is_contiguous() and x.is_cpu)):
+        return serve
+    return lambda x, weight, bias: serve(copied(x), weight, copied(bias))
+
+
+def _input_gradient(dy: Tensor, weight: PackedWeight) -> Tensor:
+    parts = (
+        dy[..., rows].float() @ dequantized(part, weight.format, weight.group_size, torch.float32)
+        for rows, part in weight.blocks()
+    )
+    return sum(parts, next(parts)).to(dy.dtype)
+
+
+def _bias_gradient(dy: Tensor) -> Tensor:
+    return dy.reshape(-1, dy.shape[-1]).sum(0)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Any, weight: PackedWeight, strategy: Strategy) -> Tensor:
+        ctx.weight = weight
+        return linear(x, weight, bias, "none", strategy).detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        of_x, of_bias, *_ = ctx.needs_input_grad
+        dx = _input_gradient(dy, ctx.weight) if of_x else None
+        return dx, _bias_gradient(dy) if of_bias else None, None, None
+
+
+# In a graph, a weight is a number: its tensors change when it is laid out.
+def _traced(
+    x: Tensor, weight: PackedWeight, bias: Tensor | None, activation: str, strategy: Strategy
+) -> Tensor:
+    fused = "none" if guards.gradients_wanted(x, bias) else activation
+    text, (n, k) = graphs.strategy_text(strategy), weight.shape
+    out: Tensor = graphs.ops.packed_linear(x, bias, weight.handle, n, k, fused, text)
+    return out if fused == activation else ACTIVATIONS[activation](out)
+
+
+def _backward(
+    dy: Tensor, y: None, wanted: Sequence[bool], x: Tensor, bias: Any, handle: int, *rest: Any
+) -> tuple[Tensor | None, ...]:
+    dx = graphs.ops.packed_gradient(dy, handle, rest[1], None) if wanted[0] else None
+    return dx, _bias_gradient(dy) if wanted[1] else None
+
+
+graphs.register(
+    "packed_linear",
+    "Tensor x, Tensor? bias, SymInt weight, SymInt n, SymInt k, str activation",
+    lambda x, bias, handle, n, k, *rest: linear(x, by_handle[handle], bias, *rest).contiguous(),
+    lambda x, bias, handle, n, k, activation: x.new_empty((*x.shape[:-1], n)),
+)
+graphs.register(
+    "packed_gradient",
+    "Tensor dy, SymInt weight, SymInt k",
+    lambda dy, handle, k, strategy: _input_gradient(dy, by_handle[handle]).contiguous(),
+    lambda dy, handle, k: dy.new_empty((*dy.shape[:-1], k)),
+)
+graphs.differentiable("packed_linear", 2, _backward)
