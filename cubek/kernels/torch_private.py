@@ -68,7 +68,7 @@ def tensor_guard(*tensors: Tensor | None) -> Callable[..., bool] | None:
 
 # Operators and settings with no public spelling, or a slow one.
 ITEM = torch.ops.aten._local_scalar_dense.default
-scaled_mm = torch._scaled_mm
+scaled_mm, scaled_mm_v2 = torch._scaled_mm, torch._scaled_mm_v2
 int_mm = torch._int_mm
 int8_mm = torch._weight_int8pack_mm
 addmm_activation = torch._addmm_activation

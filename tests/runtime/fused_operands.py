@@ -29,18 +29,26 @@ def operands_of(problem):
         for each, layout in ((a, problem.a_layout), (b, problem.b_layout))
     )
     bias = values(problem.n, dtype=TORCH_DTYPES[problem.out_dtype], seed=2)
-    counts = {"none": (), "tensor": (1, 1), "row": (problem.m, problem.n)}[problem.scaling]
-    both = (scales(count, seed=3 + side) for side, count in enumerate(counts))
+    both = (scales(*each.shape, seed=3 + side) for side, each in enumerate(problem.operands[3:]))
     return a, b, Extras(bias if problem.has_bias else None, *both)
 
 
 def in_float64(a, b, bias=None, a_scale=None, b_scale=None, activation=None):
     out = a.double() @ b.double()
-    if a_scale is not None:
+    if b_scale is not None and b_scale.dim() == 2 and b_scale.numel() not in (1, b.shape[-1]):
+        out = in_blocks(a, b, a_scale, b_scale)
+    elif a_scale is not None:
         out = out * a_scale.double().reshape(-1, 1) * b_scale.double().flatten()
     if bias is not None:
         out = out + bias.double()
     return out if activation in (None, "none") else getattr(functional, activation)(out)
+
+
+def in_blocks(a, b, a_scale, b_scale):
+    k, n = b.shape
+    a_scale = a_scale.repeat_interleave(128, -1)[..., :k].reshape(a.shape)
+    b_scale = b_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:k, :n]
+    return (a.double() * a_scale) @ (b.double() * b_scale)
 
 
 def assert_rounds(got, exact, dtype):

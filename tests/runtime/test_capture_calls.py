@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import cubek
 from cubek import ConvProblem, MatmulProblem
-from cubek.runtime.intercept import recorder
+from cubek.runtime.intercept import hooks, recorder
 from cubek.workloads.sources import read_source
 from tests.runtime.tables import PROBLEM, cpu_blueprint, cpu_table_for_any_shape, table_of
 
@@ -110,6 +110,19 @@ def test_eight_bit_products_are_seen():
         MatmulProblem(32, 48, 16, "int8", b_layout="col"): 1,
         MatmulProblem(32, 48, 16, "fp8", b_layout="col", scaling="tensor"): 1,
     }
+
+
+def test_products_of_torchs_packed_weights_are_seen():
+    x, aten = torch.ones(3, 64, dtype=torch.bfloat16), torch.ops.aten
+    nibbles = aten._convert_weight_to_int4pack_for_cpu(torch.ones(48, 64, dtype=torch.int32), 1)
+    with cubek.capture() as seen:
+        aten._weight_int8pack_mm(x, torch.ones(48, 64, dtype=torch.int8), x.new_ones(48))
+        aten._weight_int4pack_mm_for_cpu(x, nibbles, 32, x.new_ones(2, 48, 2))
+    int4 = MatmulProblem(3, 48, 64, "bf16", weight_format="int4", group_size=32, zero_points=True)
+    assert seen.calls == {MatmulProblem(3, 48, 64, "bf16", weight_format="int8"): 1, int4: 1}
+    read, _ = hooks.READERS["_weight_int4pack_mm"]  # which only a card has
+    tiles = torch.ones(6, 2, 32, 1, dtype=torch.int32)
+    assert read(x, tiles, 32, x.new_ones(2, 48, 2)).problems(on_gpu=True) == [int4]
 
 
 def test_what_no_problem_describes_is_reported_and_what_never_ran_is_not():

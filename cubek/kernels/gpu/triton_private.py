@@ -268,6 +268,7 @@ def _interpreting() -> Iterator[None]:
 
     builder = interpreter.InterpreterBuilder
     create_dot, cast_impl, binary_op = builder.create_dot, builder.cast_impl, builder.binary_op
+    create_fp_to_fp = builder.create_fp_to_fp
     patch_lang, convert = interpreter._patch_lang, interpreter._implicit_cvt
 
     def dot(self: Any, lhs: Any, rhs: Any, *rest: Any) -> Any:
@@ -279,6 +280,13 @@ def _interpreting() -> Iterator[None]:
         # Its own conversion truncates, where a card rounds to nearest.
         rounded = torch.tensor(_widened(source).data, dtype=torch.float32).bfloat16()
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def fp_to_fp(self: Any, source: Any, to: Any, rounding: Any) -> Any:
+        if (fp8 := _FP8_TYPES.get(to.scalar.name)) is None:
+            return create_fp_to_fp(self, source, to, rounding)
+        # Its own conversion rounds ties up, and loses the carry into the exponent.
+        rounded = torch.tensor(_widened(source).data).to(getattr(torch, fp8))
+        return interpreter.TensorHandle(rounded.view(torch.uint8).numpy(), to.scalar)
 
     def binary(self: Any, *operands: Any) -> Any:
         # A comparison keeps the type of its operands, which then spoils a mask made from it.
@@ -313,6 +321,7 @@ def _interpreting() -> Iterator[None]:
         options = replace(interpreter.interpreter_builder.options, **NO_DEAD_CHECKS)
         undo.enter_context(patched(interpreter.interpreter_builder, options=options))
         undo.enter_context(patched(JITFunction, __call__=call))
+        undo.enter_context(patched(builder, create_fp_to_fp=fp_to_fp))
         undo.enter_context(patched(builder, create_dot=dot, cast_impl=cast, binary_op=binary))
         undo.enter_context(
             patched(interpreter, _implicit_cvt=argument, _patch_lang=patch_lang_once)

@@ -8,15 +8,18 @@ from torch import Tensor
 
 from cubek.core.errors import InputError
 from cubek.core.fields import EPILOGUES
+from cubek.core.tiling import ceil_div
 from cubek.core.types import INPUT_DTYPES, OUTPUT_DTYPES, TYPES, parse_dtype
 from cubek.kernels.dtypes import DTYPE_NAMES, TORCH_DTYPES
-from cubek.ops.matmul.problem import SCALINGS, MatmulProblem
+from cubek.ops.matmul.problem import SCALE_BLOCK, SCALINGS, MatmulProblem
 from cubek.ops.matmul.quantized_vendor import Extras
 from cubek.ops.matmul.reading import can_multiply
 from cubek.ops.matmul.vendor import Fusion
 from cubek.runtime.dispatch.calls import activation_name
 
 _QUANTIZED = [name for name in INPUT_DTYPES if TYPES[name].is_quantized]
+_FP8 = [name for name in _QUANTIZED if TYPES[name].is_float]
+_WIDE = [name for name in INPUT_DTYPES if name not in _QUANTIZED]
 
 _Request = tuple[str, bool, str, str, str, bool]  # the dtype, then a Fusion's fields as asked for
 
@@ -64,12 +67,7 @@ def read_scaled(
     scaling = "none"
     if a_scale is not None and b_scale is not None:
         rows = tuple(a.shape[:-1] if folds else a.shape[-2:-1]) or (1,)
-        row_shapes = [rows[-1:], rows, (prod(rows),)]
-        _check_scale("a_scale", a_scale, [*row_shapes, *((*each, 1) for each in row_shapes)])
-        _check_scale("b_scale", b_scale, [(n,), (1, n)])
-        scaling = "tensor" if a_scale.numel() == b_scale.numel() == 1 else "row"
-        a_scale = _spread(a_scale, prod(rows) if scaling == "row" else 1)
-        b_scale = _spread(b_scale, n if scaling == "row" else 1)
+        scaling, a_scale, b_scale = _read_scales(rows, b, a_scale, b_scale)
 
     out = "" if out_dtype is None else _out_dtype_name(out_dtype)
     if not isinstance(fast_accum, bool):
@@ -87,6 +85,51 @@ def read_scaled(
             )
         bias = bias.contiguous()
     return a.flatten(0, -2) if folds else a, Extras(bias, a_scale, b_scale), fusion
+
+
+def scale_blocks(b: Tensor) -> tuple[int, int] | None:
+    """The shape of B's block scales, if it is a matrix."""
+    if b.dim() != 2:
+        return None
+    return ceil_div(b.shape[0], SCALE_BLOCK), ceil_div(b.shape[1], SCALE_BLOCK)
+
+
+def _read_scales(
+    rows: tuple[int, ...], b: Tensor, a_scale: Tensor, b_scale: Tensor
+) -> tuple[str, Tensor, Tensor]:
+    for name, scale in (("a_scale", a_scale), ("b_scale", b_scale)):
+        if scale.dtype != torch.float32:
+            raise InputError(f"{name} is {scale.dtype}; give torch.float32")
+    m, n, blocks = prod(rows), b.shape[-1] if b.dim() > 1 else 1, scale_blocks(b)
+    # Where B is one block, its scale is a tensor's and A's are rows', which is the same product.
+    if blocks is None or tuple(b_scale.shape) != blocks or b_scale.numel() == 1:
+        row_shapes = [rows[-1:], rows, (m,)]
+        _check_shape("b_scale", b_scale, [(n,), (1, n), *([blocks] if blocks else [])])
+        _check_shape("a_scale", a_scale, [*row_shapes, *((*each, 1) for each in row_shapes)])
+        if a_scale.numel() == b_scale.numel() == 1:
+            return "tensor", _spread(a_scale, 1), _spread(b_scale, 1)
+        return "row", _spread(a_scale, m), _spread(b_scale, n)
+    steps = blocks[0]
+    if tuple(a_scale.shape) not in ((*rows, steps), (m, steps)):
+        raise InputError(
+            f"a_scale has shape {tuple(a_scale.shape)}; beside B's block scales, "
+            f"give one for each row and {SCALE_BLOCK} of K: {(*rows, steps)}"
+        )
+    return "block", a_scale.reshape(m, steps).contiguous(), b_scale.contiguous()
+
+
+def check_quantizing(a: Tensor, b: Tensor, a_scale: object, b_scale: object, asked: object) -> None:
+    """What `quantize_input` needs. The rest is checked once A is quantized."""
+    if asked is not True:
+        raise InputError(f"quantize_input is {asked!r}; give True or False")
+    if not (isinstance(a, Tensor) and a.dim() and DTYPE_NAMES.get(a.dtype) in _WIDE):
+        raise InputError("quantize_input takes an `a` of fp32, bf16 or fp16, with an axis of K")
+    if a_scale is not None:
+        raise InputError("quantize_input works out a_scale; give None for it")
+    if not (isinstance(b, Tensor) and b.dim() == 2 and DTYPE_NAMES.get(b.dtype) in _FP8):
+        raise InputError("quantize_input takes a `b` that is one matrix of fp8")
+    if not (isinstance(b_scale, Tensor) and tuple(b_scale.shape) == scale_blocks(b)):
+        raise InputError(f"quantize_input takes block scales; give a b_scale of {scale_blocks(b)}")
 
 
 def _out_dtype_name(out_dtype: object) -> str:
@@ -107,7 +150,8 @@ def _check_operands(a: Tensor, b: Tensor, given: Extras) -> None:
     if a.dtype != b.dtype or DTYPE_NAMES.get(a.dtype) not in _QUANTIZED:
         raise InputError(
             f"a and b are {a.dtype} and {b.dtype}; give both as torch.float8_e4m3fn, both as "
-            "torch.float8_e4m3fnuz or both as torch.int8, or use cubek.matmul"
+            "torch.float8_e4m3fnuz or both as torch.int8, ask to quantize_input, "
+            "or use cubek.matmul"
         )
     if not can_multiply(a.shape, b.shape):
         raise InputError(f"shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied")
@@ -115,9 +159,7 @@ def _check_operands(a: Tensor, b: Tensor, given: Extras) -> None:
         raise InputError("give both a_scale and b_scale, or neither")
 
 
-def _check_scale(name: str, scale: Tensor, shapes: list[tuple[int, ...]]) -> None:
-    if scale.dtype != torch.float32:
-        raise InputError(f"{name} is {scale.dtype}; give torch.float32")
+def _check_shape(name: str, scale: Tensor, shapes: list[tuple[int, ...]]) -> None:
     if scale.numel() != 1 and tuple(scale.shape) not in shapes:
         choices = " or ".join(map(str, dict.fromkeys(shapes)))
         raise InputError(f"{name} has shape {tuple(scale.shape)}; give one element, or {choices}")

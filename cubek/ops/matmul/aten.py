@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cubek.core.errors import InputError, Refusal
+from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.problem import Problem
-from cubek.kernels.dtypes import TORCH_DTYPES
+from cubek.kernels.dtypes import DTYPE_NAMES, TORCH_DTYPES
 from cubek.kernels.launch import Launch
 from cubek.ops.matmul import reading, vendor
-from cubek.ops.matmul.arguments import read_scaled
+from cubek.ops.matmul.arguments import read_scaled, scale_blocks
 from cubek.ops.matmul.plans import plan_product
 from cubek.ops.matmul.problem import MatmulProblem
-from cubek.ops.matmul.quantized_vendor import Extras
+from cubek.ops.matmul.quantized_vendor import BLOCK_RECIPES, Extras
 from cubek.ops.matmul.vendor import PLAIN, Fusion
 from cubek.runtime.dispatch import guards
 from cubek.runtime.dispatch.planner import Plan, Planner
 
-_TENSOR_OR_ROW_SCALES = ([0], [1])  # of torch's ScalingType
+_RECIPES = ([0], [0]), ([1], [1]), BLOCK_RECIPES  # of torch's ScalingType; first tensors and rows
 
 
 class TorchProduct(NamedTuple):
@@ -64,7 +64,33 @@ class TorchProduct(NamedTuple):
         return lambda *given, out=None, **_: launch(*pick(*given), out=out), [plan]
 
 
-_Read = TorchProduct | str | None
+class WeightProduct(NamedTuple):
+    """A call on a weight that torch has packed. It is recorded, and served only as a layer's."""
+
+    x: Tensor
+    n: int
+    format: str
+    group_size: int = 0
+    zero_points: bool = False
+
+    def problems(self, on_gpu: bool) -> list[Problem]:
+        (m, k), dtype = self.x.shape, DTYPE_NAMES.get(self.x.dtype)
+        if dtype is None:
+            raise Refusal(Cause.DTYPE, f"our kernels do not take {self.x.dtype}")
+        if not m * self.n * k:
+            return []
+        precision = vendor.precision() if on_gpu else "ieee"
+        problem = MatmulProblem(
+            m, self.n, k, dtype, precision=precision,
+            weight_format=self.format, group_size=self.group_size, zero_points=self.zero_points,
+        )  # fmt: skip
+        return [problem]
+
+    def plan(self, planner: Planner, out: None) -> tuple[None, list[Plan]]:
+        return None, []
+
+
+_Read = TorchProduct | WeightProduct | str | None
 
 
 def _fits(axes: tuple[int, int], a: Tensor, b: Tensor) -> bool:
@@ -152,9 +178,23 @@ def _scaled_mm(
 def _scaled_mm_v2(a: Tensor, b: Tensor, *arguments: Any) -> Any:
     # The rest, which torch leaves out at their defaults: contraction_dim and use_fast_accum.
     a_scales, a_recipe, _, b_scales, b_recipe, _, bias, out_dtype, *rest = arguments
-    if a_recipe not in _TENSOR_OR_ROW_SCALES or b_recipe != a_recipe or (rest and rest[0]):
-        return "our kernels do not take block scales"
-    return _scaled_mm(a, b, a_scales[0], b_scales[0], bias, None, out_dtype, *rest[1:])
+    if (a_recipe, b_recipe) not in _RECIPES or (rest and rest[0]) or not (a_scales and b_scales):
+        return "our kernels take scales of tensors, of rows, or of 1x128 by 128x128 blocks"
+    b_scale = b_scales[0]
+    if b_recipe == BLOCK_RECIPES[1] and b_scale.dim() == 2 and (blocks := scale_blocks(b)):
+        b_scale = b_scale[: blocks[0]]  # torch has them padded
+    return _scaled_mm(a, b, a_scales[0], b_scale, bias, None, out_dtype, *rest[1:])
+
+
+def _int8_weight(x: Tensor, weight: Tensor, scales: Tensor) -> _Read:
+    return WeightProduct(x, len(weight), "int8") if x.dim() == weight.dim() == 2 else None
+
+
+def _int4_weight(x: Tensor, weight: Tensor, group_size: int, scales_and_zeros: Tensor) -> _Read:
+    """Each back end packs the weight in its own shape, but has [groups, N, 2] beside it."""
+    if (x.dim(), scales_and_zeros.dim()) != (2, 3):
+        return None
+    return WeightProduct(x, scales_and_zeros.shape[1], "int4", group_size, zero_points=True)
 
 
 def _with_out(**readers: Callable[..., _Read]) -> dict[str, Callable[..., _Read]]:
@@ -178,6 +218,9 @@ READERS = {
     **{name: read for readers in _BY_EPILOGUE.values() for name, read in readers.items()},
     **_QUANTIZED,
     **_with_out(addmv=partial(_accumulated, (2, 1)), addbmm=partial(_accumulated, (3, 3))),
+    "_weight_int8pack_mm": _int8_weight,
+    "_weight_int4pack_mm": _int4_weight,
+    "_weight_int4pack_mm_for_cpu": _int4_weight,
     "addmm_": partial(_accumulated, (2, 2)),
     "addmv_": partial(_accumulated, (2, 1)),
     "baddbmm_": partial(_accumulated, (3, 3)),
@@ -185,4 +228,6 @@ READERS = {
 
 
 def operators_for(problem: MatmulProblem) -> Iterable[str]:
+    if problem.weight_format:
+        return ()
     return _QUANTIZED if problem.in_type.is_quantized else _BY_EPILOGUE.get(problem.epilogue, ())

@@ -9,8 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from cubek.core.errors import InputError
 from cubek.core.fields import epilogue_name
 from cubek.kernels import torch_private
-from cubek.ops.matmul import aten, eager, packed, plans, traced
-from cubek.ops.matmul.arguments import read_scaled
+from cubek.ops.matmul import aten, eager, packed, plans, quantizer, traced
+from cubek.ops.matmul.arguments import check_quantizing, read_scaled
 from cubek.ops.matmul.quantized_vendor import Extras
 from cubek.ops.matmul.weights import PackedWeight
 from cubek.runtime.dispatch.calls import activation_name
@@ -86,6 +86,7 @@ def scaled_matmul(
     activation: str | None = None,
     out_dtype: torch.dtype | str | None = None,
     use_fast_accum: bool = False,
+    quantize_input: bool = False,
     strategy: Strategy = None,
 ) -> Tensor:
     """`activation(a @ b * a_scale * b_scale + bias)`, for fp8 or int8 operands.
@@ -96,7 +97,14 @@ def scaled_matmul(
 
     fp8 is e4m3fn or e4m3fnuz. `use_fast_accum` lets its sums stay in the tensor cores' short
     accumulator, as in `torch._scaled_mm`, and makes the call another problem.
+
+    Over one fp8 matrix B, the scales may be of blocks: [M, K/128] and [K/128, N/128], rounded up.
+    With `quantize_input`, `a` is of 16 or 32 bits and `a_scale` None. Each 128 of a row is then
+    rounded to B's type, under the scale that takes its largest magnitude to that type's.
     """
+    if quantize_input is not False:
+        check_quantizing(a, b, a_scale, b_scale, quantize_input)
+        a, a_scale = quantizer.quantized(a, b, strategy)
     given = Extras(bias, a_scale, b_scale)
     rows, extras, fusion = read_scaled(a, b, given, activation, out_dtype, use_fast_accum)
     serve = traced.scaled_matmul if is_dynamo_compiling() else eager.scaled_matmul

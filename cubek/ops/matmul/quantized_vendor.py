@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from cubek.kernels import cuda, torch_private
 from cubek.kernels.dtypes import DTYPE_NAMES
+from cubek.ops.matmul.problem import SCALE_BLOCK
 
 _ALIGN_BYTES = 16  # what cuBLASLt needs of every address and lead
 _FP8_MULTIPLE = 16  # of K and N, for torch._scaled_mm
@@ -17,6 +19,8 @@ _INT8_PADDED_ROWS = 32
 # By compute capability. A card's matrix cores take one kind of fp8.
 _AMD_DTYPES = {(9, 4): ("int8", "fp8_fnuz"), (9, 5): ("int8", "fp8")}
 _NVIDIA_SINCE = {"int8": (8, 0), "fp8": (8, 9)}
+BLOCK_RECIPES = [4], [5]  # of torch's ScalingType: A's 1x128, and B's 128x128
+SCALES_TOGETHER = 4  # cuBLASLt reads block scales by sixteen bytes
 
 
 class Extras(NamedTuple):
@@ -61,6 +65,61 @@ def scaled_product(
         return multiply(*scales, bias, out_dtype=out_dtype).view(shape)
     multiply(*scales, bias, out_dtype=out_dtype, out=out.view(len(rows), -1))
     return out
+
+
+def block_product(
+    a: Tensor,
+    b: Tensor,
+    out: Tensor | None,
+    fused: Extras,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
+    """As `scaled_product`, with block scales. Sums leave the tensor cores after every block."""
+    bias, a_scale, b_scale = fused
+    assert a_scale is not None and b_scale is not None
+    (k, n), shape = b.shape, (*a.shape[:-1], b.shape[1])
+    rows = a if a.dim() == 2 else a.unsqueeze(0).flatten(0, -2)
+    is_plain = not any(each is not None and _needs_gradient(each) for each in fused)
+    if is_plain and _suits_tensor_cores(a, b) and _has_block_recipes(a.device):
+        if bias is None or (out_dtype == torch.bfloat16 and _is_aligned(bias)):
+            return _by_recipes(rows, b, a_scale, b_scale, bias, out_dtype).view(shape)
+        sums = _by_recipes(rows, b, a_scale, b_scale, None, torch.float32)
+    else:
+        # Scaling the sums leaves the operands exact, whatever precision torch is allowed.
+        sums = rows.new_zeros((len(rows), n), dtype=torch.float32)
+        by_column = b_scale.repeat_interleave(SCALE_BLOCK, 1)[:, :n]
+        for step, start in enumerate(range(0, k, SCALE_BLOCK)):
+            ks = slice(start, start + SCALE_BLOCK)
+            part = scaled_product(rows[:, ks], b[ks], None, Extras(), torch.float32, fast_accum)
+            sums = torch.addcmul(sums, part * a_scale[:, step, None], by_column[step])
+    return (sums if bias is None else sums + bias).view(shape)
+
+
+def _has_block_recipes(device: torch.device) -> bool:
+    """Torch has them from cuBLASLt 12.9, and for Hopper alone."""
+    release = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    return release >= (12, 9) and device.type == "cuda" and cuda.capability(device)[0] == 9
+
+
+def _by_recipes(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    count = len(a)
+    if spare := -count % SCALES_TOGETHER:
+        a = functional.pad(a.view(torch.uint8), (0, 0, 0, spare)).view(a.dtype)
+    a_recipe, b_recipe = BLOCK_RECIPES
+    return torch_private.scaled_mm_v2(
+        _along_k(a), _along_k(b.t()).t(),
+        [_in_columns(a_scale)], a_recipe, [], [_in_columns(b_scale)], b_recipe, [], bias, dtype,
+    )[:count]  # fmt: skip
+
+
+def _in_columns(scales: Tensor) -> Tensor:
+    """A column-major copy, with its columns padded as cuBLASLt reads them."""
+    columns, spare = scales.t(), -len(scales) % SCALES_TOGETHER
+    padded = functional.pad(columns, (0, spare)) if spare else columns
+    return padded.clone(memory_format=torch.contiguous_format).t()
 
 
 def _has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
@@ -127,7 +186,7 @@ def _int8_sums(rows: Tensor, cols: Tensor) -> Tensor:
     count = len(rows)
     if count >= _INT8_MIN_ROWS:
         return torch_private.int_mm(rows, cols)
-    padded = torch.nn.functional.pad(rows, (0, 0, 0, _INT8_PADDED_ROWS - count))
+    padded = functional.pad(rows, (0, 0, 0, _INT8_PADDED_ROWS - count))
     return torch_private.int_mm(padded, cols)[:count]
 
 

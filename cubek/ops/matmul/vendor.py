@@ -17,7 +17,7 @@ from cubek.kernels.vendor import ACTIVATIONS, IN_PLACE
 from cubek.lookup.table import Hit, Table
 from cubek.ops.matmul import weight_vendor
 from cubek.ops.matmul.problem import MatmulProblem
-from cubek.ops.matmul.quantized_vendor import Extras, scaled_product
+from cubek.ops.matmul.quantized_vendor import Extras, block_product, scaled_product
 
 # cuBLASLt adds a bias and applies an activation in the product's own launch, but neither of its
 # activations is quite ours. Its GELU is the tanh form, so it is never used. Its ReLU differs only
@@ -108,7 +108,8 @@ def quantized_matmul(
 ) -> Tensor:
     """Torch's product of fp8 or int8 operands. With no `out`, autograd can follow it."""
     out_dtype = TORCH_DTYPES[fusion.out_dtype]
-    values = scaled_product(a, b, out, Extras(*extras), out_dtype, fusion.fast_accum)
+    multiply = block_product if fusion.scaling == "block" else scaled_product
+    values = multiply(a, b, out, Extras(*extras), out_dtype, fusion.fast_accum)
     if values is out:
         return IN_PLACE[fusion.activation](values)
     if fusion.activation != "none":
