@@ -86,7 +86,7 @@ class Device(ABC):
         for op in (op for op in OPS if part(op, self._back_end)):
             problem = part(op, "problem")
             folder = Path(problem.__file__).parent
-            files += (*folder.glob(f"{self._back_end}.*"), *(folder / self._back_end).rglob("*"))
+            files += (*folder.glob(f"{self._back_end}*.*"), *(folder / self._back_end).rglob("*"))
             # Planning reads the problem, and the values of its own folder that it is made of.
             for module in set(map(inspect.getmodule, vars(problem).values())):
                 if module and module.__package__ == problem.__package__:

@@ -157,28 +157,12 @@ static void multiply_block(const struct plan *plan, struct block block, float *a
 
 // ------------------------------------------------------------------ blocking and threads
 
-// The largest block up to `limit` that cuts `length` into near-equal parts of whole units.
-INLINE i64 even_block(i64 length, i64 limit, i64 unit) {
-    return min(limit, round_up(ceil_div(length, ceil_div(length, limit)), unit));
-}
-
 INLINE i64 outputs(const struct plan *plan) { return matrices(plan) * plan->m * plan->n; }
 
 // Packing a block of B takes about as long as multiplying it by 32 rows, and a thread that joins a
 // share packs its own.
 #define PART_ROWS 16
 #define ROWS_WORTH_JOINING 96
-
-// A look at another thread's share costs a cache miss and some divisions, about 0.3 us. This many
-// multiplications take over 30 us. Fewer rows than a tile's take no less time: B binds them.
-#define PRODUCTS_A_VISIT (1 << 21)
-#define BOUND_BY_B_ROWS 8
-
-INLINE i64 visits(const struct plan *plan, i64 threads) {
-    double products = (double)matrices(plan) * max(plan->m, BOUND_BY_B_ROWS) * plan->n * plan->k;
-    products /= (double)threads * PRODUCTS_A_VISIT;
-    return products < MOST_VISITED ? products : MOST_VISITED;
-}
 
 // The first share of K sums into C, and each later one into its own copy in `partials`.
 static int multiply_share(const struct plan *plan, const struct call *call, float *partials,
@@ -277,7 +261,7 @@ int launch(const struct plan *plan, const struct call *call) {
     if (floats && !partials) return 1;
     ask_for_huge_pages(call->c, outputs(plan));
     int failed = run_shares(multiply_share, plan, call, partials, shares, most_busy(plan),
-                            visits(plan, call->threads));
+                            visits_for(plan->m, (double)matrices(plan) * plan->n * plan->k, call));
     if (floats && !failed) add_partials(plan, call, partials);
     free(partials);
     return failed;

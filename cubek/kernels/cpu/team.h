@@ -21,6 +21,21 @@ INLINE i64 share_start(i64 length, i64 unit, i64 shares, i64 share) {
     return min(length, ceil_div(length, unit) * share / shares * unit);
 }
 
+// The largest block up to `limit` that cuts `length` into near-equal parts of whole units.
+INLINE i64 even_block(i64 length, i64 limit, i64 unit) {
+    return min(limit, round_up(ceil_div(length, ceil_div(length, limit)), unit));
+}
+
+// A look at another thread's share costs a cache miss and some divisions, about 0.3 us. This many
+// multiplications take over 30 us. Fewer rows than a tile's take no less time: B binds them.
+#define PRODUCTS_A_VISIT (1 << 21)
+#define BOUND_BY_B_ROWS 8
+
+INLINE i64 visits_for(i64 rows, double b_elements, const struct call *call) {
+    double visits = max(rows, BOUND_BY_B_ROWS) * b_elements / call->threads / PRODUCTS_A_VISIT;
+    return visits < MOST_VISITED ? visits : MOST_VISITED;
+}
+
 // Memory this large comes fresh from the system, and its small pages' faults can take as long as
 // the product. numpy gives the same advice, from the same size.
 INLINE void ask_for_huge_pages(element *start, i64 count) {

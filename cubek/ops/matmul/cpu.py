@@ -8,6 +8,7 @@ from cubek.core.operand import Geometry
 from cubek.core.tiling import Size, ceil_div
 from cubek.kernels.cpu.microkernel import BlockedGemm
 from cubek.kernels.cpu.routine import BlockedRoutine, blocking, packed
+from cubek.ops.matmul.cpu_packed import CpuPacked
 from cubek.ops.matmul.problem import MatmulProblem
 
 
@@ -40,4 +41,4 @@ class CpuGemm(BlockedRoutine[MatmulProblem]):
         )
 
 
-ROUTINES = {CpuGemm.name: CpuGemm()}
+ROUTINES = {each.name: each for each in (CpuGemm(), CpuPacked())}

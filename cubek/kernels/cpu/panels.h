@@ -1,0 +1,115 @@
+// A weight that is laid out ahead, as panels.py does it, and the one place where it becomes floats.
+// The build defines FORMAT (0 for the input's own type; then int8, int4, fp8, MXFP4) and ZEROS.
+//
+// A strip is 16 columns by a chunk of 8 along K. A panel is some strips side by side, for all of K.
+// Within a strip, each column has a unit in turn: one value, or those of K that fill 32 bits.
+#pragma once
+#include "element.h"
+
+#define STRIP 16
+#define CHUNK 8
+
+#if FORMAT == 2 || FORMAT == 4
+#define BITS 4
+#define PER_UNIT 8
+#elif FORMAT
+#define BITS 8
+#define PER_UNIT 1
+#elif ELEMENT == 0
+#define BITS 32
+#define PER_UNIT 1
+#elif ELEMENT == 1
+#define BITS 16
+#define PER_UNIT 2
+#else
+#define BITS 16
+#define PER_UNIT 1
+#endif
+#define UNIT_BYTES (BITS * PER_UNIT / 8)
+#define STRIP_BYTES (STRIP * CHUNK * BITS / 8)
+
+struct weight {
+    const char *values;
+    const float *scales, *zero_points;  // for each 16 columns, each group in turn
+    i64 panel;                          // columns: a power of two
+};
+
+INLINE i64 chunk_bytes(const struct weight *weight) { return weight->panel / STRIP * STRIP_BYTES; }
+
+// `depth` is that of the whole weight. It and `k` are whole chunks.
+INLINE const char *column_at(const struct weight *weight, i64 depth, i64 col, i64 k) {
+    uint64_t within = col & (weight->panel - 1), before = (col - within) * depth + k * weight->panel;
+    return weight->values + before * BITS / 8 + within / STRIP * STRIP_BYTES +
+           within % STRIP * UNIT_BYTES;
+}
+
+INLINE i64 scale_at(i64 groups, uint64_t col, i64 group) {
+    return (col / STRIP * groups + group) * STRIP + col % STRIP;
+}
+
+INLINE vec load_units(const char *strip, int k) {
+    return load((const float *)(strip + k / PER_UNIT * STRIP * UNIT_BYTES));
+}
+
+#if LANES == 16 && defined(__AVX512F__)
+// It reads only the low four bits of each code.
+INLINE vec look_up(vec table, uvec codes) {
+    vec found;
+    __asm__("vpermps %2, %1, %0" : "=v"(found) : "v"(codes), "v"(table));
+    return found;
+}
+INLINE vec int4_at(vec words, int k) {
+    const vec table = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+    return look_up(table, (uvec)words >> 4 * k);
+}
+INLINE vec e2m1_at(vec words, int k) {
+    const vec table = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};
+    return look_up(table, (uvec)words >> 4 * k);
+}
+#else
+INLINE vec int4_at(vec words, int k) {
+    return __builtin_convertvector((ivec)((uvec)words << (28 - 4 * k)) >> 28, vec);
+}
+// Read as a normal number, a subnormal code gives half of 1 more than itself.
+INLINE vec e2m1_at(vec words, int k) {
+    uvec top = (uvec)words << (28 - 4 * k);
+    vec normal = (vec)((top >> 6 & 7 << 22) + (126 << 23));
+    vec size = normal + (vec)((normal < 1.f) & (ivec)(normal - 1.f));
+    return (vec)((uvec)size | (top & 1u << 31));
+}
+#endif
+
+// Moved into an fp16, whose conversion is as quick for subnormal numbers, it is 256 times too small.
+INLINE vec e4m3_at(const char *from) {
+#if (LANES == 16 && defined(__AVX512F__)) || (LANES == 8 && defined(__AVX2__))
+    halves wide = CONVERTED(halves, "vpmovsxbw", "m", *(const bytes *)from);
+#else
+    halves wide = __builtin_convertvector(*(const bytes *)from, halves);
+#endif
+    return widen_fp16(wide << 7 & 0xbf80);
+}
+
+// Row `k` of a chunk, before its zero point and scale. An int4 code is stored less 8.
+INLINE vec decode_weight(const char *strip, int k) {
+#if FORMAT == 1
+    return __builtin_convertvector(load_int8(strip + k * STRIP), vec);
+#elif FORMAT == 2
+    return int4_at(load_units(strip, k), k);
+#elif FORMAT == 3
+    return e4m3_at(strip + k * STRIP);
+#elif FORMAT == 4
+    return e2m1_at(load_units(strip, k), k);
+#elif ELEMENT == 1
+    return k % 2 ? second_of_pairs(load_units(strip, k)) : first_of_pairs(load_units(strip, k));
+#else
+    return DECODE((const element *)strip + k * STRIP);
+#endif
+}
+
+INLINE vec load_scales(const struct weight *weight, i64 at) {
+    return FORMAT ? load(weight->scales + at) * (FORMAT == 3 ? 256.f : 1.f) : splat(1);
+}
+
+INLINE vec load_zero_points(const struct weight *weight, i64 at) {
+    return ZEROS ? load(weight->zero_points + at) - (FORMAT == 2 ? 8.f : 0.f) : splat(0);
+}

@@ -1,0 +1,273 @@
+// C = A * B, where B is a weight in panels. Besides what gemm.h and panels.h list, the build defines:
+//   STAGED   1: a block of B is decoded once, into the cache. 0: every tile decodes it in registers
+//
+// A thread packs some rows of A for all of K, and takes the blocks of its columns in turn. While it
+// multiplies one it fetches the next, since a weight comes from memory.
+#include "epilogue.h"
+#include "panels.h"
+#include "team.h"
+
+#define NV (NR / LANES)
+#define A_CHUNK (CHUNK >> BF16_DOT)  // floats of one row: pairs of bf16 stay as they are
+#define STRIP_LINES (STRIP_BYTES / 64)
+
+// The routine's `plan` packs this.
+struct plan {
+    i64 m, n, k;
+    i64 group, groups;
+    i64 mc, nc, kc;
+    i64 shares_m, shares_n;
+    i64 activation;
+};
+
+// launcher.py packs this.
+struct packed_call {
+    struct call call;
+    struct weight weight;
+};
+
+// Where a block of B starts.
+struct corner {
+    i64 left, front, group;
+};
+
+// Up to MR rows of A, by one block of B.
+struct step {
+    const struct plan *plan;
+    const struct weight *weight;
+    struct corner at, next;
+    i64 depth;  // in whole chunks
+    const float *a;
+    float *sums, *stage;
+    i64 sums_row;
+    unsigned fetches;  // a bit for each line of the next block's strips that this step asks for
+};
+
+// ------------------------------------------------------------------ one tile
+
+INLINE const char *strip_at(const struct step *step, const struct corner *corner, i64 col) {
+    return column_at(step->weight, round_up(step->plan->k, CHUNK), corner->left + col, corner->front);
+}
+
+INLINE i64 scales_at(const struct step *step, const struct corner *corner, i64 col, i64 later) {
+    return scale_at(step->plan->groups, corner->left + col, corner->group + later);
+}
+
+// How far into the block a group reaches.
+INLINE i64 group_end(const struct step *step, i64 later) {
+    return min(step->depth, (step->at.group + later + 1) * step->plan->group - step->at.front);
+}
+
+INLINE void fetch(const void *line) { __builtin_prefetch(line, 0, 2); }
+
+INLINE void fetch_scales(const struct step *step, i64 col, i64 later) {
+    if (!FORMAT || !(step->fetches & 1)) return;
+    fetch(step->weight->scales + scales_at(step, &step->next, col, later));
+    if (ZEROS) fetch(step->weight->zero_points + scales_at(step, &step->next, col, later));
+}
+
+// One vector of columns, dequantized into its place in a tile that is `width` floats wide.
+OUTLINE void stage_vector(const struct step *step, i64 col, float *to, i64 width) {
+    const char *strip = strip_at(step, &step->at, col);
+    const i64 stride = chunk_bytes(step->weight);
+    for (i64 k = 0, later = 0; k < step->depth; later++) {
+        i64 at = scales_at(step, &step->at, col, later), end = group_end(step, later);
+        vec scale = load_scales(step->weight, at), zero = load_zero_points(step->weight, at);
+        fetch_scales(step, col, later);
+        for (; k < end; k += CHUNK, strip += stride, to += CHUNK * width) {
+            vec rows[CHUNK];
+            UNROLL for (int i = 0; i < CHUNK; i++) rows[i] = decode_weight(strip, i);
+            UNROLL for (int i = 0; i < CHUNK; i++) store(to + i * width, (rows[i] - zero) * scale);
+        }
+    }
+}
+
+// A group's sums are scaled once it ends, unless the stage has been.
+INLINE void multiply_tile(const struct step *step, i64 col, const int vectors) {
+    const char *b[NV], *ahead[NV];
+    UNROLL for (int v = 0; v < vectors; v++) {
+        b[v] = strip_at(step, &step->at, col + v * LANES);
+        ahead[v] = strip_at(step, &step->next, col + v * LANES);
+    }
+    const float *a = step->a, *staged = step->stage + col * step->depth;
+    const i64 stride = chunk_bytes(step->weight);
+    const unsigned fetches = step->fetches;
+    const int scales_sums = FORMAT && !STAGED;
+    for (i64 offset = 0, later = 0; offset < step->depth / CHUNK * stride; later++) {
+        vec sums[MR][NV], zero[NV];
+        UNROLL for (int v = 0; v < vectors; v++) {
+            UNROLL for (int i = 0; i < MR; i++) sums[i][v] = (vec){0};
+            if (!scales_sums) continue;
+            zero[v] = load_zero_points(step->weight, scales_at(step, &step->at, col + v * LANES, later));
+            fetch_scales(step, col + v * LANES, later);
+        }
+        const i64 end = (scales_sums ? group_end(step, later) : step->depth) / CHUNK * stride;
+        do {
+            UNROLL for (int k = 0; k < A_CHUNK; k++) {
+                const int line = k * STRIP_LINES / A_CHUNK;
+                if (k * STRIP_LINES % A_CHUNK == 0 && fetches >> line & 1)
+                    UNROLL for (int v = 0; v < vectors; v += STRIP / LANES)
+                        fetch(ahead[v] + offset + line * 64);
+                vec right[NV];
+                UNROLL for (int v = 0; v < vectors; v++) {
+                    right[v] = STAGED     ? load(staged + (k * vectors + v) * LANES)
+                               : BF16_DOT ? load_units(b[v] + offset, 2 * k)
+                                          : decode_weight(b[v] + offset, k);
+                    if (ZEROS && !STAGED) right[v] -= zero[v];
+                }
+                UNROLL for (int i = 0; i < MR; i++) {
+                    vec left = splat(a[i * A_CHUNK + k]);
+                    UNROLL for (int v = 0; v < vectors; v++)
+                        sums[i][v] = BF16_DOT ? add_pair_products(sums[i][v], left, right[v])
+                                              : sums[i][v] + left * right[v];
+                }
+            }
+            a += MR * A_CHUNK, staged += CHUNK * vectors * LANES;
+        } while ((offset += stride) < end);
+        const int first = !step->at.front && !later;
+        float *to = step->sums + col;
+        const i64 row = step->sums_row;
+        UNROLL for (int v = 0; v < vectors; v++) {
+            vec scale = splat(1);
+            if (scales_sums)
+                scale = load_scales(step->weight, scales_at(step, &step->at, col + v * LANES, later));
+            UNROLL for (int i = 0; i < MR; i++) {
+                float *place = to + i * row + v * LANES;
+                store(place, first ? sums[i][v] * scale : sums[i][v] * scale + load(place));
+            }
+        }
+    }
+}
+
+OUTLINE void whole_tile(const struct step *step, i64 col) { multiply_tile(step, col, NV); }
+OUTLINE void edge_tile(const struct step *step, i64 col) { multiply_tile(step, col, 1); }
+
+// ------------------------------------------------------------------ one block
+
+// For each block of K, slivers of MR rows; in a sliver, each row has a chunk in turn. Zeros pad it.
+static void pack_rows(float *to, const element *a, i64 rows, i64 k, i64 kc) {
+    const i64 apart = MR * A_CHUNK;
+    for (i64 front = 0; front < k; front += kc) {
+        i64 depth = min(kc, k - front), chunks = ceil_div(depth, CHUNK);
+        for (i64 row = 0; row < round_up(rows, MR); row++) {
+            float *into = to + row / MR * chunks * apart + row % MR * A_CHUNK;
+            const element *from = a + row * k + front;
+            i64 chunk = 0, real = row < rows ? depth : 0;
+#if BF16_DOT
+            for (; (chunk + 1) * CHUNK <= real; chunk++)
+                memcpy(into + chunk * apart, from + chunk * CHUNK, CHUNK * sizeof(element));
+#else
+            enum { PIECE = LANES < CHUNK ? LANES : CHUNK };
+            for (; (chunk + 2) * CHUNK <= real; chunk += 2)
+                UNROLL for (int at = 0; at < 2 * CHUNK; at += PIECE) {
+                    vec value = DECODE(from + chunk * CHUNK + at / LANES * LANES);
+                    memcpy(into + (chunk + at / CHUNK) * apart + at % CHUNK,
+                           (float *)&value + at % LANES, PIECE * sizeof(float));
+                }
+#endif
+            for (; chunk < chunks; chunk++) {
+                float *piece = memset(into + chunk * apart, 0, A_CHUNK * sizeof(float));
+                for (i64 i = 0; i < min(CHUNK, real - chunk * CHUNK); i++)
+                    if (BF16_DOT) memcpy((element *)piece + i, from + chunk * CHUNK + i, sizeof(element));
+                    else piece[i] = DECODE_ONE(from + chunk * CHUNK + i);
+            }
+        }
+        to += ceil_div(rows, MR) * chunks * apart;
+    }
+}
+
+OUTLINE void write_rows(const struct step *step, const struct call *call, i64 top, i64 rows,
+                        i64 cols) {
+    const i64 n = step->plan->n, left = step->at.left, activation = step->plan->activation;
+    const float *sums = step->sums;
+    element *c = call->c + top * n + left;
+    const element *bias = FUSED && call->bias ? call->bias + left : NULL;
+    const i64 whole = cols / LANES * LANES;
+    const lanes rest = lanes_below(cols - whole);
+    for (i64 i = 0; i < rows; i++, c += n, sums += step->sums_row) {
+        for (i64 j = 0; j < whole; j += LANES) {
+            vec value = bias ? load(sums + j) + DECODE(bias + j) : load(sums + j);
+            store_elements(c + j, activate(value, activation), ALL_LANES);
+        }
+        if (!rest) continue;
+        vec value = load(sums + whole);
+        if (bias) value += DECODE_LANES((vec){0}, bias + whole, rest);
+        store_elements(c + whole, activate(value, activation), rest);
+    }
+}
+
+// The first slivers share out the fetching, so that it never outruns the arithmetic by much.
+INLINE unsigned fetches_of(i64 sliver, i64 slivers) {
+    unsigned lines = 0;
+    for (i64 line = sliver; line < STRIP_LINES; line += slivers) lines |= 1u << line;
+    return lines;
+}
+
+INLINE void multiply_block(struct step step, const struct call *call, i64 top, i64 rows, i64 cols,
+                           int has_next) {
+    const i64 slivers = ceil_div(rows, MR), whole = (cols + LANES - 1) / NR * NR;
+    for (i64 sliver = 0; sliver < slivers; sliver++) {
+        step.fetches = has_next ? fetches_of(sliver, slivers) : 0;
+        for (i64 col = 0, width; col < cols; col += width) {
+            width = col < whole ? NR : LANES;
+            for (i64 j = 0; STAGED && !sliver && j < width; j += LANES)
+                stage_vector(&step, col + j, step.stage + col * step.depth + j, width);
+            if (col < whole) whole_tile(&step, col);
+            else edge_tile(&step, col);
+        }
+        if (step.at.front + step.depth >= step.plan->k)
+            write_rows(&step, call, top + sliver * MR, min(MR, rows - sliver * MR), cols);
+        step.a += MR * step.depth / CHUNK * A_CHUNK;
+        step.sums += MR * step.sums_row;
+    }
+}
+
+// ------------------------------------------------------------------ threads
+
+// A piece is some rows by some columns, for all of K. One thread sums it, so any thread may.
+static int multiply_share(const struct plan *plan, const struct call *call, float *unused,
+                          struct scratch *own, i64 share, struct progress *progress) {
+    i64 share_m = share / plan->shares_n, share_n = share % plan->shares_n;
+    i64 top = share_start(plan->m, MR, plan->shares_m, share_m);
+    i64 bottom = share_start(plan->m, MR, plan->shares_m, share_m + 1);
+    i64 left = share_start(plan->n, STRIP, plan->shares_n, share_n);
+    i64 right = share_start(plan->n, STRIP, plan->shares_n, share_n + 1);
+    if (top == bottom || left == right) return 0;
+    i64 mc = even_block(bottom - top, plan->mc, MR), nc = even_block(right - left, plan->nc, NR);
+    i64 kc = plan->kc, across = ceil_div(right - left, nc), depth = round_up(plan->k, CHUNK);
+    i64 pieces = ceil_div(bottom - top, mc) * across;
+    if (!enter(progress, pieces, 2)) return 0;
+
+    i64 a_floats = round_up(mc * depth / CHUNK * A_CHUNK, LINE), sums_row = round_up(nc, LINE) | LINE;
+    float *scratch = reserve(own, a_floats + mc * sums_row + STAGED * kc * nc);
+    if (!scratch) return 1;
+    struct step step = {
+        .plan = plan, .weight = &((const struct packed_call *)call)->weight,
+        .sums = scratch + a_floats, .sums_row = sums_row, .stage = scratch + a_floats + mc * sums_row,
+    };
+    for (i64 piece = claim_after(progress, -1), packed = -1; piece < pieces;
+         piece = claim_after(progress, piece)) {
+        i64 row = top + piece / across * mc, rows = min(mc, bottom - row);
+        i64 col = left + piece % across * nc, cols = min(nc, right - col);
+        if (packed != row) pack_rows(scratch, call->a + row * plan->k, rows, plan->k, kc);
+        packed = row;
+        step.next = (struct corner){col, 0, 0};
+        for (i64 front = 0; front < depth; front += kc) {
+            int is_last = front + kc >= depth;
+            step.at = step.next;
+            step.next = is_last ? (struct corner){col + nc < right ? col + nc : left, 0, 0}
+                                : (struct corner){col, front + kc, (front + kc) / plan->group};
+            step.depth = min(kc, depth - front);
+            step.a = scratch + round_up(rows, MR) * front / CHUNK * A_CHUNK;
+            multiply_block(step, call, row, rows, cols, !is_last || piece + 1 < pieces);
+        }
+    }
+    return 0;
+}
+
+// Returns 0, or 1 if scratch memory could not be had.
+int launch(const struct plan *plan, const struct call *call) {
+    ask_for_huge_pages(call->c, plan->m * plan->n);
+    return run_shares(multiply_share, plan, call, NULL, plan->shares_m * plan->shares_n, INT64_MAX,
+                      visits_for(plan->m, (double)plan->n * plan->k, call));
+}

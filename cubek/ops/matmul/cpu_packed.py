@@ -1,0 +1,258 @@
+"""`cpu_packed`: the product with a weight that is laid out ahead."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Self
+
+from cubek.core.blueprint import Blueprint
+from cubek.core.errors import Cause, Refusal
+from cubek.core.hardware import Hardware
+from cubek.core.microkernel import CubePlanes, KernelEstimate, Microkernel
+from cubek.core.operand import Geometry
+from cubek.core.routine import Candidate, accepted, refuse
+from cubek.core.tiling import Level, Size, TilingScheme, ceil_div, next_power_of_two, round_up
+from cubek.core.types import WEIGHT_TYPES
+from cubek.kernels.cpu import cost
+from cubek.kernels.cpu.compiler import ISAS, Isa, Library
+from cubek.kernels.cpu.microkernel import FLOAT_BYTES
+from cubek.kernels.cpu.routine import (
+    MAX_SCRATCH_BYTES,
+    CpuRoutine,
+    Loader,
+    activation_number,
+    packed,
+    shares_refusal,
+    thread_grids,
+    with_no_other_fields,
+)
+from cubek.kernels.launch import Launch
+from cubek.ops.matmul.problem import PACKED, MatmulProblem
+
+_STRIP, _CHUNK = 16, 8  # as in panels.h
+_FORMATS = (PACKED, *WEIGHT_TYPES)  # likewise
+_PANELS = (16, 32, 64)
+_DECODES = ("registers", "cache")
+
+# (rows, vectors across), by the number of vector registers.
+_TILES = {
+    32: ((6, 4), (8, 3), (8, 2), (12, 2), (4, 4), (2, 4), (1, 4)),
+    16: ((6, 2), (4, 3), (4, 2), (2, 4), (1, 4)),
+}
+_DEPTHS = (256, 128, 512)
+_WIDTHS = (1, 3, 6)  # tiles
+_A_BYTES = (2**22, 2**19)  # that a thread packs at a time: for the last cache, or for its L2
+# Vector instructions for each vector of weights.
+_DECODE_COST = {"fp32": 0, "bf16": 1, "fp16": 1.5, "int8": 2, "int4": 2.5, "fp8": 3.5, "mxfp4": 3}
+
+
+@dataclass(frozen=True)
+class PackedTile:
+    isa: Isa
+    rows: int
+    cols: int
+    staged: bool  # a block of the weight is decoded into the cache, and not by every tile
+
+    @property
+    def vectors(self) -> int:
+        return self.cols // self.isa.lanes
+
+    @property
+    def registers(self) -> int:
+        return (self.rows + 1) * self.vectors + 1
+
+    @property
+    def defines(self) -> dict[str, int]:
+        return {"MR": self.rows, "NR": self.cols, "STAGED": self.staged}
+
+    def refusal(self, problem: MatmulProblem) -> Refusal | None:
+        if self.cols % self.isa.lanes or self.registers > self.isa.registers:
+            return refuse(f"{self.isa.name}'s registers do not hold a {self.rows}x{self.cols} tile")
+        if self.isa.bf16_dot and (self.staged or problem.b_type.name != "bf16"):
+            return refuse(f"{self.isa.name} multiplies a bf16 weight as it lies, and no other")
+        if self.staged and problem.b_type.name == "fp32":
+            return refuse("an fp32 weight has nothing to decode into the cache")
+        return None
+
+
+@dataclass(frozen=True)
+class _Build(PackedTile):
+    format: int
+    zero_points: bool
+
+    @property
+    def defines(self) -> dict[str, int]:
+        return super().defines | {"FORMAT": self.format, "ZEROS": self.zero_points}
+
+
+@dataclass(frozen=True)
+class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
+    """One thread's walk over its columns of the weight, a block at a time."""
+
+    DECLINE: ClassVar[str] = "no tile suits this problem"
+
+    tile: PackedTile
+    block: Size
+    panel: int
+
+    @classmethod
+    def settings(cls, hardware: Hardware) -> list[PackedTile]:
+        return [
+            PackedTile(isa, rows, vectors * isa.lanes, staged)
+            for isa in ISAS.values()
+            if isa.name in hardware.features
+            for rows, vectors in _TILES[isa.registers]
+            for staged in (False, True)
+        ]
+
+    @classmethod
+    def admits(cls, item: MatmulProblem) -> Refusal | None:
+        if not item.weight_format:
+            return Refusal(Cause.CALL, "needs a weight that is laid out ahead")
+        if item.group_size % _CHUNK:
+            return Refusal(Cause.ALIGNMENT, f"needs groups in multiples of {_CHUNK}")
+        return None
+
+    @classmethod
+    def candidates(
+        cls, hardware: Hardware, item: MatmulProblem, settings: PackedTile
+    ) -> Iterator[Self]:
+        tile, has_one_sliver = settings, item.m <= settings.rows
+        is_idle = tile.rows >= 2 * item.m or (tile.staged and has_one_sliver)
+        if is_idle or (tile.rows <= 2 and item.m > 4 * tile.rows) or tile.refusal(item):
+            return
+        longest = Size(*(next_power_of_two(size) for size in (item.m, item.n, max(item.k, _CHUNK))))
+        blocks = (
+            Size(
+                round_up(min(max(a_bytes // FLOAT_BYTES // longest.k, 32), longest.m), tile.rows),
+                min(width, ceil_div(longest.n, tile.cols)) * tile.cols,
+                min(depth, longest.k),
+            )
+            for depth in _DEPTHS
+            for width in (_WIDTHS[:1] if has_one_sliver else _WIDTHS)
+            for a_bytes in _A_BYTES
+        )
+        for block in dict.fromkeys(blocks):
+            for panel in (each for each in _PANELS if each in (_STRIP, tile.cols)):
+                yield cls(tile, block, panel)
+
+    def estimate(
+        self, item: MatmulProblem, cube_space: Size, planes: CubePlanes, estimate: KernelEstimate
+    ) -> None:
+        m, n, k = cube_space.m, cube_space.n, cube_space.k
+        estimate.operations = 2 * round_up(m, self.tile.rows) * n * k
+        estimate.loaded_bytes = n * k * item.b_type.bits // 8 * ceil_div(m, self.block.m)
+        estimate.packed_bytes = m * k * FLOAT_BYTES
+        estimate.fetched_bytes = estimate.packed_bytes * ceil_div(n, self.block.n)
+        groups = 1 if self.tile.staged else item.groups
+        estimate.steps = max(ceil_div(k, self.block.k), groups)
+        estimate.registers = self.tile.registers
+
+
+def _time_us(
+    hardware: Hardware, problem: MatmulProblem, kernel: PackedGemm, share: Size, threads: int
+) -> float:
+    counts, tile, block = KernelEstimate(), kernel.tile, kernel.block
+    kernel.estimate(problem, share, CubePlanes(1, 1), counts)
+    decode = 0 if tile.isa.bf16_dot else _DECODE_COST[problem.b_type.name] + problem.zero_points
+    rows = min(block.m, share.m)
+    extra = (decode + 4) / rows if tile.staged else decode / tile.rows
+    extra += 0.25 * (tile.rows + tile.vectors) / (tile.rows * tile.vectors)  # loads
+    extra += 4 * counts.steps / share.k  # each step ends by adding to the sums in memory
+    core_rate = hardware.vector_tflops * 1e6 / hardware.workers * (1 + 0.5 * tile.isa.bf16_dot)
+    multiply = counts.operations / core_rate * (1 + extra) * cost.narrowness(hardware, tile.isa)
+    a_stays = rows * share.k * FLOAT_BYTES <= hardware.l2_bytes / 2
+    multiply += counts.fetched_bytes / (cost.L1_RATE * 2 if a_stays else cost.COPY_RATE)
+    fetch = counts.loaded_bytes / (hardware.memory_gb_per_s * 1e3 / hardware.workers)
+    each = float((multiply**3 + fetch**3) ** (1 / 3)) + counts.packed_bytes / cost.TRANSPOSE_RATE
+    return cost.on_team_us(hardware, KernelEstimate(cubes=threads), each)
+
+
+class CpuPacked(CpuRoutine[MatmulProblem, PackedGemm]):
+    op = "matmul"
+    name = "cpu_packed"
+    microkernel = PackedGemm
+    template = Path(__file__).with_suffix(".c")
+
+    def place(
+        self, hardware: Hardware, problem: MatmulProblem, kernel: PackedGemm
+    ) -> Iterator[Candidate]:
+        rows, cols = ceil_div(problem.m, kernel.tile.rows), ceil_div(problem.n, _STRIP)
+        for shares in thread_grids(hardware.workers, 1, rows, cols):
+            yield self._candidate(hardware, problem, kernel, shares)
+
+    def _candidate(
+        self, hardware: Hardware, problem: MatmulProblem, kernel: PackedGemm, shares: Size
+    ) -> Candidate:
+        tile, block = kernel.tile, kernel.block
+        partition = Size(block.m // tile.rows, block.n // tile.cols, block.k // _CHUNK)
+        blueprint = self.blueprint(
+            problem,
+            tile,
+            {"decode": _DECODES[tile.staged], "panel": str(kernel.panel)},
+            {"weight_format": problem.weight_format},
+            tiling=TilingScheme(Size(tile.rows, tile.cols, _CHUNK), partition, shares),
+        )
+        cols = round_up(ceil_div(problem.n, shares.n), _STRIP)
+        share = Size(ceil_div(problem.m, shares.m), cols, problem.k)
+        return Candidate(blueprint, _time_us(hardware, problem, kernel, share, shares.m * shares.n))
+
+    def _adopt(self, hardware: Hardware, problem: MatmulProblem, blueprint: Blueprint) -> Candidate:
+        kernel, shares = _read(blueprint)
+        adopted = self._candidate(hardware, problem, kernel, shares)
+        return with_no_other_fields(accepted(kernel.tile.refusal(problem) or adopted), blueprint)
+
+    def tile(self, blueprint: Blueprint) -> PackedTile:
+        return _read(blueprint)[0].tile
+
+    def library(self, problem: MatmulProblem, blueprint: Blueprint) -> Library:
+        format, tile = _FORMATS.index(problem.weight_format), self.tile(blueprint)
+        build = _Build(tile.isa, tile.rows, tile.cols, tile.staged, format, problem.zero_points)
+        return Library(self.template, build, problem.is_fused, problem.dtype)
+
+    def plan(
+        self, problem: MatmulProblem, blueprint: Blueprint, geometry: Geometry, threads: int
+    ) -> bytes:
+        kernel, shares = _read(blueprint)
+        block, tile, depth = kernel.block, kernel.tile, round_up(problem.k, _CHUNK)
+        rows = min(block.m, round_up(ceil_div(max(_A_BYTES), depth), tile.rows))  # for a long K
+        # Blocks of near-equal depth, which end where groups do if they can.
+        unit = problem.group_size if 0 < problem.group_size <= block.k else _CHUNK
+        even = round_up(ceil_div(depth, ceil_div(depth, block.k)), unit)
+        return packed(
+            *(problem.m, problem.n, problem.k, problem.group_size or depth, problem.groups),
+            *(rows, block.n, even, shares.m, shares.n, activation_number(problem)),
+        )
+
+    def bind(
+        self,
+        load: Loader,
+        problem: MatmulProblem,
+        blueprint: Blueprint,
+        geometry: Geometry,
+        threads: int,
+    ) -> Launch:
+        from cubek.kernels.cpu.panels import Panels
+        from cubek.kernels.layouts import reading
+
+        layout = Panels(problem.weight_format, _read(blueprint)[0].panel)
+        return reading(layout, super().bind(load, problem, blueprint, geometry, threads))
+
+
+def _read(blueprint: Blueprint) -> tuple[PackedGemm, Size]:
+    """Its kernel and its grid of threads. Raises a Refusal."""
+    tiling, knobs = blueprint.tiling, blueprint.knobs
+    isa, decode, panel = ISAS.get(str(knobs.get("isa"))), knobs.get("decode"), knobs.get("panel")
+    if not (tiling and isa and decode in _DECODES and panel in map(str, _PANELS)):
+        raise refuse(
+            f"needs a tiling and three knobs: isa ({', '.join(ISAS)}), "
+            f"decode ({', '.join(_DECODES)}) and panel ({', '.join(map(str, _PANELS))})"
+        )
+    if tiling.tile.k != _CHUNK:
+        raise refuse(f"tile.k must be {_CHUNK}")
+    block = tiling.elements(Level.PARTITION)
+    if (block.m + block.k) * block.n * FLOAT_BYTES > MAX_SCRATCH_BYTES:
+        raise refuse(f"a cache block of {block} is larger than any cache")
+    tile = PackedTile(isa, tiling.tile.m, tiling.tile.n, staged=decode == "cache")
+    kernel = PackedGemm(tile, block, int(str(panel)))
+    return accepted(shares_refusal(tiling.stage) or (kernel, tiling.stage))
