@@ -38,13 +38,14 @@ def _on_gpu(blueprint: Blueprint, tiling: TilingScheme, hardware: Hardware) -> L
     on_tensor_cores = tiling.tile.k > 1 and hardware.matrix_tflops > 0
     tflops = hardware.matrix_tflops if on_tensor_cores else hardware.vector_tflops
     multiply_us = block.m * block.n * block.k / _multiply_adds_per_us(tflops, hardware)
-    load_us = (block.m + block.n) * block.k / _SM_BYTES_PER_US
+    a_us, b_us = (side * block.k / 8 / _SM_BYTES_PER_US for side in (block.m, block.n))  # a bit
     evens_out = blueprint.schedule == Schedule.STREAM_K
 
     def of(gemm: MatmulProblem) -> float:
         cubes = ceil_div(gemm.m, block.m) * ceil_div(gemm.n, block.n) * gemm.batch * splits
         waves = cubes / hardware.workers if evens_out else ceil_div(cubes, hardware.workers)
-        step_us = waves * (multiply_us + load_us * gemm.element_bytes) + _STEP_US * min(waves, 1)
+        load_us = a_us * gemm.in_type.bits + b_us * gemm.b_type.bits
+        step_us = waves * (multiply_us + load_us) + _STEP_US * min(waves, 1)
         return math.log(_LAUNCH_US + ceil_div(gemm.k, block.k * splits) * step_us)
 
     return of

@@ -64,7 +64,7 @@ def _sample(results: Sequence[Result]) -> dict[GemmProblem, bool]:
     kinds: dict[object, list[tuple[GemmProblem, bool]]] = defaultdict(list)
     for result in spread(results, _CONSIDERED):
         if problem := result.problem.product:
-            kind = problem.op, problem.dtype, problem.precision, result.own() is None
+            kind = problem.caption, problem.precision, result.own() is None
             kinds[kind].append((problem, result.allow_atomics))
     chosen: dict[GemmProblem, bool] = {}
     for done, kind_of in enumerate(sorted(kinds.values(), key=len)):

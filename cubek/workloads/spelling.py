@@ -99,6 +99,7 @@ class Spelling(ABC):
     other_names: ClassVar[str] = ""  # in the `op` column, as a pattern
     # Columns that are refused, as patterns of their letters, each with what to rename it to.
     # Ignoring one would tune the wrong problem, and other tools do not agree on its meaning.
+    # One with nothing to rename it to is harmless, however near it is to a column's name.
     lookalikes: ClassVar[Mapping[str, str]] = LOOKALIKES
 
     @abstractmethod

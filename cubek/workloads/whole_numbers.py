@@ -18,9 +18,9 @@ _SWITCH = {
 }
 
 
-def parse_switch(name: str, text: str) -> bool:
-    if (switch := _SWITCH.get(text.lower().replace(",", "."))) is None:
-        raise InputError(f"{name} is {reprlib.repr(text)}; use 0 or 1, or false or true")
+def parse_switch(name: str, value: object) -> bool:
+    if (switch := _SWITCH.get(str(value).strip().lower().replace(",", "."))) is None:
+        raise InputError(f"{name} is {reprlib.repr(value)}; use 0 or 1, or false or true")
     return switch
 
 

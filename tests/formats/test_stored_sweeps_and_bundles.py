@@ -9,8 +9,10 @@ import pytest
 
 import cubek
 from cubek import ConvProblem, MatmulProblem
+from cubek.db.store import Store
 from cubek.lookup.bundle import binaries_of
 from cubek.workloads.sources import read_source
+from tests.db.stocked import run_sql
 
 SAMPLES = Path(__file__).parent
 UP = MatmulProblem(1, 512, 256, "bf16", b_layout="col", epilogue="bias_silu")
@@ -43,6 +45,41 @@ def test_a_sweep_file_of_version_1_opens_whole(name):
         (STEM, 2, ("stem",), False),
         (replace(STEM, pass_="data_grad"), 2, ("stem",), False),
     ]
+
+
+INT4 = MatmulProblem(1, 512, 256, "bf16", weight_format="int4", group_size=64, zero_points=True)
+WITH_FORMATS = [
+    INT4,
+    MatmulProblem(8, 512, 256, "fp16", weight_format="mxfp4", group_size=32),
+    MatmulProblem(16, 512, 256, weight_format="packed", epilogue="bias"),
+    MatmulProblem(32, 512, 256, "fp8", b_layout="col", scaling="block"),
+]
+
+
+@pytest.mark.parametrize("name", ["sweep_v1_weights.toml", "sweep_v1_weights.csv"])
+def test_a_sweep_file_with_weight_formats_opens_whole(name):
+    assert [work.problem for work in read_source(str(SAMPLES / name), {})] == WITH_FORMATS
+
+
+def test_a_table_with_weight_formats_opens_whole_and_lends_within_a_format():
+    table = cubek.load(SAMPLES / "table_v1_weights.json")
+    assert [entry.problem for entry in table.entries] == WITH_FORMATS
+    for problem in WITH_FORMATS:
+        hit = table.lookup(replace(problem, m=2 * problem.m))
+        assert (hit.match, hit.entry.problem, hit.blueprint.is_vendor) == (
+            "nearest",
+            problem,
+            False,
+        )
+    for other in ({"group_size": 32}, {"zero_points": False}, {"weight_format": "int8"}):
+        assert table.lookup(replace(INT4, **other)).match == "default"
+
+
+def test_a_store_finds_weight_formats_by_their_keys(tmp_path):
+    run_sql(tmp_path / "old.db", (SAMPLES / "store_0003_weights.sql").read_text())
+    store = Store(tmp_path / "old.db", create=False)
+    for entry in cubek.load(SAMPLES / "table_v1_weights.json").entries:
+        assert store.results("stand-in", entry.problem) == [entry]
 
 
 def test_a_bundle_of_version_1_opens_whole(tmp_path):

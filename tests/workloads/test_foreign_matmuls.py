@@ -141,8 +141,8 @@ def test_a_bad_line_is_reported_and_the_rest_is_read(read_any, good, bad, reason
         (
             "M,N,K,kernelId,kernelName\n8,96,64,1,a8w8_blockscale_x",
             {},
-            "fp8 out=bf16 b=col scaling=row",
-            "block scales",
+            "fp8 out=bf16 b=col scaling=block",
+            "",
         ),
         ("M,N,K\n8,96,64", {}, "bf16 b=col", "because of its name"),
     ],
@@ -218,6 +218,12 @@ def test_an_aiter_file_has_one_format(read_any, name, kernels, dtypes):
     rows = (f"256,{m},96,64,{kernel}" for m, kernel in enumerate(kernels, start=1))
     works, _ = read_any("\n".join(["cu_num,M,N,K,kernelName", *rows]), name=name)
     assert (len(works), {work.problem.dtype for work in works}) == (len(kernels), dtypes)
+
+
+@pytest.mark.parametrize("kernel", ["a8w8_mxscale_x", "a4w4_blockscale_x"])
+def test_a_stated_dtype_does_not_hide_a_format_that_is_not_tuned(read_any, kernel):
+    with pytest.raises(InputError, match="line 2 skipped: 4-bit, 6-bit, MX"):
+        read_any(f"cu_num,M,N,K,q_dtype_w,kernelName\n256,8,96,64,torch.float8_e4m3fn,{kernel}")
 
 
 def test_no_row_of_a_4_bit_file_passes_for_bf16(read_any):

@@ -109,25 +109,19 @@ def test_a_nested_config_takes_the_outer_dtype_and_its_own_defaults(derive):
 
 
 @pytest.mark.parametrize(
-    ("more", "o_proj", "noted"),
+    ("more", "o_proj"),
     [
-        ({"quant_method": "fp8"}, "fp8 out=bf16 b=col scaling=tensor", ""),
-        (
-            {"quant_method": "fp8", "weight_block_size": [128, 128]},
-            "fp8 out=bf16 b=col scaling=row",
-            "block scales",
-        ),
-        ({"config_groups": {"group_0": W8A8}}, "int8 out=bf16 b=col scaling=row", ""),
-        ({"quant_method": "awq", "bits": 4}, "bf16 b=col", "quantized by 'awq'"),
+        ({"quant_method": "fp8"}, "fp8 out=bf16 b=col scaling=tensor"),
+        ({"config_groups": {"group_0": W8A8}}, "int8 out=bf16 b=col scaling=row"),
     ],
 )
-def test_quantization_leaves_the_head_alone(derive, more, o_proj, noted):
+def test_quantization_leaves_the_head_alone(derive, more, o_proj):
     found = derive(SMALL | {"quantization_config": more})
     assert (found["o_proj"], found["lm_head"]) == (
         f"5x64x96 {o_proj} *3",
         "5x1001x64 bf16 b=col *1",
     )
-    assert noted in found["notes"] if noted else not found["notes"]
+    assert not found["notes"]
 
 
 @pytest.mark.parametrize(

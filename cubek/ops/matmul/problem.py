@@ -259,6 +259,11 @@ class MatmulProblem(_Keyed):
         return self.op, *types, self.a_layout, self.b_layout, *weight
 
     @property
+    def caption(self) -> str:
+        weight = f", {self.weight_format} weights" if self.weight_format else ""
+        return f"{self.op} {self.dtype}{weight}{', block scales' * (self.scaling == 'block')}"
+
+    @property
     def extents(self) -> tuple[int, ...]:
         return self.m, self.n, self.k, self.batch
 

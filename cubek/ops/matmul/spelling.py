@@ -1,12 +1,15 @@
 """How a matmul is written in sweep files and on the command line."""
 
+import re
 import reprlib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from cubek.core.errors import InputError
-from cubek.ops.matmul.problem import TIMES_SIGN, MatmulProblem, parse_shape
+from cubek.core.fields import FULL_ALIGN_BYTES, parse_choice
+from cubek.core.types import TYPES, WEIGHT_TYPES, parse_dtype
+from cubek.ops.matmul.problem import TIMES_SIGN, WEIGHT_FORMATS, MatmulProblem, parse_shape
 from cubek.workloads.ranges import ShapeRange, is_range, parse_size
 from cubek.workloads.spelling import (
     BATCH,
@@ -18,11 +21,16 @@ from cubek.workloads.spelling import (
     Field,
     Spelling,
     Values,
+    as_list,
     parse_text,
 )
 from cubek.workloads.whole_numbers import parse_switch, parse_whole_number
 
 SIZES = ("m", "n", "k")
+MX_GROUP = 32
+
+# The weight formats that take each of these.
+_OF_FORMATS = {"group_size": tuple(WEIGHT_TYPES), "zero_points": ("int8", "int4")}
 
 _LAYOUT_HELP = "row (the default), or col as in nn.Linear."
 _TRANSPOSE = "(is)?(t|trans|transpose|transposed|op|order|major)"
@@ -39,6 +47,25 @@ def _shape(name: str, value: object) -> Values:
 
 def _rows(name: str, value: object) -> Any:
     return "batch" if str(value).strip().lower() == "batch" else parse_size(name, value)
+
+
+def parse_group_size(name: str, value: object) -> int:
+    """Quantizers write -1 for all of K."""
+    is_all = re.fullmatch("[-\N{MINUS SIGN}]1([.,]0)?", str(value).strip())
+    return 0 if is_all else parse_whole_number(name, value)
+
+
+def _weight_format(values: Values) -> str:
+    return parse_choice("weight_format", values.get("weight_format") or "none", WEIGHT_FORMATS)
+
+
+def _could_be_a_layer(values: Values) -> bool:
+    return (
+        as_list(values.get("batch", 1)) == [1]
+        and values.get("a_layout", "row").strip().lower() == "row"
+        and values.get("align_bytes", FULL_ALIGN_BYTES) == FULL_ALIGN_BYTES
+        and not TYPES[parse_dtype(values.get("dtype", "fp32"))].is_quantized
+    )
 
 
 class _Matmul(Spelling):
@@ -70,10 +97,15 @@ class _Matmul(Spelling):
         ),
         Field(
             "group_size",
-            parse_whole_number,
-            option="how much of K shares a quantized weight's scale; all of it by default.",
+            parse_group_size,
+            option="how much of K shares a quantized weight's scale; all by default, 32 in mxfp4.",
         ),
-        Field("zero_points", parse_switch, option="true if an int8 or int4 weight has them."),
+        Field(
+            "zero_points",
+            parse_switch,
+            option="true if an int8 or int4 weight has them.",
+            columns=("zero_point",),
+        ),
         Field(
             "out_dtype",
             option="for fp8 and int8, bf16 (the default), fp16, fp32; int32 for plain int8 sums.",
@@ -81,7 +113,7 @@ class _Matmul(Spelling):
         ),
         Field("align_bytes", parse_whole_number),
     )
-    example: ClassVar = dict.fromkeys(SIZES, 1)
+    example: ClassVar = dict.fromkeys(SIZES, 1) | {"weight_format": "int4"}
     ranged = (*SIZES, "batch")
     unstamped_keys = (
         "m n k dtype batch out_dtype a_layout b_layout align_bytes precision epilogue scaling"
@@ -99,7 +131,14 @@ class _Matmul(Spelling):
         LIKE_OUT_DTYPE: "out_dtype",
         LIKE_BATCH: "batch (the number of separate products)",  # a batch_size often belongs in M
         "align(ment)?[ab]?": "align_bytes",
-        "[ab]?scale[sd]?|scal(e|ing)(a|b|mode|type)|rowwise": "scaling (none, tensor or row)",
+        "[ab]?scale[sd]?|scal(e|ing)(a|b|mode|type)|rowwise": "scaling (tensor, row or block)",
+        "(is|use)?block(wise|scal(e[sd]?|ing))|weightblock(size|shape)": "scaling (block, for fp8)",
+        "(w|weights?)(d|data)?type": "dtype, or weight_format where the input has another",
+        "(w|weights?)(bits|format|fmt|quant)|(n|num)?bits|q(type|scheme)"
+        "|quant(i[sz]ation|i[sz]ed)?(type|method|scheme|format|mode|algo)?": "weight_format",
+        "(q|quant|w|weight)group(size)?|groupk|gs": "group_size",
+        "groupsize[mn]": "",  # knobs of Triton's kernels
+        "(has|use)?(zp|q?zeros|zeropoints?)|(is)?a?sym(metric)?": "zero_points (true or false)",
         "(use|is)?(fp8)?fast(fp8)?acc(um(ulat(e|ion))?)?": "precision (ieee, or fast)",
         **LOOKALIKES,
     }
@@ -129,7 +168,29 @@ class _Matmul(Spelling):
             raise InputError(f'lacks {missing}; give m, n and k, or shape = "MxNxK"')
         if values["m"] == "batch":  # a linear layer takes a batch as the rows of one product
             values["m"] = values.pop("batch", 1)
+        # A weight's defaults pass over the entries that cannot have them, such as attention's.
+        if "weight_format" not in given and not _could_be_a_layer(values):
+            values.pop("weight_format", None)
+        name = _weight_format(values)
+        for field in _OF_FORMATS.keys() - given.keys():
+            if name not in _OF_FORMATS[field]:
+                values.pop(field, None)
+        if name == "mxfp4" and "group_size" not in given:
+            is_own = _weight_format(defaults) in ("none", name)
+            values["group_size"] = values.get("group_size", MX_GROUP) if is_own else MX_GROUP
         return values
+
+    def objection(self, option: str, value: object, problems: Sequence[MatmulProblem]) -> str:
+        held = {problem.weight_format for problem in problems} - {""}
+        if option == "weight_format" and not held and _weight_format({option: value}) != "none":
+            return (
+                "changes nothing here: it is for a layer's product, with no batch, a row-major A "
+                "and a dtype of fp32, bf16 or fp16; remove it"
+            )
+        if option in _OF_FORMATS and value and held.isdisjoint(_OF_FORMATS[option]):
+            formats = " or ".join(_OF_FORMATS[option])
+            return f"is for a weight format of {formats}; give one of those, or remove it"
+        return ""
 
     def problem(self, values: Values) -> MatmulProblem:
         return MatmulProblem(**values)

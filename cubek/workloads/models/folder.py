@@ -66,7 +66,11 @@ def text_configs(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 class Stored(NamedTuple):
     dtype: str
-    elements: int
+    shape: tuple[int, ...]
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
 
 
 def stored_tensors(folder: Path, note: Callable[[str], None]) -> dict[str, Stored]:
@@ -89,7 +93,7 @@ def _header(path: Path) -> dict[str, Stored]:
             raise InputError("no header")  # as with a pointer of Git LFS
         header = parse_json(file.read(size))
     return {
-        name: Stored(str(entry["dtype"]), math.prod(map(int, entry["shape"][:8])))
+        name: Stored(str(entry["dtype"]), tuple(map(int, entry["shape"][:8])))
         for name, entry in header.items()
         if name != "__metadata__"
     }

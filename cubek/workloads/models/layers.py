@@ -15,8 +15,8 @@ from cubek.core.errors import InputError
 from cubek.core.types import parse_dtype
 from cubek.kernels.torch_private import ITEM, TorchDispatchMode
 from cubek.workloads.models.folder import USE_CAPTURE
+from cubek.workloads.models.formats import Format
 from cubek.workloads.models.meta_model import cause_of
-from cubek.workloads.models.quantization import Format
 
 _TOKENS = 13  # a prime that is no model's size, so that rows which follow it can be told
 _MODULE_STEPS = 300  # operations for each module; published models make a fifth of this

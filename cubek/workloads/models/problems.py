@@ -2,7 +2,6 @@
 
 import math
 import re
-import reprlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -10,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cubek.core.errors import InputError
-from cubek.core.fields import parse_extent
+from cubek.core.fields import parse_choice, parse_extent
 from cubek.core.types import parse_dtype
+from cubek.ops.matmul.problem import PACKED, WEIGHT_FORMATS
 from cubek.ops.matmul.spelling import SPELLING
 from cubek.workloads.models.folder import (
     FLOATS,
@@ -22,9 +22,9 @@ from cubek.workloads.models.folder import (
     stored_tensors,
     text_configs,
 )
+from cubek.workloads.models.formats import MXFP4, Format
 from cubek.workloads.models.quantization import (
     LINEAR,
-    Format,
     Patterns,
     Quantization,
     implied_dtype,
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TOKENS = Span(1, 8192)
 _FLOATS = tuple(FLOATS.values())
+_GROUPS = ("group_size", "zero_points")
 _NEVER_USUAL = ("lm_head", "head_transform", "router", "shared_expert_gate")
 
 
@@ -75,17 +76,20 @@ def read_model(text: str, folder: Path, reading: Reading) -> list[Work]:
         calls[replace(layer, path="", calls=0)] += layer.calls
     works: list[Work] = []
     for layer, count in calls.items():
+        if (fields := _fields(layer, reading)) is None:
+            continue
         if layer.experts:
             reading.note(
                 f"each expert is a matmul of its own, over an even share of the tokens "
                 f"({layer.rows}); a fused MoE kernel does not make these calls"
             )
-        fields = _fields(layer, reading)
         for tokens in reading.tokens or [DEFAULT_TOKENS]:
             rows, reached = _rows_and_experts(layer, tokens)
             work = {"m": rows, "calls": count * reached, "label": layer.label}
-            works += SPELLING.grid(fields | work, {})
+            works += SPELLING.grid(fields | work, _only(reading.defaults, *_GROUPS))
             check_problem_count(len(works))
+    if not works:
+        raise InputError("\n  ".join(["none of its layers can be tuned:", *reading.remarks()]))
     return works
 
 
@@ -124,40 +128,53 @@ def _layers(
         layers = on_one_rank(model, whole, reading.tp, reading.note)
         name_of = checkpoint_namer(model)
     delicate = Patterns(list(model._keep_in_fp32_modules or ()))
-    asked = parse_dtype(reading.defaults.get("dtype", dtype))
+    is_replaced, asked, freezes = _asked_for(reading.defaults)
     quantization = Quantization(scheme, stored)
     for index, layer in enumerate(layers):
         is_linear = layer.is_linear and layer.dtype == dtype
         is_usual = is_linear and layer.label not in _NEVER_USUAL
         is_usual = is_usual and not delicate.match([layer.module])
-        if "dtype" in reading.defaults:
-            found = Format(asked, "tensor", True) if is_usual and asked not in _FLOATS else None
+        if is_replaced:
+            found = asked if is_usual else None
         else:
             names = [*layer.names(name_of(layer.path)), *[LINEAR] * is_linear]
             found = quantization.format_of(names, is_usual=is_usual)
+        if freezes and layer.is_linear and layer.b_layout == "col" and not layer.experts:
+            found = found or Format(PACKED)
         layers[index] = replace(layer, format=found)
-    if scheme and "dtype" not in reading.defaults and not any(x.format for x in layers):
+    if scheme and not is_replaced and all(x.format in (None, Format(PACKED)) for x in layers):
         reading.note(f"its quantization reaches none of these layers, so they are in {dtype}")
     return list(with_fused(layers))
 
 
-def _fields(layer: "Layer", reading: Reading) -> dict[str, Any]:
+def _asked_for(options: Mapping[str, Any]) -> tuple[bool, Format | None, bool]:
+    """Whether they replace the model's quantization, with what, and whether it is frozen."""
+    name = parse_choice("weight_format", options.get("weight_format", PACKED), WEIGHT_FORMATS)
+    freezes = name == PACKED and "weight_format" in options
+    if (dtype := parse_dtype(options.get("dtype", "fp32"))) not in _FLOATS:
+        return True, Format(dtype, "tensor"), freezes
+    if name == PACKED:
+        return "dtype" in options, None, freezes
+    return True, None if name == "none" else MXFP4 if name == "mxfp4" else Format(name), False
+
+
+def _fields(layer: "Layer", reading: Reading) -> dict[str, Any] | None:
     fields = {"n": layer.n, "k": layer.k, "batch": layer.batch, "dtype": layer.dtype}
     fields |= {"b_layout": layer.b_layout, "epilogue": "bias" if layer.bias else "none"}
     fields |= _only(reading.defaults, "a_layout", "b_layout", "precision")
     if (found := layer.format) is None:
         return fields
-    if not found.is_eight_bit:
+    own = found.fields(layer.dtype)
+    if own is None or (layer.batch > 1 and found.scaling in ("", "block")):
+        what = found.weights if own is None else f"a batch of {found.weights}"
         reading.note(
-            f"products on weights quantized by {reprlib.repr(found.weights)} are not tuned, so "
-            f"the shapes are listed in {layer.dtype}, as they run once the weights are expanded"
+            f"the layers in {what[:80]} are left out, since that format is not tuned; "
+            "--dtype or --weight-format takes their shapes"
         )
-        return fields
-    if found.scales == "block":
-        reading.note("block scales are not tuned, so scaling is read as row")
-    scaling = "tensor" if found.scales == "tensor" else "row"
-    fields |= {"dtype": found.weights, "scaling": scaling, "out_dtype": layer.dtype}
-    return fields | _only(reading.defaults, "scaling", "out_dtype")
+        return None
+    if found.scaling:
+        return fields | own | _only(reading.defaults, "scaling", "out_dtype")
+    return fields | {name: own[name] for name in own.keys() - (reading.defaults.keys() & _GROUPS)}
 
 
 def _only(options: Mapping[str, Any], *names: str) -> dict[str, Any]:

@@ -1,15 +1,19 @@
 """The format of each layer's weight, from all that a model's folder says about it."""
 
 import fnmatch
+import math
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from cubek.core.errors import InputError
+from cubek.core.tiling import ceil_div
+from cubek.ops.matmul.problem import SCALE_BLOCK
 from cubek.workloads.models.folder import FLOATS, Stored, parse_json, section, text_configs
+from cubek.workloads.models.formats import MXFP4, Format, described, named, of_method, of_torchao
 from cubek.workloads.reading import MAX_TOML_MIB, located
 
 LINEAR = "Linear"  # among a layer's names, as configs also name layers by class
@@ -28,33 +32,6 @@ _IGNORE_LISTS = (
 # Engines name the layers that they fuse.
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _STORED = {"F8_E4M3": "fp8", "F8_E4M3FNUZ": "fp8_fnuz", "I8": "int8"}
-
-
-@dataclass(frozen=True)
-class Format:
-    weights: str  # one of our 8-bit dtypes, or else the method's or the type's name
-    scales: str = "block"  # one for each: tensor, row or block
-    narrow_inputs: bool = False  # the activations are quantized too
-
-    @property
-    def is_eight_bit(self) -> bool:
-        return self.narrow_inputs and self.weights in _STORED.values()
-
-
-_BY_NAME = {
-    "fp8": Format("fp8", "tensor", True),
-    **dict.fromkeys(
-        ("fbgemm_fp8", "w8a8_fp8", "ptpc_fp8", "fp8_per_channel_per_token", "fp8_dynamic"),
-        Format("fp8", "row", True),
-    ),
-    **dict.fromkeys(
-        ("mxfp8", "fp8_pb_wo", "fp8_block_scales", "fp8_block"), Format("fp8", "block", True)
-    ),
-    **dict.fromkeys(
-        ("w8a8_int8", "w8a8_sq_per_channel", "int8_sq", "w8a8"), Format("int8", "row", True)
-    ),
-    "blockwise_int8": Format("int8", "block", True),
-}
 
 
 def _without_wrappers(name: str) -> str:
@@ -144,7 +121,8 @@ class Quantization:
         self._stored = {_without_wrappers(name): tensor for name, tensor in stored.items()}
         try:
             self._rules = list(_rules(scheme)) if scheme else []
-        except (AttributeError, TypeError) as error:
+            self._overrides = list(_overrides(scheme))
+        except (AttributeError, LookupError, TypeError) as error:
             raise InputError(f"its quantization config is of an unknown form ({error})") from None
 
     def format_of(self, names: Sequence[str], *, is_usual: bool) -> Format | None:
@@ -154,7 +132,8 @@ class Quantization:
             for patterns, found in self._rules
             if (patterns.match(names) if patterns else is_usual)
         )
-        stated = next(applying, None)
+        if stated := next(applying, None):
+            stated = next((new for own, new in self._overrides if own.match(names)), stated)
         for name in map(_without_wrappers, names):
             if weight := self._stored.get(f"{name}.weight") or self._stored.get(name):
                 if weight.dtype in FLOATS:
@@ -162,99 +141,74 @@ class Quantization:
                 kind = _STORED.get(weight.dtype, weight.dtype)
                 if stated:
                     return replace(stated, weights=kind) if kind == "fp8_fnuz" else stated
-                return Format(kind, self._stored_scales(name), kind.startswith("fp8"))
+                scaling = kind.startswith("fp8") and self._stored_scaling(name, weight)
+                return Format(kind, scaling) if scaling else Format(f"{kind} by an unnamed method")
             if any(f"{name}.{packed}" in self._stored for packed in ("qweight", "weight_packed")):
                 return stated or Format("an unnamed method")
         return stated
 
-    def _stored_scales(self, name: str) -> str:
+    def _stored_scaling(self, name: str, weight: Stored) -> str | None:
         scale = self._stored.get(f"{name}.weight_scale")
         scale = scale or self._stored.get(f"{name}.weight_scale_inv")
-        if scale is None or scale.elements == 1:
+        if scale is None:
             return "tensor"
-        return "row" if f"{name}.weight_scale" in self._stored else "block"
+        stack, matrix = weight.shape[:-2], weight.shape[-2:]
+        blocks = math.prod(ceil_div(side, SCALE_BLOCK) for side in matrix)
+        by_count = {math.prod(matrix[:1]): "row", blocks: "block", 1: "tensor"}
+        return by_count.get(scale.elements // (math.prod(stack) or 1) or 1)
+
+
+def _overrides(scheme: dict[str, Any]) -> Iterator[tuple[Patterns, Format | None]]:
+    """GPTQ's own bits and groups for some of the layers that it quantizes."""
+    for key, changes in section(scheme, "dynamic").items():
+        if not key.startswith("-:"):
+            pattern = Patterns(f"re:{key.removeprefix('+:')}")
+            yield pattern, of_method(_method(scheme), scheme | changes)
 
 
 def _rules(scheme: dict[str, Any]) -> Iterator[_Rule]:
     """The first that applies to a layer decides."""
     method, groups = _method(scheme), section(scheme, "config_groups")
+    torchao = section(section(scheme, "quant_type"), "default")
     for key in _IGNORE_LISTS:
         yield Patterns(scheme.get(key), parents="compressed" not in method), None
     spared = [key[2:] for key in section(scheme, "dynamic") if key.startswith("-:")]  # GPTQ's
     yield Patterns([f"re:{pattern}" for pattern in spared]), None
     if "4" in str(scheme.get("expert_dtype")):
-        yield Patterns("experts"), Format("mxfp4")
+        yield Patterns("experts"), MXFP4
 
     by_format: dict[Format | None, list[str]] = {}
     for name, layer in section(scheme, "quantized_layers").items():  # ModelOpt's
-        by_format.setdefault(_named(layer.get("quant_algo")), []).append(name)
+        by_format.setdefault(named(layer.get("quant_algo")), []).append(name)
     for name, layer in section(scheme, "layer_quant_config").items():  # Quark's
-        by_format.setdefault(_described(layer), []).append(name)
+        by_format.setdefault(described(layer), []).append(name)
     yield from ((Patterns(names), found) for found, names in by_format.items())
 
     presets = {name: targets for name, targets in groups.items() if isinstance(targets, list)}
-    yield from ((Patterns(each, parents=False), _named(name)) for name, each in presets.items())
-    described = (group for name, group in groups.items() if name not in presets)
+    yield from ((Patterns(each, parents=False), named(name)) for name, each in presets.items())
+    tables = (group for name, group in groups.items() if name not in presets)
     # A name or a pattern comes before a class.
-    for group in sorted(described, key=lambda group: LINEAR in group.get("targets", [LINEAR])):
+    for group in sorted(tables, key=lambda group: LINEAR in group.get("targets", [LINEAR])):
         targets = group.get("targets")
-        yield Patterns(targets, parents=False) if targets else None, _described(group)
+        yield Patterns(targets, parents=False) if targets else None, described(group)
     if groups and "compressed" in method:
         return
     if "global_quant_config" in scheme:
-        yield None, _described(section(scheme, "global_quant_config"))
+        yield None, described(section(scheme, "global_quant_config"))
     elif method.startswith("modelopt") or "quant_algo" in scheme:
         if not (groups or by_format):
-            yield None, _named(scheme.get("quant_algo"))
+            algorithm = str(scheme.get("quant_algo") or "").lower()
+            yield None, of_method(algorithm, scheme)
+    elif by_name := section(section(torchao, "_data"), "fqn_to_config", "module_fqn_to_config"):
+        for name, config in by_name.items():
+            if name != "_default":
+                yield Patterns(name.removesuffix(".weight")), of_torchao(config, {})
+        yield None, of_torchao(by_name.get("_default"), {})
     elif not groups and "compressed" not in method:
-        found = _of_method(method, scheme)
-        if found and scheme.get("weight_block_size"):
-            found = replace(found, scales="block")
+        found = of_method(method, scheme)
         if blocks := scheme.get("modules_in_block_to_quantize"):
             yield Patterns([name for block in blocks for name in block]), found
         else:
             yield Patterns("experts") if method == "mxfp4" else None, found
         if scheme.get("lm_head"):
             yield Patterns("lm_head"), found
-
-
-def _of_method(method: str, scheme: dict[str, Any]) -> Format | None:
-    stated = str(scheme.get("quant_type")).lower().replace("_", "")  # torchao's
-    if both := re.search(r"(float8|int8)dynamicactivation\1weight", stated):
-        by_row = both[1] == "int8" or "perrow" in stated
-        scales = "block" if "perblock" in stated else "row" if by_row else "tensor"
-        return Format(both[1].replace("float", "fp"), scales, True)
-    if method == "quanto" and scheme.get("weights") == scheme.get("activations") in (
-        "int8",
-        "float8",
-    ):
-        return Format(scheme["weights"].replace("float", "fp"), "row", True)
-    return _named("fp8_e5m2" if scheme.get("fmt") == "e5m2" else method)
-
-
-def _named(name: object) -> Format | None:
-    return _BY_NAME.get(str(name).lower(), Format(str(name).lower())) if name else None
-
-
-def _described(group: dict[str, Any]) -> Format | None:
-    """From a table for the weights and one for the inputs, as compressed-tensors and Quark have."""
-    weights = section(group, "weights", "weight")
-    inputs = section(group, "input_activations", "input_tensors")
-    if not weights:
-        return Format("stages of quantizers") if group.get("weight") else None
-    extents = {_extent(weights), _extent(inputs)}
-    scales = next(extent for extent in ("block", "row", "tensor") if extent in extents)
-    return Format(_type(weights), scales, bool(inputs) and _type(inputs) == _type(weights))
-
-
-def _type(table: dict[str, Any]) -> str:
-    if "dtype" in table:
-        return re.sub("^fp8_e4m3$", "fp8", str(table["dtype"]))
-    bits = reprlib.repr(table.get("num_bits", 8))
-    return f"fp{bits}" if table.get("type") == "float" else f"int{bits}"
-
-
-def _extent(table: dict[str, Any]) -> str:
-    usual = "group" if table.get("group_size") else "tensor"
-    name = str(table.get("strategy") or table.get("qscheme") or usual).removeprefix("per_")
-    return {"tensor": "tensor", "channel": "row", "token": "row"}.get(name, "block")

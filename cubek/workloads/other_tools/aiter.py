@@ -21,8 +21,8 @@ _OWN_NAMES = {"cunum", "solidx", "scaleab", "qdtypew", "bpreshuffle"}
 _OWN_SPELLINGS = ({"kernelid"}, {"libtype"}, {"splitk", "us"}, {"bias", "outdtype"})
 # What the name of a kernel or a file says, most telling first: an fp8 kernel writes bf16.
 _KINDS = {
-    "mixed": "a[46]w|a(8|16)w[46]|a16w8|fp4|f4gemm",
-    "block": "blockscale|mxscale|mxfp8|a8w8_bs_",
+    "mixed": "a[46]w|a(8|16)w[46]|a16w8|fp4|f4gemm|mxscale|mxfp8",
+    "block": "blockscale|a8w8_bs_",
     "fp8": "fp8",
     "int8": "i8|int8",
     "8-bit": "a8w8",
@@ -76,10 +76,14 @@ def restate(fields: dict[str, Any], operator: Operator, reading: Reading) -> Non
     kernel, weight_dtype, *_ = (
         fields.pop(x, "") for x in ("kernelname", "qdtypew", "gfx", "cunum")
     )
+    if "mixed" in (operator.kind, _kind(kernel)) and "dtype" not in defaults:
+        raise UnsupportedError(
+            "4-bit, 6-bit, MX and mixed inputs are not tuned; --dtype takes their shapes"
+        )
     if stated := weight_dtype or fields.get("dtype"):
         fields["dtype"] = foreign_dtype(stated)
     else:
-        fields["dtype"] = parse_dtype(defaults.get("dtype") or _dtype(operator, kernel, note))
+        fields["dtype"] = parse_dtype(defaults.get("dtype") or _dtype(operator, note))
     if "out_dtype" in fields:
         fields["out_dtype"] = foreign_dtype(fields["out_dtype"], OUTPUT_DTYPES)
     if "b_transposed" not in fields:
@@ -89,20 +93,16 @@ def restate(fields: dict[str, Any], operator: Operator, reading: Reading) -> Non
     is_scaled = _take_switch(fields, "scaleab")
     if TYPES[fields["dtype"]].is_quantized:
         usual = {True: "tensor", False: "none", None: "row"}[is_scaled]
+        if operator.kind == "block" and (stated or TYPES[fields["dtype"]].is_float):
+            usual = "block"
         fields.setdefault("scaling", defaults.get("scaling", usual))
-        if operator.kind == "block":
-            note(f"block scales are not tuned, so scaling is read as {fields['scaling']}")
 
 
 def _take_switch(fields: dict[str, Any], name: str) -> bool | None:
     return parse_switch(name, fields.pop(name)) if name in fields else None
 
 
-def _dtype(operator: Operator, kernel: str, note: Callable[[str], None]) -> str:
-    if "mixed" in (operator.kind, _kind(kernel)):
-        raise UnsupportedError(
-            "4-bit, 6-bit and mixed products are not tuned; --dtype takes their shapes"
-        )
+def _dtype(operator: Operator, note: Callable[[str], None]) -> str:
     if operator.kind in ("block", "fp8"):
         if len(operator.is_fnuz) > 1:
             note("its cards differ, so it is read as fp8; for an MI300, add --dtype fp8_fnuz")

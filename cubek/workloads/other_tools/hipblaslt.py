@@ -124,5 +124,5 @@ def _scaling(flags: Mapping[str, str]) -> str:
     """One operand's scale is served as both's, with ones for the other."""
     kinds = {_SCALINGS.get(flags.get(name, "0").lower()) for name in ("scaleA", "scaleB")}
     if None in kinds:
-        raise UnsupportedError("block scales are not tuned, only one for a tensor or for a row")
+        raise UnsupportedError("MX block scales, of 16 or 32 elements, are not tuned")
     return next(kind for kind in ("row", "tensor", "none") if kind in kinds)
