@@ -75,9 +75,11 @@ def tune(sweeps: Sequence[Sequence[str]], db: str | None, trials: int | None = N
     return Tuned(served, cubek.Table(served.devices.values(), barred), tuning_s)
 
 
-def time_us(function: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
+def time_us(
+    function: Callable[..., Any], arguments: tuple[Any, ...], pause_s: float = PAUSE_S
+) -> float:
     """The median call of one burst, after a pause and a warm-up."""
-    time.sleep(PAUSE_S)
+    time.sleep(pause_s)
     start, calls = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < WARM_S:
         function(*arguments)
@@ -92,7 +94,7 @@ def time_us(function: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
     return statistics.median(samples) / together * 1e6
 
 
-def race(sides: Mapping[str, Side], rounds: int) -> dict[str, float]:
+def race(sides: Mapping[str, Side], rounds: int, pause_s: float = PAUSE_S) -> dict[str, float]:
     """Each side's median microseconds. Each round starts with another side."""
     names = list(sides)
     samples: dict[str, list[float]] = {name: [] for name in names}
@@ -102,7 +104,7 @@ def race(sides: Mapping[str, Side], rounds: int) -> dict[str, float]:
             table, function, arguments = sides[name]
             cubek.use(table)
             function(*arguments)
-            samples[name].append(time_us(function, arguments))
+            samples[name].append(time_us(function, arguments, pause_s))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -13,7 +13,7 @@ from cubek.core.fields import EPILOGUES
 from cubek.kernels.gpu.device import StandInCard
 from cubek.kernels.vendor import vendor_for
 from cubek.ops.matmul.check import reference
-from cubek.ops.matmul.problem import SCALINGS, MatmulProblem
+from cubek.ops.matmul.problem import MatmulProblem
 from tests.autotune.planted import PlantedDevice
 from tests.autotune.test_checking import beside, fault
 
@@ -28,7 +28,7 @@ ACTIVATIONS = {
 }
 KINDS = [
     *((dtype, "none") for dtype in ("fp32", "fp16", "bf16")),
-    *((dtype, scaling) for dtype in ("fp8", "int8") for scaling in SCALINGS),
+    *((dtype, scaling) for dtype in ("fp8", "int8") for scaling in ("none", "tensor", "row")),
     ("fp8_fnuz", "row"),
 ]
 EVERYTHING = MatmulProblem(12, 12, 40, "fp8", scaling="row", epilogue="bias_gelu")

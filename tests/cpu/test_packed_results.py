@@ -1,0 +1,159 @@
+"""`cpu_packed` on every format and instruction set, at ragged sizes and against unmapped pages."""
+
+import random
+import struct
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from cubek import Blueprint, MatmulProblem, Refusal
+from cubek.autotune.measure.checker import Checker
+from cubek.core.routine import routines_of
+from cubek.core.tiling import Size, TilingScheme
+from cubek.kernels import selection
+from cubek.kernels.cpu.compiler import ISAS
+from cubek.kernels.cpu.device import CpuDevice
+from cubek.kernels.cpu.panels import Panels
+from cubek.kernels.layouts import Rows, Weight, reading
+from tests.cpu.gemm_cases import HOST_ISAS, needs_vectors
+from tests.cpu.gemm_driver import compiler_for
+
+pytestmark = [pytest.mark.torch, needs_vectors]
+
+ROUTINE = routines_of("cpu")["cpu_packed"]
+# The format, zero points, the input's type, the epilogue and where it is decoded.
+KINDS = [
+    ("packed", False, "fp32", "bias_gelu", "registers"),
+    ("packed", False, "bf16", "none", "registers"),
+    ("packed", False, "fp16", "bias", "cache"),
+    ("int8", True, "bf16", "bias_relu", "registers"),
+    ("int4", True, "fp32", "none", "cache"),
+    ("int4", False, "fp16", "silu", "registers"),
+    ("fp8", False, "fp32", "none", "registers"),
+    ("mxfp4", False, "bf16", "bias", "cache"),
+]
+BUILDS = [(isa, kind) for isa in ("avx512", "avx2", "neon") for kind in KINDS]
+BUILDS.append(("avx512bf16", KINDS[1]))
+
+
+def sketch(isa, decode="registers", partition=(2, 2, 4), shares=(1, 2), panel=16):
+    tiling = TilingScheme(Size(3, 2 * ISAS[isa].lanes, 8), Size(*partition), Size(*shares, 1))
+    knobs = {"isa": isa, "decode": decode, "panel": str(panel)}
+    return Blueprint(strategy="cpu_packed", tiling=tiling, knobs=knobs)
+
+
+def built(problem, blueprint, folder):
+    isa = blueprint.knobs["isa"]
+    runs_as = "avx512" if isa == "avx512bf16" and isa not in HOST_ISAS else isa
+    emulated = runs_as not in HOST_ISAS
+    if emulated and isa != "neon":
+        pytest.skip(f"this CPU has no {isa}")
+    library = ROUTINE.library(problem, blueprint)
+    arguments = compiler_for(isa).arguments(library) + ["-static"] * emulated
+    if runs_as != isa:  # the instruction then has a plain equivalent
+        arguments.remove("-mavx512bf16")
+    source, program = Path(__file__).with_name("packed_driver.c"), folder / "driver"
+    template = f'-DTEMPLATE="{library.template}"'
+    subprocess.run([*arguments, template, source, "-o", program], check=True)
+    return ["qemu-aarch64"] * emulated + [program]
+
+
+def fenced_launch(command, problem, blueprint):
+    panel = int(blueprint.knobs["panel"])
+
+    def launch(a, values, bias, _, scales, zero_points, *, out):
+        tensors = (a, values, bias, scales, zero_points, out)
+        parts = [ROUTINE.plan(problem, blueprint, problem.geometry, 2)]
+        parts += (
+            b"" if t is None else t.reshape(-1).view(torch.uint8).numpy().tobytes() for t in tensors
+        )
+        request = b"".join(struct.pack("q", len(part)) + part for part in parts)
+        request += struct.pack("q", panel)
+        done = subprocess.run(command, input=request, capture_output=True, timeout=60, check=True)
+        return out.copy_(torch.frombuffer(bytearray(done.stdout), dtype=out.dtype).view(out.shape))
+
+    return reading(Panels(problem.weight_format, panel), launch)
+
+
+@pytest.mark.parametrize(
+    ("isa", "kind"),
+    BUILDS,
+    ids=lambda each: "-".join(map(str, each)) if isinstance(each, tuple) else each,
+)
+def test_any_sizes_and_blocks_pass_the_check_and_stay_inside_their_tensors(isa, kind, tmp_path):
+    format, zero_points, dtype, epilogue, decode = kind
+    fields = {"weight_format": format, "zero_points": zero_points, "epilogue": epilogue}
+    smallest = MatmulProblem(1, 1, 1, dtype, **fields)
+    command, draws = built(smallest, sketch(isa, decode), tmp_path), random.Random(isa + format)
+    for m, n, k in [(1, 1, 1), (4, 64, 64), (1, 33, 203), (14, 150, 77), (7, 17, 300)]:
+        group = 0 if format == "packed" else draws.choice((0, 8, 24, 64))
+        problem = replace(smallest, m=m, n=n, k=k, group_size=group)
+        partition = (draws.randint(1, 3), draws.randint(1, 3), draws.randint(1, 9))
+        shares = (draws.randint(1, 2), draws.randint(1, 3))
+        blueprint = sketch(isa, decode, partition, shares, draws.choice((16, 32, 64)))
+        launch = fenced_launch(command, problem, blueprint)
+        assert Checker(problem, "cpu").check(launch).fault is None, (problem, blueprint)
+
+
+@pytest.mark.parametrize(
+    "layout", [Rows, lambda name: Panels(name, 16), lambda name: Panels(name, 64)]
+)
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    [
+        ("int4", torch.uint8),
+        ("mxfp4", torch.uint8),
+        ("int8", torch.int8),
+        ("fp8", torch.float8_e4m3fn),
+    ]
+    + [("packed", dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)],
+)
+def test_a_layout_gives_back_any_rows_and_leaves_the_weight_as_it_was(layout, format, dtype):
+    for n, k in [(1, 1), (128, 16), (150, 37)]:
+        whole = torch.randint(16, (n * k + 1,)).to(dtype)
+        weight = Weight(whole[1:].view(n, k), torch.rand(n, 3), torch.rand(n, 3))
+        expected = weight.each(lambda tensor: tensor.double())
+        packed = layout(format).pack(weight)
+        for start in range(0, n, 64):
+            found = layout(format).unpack(packed, start, n, k)
+            assert all(
+                torch.equal(x.double(), y[start:]) for x, y in zip(found, expected, strict=True)
+            )
+        assert torch.equal(weight.values.double(), expected.values)
+
+
+def test_threads_that_help_each_other_give_the_same_bits():
+    device = CpuDevice()
+    problem = MatmulProblem(40, 1200, 520, "bf16", weight_format="int4", group_size=32)
+    blueprint = sketch(HOST_ISAS[-1], shares=(1, 3))
+    launch, results = selection.prepare(device, problem, blueprint, problem.geometry), []
+
+    def recorded(*operands, out):
+        results.append(launch(*operands, out=out).clone())
+        return out
+
+    checker = Checker(problem, "cpu")
+    for threads in (1, 2, 5):
+        torch.set_num_threads(threads)
+        assert checker.measure_error(reading(launch.layout, recorded)).fault is None
+    assert all(torch.equal(results[0], each) for each in results)
+
+
+@pytest.mark.parametrize(
+    ("fields", "change", "reason"),
+    [
+        ({}, {}, "laid out ahead"),
+        ({"weight_format": "int4", "group_size": 12}, {}, "multiples of 8"),
+        ({"weight_format": "packed"}, {"decode": "cache"}, "nothing to decode"),
+        ({"weight_format": "int8"}, {"panel": "48"}, "three knobs"),
+        ({"weight_format": "int8"}, {"extra": 1}, "no use for"),
+    ],
+)
+def test_what_it_cannot_run_is_refused_with_the_reason(fields, change, reason):
+    blueprint = sketch(HOST_ISAS[-1])
+    with pytest.raises(Refusal, match=reason):
+        changed = replace(blueprint, knobs=blueprint.knobs | change)
+        selection.force(CpuDevice(), MatmulProblem(4, 32, 48, **fields), changed)
