@@ -44,7 +44,8 @@ def instruction_trap(kernel: GpuKernel, listing: str) -> str | None:
         return "ignored specialization: it has no loader planes"
     if kernel.span != kernel.block and not re.search(r"multicast::cluster", listing):
         return "ignored cluster: its cubes share nothing"
-    return fence_trap(listing)
+    # Beside TMA, cp.async brings only scales, which threads read.
+    return None if strategy.transport == Transport.TMA else fence_trap(listing)
 
 
 def fence_trap(listing: str) -> str | None:

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from cubek.core.types import INT4_ZERO_POINT, TYPES, WEIGHT_TYPES
 from cubek.kernels.gpu.planning.division import ThreadLayout
+
+CHUNK_WORDS = 4  # of a quantized weight: the least that can be decoded, and one whole vector
 
 _TICKET_ELEMENTS = 32  # a whole line, so that every slot starts on one
 
@@ -53,6 +56,67 @@ class WorkForm:
         return self.split or not self.exact or self.depths is not None
 
 
+def _exponent_bias(bits: int, fraction_bits: int) -> int:
+    return (1 << (bits - fraction_bits - 2)) - 1
+
+
+@dataclass(frozen=True)
+class CodesForm:
+    """A quantized weight's values, and the numbers that turn them into floats."""
+
+    format: str
+    half: str  # the 16-bit type that they are made in
+
+    @property
+    def bits(self) -> int:
+        return WEIGHT_TYPES[self.format].bits
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    @property
+    def per_chunk(self) -> int:
+        return CHUNK_WORDS * self.per_word
+
+    @property
+    def _fraction_bits(self) -> tuple[int, int]:
+        return WEIGHT_TYPES[self.format].fraction_bits or 0, TYPES[self.half].fraction_bits or 0
+
+    @property
+    def units(self) -> int:
+        """The bits of the power of two whose last place is worth 1."""
+        _, fraction = self._fraction_bits
+        return (_exponent_bias(16, fraction) + fraction) << fraction
+
+    @property
+    def centre(self) -> float:
+        """What an int4 code of no weight becomes once it is put in `units`."""
+        return float((1 << self._fraction_bits[1]) + INT4_ZERO_POINT)
+
+    @property
+    def shift(self) -> int:
+        """That puts a float code's point where the half has its own."""
+        own, wider = self._fraction_bits
+        return wider - own
+
+    @property
+    def gain(self) -> float:
+        """That then makes up for the half's larger bias."""
+        own, wider = self._fraction_bits
+        return 2.0 ** (_exponent_bias(16, wider) - _exponent_bias(self.bits, own))
+
+
+@dataclass(frozen=True)
+class ScalesForm:
+    """Scales that are applied inside the K loop."""
+
+    depth: int  # the elements of K that share one
+    in_blocks: bool = False  # of A's rows and of B's squares. Otherwise of a weight's columns
+    zero_points: bool = False
+    taken_off: int = 0  # of each zero point, as its codes were decoded
+
+
 @dataclass(frozen=True)
 class OperandForm:
     """How one tile of an operand is loaded. Rows and columns are the matrix's, not memory's."""
@@ -69,6 +133,7 @@ class OperandForm:
     wide: bool  # offsets inside a tile need 64 bits
     decoded: str = ""  # the type that it is multiplied in, if it is not stored in that
     batched: bool = False  # a descriptor has a batch axis
+    codes: CodesForm | None = None  # its rows are then words of them
     # Gluon only:
     threads: ThreadLayout | None = None
     buffers: int = 0
@@ -140,8 +205,10 @@ class KernelForm(WorkForm):
     swapped: bool = False  # the instruction makes the transposed product
     promoted: bool = False  # each step's sums are moved out of the tensor cores' short accumulator
     fenced: bool = False  # an asynchronous unit reads or writes the buffers
+    in_fours: bool = False  # K is reordered to suit the lanes that decode a weight
+    scales: ScalesForm | None = None
+    depth: int = 1  # of Gluon's ring, or of the pipeline that scales join
     # Gluon only. Planes are one team's, over the instruction's rows and columns.
-    depth: int = 1
     planes_m: int = 1
     planes_n: int = 1
     instruction_n: int = 8
@@ -153,3 +220,13 @@ class KernelForm(WorkForm):
     takes_turns: bool = False  # the teams take alternate stages, not halves of each
     cubes: int = 1  # of a cluster
     sum_buffers: int = 0  # in tensor memory
+
+    @property
+    def leaves_running(self) -> bool:
+        """Whether a wgmma may outlast its step. One that reads registers may not."""
+        return self.product == "wgmma" and not (self.promoted or self.rhs.codes)
+
+    @property
+    def lane_terms(self) -> int:
+        """The sums along K that lanes keep apart in a step."""
+        return self.block_k // (self.rhs.codes.per_chunk if self.rhs.codes else 1)

@@ -185,6 +185,7 @@ class CardDevice(GpuDevice):
             with on_device(index):
                 return launch_here(*operands, out=out)
 
+        vars(launch).update(vars(launch_here))  # such as the layout that it reads
         BY_ADDRESS.add(launch)
         return launch
 

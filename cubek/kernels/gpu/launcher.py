@@ -23,7 +23,9 @@ from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.kernels.gpu import triton_private
 from cubek.kernels.gpu.constexprs import OperandForm
 from cubek.kernels.gpu.launches import Box, Launches, Repack, Step, Variant
+from cubek.kernels.gpu.words import Words
 from cubek.kernels.launch import BY_ADDRESS, Launch, out_strides_of
+from cubek.kernels.layouts import reading
 
 Runner = Callable[..., Any]
 Describer = Callable[[Any], Any]  # from a tensor to its TMA descriptor
@@ -155,6 +157,7 @@ def bind(
         bias: Any = None,
         a_scale: Any = None,
         b_scale: Any = None,
+        zero_points: Any = None,
         *,
         out: Tensor | None = None,
     ) -> Tensor:
@@ -167,10 +170,13 @@ def bind(
             a = repack_a(a)
         if repack_b:
             b = repack_b(b)
+        if zero_points is not None:  # a quantized weight leaves this argument free
+            a_scale = zero_points
         multiply(a, b, out, partials, bias, a_scale, b_scale)
         if reduce:
             reduce(out, partials, bias, a_scale, b_scale)
         return out
 
     BY_ADDRESS.add(launch)
-    return launch
+    codes = launches.inputs[1].form.codes
+    return reading(Words(codes.format), launch) if codes else launch

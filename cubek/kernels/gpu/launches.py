@@ -18,7 +18,14 @@ from cubek.core.operand import Geometry
 from cubek.core.problem import GemmProblem
 from cubek.core.routine import accepted, routines_of
 from cubek.core.tiling import ceil_div
-from cubek.kernels.gpu.constexprs import KernelForm, OperandForm, OutputForm, Piece, WorkForm
+from cubek.kernels.gpu.constexprs import (
+    CHUNK_WORDS,
+    KernelForm,
+    OperandForm,
+    OutputForm,
+    Piece,
+    WorkForm,
+)
 from cubek.kernels.gpu.planning.cost import most_registers
 from cubek.kernels.gpu.planning.instructions import GPU_TYPES, is_nvidia
 from cubek.kernels.gpu.planning.kernel import GpuKernel
@@ -132,6 +139,9 @@ class Launches:
 
 def matrix_input(form: OperandForm, shape: Triple, batch_stride: int, lead: int) -> Input:
     """`shape` is the matrices, and the rows and columns of one."""
+    if form.codes:  # it lies as `Words` has it
+        lead = ceil_div(shape[1], form.codes.per_chunk) * CHUNK_WORDS
+        shape, batch_stride = (1, lead, shape[2]), 0
     if form.transport != "tma":
         return Input(form, batch_stride, lead)
     count, *matrix = shape
@@ -158,7 +168,7 @@ def size_divisors(kernel: GpuKernel, of_columns: int) -> Triple:
     return (
         1 if a_rows else a,
         max(of_columns, b if b_rows else 1),
-        max(a if a_rows else 1, 1 if b_rows else b),
+        max(a if a_rows else 1, 1 if b_rows or kernel.task.codes else b),
     )
 
 
@@ -215,7 +225,7 @@ def plan_launches(
     first = out
     if out.target in ("workspace", "atomic"):  # the epilogue waits for the launch that adds them
         first = replace(out, scaling="none", bias=False, activation="none")
-    walk = kernel.walk_fields(placement)
+    walk: dict[str, Any] = kernel.walk_fields(placement) | {"scales": kernel.task.scales}
     form = kernel.FORM(**vars(work), **walk, lhs=a.form, rhs=b.form, out=first, sums=gemm.sum_dtype)
     # Given no limit, ptxas may spill to fit one more cube on an SM.
     limit = most_registers(kernel.planes.threads) if is_nvidia(hardware) else None
@@ -311,13 +321,18 @@ def _operand_parameters(
 ) -> tuple[list[Parameter], list[Parameter]]:
     """A and B, and their strides."""
     problem, operands, leads = kernel.task.problem, [], []
-    element = kernel.task.type.triton_name
     for name, operand in zip("ab", binding.inputs, strict=True):
-        width = kernel.widths[name]
+        element, width, size = (
+            kernel.task.type.triton_name,
+            kernel.widths[name],
+            problem.element_bytes,
+        )
+        if operand.form.codes:
+            element, width, size = "i32", CHUNK_WORDS, 4
         operands.append(
             Parameter(element, box=operand.form)
             if operand.box
-            else Parameter(f"*{element}", width * problem.element_bytes)
+            else Parameter(f"*{element}", width * size)
         )
         leads.append(Parameter("i64", width))
         leads.append(Parameter("i64" if operand.form.wide else "i32", width))

@@ -288,11 +288,16 @@ def _interpreting() -> Iterator[None]:
         rounded = torch.tensor(_widened(source).data).to(getattr(torch, fp8))
         return interpreter.TensorHandle(rounded.view(torch.uint8).numpy(), to.scalar)
 
-    def binary(self: Any, *operands: Any) -> Any:
+    def binary(self: Any, lhs: Any, rhs: Any, *rest: Any) -> Any:
+        is_bf16 = lhs.dtype.scalar == tl.bfloat16
+        result = binary_op(self, *(map(_widened, (lhs, rhs)) if is_bf16 else (lhs, rhs)), *rest)
         # A comparison keeps the type of its operands, which then spoils a mask made from it.
-        result = binary_op(self, *operands)
-        is_mask = result.data.dtype == bool
-        return interpreter.TensorHandle(result.data, tl.int1) if is_mask else result
+        if result.data.dtype == bool:
+            return interpreter.TensorHandle(result.data, tl.int1)
+        return cast(self, result, tl.bfloat16) if is_bf16 else result
+
+    def bf16(self: Any, value: float) -> Any:
+        return cast(self, self.get_fp32(value), tl.bfloat16)
 
     def argument(value: Any) -> Any:
         if type(value) is int and value >= 2**31:  # it would hold these in 32 unsigned bits
@@ -321,6 +326,7 @@ def _interpreting() -> Iterator[None]:
         options = replace(interpreter.interpreter_builder.options, **NO_DEAD_CHECKS)
         undo.enter_context(patched(interpreter.interpreter_builder, options=options))
         undo.enter_context(patched(JITFunction, __call__=call))
+        undo.enter_context(patched(builder, get_bf16=bf16))
         undo.enter_context(patched(builder, create_fp_to_fp=fp_to_fp))
         undo.enter_context(patched(builder, create_dot=dot, cast_impl=cast, binary_op=binary))
         undo.enter_context(

@@ -72,6 +72,13 @@ def sums_layout(kernel: KernelForm) -> Any:
 
 
 @gluon.constexpr_function
+def a_sums_layout(kernel: KernelForm) -> Any:
+    """For a tile of A as (K, M), whose rows are summed each inside one plane."""
+    planes = kernel.planes_m * kernel.planes_n
+    return gl.BlockedLayout([8, 1], [4, 8], [1, planes], [0, 1])
+
+
+@gluon.constexpr_function
 def tensor_memory_layout(kernel: KernelForm) -> Any:
     cluster = {"cga_layout": _along_rows(kernel), "two_ctas": True} if kernel.cubes > 1 else {}
     return blackwell.TensorMemoryLayout((128, kernel.instruction_n), 1, **cluster)

@@ -26,10 +26,12 @@ from cubek.kernels.gpu.gluon.stages import (
     factors,
     multiply,
     request,
+    sums_of_a,
     zero_sums,
 )
 from cubek.kernels.gpu.jit.loaders import element_type
 from cubek.kernels.gpu.jit.placement import work_item, work_items
+from cubek.kernels.gpu.jit.scales import load_scales, scaled
 from cubek.kernels.gpu.jit.splits import open_ticket
 
 
@@ -72,30 +74,61 @@ def produce(
 @gluon.jit
 def _release(empty: tl.tuple, done: tl.tensor, wanted: tl.tensor, KERNEL: tl.constexpr) -> None:
     """Hand the slot of the step before `done` back to the loaders."""
-    if KERNEL.fenced and KERNEL.product == "mma":  # threads read it, and TMA will write it
+    # Threads read it, and TMA will write it.
+    if KERNEL.fenced and (KERNEL.product == "mma" or KERNEL.rhs.codes is not None):
         hw.fence()
     for each in tl.static_range(len(empty)):
         hw.arrive(empty[each].index((done + KERNEL.depth - 1) % KERNEL.depth), wanted)
 
 
 @gluon.jit
+def _scales_of(
+    sums: tl.tensor, site: tl.tuple, corner: tl.tuple, step: tl.tensor, KERNEL: tl.constexpr
+) -> tl.tuple:
+    """Each thread loads those of its own sums."""
+    SCALES: tl.constexpr = KERNEL.scales
+    outputs, place, sizes = site
+    rows, cols = hw.own_indices(sums)
+    if KERNEL.swapped:
+        rows, cols = cols, rows
+    start = (place[1] + corner[0], place[2] + corner[1], step * KERNEL.block_k)
+    return load_scales(outputs[3:], sizes[:3], start, (rows, cols), SCALES)
+
+
+@gluon.jit
 def _walk(
-    ring: tl.tuple, signals: tl.tuple, steps: tl.tuple, TEAM: tl.constexpr, KERNEL: tl.constexpr
+    ring: tl.tuple,
+    signals: tl.tuple,
+    steps: tl.tuple,
+    site: tl.tuple,
+    corner: tl.tuple,
+    TEAM: tl.constexpr,
+    KERNEL: tl.constexpr,
 ) -> tl.tensor:
-    """A team's sums over a run of the cube's steps."""
+    """A team's sums over a run of the cube's steps, which starts at step `first` of K."""
+    SCALES: tl.constexpr = KERNEL.scales
     # With one product left running, the tensor cores never wait for a signal.
-    RUNNING: tl.constexpr = 1 if KERNEL.product == "wgmma" and not KERNEL.promoted else 0
+    RUNNING: tl.constexpr = 1 if KERNEL.leaves_running else 0
     empty, turns = signals
-    start, stop = steps
+    start, stop, first = steps
     sums = zero_sums(KERNEL)
     short = sums
+    if SCALES is not None:
+        scales = _scales_of(sums, site, corner, first, KERNEL)
     for done in range(start, stop):
         slot = done % KERNEL.depth
         hw.wait(ring[2].index(slot), done // KERNEL.depth % 2)
         if KERNEL.product == "wgmma" and KERNEL.lhs.transport == "async":
             hw.fence()
         tiles = factors(ring, slot, TEAM, KERNEL)
-        if KERNEL.promoted:  # the other team has the tensor cores while this one adds
+        if SCALES is not None:  # they are loaded a step ahead
+            later = _scales_of(sums, site, corner, first + done + 1 - start, KERNEL)
+            a_sums = sums_of_a(tiles, KERNEL) if SCALES.zero_points else 0.0
+            short = multiply(tiles, short, KERNEL, 0)
+            _release(empty, done + 1, True, KERNEL)
+            sums += scaled(short, scales, a_sums, SCALES)
+            scales = later
+        elif KERNEL.promoted:  # the other team has the tensor cores while this one adds
             short = multiply(tiles, short, KERNEL, 0)
             _release(empty, done + 1, True, KERNEL)
             sums += short
@@ -135,10 +168,11 @@ def consume(
                 hw.wait(turns.index(TEAM), (taken // 2 + 1 - TEAM) % 2)
             if KERNEL.in_launch:
                 open_ticket(outputs[1], place[3], TEAM, OUT)
-            sums = _walk(ring, (empty, turns), (done, stop), TEAM, KERNEL)
-            write(sums, (outputs, place, sizes), staging, corner, KERNEL)
+            site = (outputs, place, sizes)
+            sums = _walk(ring, (empty, turns), (done, stop, first), site, corner, TEAM, KERNEL)
+            write(sums, site, staging, corner, KERNEL)
             if KERNEL.in_launch:
-                gather_splits((outputs, place, sizes), corner, TEAM, KERNEL)
+                gather_splits(site, corner, TEAM, KERNEL)
         done = stop
         taken += 1
     retire_staging(OUT)

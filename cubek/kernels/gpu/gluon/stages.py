@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from cubek.kernels.gpu.gluon import primitives as hw
 from cubek.kernels.gpu.gluon.layouts import (
+    a_sums_layout,
     blocked,
     buffer_layout,
     buffer_shape,
@@ -125,6 +126,7 @@ def request(
     ACROSS: tl.constexpr = RHS.parts
     batch, row, col, _ = place
     depth = tl.cast(step * LHS.cols, tl.int32)
+    b_depth = depth if RHS.codes is None else tl.cast(step * RHS.rows, tl.int32)
     wanted = step < last
     if LHS.transport == "tma":
         hw.expect(ring[2].index(slot), LHS.cube_bytes + RHS.cube_bytes, pred=wanted)
@@ -133,7 +135,7 @@ def request(
         buffer = buffer_of(ring[0], slot, team, LHS)
         lhs = _request_tile(operands[0], corner, (buffer, ring[2], slot, wanted), zero, LHS)
     for team in gl.static_range(ACROSS):
-        corner = (batch, depth, col + team * RHS.cols)
+        corner = (batch, b_depth, col + team * RHS.cols)
         buffer = buffer_of(ring[1], slot, team, RHS)
         rhs = _request_tile(operands[1], corner, (buffer, ring[2], slot, wanted), zero, RHS)
     return lhs, rhs
@@ -181,6 +183,10 @@ def multiply(
     RHS: tl.constexpr = KERNEL.rhs
     lhs, rhs = tiles
     if KERNEL.product == "wgmma":
+        if RHS.codes is not None:  # the operands are swapped, and the first may be in registers
+            words = lhs.load(gl.DotOperandLayout(0, sums_layout(KERNEL), 1))
+            lhs = gl.permute(decode(gl.permute(words, [1, 0]), RHS), [1, 0])
+            lhs = gl.convert_layout(lhs, gl.DotOperandLayout(0, sums_layout(KERNEL), 2))
         running = hw.start_group_mma(lhs, rhs, sums, use_acc=not KERNEL.promoted, is_async=True)
         sums = hw.wait_for_group_mma(IN_FLIGHT, deps=[running])
     else:
@@ -191,6 +197,13 @@ def multiply(
             lhs, rhs = decode(lhs, LHS), decode(rhs, RHS)
         sums = hw.mma(lhs, rhs, sums)
     return sums
+
+
+@gluon.jit
+def sums_of_a(tiles: tl.tuple, KERNEL: tl.constexpr) -> tl.tensor:
+    """Along K, for zero points. They broadcast to the sums, which are swapped."""
+    sums = tl.sum(tiles[1].load(a_sums_layout(KERNEL)).to(gl.float32), 0)
+    return gl.convert_layout(sums, gl.SliceLayout(0, sums_layout(KERNEL)))[None, :]
 
 
 @gluon.jit

@@ -88,6 +88,11 @@ class _View:
         self.buffer.written_unfenced = True
 
 
+def _buffers_of(*tiles: Any) -> tuple[Buffer, ...]:
+    """One in registers has none."""
+    return tuple(tile.buffer for tile in tiles if isinstance(tile, _View))
+
+
 @dataclass(frozen=True)
 class _Slots:
     shape: Sequence[int]
@@ -272,18 +277,18 @@ class Cube:
     def mma(self, lhs: Any, rhs: Any, sums: Any) -> Any:
         return tl.dot(lhs, rhs, sums, out_dtype=sums.dtype)
 
-    def _start_mma(self, lhs: _View, rhs: _View, sums: Any, use_acc: Any, far: bool) -> Any:
-        tiles = lhs.contents(far), rhs.contents(far)
-        for view in (lhs, rhs):
-            forbid(view.buffer.written_unfenced, "missing fence: wgmma reads what threads wrote")
-            view.buffer.in_use += 1
+    def _start_mma(self, lhs: Any, rhs: _View, sums: Any, use_acc: Any, far: bool) -> Any:
+        tiles = lhs.contents(far) if isinstance(lhs, _View) else lhs, rhs.contents(far)
+        for buffer in _buffers_of(lhs, rhs):
+            forbid(buffer.written_unfenced, "missing fence: wgmma reads what threads wrote")
+            buffer.in_use += 1
         return self.mma(*tiles, sums if use_acc else tl.full(sums.shape, 0, sums.dtype))
 
     def start_group_mma(
-        self, lhs: _View, rhs: _View, sums: Any, use_acc: bool, is_async: bool
+        self, lhs: Any, rhs: _View, sums: Any, use_acc: bool, is_async: bool
     ) -> list[Any]:
         """The result is boxed, so that it cannot be used before it has been waited for."""
-        self.running.products.append((lhs.buffer, rhs.buffer))
+        self.running.products.append(_buffers_of(lhs, rhs))
         return [self._start_mma(lhs, rhs, sums, use_acc, far=False)]
 
     def wait_for_group_mma(self, in_flight: int, deps: list[Any]) -> Any:

@@ -1,7 +1,7 @@
 """Finishing sums and writing them out.
 
 `outputs` is (out, partials, bias, A's scale, B's scale); those that a launch lacks are null. A
-`site` is (outputs, a stage's place, sizes).
+weight's zero points take the place of A's scale. A `site` is (outputs, a stage's place, sizes).
 """
 
 import triton
@@ -53,6 +53,8 @@ def finish(
         sums = sums.to(tl.float32) * tl.load(a_scale) * tl.load(b_scale)
     elif OUT.scaling == "row":
         sums = sums.to(tl.float32) * tl.load(a_scale + rows, rows < sizes[0], 0.0)
+        sums *= tl.load(b_scale + cols, cols < sizes[1], 0.0)
+    elif OUT.scaling == "column":
         sums *= tl.load(b_scale + cols, cols < sizes[1], 0.0)
     if OUT.bias:
         sums = sums.to(tl.float32) + tl.load(bias + cols, cols < sizes[1], 0.0).to(tl.float32)

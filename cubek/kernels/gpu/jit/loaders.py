@@ -8,6 +8,9 @@ them, since Gluon's carry a layout.
 import triton
 import triton.language as tl
 
+from cubek.kernels.gpu.jit.codes import unpack
+from cubek.kernels.gpu.jit.scales import load_scales
+
 # Where it sees no axis of a tile run along memory, Triton 3.6 lays lanes along the first.
 LANES_ALONG_LAST_AXIS = tl.constexpr(not triton.__version__.startswith("3.6."))
 
@@ -20,6 +23,8 @@ def element_type(name: str) -> tl.dtype:
 @triton.jit
 def decode(tile: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     """From what was loaded to what is multiplied. Every K loop passes each tile through here."""
+    if FORM.codes is not None:
+        tile = unpack(tile, FORM)
     if FORM.decoded != "":
         tile = tile.to(element_type(FORM.decoded))
     return tile
@@ -97,17 +102,40 @@ def _load_tile(operand: tl.tuple, corner: tl.tuple, FORM: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def _step_scales(operands: tl.tuple, corner: tl.tuple, KERNEL: tl.constexpr) -> tl.tuple:
+    """Shaped to broadcast to a step's sums. With lanes along K, each chunk has its own."""
+    SCALES: tl.constexpr = KERNEL.scales
+    row, col, depth = corner
+    depth = tl.cast(depth, tl.int32)
+    rows, cols = tl.arange(0, KERNEL.block_m), tl.arange(0, KERNEL.block_n)
+    if KERNEL.product != "dot":
+        depth += tl.arange(0, KERNEL.lane_terms)[None, None, :] * KERNEL.rhs.codes.per_chunk
+        indices = rows[:, None, None], cols[None, :, None]
+    elif KERNEL.swapped:
+        indices = rows[None, :], cols[:, None]
+    else:
+        indices = rows[:, None], cols[None, :]
+    sizes = (operands[0][1], operands[1][2], operands[0][2])
+    return load_scales(operands[2], sizes, (row, col, depth), indices, SCALES)
+
+
+@triton.jit
 def load_pair(
     operands: tl.tuple, place: tl.tuple, depth: tl.tensor, KERNEL: tl.constexpr
 ) -> tl.tuple:
-    """A's and B's tiles. Those of a sum along K are shaped to broadcast to (M, N, K).
+    """A's and B's tiles, then any scales. For a sum along K, floats broadcast to (M, N, K).
 
     K is last because Triton 3.6 turns a sum over the middle axis into a TF32 dot.
     """
     LHS: tl.constexpr = KERNEL.lhs
     RHS: tl.constexpr = KERNEL.rhs
     batch, row, col, _ = place
-    if KERNEL.product != "plane_sum" and KERNEL.product != "lane_sums":
+    if RHS.codes is not None:
+        source, _, count, batch_stride, lead, own = operands[1]
+        words = (source, lead, count, batch_stride, lead, own)
+        lhs = _load_tile(operands[0], (batch, row, depth), LHS)
+        rhs = _load_tile(words, (batch, depth // LHS.cols * RHS.rows, col), RHS)
+    elif KERNEL.product != "plane_sum" and KERNEL.product != "lane_sums":
         lhs = _load_tile(operands[0], (batch, row, depth), LHS)
         rhs = _load_tile(operands[1], (batch, depth, col), RHS)
     elif LHS.layout == "row" and RHS.layout == "col":
@@ -125,4 +153,7 @@ def load_pair(
     else:
         lhs = _load_tile(operands[0], (batch, row, depth), LHS)[:, None, :]
         rhs = tl.trans(_load_tile(operands[1], (batch, depth, col), RHS))[None, :, :]
-    return lhs, rhs
+    tiles: tl.tuple = (lhs, rhs)
+    if KERNEL.scales is not None:
+        tiles += _step_scales(operands, (row, col, depth), KERNEL)
+    return tiles

@@ -27,6 +27,7 @@ from cubek.kernels.gpu.planning.strategy import Arithmetic, Buffering
 _PLANES = (4, 8, 2)
 _NAIVE_ROWS = 8
 _UNROLLS = (8, 16)
+_CHUNKS = (32, 16)  # the codes of 4 and of 8 bits in one vector
 
 
 @cache
@@ -51,6 +52,16 @@ def _blocks(lanes: int) -> dict[Arithmetic, tuple[BlockSettings, ...]]:
         ),
         Arithmetic.ELEMENTS: (BlockSettings(Size(_NAIVE_ROWS, lanes, 1), _NAIVE_ROWS),),
     }
+
+
+@cache
+def _chunk_blocks(lanes: int, chunk: int) -> tuple[BlockSettings, ...]:
+    """For a quantized weight, of which each lane loads a chunk. A plane takes 1 to 4 columns."""
+    return tuple(
+        BlockSettings(Size(1, planes * columns, lanes * chunk // sharing), planes)
+        for planes in _PLANES
+        for columns, sharing in ((2, 1), (1, 1), (4, 4))
+    )
 
 
 @dataclass(frozen=True)
@@ -83,6 +94,8 @@ class DirectKernel(GpuKernel):
 class DirectMatmul(DirectKernel):
     @classmethod
     def blocks(cls, hardware: Hardware, item: Task) -> Sequence[BlockSettings]:
+        if item.codes:
+            return _chunk_blocks(hardware.plane_width, item.codes.per_chunk)
         return _blocks(hardware.plane_width)[item.strategy.product]
 
     def tiling(self, global_partition: GlobalPartition) -> TilingScheme:
@@ -109,7 +122,8 @@ class DirectMatmul(DirectKernel):
 
     @classmethod
     def settings(cls, hardware: Hardware) -> Sequence[BlockSettings]:
-        every = _blocks(hardware.plane_width).values()
+        lanes = hardware.plane_width
+        every = (*_blocks(lanes).values(), *(_chunk_blocks(lanes, each) for each in _CHUNKS))
         return list(dict.fromkeys(settings for blocks in every for settings in blocks))
 
     @classmethod
@@ -117,7 +131,11 @@ class DirectMatmul(DirectKernel):
         problem, kind = item.problem, item.strategy.product
         if problem.in_type.is_quantized:
             return Refusal(Cause.DTYPE, "8-bit inputs need tensor cores")
-        if kind == Arithmetic.COLUMNS and problem.m > 1:
+        if item.codes and kind in (Arithmetic.COLUMNS, Arithmetic.ELEMENTS):
+            return Refusal(Cause.DTYPE, "a quantized weight is decoded by lanes that lie along K")
+        if (
+            kind == Arithmetic.COLUMNS or (item.codes and kind == Arithmetic.LANE_SUMS)
+        ) and problem.m > 1:
             return Refusal(Cause.CALL, "it multiplies a vector by a matrix: M must be 1")
         if kind == Arithmetic.LANE_SUMS and min(problem.m, problem.n) > 1:
             return Refusal(Cause.CALL, "one operand must be a vector: M or N must be 1")
@@ -128,9 +146,10 @@ class DirectMatmul(DirectKernel):
         block, lanes, problem = settings.block, hardware.plane_width, item.problem
         if settings not in cls.blocks(hardware, item):
             return
+        least_k = lanes * item.codes.per_chunk // 4 if item.codes else lanes
         if all(
-            side <= max(lanes, next_power_of_two(size))
-            for side, size in ((block.n, problem.n), (block.k, problem.k))
+            side <= max(least, next_power_of_two(size))
+            for side, size, least in ((block.n, problem.n, lanes), (block.k, problem.k, least_k))
         ):
             depth = 2 if item.strategy.buffering == Buffering.DOUBLE else 1
             yield cls(item, block, CubePlanes(settings.planes, lanes), depth)
@@ -154,15 +173,17 @@ class DirectMatmul(DirectKernel):
         # A sum across a plane is five shuffles, each as long as a barrier.
         shuffles = 5 * block.m * block.n // planes.count
         estimate.barriers_per_step = 2 + shuffles if kind == Arithmetic.PLANE_SUM else 0
+        estimate.barriers_per_step += 4 * bool(item.codes)  # A and the scales change layout
         # Each term is converted as well as multiplied.
         rows, cols = round_up(cube_space.m, block.m), round_up(cube_space.n, block.n)
         estimate.operations = 4 * rows * cols * round_up(cube_space.k, block.k)
         held = self.depth**2  # Triton 3.6 holds tiles that are loaded ahead as fp32
-        if self.tile_depth > 1 and item.is_along_k:
+        if self.tile_depth > 1 and item.is_along_k and not item.codes:
             # Each output loads both of its factors.
             held *= item.problem.element_bytes // 2
             estimate.loads_per_step = sum(terms / self.widths[x] for x in "ab") / planes.threads
-        estimate.registers += terms // planes.threads * (held + (kind == Arithmetic.LANE_SUMS))
+        kept = 2 if item.codes else held + (kind == Arithmetic.LANE_SUMS)
+        estimate.registers += terms // planes.threads * kept
 
     def walk_fields(self, placement: Placement) -> dict[str, Any]:
         strategy = self.task.strategy

@@ -154,8 +154,11 @@ class ExplicitMatmul(TiledKernel):
         )
 
     def swizzles(self) -> list[int]:
-        size = self.task.problem.element_bytes
-        return [min(self.swizzle_bytes, run * size) for _, run in self._tile_shapes]
+        sizes = self.task.problem.element_bytes, self.task.b_bytes
+        return [
+            min(self.swizzle_bytes, int(run * size))
+            for (_, run), size in zip(self._tile_shapes, sizes, strict=True)
+        ]
 
     def divided(self, vector: int | None = None) -> list[ThreadLayout | str]:
         """How A's tile and B's are shared among the threads that load them."""
@@ -174,6 +177,8 @@ class ExplicitMatmul(TiledKernel):
 
     @classmethod
     def admits(cls, item: Task) -> Refusal | None:
+        if item.codes:
+            return Refusal(Cause.DTYPE, "of the Gluon kernels, only specialized TMA cmma decodes")
         if item.type.reads_across_k:
             return None
         return super().admits(item) or Refusal(Cause.DTYPE, "its tiles are laid out for 16 bits")
@@ -243,7 +248,7 @@ class ExplicitMatmul(TiledKernel):
                 threads=layout,
                 buffers=self.buffers[index],
                 swizzle_bytes=self.swizzles()[index],
-                element_bytes=self.task.problem.element_bytes,
+                element_bytes=4 if forms[index].codes else self.task.problem.element_bytes,
                 parts=self.parts[index],
                 cluster=clusters[index] if self.cubes > 1 else "",
             )

@@ -7,22 +7,26 @@ from typing import Any, ClassVar, Self
 
 from cubek.core.blueprint import Blueprint, Requirements, Schedule
 from cubek.core.cached import cached_property
+from cubek.core.errors import Cause, Refusal
 from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.hardware import Hardware
 from cubek.core.microkernel import CubePlanes, KernelEstimate, Microkernel, Vectorization
 from cubek.core.tiling import GlobalPartition, Size, TilingScheme, ceil_div
-from cubek.kernels.gpu.constexprs import KernelForm, OperandForm, OutputForm
+from cubek.core.types import INT4_ZERO_POINT
+from cubek.kernels.gpu.constexprs import CodesForm, KernelForm, OperandForm, OutputForm, ScalesForm
 from cubek.kernels.gpu.planning.cost import OTHER_REGISTERS
 from cubek.kernels.gpu.planning.instructions import GPU_TYPES, GpuType
 from cubek.kernels.gpu.planning.placement import Knobs, Placement
 from cubek.kernels.gpu.planning.strategy import Strategy, Transport
-from cubek.ops.matmul.problem import MatmulProblem
+from cubek.ops.matmul.problem import PACKED, SCALE_BLOCK, MatmulProblem
 
 PLANE_COUNTS = (1, 2, 4, 8, 16)
 MAX_DEPTH = 8
 ASYNC_COPY_BYTES = 4  # the narrowest asynchronous copy
 BARRIER_BYTES = 1024  # barriers, and the padding that aligns them
 
+_ALL_OF_K = 2**30  # as the depth of a scale, which any step divides
+_DECODING_OPERATIONS = {"int4": 2, "int8": 3, "mxfp4": 4, "fp8": 4}  # for a code, as adds
 _STORE_SCRATCH_BYTES = 65536  # what the compiler may use to lay a whole stage out for storing
 
 
@@ -51,7 +55,39 @@ class Task:
     @property
     def k_run(self) -> int:
         """No step spans two runs of K."""
-        return self.problem.k
+        return min(self.problem.k, self.scales.depth) if self.scales else self.problem.k
+
+    @cached_property
+    def codes(self) -> CodesForm | None:
+        problem = self.problem
+        if not problem.has_quantized_weight:
+            return None
+        return CodesForm(problem.weight_format, "bf16" if problem.dtype == "bf16" else "fp16")
+
+    @cached_property
+    def scales(self) -> ScalesForm | None:
+        """Those that cannot wait for the epilogue."""
+        problem = self.problem
+        if problem.scaling == "block":
+            return ScalesForm(SCALE_BLOCK, in_blocks=True)
+        if not (problem.group_size or problem.zero_points):
+            return None
+        taken_off = INT4_ZERO_POINT * (problem.weight_format == "int4")
+        return ScalesForm(problem.group_size or _ALL_OF_K, False, problem.zero_points, taken_off)
+
+    @cached_property
+    def b_bytes(self) -> float:
+        """Of one element."""
+        return self.problem.b_type.bits / 8
+
+    def weight_refusal(self) -> Refusal | None:
+        """Why no GPU kernel reads its weight."""
+        if self.problem.weight_format == PACKED:
+            return Refusal(Cause.DTYPE, "a GPU reads a float weight as it lies, so none is packed")
+        if self.codes and self.problem.group_size % self.codes.per_chunk:
+            name, chunk = self.codes.format, self.codes.per_chunk
+            return Refusal(Cause.CALL, f"{name} groups must be multiples of {chunk} on a GPU")
+        return None
 
     @property
     def has_deep_boxes(self) -> bool:
@@ -75,6 +111,8 @@ class Task:
             )
         vectorization.divides("a", a_run)
         vectorization.divides("b", problem.b_align_bytes // size)
+        if self.codes:  # its rows are padded
+            vectorization.widths["b"] = self.codes.per_chunk
         vectorization.divides("out", problem.n)
 
 
@@ -171,6 +209,11 @@ class GpuKernel(Microkernel[Task, BlockSettings]):
         return False
 
     @property
+    def decoders(self) -> int:
+        """The threads that decode each of a quantized weight's codes."""
+        return 1
+
+    @property
     def multiplying_threads(self) -> int:
         return self.planes.threads
 
@@ -180,7 +223,10 @@ class GpuKernel(Microkernel[Task, BlockSettings]):
 
     @property
     def stage_bytes(self) -> int:
-        return (self.block.m + self.block.n) * self.block.k * self.task.problem.element_bytes
+        return self.lines_bytes(self.block.m, self.block.n, self.block.k)
+
+    def lines_bytes(self, of_a: int, of_b: int, depth: int) -> int:
+        return int((of_a * self.task.problem.element_bytes + of_b * self.task.b_bytes) * depth)
 
     def shared_bytes(self, several_stages: bool) -> int:
         """A cube of several stages may store one while its buffers hold the next."""
@@ -219,17 +265,20 @@ class GpuKernel(Microkernel[Task, BlockSettings]):
 
     def count_staging(self, cube_space: Size, estimate: KernelEstimate) -> None:
         """The counts that follow from the block alone."""
-        block, problem = self.block, self.task.problem
+        block = self.block
         down, across = ceil_div(cube_space.m, block.m), ceil_div(cube_space.n, block.n)
         estimate.steps = down * across * ceil_div(cube_space.k, block.k)
-        lines = cube_space.m * across + cube_space.n * down
+        lines = cube_space.m * across, cube_space.n * down
         if self.task.strategy.transport == Transport.TMA:  # it writes zeros no faster than data
-            lines = (block.m + block.n) * down * across
-        estimate.loaded_bytes = lines * cube_space.k * problem.element_bytes
+            lines = block.m * down * across, block.n * down * across
+        estimate.loaded_bytes = self.lines_bytes(*lines, cube_space.k)
         runs = self.runs(block.k)
         # Each operand's share of the bytes, in runs of its own length.
         transfers = block.m / runs[0] + block.n / runs[1]
-        estimate.run_bytes = (block.m + block.n) / transfers * problem.element_bytes
+        estimate.run_bytes = self.stage_bytes / block.k / transfers
+        if codes := self.task.codes:
+            decoded = block.n * block.k * estimate.steps * self.decoders
+            estimate.exposed_sums += decoded * _DECODING_OPERATIONS[codes.format]
         estimate.loads_per_step = self.loads_per_step(self.planes.threads)
         estimate.registers = OTHER_REGISTERS
 
@@ -237,14 +286,18 @@ class GpuKernel(Microkernel[Task, BlockSettings]):
         problem, part, transport = self.task.problem, self.part, self.task.strategy.transport
         ragged_k = transport != Transport.TMA and problem.k % part.k != 0
         # Even asked for IEEE, a dot of narrower inputs would go to the tensor cores.
-        decoded = problem.sum_dtype if self.instruction == "unit" else ""
+        codes = self.task.codes
+        is_widened = self.instruction == "unit" or (codes and codes.half != problem.dtype)
+        decoded = problem.sum_dtype if is_widened else ""
         lhs = (part.m, self.tile_depth, problem.a_layout, transport.value, True, ragged_k)
-        rhs = (self.tile_depth, part.n, problem.b_layout, transport.value, ragged_k, True)
-        return OperandForm(*lhs, wide, decoded), OperandForm(*rhs, wide, decoded)
+        rows = self.tile_depth // (codes.per_word if codes else 1)
+        rhs = (rows, part.n, problem.b_layout, transport.value, ragged_k, True)
+        return OperandForm(*lhs, wide, decoded), OperandForm(*rhs, wide, decoded, codes=codes)
 
     def output_form(self, placement: Placement, transposed: bool = False) -> OutputForm:
         problem, span = self.task.problem, self.span
-        finishing = (problem.scaling, problem.has_bias, problem.activation)
+        scaling = "column" if self.task.codes else problem.scaling
+        finishing = ("none" if self.task.scales else scaling, problem.has_bias, problem.activation)
         form = OutputForm("direct", *finishing, transposed, strip_cols=self.strip_cols(placement))
         if placement.schedule == Schedule.STREAM_K or placement.in_launch:
             target = "in_launch" if placement.in_launch else "stream_k"

@@ -100,7 +100,8 @@ class StageProduct(Microkernel[Task, BlockSettings]):
         turned = cls.of(hardware, item, BlockSettings(_turned(settings.block), settings.planes))
         if isinstance(turned, Refusal):
             return turned
-        if turned.instruction not in GROUP_INSTRUCTIONS or settings.block.m > MOST_SWAPPED_ROWS:
+        is_tall = settings.block.m > MOST_SWAPPED_ROWS and not item.codes
+        if turned.instruction not in GROUP_INSTRUCTIONS or is_tall:
             return refuse("swapped operands need cmma, at most 64 rows and at least 64 columns")
         if not (item.type.reads_across_k or item.is_along_k):
             return refuse("only 16-bit operands can be swapped unless both run along K")
@@ -121,7 +122,22 @@ class StageProduct(Microkernel[Task, BlockSettings]):
         if planes not in PLANE_COUNTS:
             raise Refusal(Cause.THREADS, f"a stage must have one of {PLANE_COUNTS} planes")
         share = cls.swapping if swapped else cls.of
-        return accepted(share(hardware, item, BlockSettings(block, int(planes))))
+        product = accepted(share(hardware, item, BlockSettings(block, int(planes))))
+        return accepted(product.format_refusal(item) or product)
+
+    def format_refusal(self, item: Task) -> Refusal | None:
+        stage, codes, scales = self.stage, item.codes, item.scales
+        if scales and scales.depth % stage.k:
+            return refuse(
+                f"a step of {stage.k} would span two scales, which are {scales.depth} deep"
+            )
+        if scales and scales.in_blocks and stage.n > scales.depth:
+            return refuse(f"a stage may not span two scales, which are {scales.depth} wide")
+        if codes and stage.k < codes.per_chunk:
+            return refuse(f"{codes.format} is decoded {codes.per_chunk} codes at a time")
+        if codes and self.instruction in GROUP_INSTRUCTIONS and not self.swapped:
+            return refuse("cmma takes a decoded weight as its first operand: it must be swapped")
+        return None
 
     def shared_as(self, planes: Size, tile: Size) -> Self | Refusal:
         """With a tiling's own grid of planes and instruction."""
@@ -152,9 +168,9 @@ class StageProduct(Microkernel[Task, BlockSettings]):
         return TilingScheme(tile, partition, stage, global_partition)
 
     def promotes(self, item: Task) -> bool:
-        """wgmma sums fp8 products in fewer bits than fp32, so each step's are moved out."""
+        """Whether each step's sums are moved out: to be scaled, or as wgmma's of fp8 are short."""
         problem = item.problem
-        return (
+        return bool(item.scales) or (
             self.instruction == "wgmma"
             and problem.in_type.has_short_sums
             and problem.precision != "fast"
@@ -164,13 +180,18 @@ class StageProduct(Microkernel[Task, BlockSettings]):
         """One thread's sums, and the operands that it holds while it multiplies."""
         sums = ceil_div(self.block.m * self.block.n, self.planes.threads)
         sides = self.block.m // self.owners[0] + self.block.n // self.owners[1]
+        sums *= 1 + self.promotes(item)
         if self.instruction == "unit":
             return sums + sides * self.block.k // 2
         if self.instruction == "mma":
             return sums + sides * min(self.block.k, 32) * 16 // self.planes.width // 32
-        if self.instruction == "tcgen05":
-            return 0  # the sums are in tensor memory
-        return sums * (1 + self.promotes(item))
+        if self.instruction == "tcgen05" and not item.scales:
+            sums = 0  # they are in tensor memory
+        if not item.codes:
+            return sums
+        # A whole step of the weight is decoded before any is multiplied.
+        decoded = self.block.m // self.owners[0] * self.block.k * item.problem.element_bytes
+        return sums + decoded // 4 // self.planes.width * 3 // 2
 
     @classmethod
     def settings(cls, hardware: Hardware) -> tuple[BlockSettings, ...]:
@@ -181,6 +202,8 @@ class StageProduct(Microkernel[Task, BlockSettings]):
         wanted = item.strategy.product
         if wanted in (Arithmetic.CMMA, Arithmetic.MMA) and not item.allows_matrix_unit:
             return Refusal(Cause.PRECISION, "tensor cores cannot multiply IEEE fp32")
+        if wanted == Arithmetic.CMMA and item.codes and not item.strategy.is_deep:
+            return Refusal(Cause.DTYPE, "cmma decodes a weight only from an asynchronous ring")
         if wanted == Arithmetic.UNIT and item.problem.in_type.is_quantized:
             return Refusal(Cause.DTYPE, "8-bit inputs need tensor cores")
         return None
@@ -200,16 +223,19 @@ class StageProduct(Microkernel[Task, BlockSettings]):
             if side > least and side > next_power_of_two(extent):
                 return
         stage = cls.of(hardware, item, settings)
-        if not isinstance(stage, Refusal):
+        if not (isinstance(stage, Refusal) or stage.format_refusal(item)):
             yield stage
-        snug = block.m == max(BLOCK_SIDES[0], next_power_of_two(problem.m))
-        if group and snug and block.m < least_m and item.strategy.is_deep:
+        rows = max(BLOCK_SIDES[0], next_power_of_two(problem.m))
+        suits = block.m <= rows if item.codes else block.m == rows < least_m
+        if group and suits and item.strategy.is_deep:
             # Threads that load share a tile out, which takes more than 8 lines.
             boxed = item.strategy.transport == Transport.TMA and item.strategy.needs_gluon
             boxed &= problem.a_layout == "row"
-            rows = max(_NARROWEST[group], next_power_of_two(problem.m)) if boxed else block.m
+            fewest = max(_NARROWEST[group], next_power_of_two(problem.m))
+            rows = min(fewest, block.m) if boxed else block.m
             settings = BlockSettings(Size(rows, block.n, block.k), settings.planes)
-            if not isinstance(stage := cls.swapping(hardware, item, settings), Refusal):
+            stage = cls.swapping(hardware, item, settings)
+            if not (isinstance(stage, Refusal) or stage.format_refusal(item)):
                 yield stage
 
     def vectorize(self, cube_space: Size, vectorization: Vectorization) -> None:
@@ -232,8 +258,11 @@ class StageProduct(Microkernel[Task, BlockSettings]):
             down = ceil_div(down, 4)
         size = 4 if self.instruction == "unit" else item.problem.element_bytes
         per_step = (block.m * across + block.n * down) * block.k * size
+        if item.codes and self.instruction != "unit":  # each owner fetches codes, not floats
+            lines = block.m * across if self.swapped else block.n * down
+            per_step -= int(lines * block.k * (size - item.b_bytes))
         estimate.fetched_bytes = per_step * estimate.steps
-        estimate.exposed_sums = block.m * block.n * estimate.steps * self.promotes(item)
+        estimate.exposed_sums += block.m * block.n * estimate.steps * self.promotes(item)
         estimate.registers += self.registers(item)
 
 
@@ -251,6 +280,10 @@ class TiledKernel(GpuKernel):
     @property
     def instruction(self) -> str:
         return self.product.instruction
+
+    @property
+    def decoders(self) -> int:
+        return 1 if self.instruction == "unit" else self.product.owners[self.product.swapped]
 
     @property
     def knobs(self) -> Knobs:

@@ -67,14 +67,18 @@ class GpuRoutine(Routine[Op, GpuKernel]):
         """How a call's tensors meet the kernel."""
 
     def device_refusal(self, hardware: Hardware, problem: Op) -> Refusal | None:
-        item = self.item(problem)
+        item: Task = self.item(problem)
+        if refusal := item.weight_refusal():
+            return refusal
         features = self._features + (item.type.feature,) * problem.in_type.is_quantized
         if refusal := Requirements(features=features).device_refusal(hardware):
             return refusal
         is_cmma = self.strategy.product == Arithmetic.CMMA
         if is_cmma and (refusal := self._cmma_refusal(hardware, item)):
             return refusal
-        return Requirements(align_bytes=item.align_bytes).refusal(item.problem, hardware)
+        return _of_format(Requirements(align_bytes=item.align_bytes), item).call_refusal(
+            item.problem
+        )
 
     def _cmma_refusal(self, hardware: Hardware, item: Task) -> Refusal | None:
         group, name = group_instruction(hardware), hardware.name
@@ -87,6 +91,8 @@ class GpuRoutine(Routine[Op, GpuKernel]):
             return None
         if self.microkernel is ExplicitMatmul:
             return Refusal(Cause.FEATURE, f"it is written for wgmma, and {name} has {group}")
+        if self.microkernel is SpecializedMatmul and (item.codes or item.scales):
+            return Refusal(Cause.FEATURE, f"it decodes and scales around wgmma, not {group}")
         return triton_release.refusal(f"{item.problem.dtype} {group}", item.type.tcgen05_since)
 
     def survey(self, hardware: Hardware, problem: Op) -> Iterator[Candidate | Refusal]:
@@ -179,6 +185,7 @@ class GpuRoutine(Routine[Op, GpuKernel]):
         problem, block, splits = kernel.task.problem, kernel.block, placement.split_k
         space = Size(min(problem.m, block.m), min(problem.n, block.n), ceil_div(problem.k, splits))
         outputs = problem.batch * problem.m * problem.n
+        scales = problem.groups * (problem.has_quantized_weight + problem.zero_points)
         span = kernel.span.m  # a cluster is launched whole, even where it overhangs
         down = ceil_div(problem.m, span) * (span // block.m)
         counts = KernelEstimate(
@@ -186,7 +193,7 @@ class GpuRoutine(Routine[Op, GpuKernel]):
             threads=kernel.threads,
             multiplying_threads=kernel.multiplying_threads,
             shared_bytes=kernel.shared_bytes(placement.several_stages),
-            minimum_bytes=problem.operand_bytes,
+            minimum_bytes=problem.operand_bytes + 4 * problem.n * scales,
             stored_bytes=space.m * space.n * (4 if splits > 1 else problem.out_type.size_bytes),
             atomics=space.m * space.n * placement.atomic,
             starts_early=placement.dependent_launch,
@@ -245,7 +252,7 @@ class GpuRoutine(Routine[Op, GpuKernel]):
         item, instruction, needs = kernel.task, kernel.instruction, kernel.needs
         group = (instruction,) * (instruction in GROUP_INSTRUCTIONS)
         return replace(
-            needs,
+            _of_format(needs, item),
             device_kind="gpu",
             features=self._features + needs.features + group,
             dtype=item.problem.dtype,
@@ -254,6 +261,13 @@ class GpuRoutine(Routine[Op, GpuKernel]):
             shared_bytes=shared_bytes,
             threads=kernel.threads,
         )
+
+
+def _of_format(needs: Requirements, item: Task) -> Requirements:
+    if not (item.codes or item.scales):
+        return needs
+    name = item.problem.weight_format
+    return replace(needs, weight_format=name, block_scales=not name)
 
 
 def _leaders(candidates: list[Candidate]) -> list[Blueprint]:

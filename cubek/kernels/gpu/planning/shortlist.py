@@ -50,7 +50,8 @@ def _rough_us(
     No step spans two runs of K.
     """
     block, size = settings.block, problem.element_bytes
-    stage_bytes = (block.m + block.n) * block.k * size
+    b_size = problem.b_type.bits / 8
+    stage_bytes = (block.m * size + block.n * b_size) * block.k
     sums = block.m * block.n // (settings.planes * hardware.plane_width)
     if 2 * stage_bytes > hardware.shared_bytes or (
         sums > _MOST_SUMS and "tcgen05" not in hardware.features
@@ -59,10 +60,13 @@ def _rough_us(
     stages = ceil_div(problem.m, block.m) * ceil_div(problem.n, block.n) * problem.batch
     tflops = hardware.matrix_tflops * 2 / size or hardware.vector_tflops
     multiply = 2 * block.m * block.n * block.k * hardware.workers / (tflops * 1e6)
-    lines = min(block.m, problem.m) + min(block.n, problem.n)
-    load = lines * block.k * size / _L2_BYTES_PER_US
+    load = (
+        (min(block.m, problem.m) * size + min(block.n, problem.n) * b_size)
+        * block.k
+        / _L2_BYTES_PER_US
+    )
     step = multiply * max(1, 4 / settings.planes) + load + _STEP_US
-    if group_instruction(hardware) and block.k * size < _LINE_BYTES <= run * size:
+    if group_instruction(hardware) and block.k * b_size < _LINE_BYTES <= run * b_size:
         step *= _SHORT_LINE_COST
     steps = ceil_div(problem.k, run) * ceil_div(run, block.k)
     whole = ceil_div(stages, hardware.workers) * (steps * step + _STAGE_US)

@@ -155,8 +155,7 @@ class SpecializedMatmul(ExplicitMatmul):
 
     @property
     def stage_bytes(self) -> int:
-        lines = self.block.m + self.block.n // (1 + self.splits_b)
-        return lines * self.block.k * self.task.problem.element_bytes
+        return self.lines_bytes(self.block.m, self.block.n // (1 + self.splits_b), self.block.k)
 
     @property
     def _has_strips(self) -> bool:
@@ -187,7 +186,14 @@ class SpecializedMatmul(ExplicitMatmul):
 
     @classmethod
     def admits(cls, item: Task) -> Refusal | None:
-        if not item.problem.in_type.is_quantized or item.strategy.product != Arithmetic.CMMA:
+        is_cmma, codes = item.strategy.product == Arithmetic.CMMA, item.codes
+        if codes and is_cmma and item.strategy.transport == Transport.TMA:
+            if item.problem.group_size % (least := 2 * codes.per_chunk):  # the shortest line
+                return Refusal(Cause.CALL, f"its {codes.format} groups are multiples of {least}")
+            if item.type.reads_across_k:
+                return None
+            return Refusal(Cause.DTYPE, "its tiles are laid out for 16 bits")
+        if not (item.problem.in_type.is_quantized and is_cmma):
             return super().admits(item)
         if not item.is_along_k:
             return Refusal(Cause.LAYOUT, "8-bit tiles must run along K: A by rows, B by columns")

@@ -135,7 +135,13 @@ class StagedMatmul(TiledKernel):
         # Group instructions read a stage in place, so the one in use keeps its buffer.
         in_place = self.instruction in GROUP_INSTRUCTIONS
         staged = (self.depth if in_place else max(1, self.depth - 1)) * self.stage_bytes
-        if self.instruction == "unit" and task.problem.dtype != task.problem.sum_dtype:
+        if task.scales:  # they have a ring too
+            staged += self.depth * 8 * max(self.block.m, self.block.n)
+        if task.codes:  # the compiler may pass both tiles through shared memory once decoded
+            size = 4 if self.instruction == "unit" else task.problem.element_bytes
+            rows = self.block.m * (self.instruction == "unit")
+            staged += (rows + self.block.n) * self.block.k * size
+        elif self.instruction == "unit" and task.problem.dtype != task.problem.sum_dtype:
             staged = 2 * self.stage_bytes + staged * (task.strategy.transport != Transport.SYNC)
         elif in_place and not (task.type.reads_across_k or task.is_along_k):
             staged += self.stage_bytes  # they are turned
@@ -190,5 +196,7 @@ class StagedMatmul(TiledKernel):
         return super().walk_fields(placement) | {
             "precision": (loosest or "ieee") if task.problem.in_type.is_float else None,
             "prefetch": task.strategy.prefetches,
+            "in_fours": bool(task.codes and task.type.reads_across_k and self.instruction == "mma"),
+            "depth": self.depth if task.scales and task.strategy.is_deep else 1,
             "fenced": self.lacks_fence and self.instruction == "wgmma",
         }
