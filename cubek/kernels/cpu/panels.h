@@ -34,17 +34,17 @@ struct weight {
     i64 panel;                          // columns: a power of two
 };
 
-INLINE i64 chunk_bytes(const struct weight *weight) { return weight->panel / STRIP * STRIP_BYTES; }
+// Where a vector of columns starts.
+struct columns {
+    const char *values;
+    i64 scales;
+};
 
-// `depth` is that of the whole weight. It and `k` are whole chunks.
-INLINE const char *column_at(const struct weight *weight, i64 depth, i64 col, i64 k) {
-    uint64_t within = col & (weight->panel - 1), before = (col - within) * depth + k * weight->panel;
-    return weight->values + before * BITS / 8 + within / STRIP * STRIP_BYTES +
-           within % STRIP * UNIT_BYTES;
-}
-
-INLINE i64 scale_at(i64 groups, uint64_t col, i64 group) {
-    return (col / STRIP * groups + group) * STRIP + col % STRIP;
+INLINE struct columns columns_at(const struct weight *weight, i64 depth, i64 groups, uint64_t col) {
+    uint64_t within = col & (weight->panel - 1);
+    i64 bytes = (col - within) * depth * BITS / 8 + within / STRIP * STRIP_BYTES;
+    return (struct columns){weight->values + bytes + col % STRIP * UNIT_BYTES,
+                            col / STRIP * groups * STRIP + col % STRIP};
 }
 
 INLINE vec load_units(const char *strip, int k) {

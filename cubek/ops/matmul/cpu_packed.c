@@ -26,54 +26,57 @@ struct packed_call {
     struct weight weight;
 };
 
-// Where a block of B starts.
+// Where a block of B starts: each vector of its columns, and how far down them.
 struct corner {
-    i64 left, front, group;
+    const struct columns *columns;
+    i64 bytes, group;
 };
 
 // Up to MR rows of A, by one block of B.
 struct step {
-    const struct plan *plan;
     const struct weight *weight;
     struct corner at, next;
-    i64 depth;  // in whole chunks
+    i64 front, depth;  // in whole chunks
+    i64 group_size, chunk_bytes;
     const float *a;
-    float *sums, *stage;
-    i64 sums_row;
+    float *sums;  // for each vector of columns, MR rows
+    float *stage;
     unsigned fetches;  // a bit for each line of the next block's strips that this step asks for
 };
 
 // ------------------------------------------------------------------ one tile
+//
+// `at` counts vectors across the block, and `later` the groups down it.
 
-INLINE const char *strip_at(const struct step *step, const struct corner *corner, i64 col) {
-    return column_at(step->weight, round_up(step->plan->k, CHUNK), corner->left + col, corner->front);
+INLINE const char *strip_at(const struct corner *corner, i64 at) {
+    return corner->columns[at].values + corner->bytes;
 }
 
-INLINE i64 scales_at(const struct step *step, const struct corner *corner, i64 col, i64 later) {
-    return scale_at(step->plan->groups, corner->left + col, corner->group + later);
+INLINE i64 scales_at(const struct corner *corner, i64 at, i64 later) {
+    return corner->columns[at].scales + (corner->group + later) * STRIP;
 }
 
 // How far into the block a group reaches.
 INLINE i64 group_end(const struct step *step, i64 later) {
-    return min(step->depth, (step->at.group + later + 1) * step->plan->group - step->at.front);
+    return min(step->depth, (step->at.group + later + 1) * step->group_size - step->front);
 }
 
 INLINE void fetch(const void *line) { __builtin_prefetch(line, 0, 2); }
 
-INLINE void fetch_scales(const struct step *step, i64 col, i64 later) {
+INLINE void fetch_scales(const struct step *step, i64 at, i64 later) {
     if (!FORMAT || !(step->fetches & 1)) return;
-    fetch(step->weight->scales + scales_at(step, &step->next, col, later));
-    if (ZEROS) fetch(step->weight->zero_points + scales_at(step, &step->next, col, later));
+    fetch(step->weight->scales + scales_at(&step->next, at, later));
+    if (ZEROS) fetch(step->weight->zero_points + scales_at(&step->next, at, later));
 }
 
 // One vector of columns, dequantized into its place in a tile that is `width` floats wide.
-OUTLINE void stage_vector(const struct step *step, i64 col, float *to, i64 width) {
-    const char *strip = strip_at(step, &step->at, col);
-    const i64 stride = chunk_bytes(step->weight);
+OUTLINE void stage_vector(const struct step *step, i64 at, float *to, i64 width) {
+    const char *strip = strip_at(&step->at, at);
+    const i64 stride = step->chunk_bytes;
     for (i64 k = 0, later = 0; k < step->depth; later++) {
-        i64 at = scales_at(step, &step->at, col, later), end = group_end(step, later);
-        vec scale = load_scales(step->weight, at), zero = load_zero_points(step->weight, at);
-        fetch_scales(step, col, later);
+        i64 scales = scales_at(&step->at, at, later), end = group_end(step, later);
+        vec scale = load_scales(step->weight, scales), zero = load_zero_points(step->weight, scales);
+        fetch_scales(step, at, later);
         for (; k < end; k += CHUNK, strip += stride, to += CHUNK * width) {
             vec rows[CHUNK];
             UNROLL for (int i = 0; i < CHUNK; i++) rows[i] = decode_weight(strip, i);
@@ -83,25 +86,25 @@ OUTLINE void stage_vector(const struct step *step, i64 col, float *to, i64 width
 }
 
 // A group's sums are scaled once it ends, unless the stage has been.
-INLINE void multiply_tile(const struct step *step, i64 col, const int vectors) {
+INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
     const char *b[NV], *ahead[NV];
-    UNROLL for (int v = 0; v < vectors; v++) {
-        b[v] = strip_at(step, &step->at, col + v * LANES);
-        ahead[v] = strip_at(step, &step->next, col + v * LANES);
-    }
-    const float *a = step->a, *staged = step->stage + col * step->depth;
-    const i64 stride = chunk_bytes(step->weight);
+    UNROLL for (int v = 0; v < vectors; v++)
+        b[v] = strip_at(&step->at, at + v), ahead[v] = strip_at(&step->next, at + v);
+    const float *a = step->a, *staged = step->stage + at * LANES * step->depth;
+    const i64 stride = step->chunk_bytes;
     const unsigned fetches = step->fetches;
     const int scales_sums = FORMAT && !STAGED;
-    for (i64 offset = 0, later = 0; offset < step->depth / CHUNK * stride; later++) {
+    i64 offset = 0, later = 0, end;
+    do {
         vec sums[MR][NV], zero[NV];
         UNROLL for (int v = 0; v < vectors; v++) {
             UNROLL for (int i = 0; i < MR; i++) sums[i][v] = (vec){0};
             if (!scales_sums) continue;
-            zero[v] = load_zero_points(step->weight, scales_at(step, &step->at, col + v * LANES, later));
-            fetch_scales(step, col + v * LANES, later);
+            zero[v] = load_zero_points(step->weight, scales_at(&step->at, at + v, later));
+            fetch_scales(step, at + v, later);
         }
-        const i64 end = (scales_sums ? group_end(step, later) : step->depth) / CHUNK * stride;
+        end = scales_sums ? group_end(step, later) : step->depth;
+        const i64 last = (uint64_t)end / CHUNK * stride;
         do {
             UNROLL for (int k = 0; k < A_CHUNK; k++) {
                 const int line = k * STRIP_LINES / A_CHUNK;
@@ -123,24 +126,21 @@ INLINE void multiply_tile(const struct step *step, i64 col, const int vectors) {
                 }
             }
             a += MR * A_CHUNK, staged += CHUNK * vectors * LANES;
-        } while ((offset += stride) < end);
-        const int first = !step->at.front && !later;
-        float *to = step->sums + col;
-        const i64 row = step->sums_row;
+        } while ((offset += stride) < last);
+        const int first = !step->front && !later;
+        float *to = step->sums + at * MR * LANES;
         UNROLL for (int v = 0; v < vectors; v++) {
             vec scale = splat(1);
-            if (scales_sums)
-                scale = load_scales(step->weight, scales_at(step, &step->at, col + v * LANES, later));
-            UNROLL for (int i = 0; i < MR; i++) {
-                float *place = to + i * row + v * LANES;
-                store(place, first ? sums[i][v] * scale : sums[i][v] * scale + load(place));
-            }
+            if (scales_sums) scale = load_scales(step->weight, scales_at(&step->at, at + v, later));
+            UNROLL for (int i = 0; i < MR; i++, to += LANES)
+                store(to, first ? sums[i][v] * scale : sums[i][v] * scale + load(to));
         }
-    }
+        later++;
+    } while (scales_sums && end < step->depth);
 }
 
-OUTLINE void whole_tile(const struct step *step, i64 col) { multiply_tile(step, col, NV); }
-OUTLINE void edge_tile(const struct step *step, i64 col) { multiply_tile(step, col, 1); }
+OUTLINE void whole_tile(const struct step *step, i64 at) { multiply_tile(step, at, NV); }
+OUTLINE void edge_tile(const struct step *step, i64 at) { multiply_tile(step, at, 1); }
 
 // ------------------------------------------------------------------ one block
 
@@ -176,21 +176,24 @@ static void pack_rows(float *to, const element *a, i64 rows, i64 k, i64 kc) {
     }
 }
 
-OUTLINE void write_rows(const struct step *step, const struct call *call, i64 top, i64 rows,
-                        i64 cols) {
-    const i64 n = step->plan->n, left = step->at.left, activation = step->plan->activation;
-    const float *sums = step->sums;
-    element *c = call->c + top * n + left;
-    const element *bias = FUSED && call->bias ? call->bias + left : NULL;
-    const i64 whole = cols / LANES * LANES;
-    const lanes rest = lanes_below(cols - whole);
-    for (i64 i = 0; i < rows; i++, c += n, sums += step->sums_row) {
+// Some rows by some columns of C, for all of K. One thread sums it, so any thread may.
+struct piece {
+    i64 top, left, rows, cols;
+};
+
+OUTLINE void write_rows(const struct plan *plan, const struct call *call, const float *sums,
+                        struct piece part) {
+    const i64 n = plan->n, activation = plan->activation, whole = part.cols / LANES * LANES;
+    element *c = call->c + part.top * n + part.left;
+    const element *bias = FUSED && call->bias ? call->bias + part.left : NULL;
+    const lanes rest = lanes_below(part.cols - whole);
+    for (i64 i = 0; i < part.rows; i++, c += n, sums += LANES) {
         for (i64 j = 0; j < whole; j += LANES) {
-            vec value = bias ? load(sums + j) + DECODE(bias + j) : load(sums + j);
+            vec value = bias ? load(sums + j * MR) + DECODE(bias + j) : load(sums + j * MR);
             store_elements(c + j, activate(value, activation), ALL_LANES);
         }
         if (!rest) continue;
-        vec value = load(sums + whole);
+        vec value = load(sums + whole * MR);
         if (bias) value += DECODE_LANES((vec){0}, bias + whole, rest);
         store_elements(c + whole, activate(value, activation), rest);
     }
@@ -203,28 +206,28 @@ INLINE unsigned fetches_of(i64 sliver, i64 slivers) {
     return lines;
 }
 
-INLINE void multiply_block(struct step step, const struct call *call, i64 top, i64 rows, i64 cols,
-                           int has_next) {
-    const i64 slivers = ceil_div(rows, MR), whole = (cols + LANES - 1) / NR * NR;
+INLINE void multiply_block(const struct plan *plan, const struct call *call, struct step step,
+                           struct piece piece, int has_next) {
+    const i64 slivers = ceil_div(piece.rows, MR), vectors = ceil_div(piece.cols, LANES);
     for (i64 sliver = 0; sliver < slivers; sliver++) {
         step.fetches = has_next ? fetches_of(sliver, slivers) : 0;
-        for (i64 col = 0, width; col < cols; col += width) {
-            width = col < whole ? NR : LANES;
-            for (i64 j = 0; STAGED && !sliver && j < width; j += LANES)
-                stage_vector(&step, col + j, step.stage + col * step.depth + j, width);
-            if (col < whole) whole_tile(&step, col);
-            else edge_tile(&step, col);
+        for (i64 at = 0, width; at < vectors; at += width) {
+            width = at + NV <= vectors ? NV : 1;
+            for (i64 v = 0; STAGED && !sliver && v < width; v++)
+                stage_vector(&step, at + v, step.stage + (at * step.depth + v) * LANES, width * LANES);
+            if (width == NV) whole_tile(&step, at);
+            else edge_tile(&step, at);
         }
-        if (step.at.front + step.depth >= step.plan->k)
-            write_rows(&step, call, top + sliver * MR, min(MR, rows - sliver * MR), cols);
+        struct piece part = {piece.top + sliver * MR, piece.left, min(MR, piece.rows - sliver * MR),
+                             piece.cols};
+        if (step.front + step.depth >= plan->k) write_rows(plan, call, step.sums, part);
         step.a += MR * step.depth / CHUNK * A_CHUNK;
-        step.sums += MR * step.sums_row;
+        step.sums += MR * vectors * LANES;
     }
 }
 
 // ------------------------------------------------------------------ threads
 
-// A piece is some rows by some columns, for all of K. One thread sums it, so any thread may.
 static int multiply_share(const struct plan *plan, const struct call *call, float *unused,
                           struct scratch *own, i64 share, struct progress *progress) {
     i64 share_m = share / plan->shares_n, share_n = share % plan->shares_n;
@@ -238,28 +241,35 @@ static int multiply_share(const struct plan *plan, const struct call *call, floa
     i64 pieces = ceil_div(bottom - top, mc) * across;
     if (!enter(progress, pieces, 2)) return 0;
 
-    i64 a_floats = round_up(mc * depth / CHUNK * A_CHUNK, LINE), sums_row = round_up(nc, LINE) | LINE;
-    float *scratch = reserve(own, a_floats + mc * sums_row + STAGED * kc * nc);
+    i64 a_floats = round_up(mc * depth / CHUNK * A_CHUNK, LINE), sums_floats = round_up(mc * nc, LINE);
+    float *scratch = reserve(own, a_floats + sums_floats + STAGED * kc * nc);
     if (!scratch) return 1;
+    const struct weight *weight = &((const struct packed_call *)call)->weight;
     struct step step = {
-        .plan = plan, .weight = &((const struct packed_call *)call)->weight,
-        .sums = scratch + a_floats, .sums_row = sums_row, .stage = scratch + a_floats + mc * sums_row,
+        .weight = weight, .group_size = plan->group, .chunk_bytes = weight->panel / STRIP * STRIP_BYTES,
+        .sums = scratch + a_floats, .stage = scratch + a_floats + sums_floats,
     };
-    for (i64 piece = claim_after(progress, -1), packed = -1; piece < pieces;
-         piece = claim_after(progress, piece)) {
-        i64 row = top + piece / across * mc, rows = min(mc, bottom - row);
-        i64 col = left + piece % across * nc, cols = min(nc, right - col);
-        if (packed != row) pack_rows(scratch, call->a + row * plan->k, rows, plan->k, kc);
+    struct columns columns[nc / LANES], following[nc / LANES];
+    for (i64 index = claim_after(progress, -1), packed = -1; index < pieces;
+         index = claim_after(progress, index)) {
+        i64 row = top + index / across * mc, col = left + index % across * nc;
+        struct piece piece = {row, col, min(mc, bottom - row), min(nc, right - col)};
+        if (packed != row) pack_rows(scratch, call->a + row * plan->k, piece.rows, plan->k, kc);
         packed = row;
-        step.next = (struct corner){col, 0, 0};
-        for (i64 front = 0; front < depth; front += kc) {
-            int is_last = front + kc >= depth;
+        for (i64 at = 0, next = col + nc < right ? col + nc : left; at < nc / LANES; at++) {
+            columns[at] = columns_at(weight, depth, plan->groups, col + at * LANES);
+            following[at] = columns_at(weight, depth, plan->groups, next + at * LANES);
+        }
+        step.next = (struct corner){columns};
+        for (step.front = 0; step.front < depth; step.front += kc) {
+            i64 back = step.front + kc;
             step.at = step.next;
-            step.next = is_last ? (struct corner){col + nc < right ? col + nc : left, 0, 0}
-                                : (struct corner){col, front + kc, (front + kc) / plan->group};
-            step.depth = min(kc, depth - front);
-            step.a = scratch + round_up(rows, MR) * front / CHUNK * A_CHUNK;
-            multiply_block(step, call, row, rows, cols, !is_last || piece + 1 < pieces);
+            step.next = back < depth
+                ? (struct corner){columns, back / CHUNK * step.chunk_bytes, back / plan->group}
+                : (struct corner){following};
+            step.depth = min(back, depth) - step.front;
+            step.a = scratch + round_up(piece.rows, MR) * step.front / CHUNK * A_CHUNK;
+            multiply_block(plan, call, step, piece, back < depth || index + 1 < pieces);
         }
     }
     return 0;

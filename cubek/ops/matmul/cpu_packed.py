@@ -41,6 +41,7 @@ _TILES = {
 }
 _DEPTHS = (256, 128, 512)
 _WIDTHS = (1, 3, 6)  # tiles
+_WIDEST_BLOCK = 4096  # its columns' addresses are kept on the stack
 _A_BYTES = (2**22, 2**19)  # that a thread packs at a time: for the last cache, or for its L2
 # Vector instructions for each vector of weights.
 _DECODE_COST = {"fp32": 0, "bf16": 1, "fp16": 1.5, "int8": 2, "int4": 2.5, "fp8": 3.5, "mxfp4": 3}
@@ -251,7 +252,7 @@ def _read(blueprint: Blueprint) -> tuple[PackedGemm, Size]:
     if tiling.tile.k != _CHUNK:
         raise refuse(f"tile.k must be {_CHUNK}")
     block = tiling.elements(Level.PARTITION)
-    if (block.m + block.k) * block.n * FLOAT_BYTES > MAX_SCRATCH_BYTES:
+    if (block.m + block.k) * block.n * FLOAT_BYTES > MAX_SCRATCH_BYTES or block.n > _WIDEST_BLOCK:
         raise refuse(f"a cache block of {block} is larger than any cache")
     tile = PackedTile(isa, tiling.tile.m, tiling.tile.n, staged=decode == "cache")
     kernel = PackedGemm(tile, block, int(str(panel)))
