@@ -32,6 +32,13 @@ def test_options_apply_where_a_file_says_nothing(tmp_path, name, text, options):
     assert listed["problems"] == [FUSED.to_json()]
 
 
+@pytest.mark.parametrize("command", ["cubek-run conv", "cubek-tune problems --conv"])
+def test_a_convolution_has_no_weight_format(command):
+    done = call(f"{command} input=1x4x8x8,weight=4x4x3x3 --weight-format int4")
+    assert done.status == 2
+    assert "--weight-format does not apply to a convolution" in done.err
+
+
 def test_a_column_that_looks_like_scaling_is_not_ignored(tmp_path):
     (tmp_path / "shapes.csv").write_text("m,n,k,scale_mode\n1,2,3,row")
     done = call("cubek-tune problems", tmp_path / "shapes.csv")
@@ -45,7 +52,10 @@ def test_a_column_that_looks_like_scaling_is_not_ignored(tmp_path):
     ("options", "message"),
     [
         ("--epilogue tanh", "unknown epilogue 'tanh'"),
-        ("--scaling block", "unknown scaling 'block'"),
+        ("--scaling tile", "unknown scaling 'tile'"),
+        ("--dtype int8 --scaling block", "block scaling takes one pair of fp8"),
+        ("--group-size 2", "--group-size is for a weight format of int8 or"),
+        ("--weight-format int4 --batch 2", "--weight-format changes nothing"),
         ("--out-dtype fp8", "use fp16, bf16, fp32 or int32"),
         ("--scaling row", "only fp8 and int8 inputs take scales"),
         ("--dtype int8 --epilogue relu --out-dtype int32", "an int32 output takes"),
@@ -64,6 +74,7 @@ def test_a_bad_option_is_explained(command, options, message):
     [
         (OPTIONS, "vendor", 2**-11),
         ("--dtype int8", "vendor", 0),
+        ("--dtype fp8 --scaling block --out-dtype fp16", "vendor", 2**-11),
         ("--dtype fp8_fnuz --precision fast --out-dtype fp16", "vendor", 2**-11),
         ("--epilogue bias_silu --strategy cpu_gemm", "cpu_gemm", 2**-20),
     ],
