@@ -3,6 +3,8 @@
 import torch
 from torch.nn import functional
 
+import cubek
+from cubek import MatmulProblem
 from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.ops.matmul.quantized_vendor import Extras
 
@@ -56,3 +58,13 @@ def assert_rounds(got, exact, dtype):
     assert (got.dtype, got.shape) == (dtype, exact.shape)
     share = max(2 * torch.finfo(dtype).eps, 2e-6) if dtype.is_floating_point else 0
     torch.testing.assert_close(got.double(), exact, rtol=0, atol=share * exact.abs().max().item())
+
+
+INT4_LAYER = MatmulProblem(4, 48, 96, "bf16", weight_format="int4", group_size=32, zero_points=True)
+
+
+def int4_layer():
+    """The input and the weight of `INT4_LAYER`."""
+    codes = values(48, 96, dtype=torch.int8).view(torch.uint8) % 16
+    weight = cubek.QuantizedWeight(codes, scales(48, 3), values(48, 3) + 8, block=(1, 32))
+    return values(4, 96, dtype=torch.bfloat16), weight

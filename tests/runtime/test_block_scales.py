@@ -13,12 +13,14 @@ from cubek.kernels import torch_private
 from cubek.kernels.discovery import find_device
 from cubek.kernels.vendor import vendor_for
 from cubek.ops.matmul import aten, quantized_vendor, quantizer
-from cubek.runtime.dispatch.planner import Plan
+from cubek.runtime.intercept import hooks
 from tests.runtime.fused_operands import assert_rounds, in_blocks, scales, values
+from tests.runtime.tables import gpu_blueprint, table_of
 
 pytestmark = pytest.mark.torch
 
 FP8 = torch.float8_e4m3fn
+PROBLEM = MatmulProblem(4, 256, 384, "fp8", b_layout="col", scaling="block")
 FP32 = {"out_dtype": torch.float32}
 
 
@@ -73,12 +75,7 @@ def test_torch_compile_makes_one_graph_of_it():
     for rows in ((2, 3), (2, 5)):
         given = blocked(rows)
         assert_rounds(compiled(*given), in_blocks(*given), torch.bfloat16)
-    x, (_, b, _, b_scale) = values(2, 3, 300), given
-    got, eager = (
-        each(x, b, None, b_scale, quantize_input=True) for each in (compiled, cubek.scaled_matmul)
-    )
     torch.compiler.reset()
-    assert got.equal(eager)
 
 
 A, B, A_SCALE, B_SCALE = blocked()
@@ -146,22 +143,30 @@ def torchs_arguments(operator, a, b, a_scale, b_scale):
 
 
 @pytest.mark.parametrize("operator", ["_scaled_mm", "_scaled_mm_v2"])
-def test_torchs_own_calls_are_read_and_served(monkeypatch, operator):
-    """Torch refuses these on a CPU, so its hook's reader is given them."""
+def test_torchs_own_calls_are_captured_and_served(operator):
     given = blocked((4,), 256, 384)
-    arguments = torchs_arguments(operator, *given)
-    problem = MatmulProblem(4, 256, 384, "fp8", b_layout="col", scaling="block")
-    call = aten.READERS[operator](*arguments)
-    assert call.problems(on_gpu=True) == [problem]
+    table = table_of("interpreter", PROBLEM, gpu_blueprint(PROBLEM))
+    cubek.use(table, device="interpreter")
+    hooks.serve(table)
+    try:
+        with cubek.capture() as seen:
+            got = getattr(torch, operator)(*torchs_arguments(operator, *given))
+    finally:
+        hooks.serve(cubek.Table())
+    assert (seen.calls, cubek.stats().exact) == ({PROBLEM: 1}, 1)
+    assert_rounds(got, in_blocks(*given), torch.bfloat16)
 
-    def kernel(*operands, out):
-        assert all(each.is_contiguous() for each in operands[3:])
-        return vendor_for(problem)(*operands)
 
-    ours = replace(Plan(kernel).blueprint, strategy="ours")
-    monkeypatch.setattr(aten, "plan_product", lambda *_: Plan(kernel, ours))
-    launch, _ = call.plan(None, None)
-    assert_rounds(launch(*arguments), in_blocks(*given), torch.bfloat16)
+def test_a_winner_serves_a_quantized_input_at_once_and_in_a_graph():
+    x, (_, b, _, b_scale) = values(2, 2, 384), blocked((4,), 256, 384)
+    a, a_scale = quantizer.by_torch(x, FP8)
+    cubek.use(table_of("interpreter", PROBLEM, gpu_blueprint(PROBLEM)), device="interpreter")
+    compiled = torch.compile(cubek.scaled_matmul, fullgraph=True, backend="eager")
+    for call in (cubek.scaled_matmul, compiled):
+        got = call(x, b, None, b_scale, **ASK)
+        assert_rounds(got, in_blocks(a, b, a_scale, b_scale), torch.bfloat16)
+    torch.compiler.reset()
+    assert cubek.stats().exact == 2
 
 
 def test_other_recipes_are_left_to_torch():

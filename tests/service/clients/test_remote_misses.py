@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import warnings
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -10,13 +11,17 @@ import torch
 
 import cubek
 from cubek import CubekWarning, MatmulProblem, Table
+from cubek.autotune.workers.build_pool import BuildPool
+from cubek.autotune.workers.local_executor import LocalExecutor
 from cubek.kernels.discovery import find_device
 from cubek.runtime.dispatch import coverage, serving
 from cubek.runtime.sources.service import subscription
-from tests.autotune.watching import PATIENCE_S
+from tests.autotune.watching import PATIENCE_S, wait_until
+from tests.runtime.fused_operands import INT4_LAYER, assert_rounds, int4_layer
 from tests.runtime.models import Net, images, seeded
 from tests.runtime.tables import PROBLEM, cpu_blueprint, gpu_blueprint, table_of
 from tests.service.clients.watched import report_now
+from tests.service.running import POLICY, working
 
 pytestmark = pytest.mark.torch
 
@@ -28,6 +33,27 @@ def multiply(times=1, m=8):
 
 def here(problem=PROBLEM):
     return find_device("cpu").hardware.id, problem
+
+
+def test_a_quantized_weights_miss_is_tuned_by_a_worker_and_comes_back(request, monkeypatch):
+    monkeypatch.setitem(POLICY, "miss_trials", 2)
+    service = request.getfixturevalue("service")
+    (x, weight), device = int4_layer(), find_device("cpu")
+    cubek.use(service.url, report_misses=True)
+    cubek.linear(x, weight)
+    report_now()
+    assert service.misses == {here(INT4_LAYER): 1}
+    with (
+        closing(BuildPool()) as builds,
+        working(service.client, lambda: LocalExecutor(device, builds)),
+    ):
+        wait_until(service.client.state.records.store.table, "the miss was tuned")
+    service.client.state.table.update()
+    cubek.refresh(wait_s=PATIENCE_S)
+    entry = serving.current.planner.table.lookup(INT4_LAYER, device.hardware.id).entry
+    assert (entry.problem, entry.own().blueprint.strategy) == (INT4_LAYER, "cpu_packed")
+    exact = x.double() @ weight.dequantize(torch.float64).t()
+    assert_rounds(cubek.linear(x, weight), exact, x.dtype)
 
 
 def test_nothing_is_sent_unless_asked_for(service):
