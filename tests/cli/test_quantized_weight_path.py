@@ -8,7 +8,7 @@ import torch
 import cubek
 from cubek.db.store import Store
 from cubek.kernels.discovery import current_toolchain
-from tests.cli.commands import call, spawn
+from tests.cli.commands import call
 from tests.runtime.conftest import fresh_runtime  # noqa: F401
 from tests.runtime.fused_operands import INT4_LAYER, assert_rounds, int4_layer
 
@@ -23,7 +23,7 @@ def test_it_is_captured_swept_bundled_served_and_reported(tmp_path, monkeypatch)
     assert seen.calls == {INT4_LAYER: 1}
     seen.write(shapes)
 
-    swept = spawn("cubek-tune sweep --trials 2 --no-vendor --json", shapes, "--db", db).json
+    swept = call("cubek-tune sweep --trials 2 --no-vendor --json", shapes, "--db", db).json
     (won,) = swept["results"]
     assert (won["problem"], won["strategy"]) == (INT4_LAYER.to_json(), "cpu_packed")
     (result,) = Store(db).table().entries

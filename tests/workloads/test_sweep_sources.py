@@ -114,7 +114,7 @@ def test_a_path_that_cannot_be_read(name):
 
 
 @pytest.mark.parametrize(
-    ("defaults", "message"), [({"dtype": "int4"}, "^unknown dtype"), ({"m": 4}, "^'m' takes no")]
+    ("defaults", "message"), [({"dtype": "int3"}, "^unknown dtype"), ({"m": 4}, "^'m' takes no")]
 )
 def test_a_bad_default_is_not_blamed_on_the_file(defaults, message):
     with pytest.raises(InputError, match=message):

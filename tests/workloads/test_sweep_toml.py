@@ -80,7 +80,7 @@ def test_a_file_as_typed(read, text):
         ("version = 0", "no version 0"),
         ("[[pool]]\nstride = 2", "unknown key 'pool'"),
         (f"{ENTRY}{ENTRY}dtpye = 'fp16'", "entry 2: unknown key 'dtpye'.*dtype"),
-        (f"dtype = 'int4'\n{ENTRY}", r"(?<=toml: )unknown dtype 'int4'"),
+        (f"dtype = 'int3'\n{ENTRY}", r"(?<=toml: )unknown dtype 'int3'"),
         (f"{ENTRY}dtype = 16", "entry 1: dtype is 16; give text in quotes"),
         (f"{ENTRY}op = 'conv'", "op is 'conv'; give 'matmul'"),
         (f"{ENTRY}m = 2", "both shape and m, n or k"),

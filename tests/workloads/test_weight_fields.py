@@ -92,6 +92,7 @@ def test_a_range_keeps_its_format(read_any):
         ({"group_size": "64"}, MatmulProblem(4, 8, 8), "is for a weight format"),
         ({"zero_points": "true"}, WITH_FORMATS[1], "int8 or int4"),
         ({"weight_format": "nf4"}, WITH_FORMATS[1], "unknown weight_format"),
+        ({"dtype": "int4"}, WITH_FORMATS[0], "int4 is a weight_format"),
         ({"zero_points": [1]}, WITH_FORMATS[0], "use 0 or 1"),
     ],
 )

@@ -168,6 +168,8 @@ class _Matmul(Spelling):
             raise InputError(f'lacks {missing}; give m, n and k, or shape = "MxNxK"')
         if values["m"] == "batch":  # a linear layer takes a batch as the rows of one product
             values["m"] = values.pop("batch", 1)
+        if (dtype := values.get("dtype", "").strip().lower()) in WEIGHT_TYPES.keys() - TYPES.keys():
+            raise InputError(f"{dtype} is a weight_format; give it as that, and the input's dtype")
         # A weight's defaults pass over the entries that cannot have them, such as attention's.
         if "weight_format" not in given and not _could_be_a_layer(values):
             values.pop("weight_format", None)
