@@ -50,3 +50,4 @@ class Built:
     identity: str = ""
     spill_bytes: int = 0
     serialized: bool = False
+    fingerprint: str = ""  # where the compile has done most of that work

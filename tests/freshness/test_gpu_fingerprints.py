@@ -166,6 +166,16 @@ def test_a_changed_launch_changes_only_those_that_make_it(before, monkeypatch, e
     assert {name for name, now in fingerprints().items() if now != before[name]} == {"split"}
 
 
+def test_one_that_is_read_from_a_compile_is_the_same(before, monkeypatch):
+    from cubek.kernels.gpu import compiler, triton_private
+
+    for case in cases().values():
+        H100.build(*case)
+    compiler.variant_digest.cache_clear()
+    monkeypatch.setattr(triton_private.ASTSource, "make_ir", None)
+    assert fingerprints() == before
+
+
 def test_a_blueprint_that_is_now_refused_has_none():
     problem, blueprint = cases()["gluon"]
     assert selection.fingerprint(find_device("a100"), problem, blueprint) == ""

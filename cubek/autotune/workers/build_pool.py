@@ -3,6 +3,7 @@
 import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from queue import LifoQueue
 from typing import Any
 
@@ -45,7 +46,10 @@ class Builder:
         device.compiler()
 
     def build(self, device: Device, problem: Problem, blueprint: Blueprint) -> Built:
-        return selection.build(device, problem, blueprint)
+        built = selection.build(device, problem, blueprint)
+        if not built.identity:
+            return built
+        return replace(built, fingerprint=self.fingerprint(device, problem, blueprint))
 
     def fingerprint(self, device: Device, problem: Problem, blueprint: Blueprint) -> str:
         return selection.fingerprint(device, problem, blueprint)

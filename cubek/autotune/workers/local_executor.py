@@ -77,28 +77,22 @@ class LocalExecutor:
         screen: Callable[[Blueprint, Built], Trial | None] = no_screen,
     ) -> Generator[Trial]:
         self._wake()
-        pool, device = self._builds, self.device
-        jobs = [
-            (each, pool.build(device, problem, each), pool.fingerprint(device, problem, each))
-            for each in blueprints
-        ]
+        jobs = [(each, self._builds.build(self.device, problem, each)) for each in blueprints]
         try:
-            if device.hardware.kind == "cpu":  # a compiler would take the cores being timed
-                for blueprint, build, fingerprint in jobs:
+            if self.device.hardware.kind == "cpu":  # a compiler would take the cores being timed
+                for blueprint, build in jobs:
                     self._built(problem, blueprint, build)
-                    self._fingerprint(fingerprint)
-            for blueprint, build, fingerprint in jobs:
+            for blueprint, build in jobs:
                 if not isinstance(built := self._built(problem, blueprint, build), Built):
                     yield Trial(blueprint, *built)
                 elif screened := screen(blueprint, built):
                     yield screened
                 else:
-                    trial = self._trial(problem, blueprint, leader())
-                    yield replace(trial, fingerprint=self._fingerprint(fingerprint))
+                    digest = built.fingerprint or self.fingerprints(problem, [blueprint])[0]
+                    yield replace(self._trial(problem, blueprint, leader()), fingerprint=digest)
         finally:
-            for _, build, fingerprint in jobs:
+            for _, build in jobs:
                 build.cancel()
-                fingerprint.cancel()
 
     def compile_ahead(self, wanted: Iterable[tuple[Problem, Blueprint]]) -> None:
         """Start on builds that later trials will ask for."""
@@ -115,12 +109,8 @@ class LocalExecutor:
 
     def fingerprints(self, problem: Problem, blueprints: Sequence[Blueprint]) -> list[str]:
         jobs = [self._builds.fingerprint(self.device, problem, each) for each in blueprints]
-        return list(map(self._fingerprint, jobs))
-
-    @staticmethod
-    def _fingerprint(job: Future[Failure | str]) -> str:
         try:
-            return end if isinstance(end := job.result(), str) else ""
+            return [end if isinstance(end := job.result(), str) else "" for job in jobs]
         except CancelledError:  # the pool was closed
             raise StoppedError from None
 

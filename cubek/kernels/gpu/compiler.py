@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import is_dataclass
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 
 import triton
@@ -24,6 +25,8 @@ from cubek.kernels.launch import Compiled
 _DEBUG_LINES = re.compile(r"^\s*(\.loc\s|\.file\s|//|;|\$L__(tmp|func)|\.Ltmp).*\n", re.MULTILINE)
 _STACK_ACCESS = re.compile(r"\b(STL|LDL)\b")
 _SYMBOL = re.compile(r'@(?:"[^"]*"|[A-Za-z_][\w$.]*)')
+
+_front_ends: dict[tuple[Hardware, Variant], Path | None] = {}  # of what this process has compiled
 
 
 def target(hardware: Hardware) -> GPUTarget:
@@ -79,6 +82,7 @@ def compile_variant(hardware: Hardware, variant: Variant) -> Any:
     """Triton's CompiledKernel, through its cache on disk. Raises a Refusal if it cannot fit."""
     options = compile_options(variant) | NO_DEAD_CHECKS
     kernel = triton.compile(_parsed(variant), target=target(hardware), options=options)
+    _front_ends[hardware, variant] = triton_private.front_end_file(kernel)
     if kernel.metadata.shared > hardware.shared_bytes:
         raise Refusal(
             Cause.SHARED_MEMORY,
@@ -95,9 +99,9 @@ def variant_digest(hardware: Hardware, variant: Variant) -> str:
     The front end follows only the branches that a variant's forms select. Once calls are inlined,
     no comment, line number, file or name is left in what it makes.
     """
-    options = compile_options(variant)
+    options, made = compile_options(variant), _front_ends.get((hardware, variant))
     with TRITON_GLOBALS:
-        text = triton_private.inlined_ir(_parsed(variant), target(hardware), options)
+        text = triton_private.inlined_ir(_parsed(variant), target(hardware), options, made)
     numbers: dict[str, str] = {}
     text = _SYMBOL.sub(lambda name: numbers.setdefault(name[0], f"@{len(numbers)}"), text)
     return text_digest(repr((text, sorted(options.items()))))

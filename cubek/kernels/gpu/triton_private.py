@@ -90,13 +90,23 @@ def parsed_in_turn(source: Any, pieces: Iterable[Any]) -> Any:
     return source
 
 
-def inlined_ir(source: Any, target: GPUTarget, given: dict[str, int]) -> str:
+def front_end_file(kernel: Any) -> Path | None:
+    """Where Triton's cache has what its front end made of a compiled kernel."""
+    files = map(Path, kernel.metadata_group.values())
+    return next((file for file in files if file.suffix == ".source"), None)
+
+
+def inlined_ir(source: Any, target: GPUTarget, given: dict[str, int], made: Path | None) -> str:
+    """`made` is the front end's file for this source, which is far quicker to read than to make."""
     backend, context = make_backend(target), ir.context()
     options = backend.parse_options(given | NO_DEAD_CHECKS)
     ir.load_dialects(context)
     backend.load_dialects(context)
-    lowerings = backend.get_codegen_implementation(options), backend.get_module_map()
-    module = source.make_ir(target, options, *lowerings, context)
+    if made and made.is_file():
+        module = ir.parse_mlir_module(str(made), context)
+    else:
+        lowerings = backend.get_codegen_implementation(options), backend.get_module_map()
+        module = source.make_ir(target, options, *lowerings, context)
     manager = ir.pass_manager(context)
     (passes.gluon if source.fn.is_gluon() else passes.common).add_inliner(manager)
     passes.common.add_symbol_dce(manager)
