@@ -137,6 +137,7 @@ def run(app: typer.Typer) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+    gc.set_threshold(50_000, 20, 20)  # collections would take a third of torch's import
     atexit.register(_skip_the_last_collection)
     try:
         app()

@@ -14,9 +14,6 @@ from cubek.cli.results import StalePolicy, open_results
 from cubek.core.errors import InputError
 from cubek.runtime.intercept import children
 
-# Options after the command's name are its own, even without `--`.
-TAKES_A_COMMAND = {"allow_interspersed_args": False}
-
 Command = Annotated[
     list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")
 ]

@@ -18,7 +18,7 @@ from cubek.core.operand import Geometry
 from cubek.core.operation import OPS, part
 from cubek.core.problem import GemmProblem
 from cubek.core.routine import Routine, routines_of
-from cubek.core.toolchain import Toolchain
+from cubek.core.toolchain import Toolchain, version_of
 from cubek.kernels import plugins
 from cubek.kernels.launch import Built, Compiled, Launch
 from cubek.lookup.bundle import Binaries, Build, Contents
@@ -97,6 +97,10 @@ class Device(ABC):
     def compiler(self) -> str | Refusal:
         """The compiler and its version, or why there is none."""
 
+    def installed_compiler(self) -> str | None:
+        """What `compiler` will say if it works, where that is known without the wait to load it."""
+        return None
+
     def notes(self) -> list[str]:
         """What the user should know about a toolchain that works, but not fully."""
         return []
@@ -172,13 +176,11 @@ class Device(ABC):
 
     def toolchain(self, built_with: str | None = None) -> Toolchain:
         """`built_with` is the compiler of ready binaries. None is then looked for here."""
-        import torch
-
         compiler = built_with or self.compiler()
         return Toolchain(
             source=self._source_digest(),
             compiler=NO_COMPILER if isinstance(compiler, Refusal) else compiler,
-            torch=str(torch.__version__),
+            torch=str(version_of("torch", "version.py")),
             timing=self.timing,
         )
 

@@ -49,7 +49,8 @@ def device_for(hardware: Hardware) -> Device:
 @cache
 def current_toolchain(hardware: Hardware, built_with: str | None = None) -> Toolchain:
     """What a sweep would be measured with here, whether or not the device is present."""
-    return device_for(hardware).toolchain(built_with)
+    device = device_for(hardware)
+    return device.toolchain(built_with or device.installed_compiler())
 
 
 def _named(name: str) -> Device:

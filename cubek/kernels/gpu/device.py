@@ -18,6 +18,7 @@ from cubek.core.problem import GemmProblem
 from cubek.kernels.device import GRAPH_TIMING, WALL_TIMING, Card, Case, Device, Tell
 from cubek.kernels.gpu.catalogue import describe_gpu, simulated_h100
 from cubek.kernels.gpu.launches import Launches, Variant, plan_launches
+from cubek.kernels.gpu.planning import triton_release
 from cubek.kernels.launch import BY_ADDRESS, Built, Compiled, Launch
 from cubek.lookup.bundle import Build, Contents
 
@@ -57,6 +58,9 @@ class GpuDevice(Device):
         except ImportError:
             return Refusal(Cause.TOOLCHAIN, "Triton is not installed; pip install triton")
         return f"triton {triton.__version__}"
+
+    def installed_compiler(self) -> str | None:
+        return (version := triton_release.version()) and f"triton {version}"
 
     def _dense(self, problem: GemmProblem, blueprint: Blueprint) -> Launches:
         return plan_launches(self.hardware, problem, blueprint, problem.geometry)

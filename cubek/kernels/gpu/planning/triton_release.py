@@ -2,10 +2,9 @@
 
 import re
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 
 from cubek.core.errors import Cause, Refusal
+from cubek.core.toolchain import version_of
 
 Release = tuple[int, ...]
 
@@ -19,11 +18,13 @@ def spelled(release: Release) -> str:
 
 
 @cache
+def version() -> str | None:
+    return version_of("triton")
+
+
+@cache
 def installed() -> Release | None:
-    # Several distributions install the package, so it has no one name to look up.
-    spec = find_spec("triton")
-    text = Path(spec.origin).read_text(encoding="utf-8") if spec and spec.origin else ""
-    found = re.search(r"__version__ = .(\d+)\.(\d+)\.(\d+)", text)
+    found = re.match(r"(\d+)\.(\d+)\.(\d+)", version() or "")
     return tuple(map(int, found.groups())) if found else None
 
 
