@@ -2,24 +2,20 @@
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
-from contextlib import chdir
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 
 from cubek.service.access import Role
 from cubek.workloads.sources import read_source
-from tests.cli.commands import call, one_thread
 from tests.service.running import service
+from tests.warm_python import WARM_UNDER, warm_folder
 
 ROOT = Path(__file__).parents[2]
 README, PAGES = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
-PLAIN_COMMAND = re.compile(r"cubek-(run|tune)(?! capture| exec)[\w =.,/%-]*(#.*)?")
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
 
@@ -31,29 +27,18 @@ def blocks(page):
     )
 
 
-def split_script(text):
-    """What a shell must run, and the plain commands of ours that follow it.
-
-    Those run in this process, as a new one would take longer to import torch than to do the work.
-    """
-    lines, plain = text.splitlines(), []
-    if not re.search(r"(?m)^(export |cd |\w+=\S*$)|[|\\]$", text):
-        while lines and PLAIN_COMMAND.fullmatch(lines[-1]):
-            plain.insert(0, shlex.split(lines.pop(), comments=True))
-    return "\n".join(lines), plain
-
-
 def run_examples(page, folder, **more):
     """Its data comes first, as `shapes.toml` or `shapes.csv`, since a command may name it."""
     environment = os.environ | {
         "XDG_DATA_HOME": str(folder / "data"),
-        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "CUBEK_DB": str(folder / "store.db"),
         "CUBEK_LOCKS": str(folder / "locks"),
-        "CUDA_VISIBLE_DEVICES": "",
-        "OMP_NUM_THREADS": "1",
+        "PATH": os.pathsep.join([str(warm_folder()), os.environ["PATH"]]),
+        **WARM_UNDER,
         **more,
     }
+    # The README's programs start afresh, so that one path has all of a user's imports.
+    python = sys.executable if page == README else warm_folder() / "python"
     for name, language, text in blocks(page):
         if name:
             (folder / name).write_text(text)
@@ -63,15 +48,10 @@ def run_examples(page, folder, **more):
     for name, language, text in blocks(page):
         if name or language not in ("sh", "python"):
             continue
-        text, commands = split_script(text) if language == "sh" else (text, [])
         (script := folder / f"example.{language}").write_text(f"{text}\n")
-        command = ["bash", "-e", script] if language == "sh" else [sys.executable, script]
+        command = ["bash", "-e", script] if language == "sh" else [python, script]
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, f"{text}\n{done.stderr}"
-        for words in commands:
-            with chdir(folder), patch.dict(os.environ, environment), one_thread():
-                done = call(*words)
-            assert done.status == 0, f"{words}\n{done.err}"
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,7 @@
 """A user's kernels, from capture through a sweep to serving."""
 
 import json
-import os
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import pytest
 import cubek
 from cubek.db.store import Store
 from cubek.lookup.exporter import export
+from tests.warm_python import run_warm
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
 
@@ -19,8 +18,7 @@ PROGRAM = Path(__file__).with_name("own_program.py")
 
 
 def tune(*arguments, **environment):
-    command = [sys.executable, "-m", "cubek.cli.tune", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    return run_warm("cubek-tune", *arguments, **environment)
 
 
 def edited(folder, old="", new=""):

@@ -5,6 +5,7 @@ every change to the file system. Each refusal is reported with the step that met
 """
 
 import errno
+import gc
 import json
 import os
 import resource
@@ -119,6 +120,7 @@ def _serve(table, products, device=None, libcuda=None):
 
 def main():
     refused, reports = [], []
+    gc.disable()  # it would take half the time
     _lock_down(refused)
     import torch  # noqa: F401  (what its import tries is not held against a step)
 

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from cubek.lookup.exporter import export
+from tests.lookup.child_python import HASTY
 from tests.runtime.tables import cpu_table_for_any_shape
 
 pytestmark = pytest.mark.torch
@@ -79,7 +80,7 @@ def run(program, tmp_path):
 
     torch.set_num_threads(2)
     export(cpu_table_for_any_shape(), tmp_path / "table.json")
-    command = [sys.executable, "-c", _START + program, tmp_path / "table.json", "2"]
+    command = [sys.executable, "-c", HASTY + _START + program, tmp_path / "table.json", "2"]
     return subprocess.run(command, capture_output=True, text=True, timeout=180)
 
 

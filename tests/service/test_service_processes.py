@@ -15,6 +15,7 @@ from cubek.runtime.sources.service.client import Service, UnavailableError
 from cubek.runtime.sources.service.tokens import make_private
 from tests.autotune.watching import PATIENCE_S
 from tests.cli.commands import Running
+from tests.lookup.child_python import HASTY
 from tests.service.running import Client, serving
 
 pytestmark = pytest.mark.torch
@@ -69,7 +70,7 @@ def test_over_tls_a_client_misses_the_local_worker_tunes_and_a_refresh_hits(
     with pytest.raises(UnavailableError, match="mismatch"):
         Service(url).call("GET", "jobs")
     program = subprocess.run(
-        [sys.executable, "-c", CLIENT, named],
+        [sys.executable, "-c", HASTY + CLIENT, named],
         env=os.environ | {"CUBEK_TOKEN": "to-report"},
         capture_output=True,
         text=True,
