@@ -19,6 +19,7 @@ from cubek.autotune.measure.capacity import require_runnable
 from cubek.autotune.workers.build_pool import BuildPool
 from cubek.autotune.workers.local_executor import LocalExecutor
 from cubek.core.blueprint import Blueprint
+from cubek.core.collector import collector_paused
 from cubek.core.errors import Cause, CubekError, InputError, Refusal
 from cubek.core.problem import Problem
 from cubek.core.routine import Routine
@@ -135,7 +136,8 @@ class Station:
         threading.Thread(target=_end_with_the_node, args=(os.getppid(),), daemon=True).start()
         _use_the_nodes_threads()
         try:
-            device = find_device(name)
+            with collector_paused():  # it imports torch
+                device = find_device(name)
         except CubekError as error:  # whose remedies are for a local sweep
             raise CubekError(str(error).partition(";")[0]) from None
         device = device.with_recordings(self._unpack(setup.recordings))
