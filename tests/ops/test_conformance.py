@@ -21,6 +21,8 @@ SAMPLES = [
     MatmulProblem(33, 48, 64, b_layout="col", epilogue="bias_gelu"),
     MatmulProblem(24, 32, 48, "fp16", batch=3, a_layout="col"),
     MatmulProblem(24, 32, 64, "int8", b_layout="col", scaling="row"),
+    MatmulProblem(3, 48, 96, weight_format="int4", group_size=32, zero_points=True),
+    MatmulProblem(3, 48, 96, weight_format="mxfp4"),
     ConvProblem((2, 16, 9, 9), (32, 16, 3, 3), padding=1, epilogue="bias"),
     ConvProblem((2, 16, 12), (16, 8, 3), "fp16", stride=2, groups=2, pass_="data_grad"),
     KernelProblem("softmax", ("rows", "cols"), (64, 100), ("x=fp16",)),
@@ -117,6 +119,8 @@ def test_torchs_own_call_of_it_is_read_as_it(problem):
 
     if problem.in_type.is_quantized:  # on a CPU, torch has only a widened product
         problem = replace(problem, dtype="fp32", out_dtype="", scaling="none")
+    if problem.gemm.weight_format:  # and with fp32 inputs, only a dequantized one
+        problem = replace(problem, weight_format="", group_size=0, zero_points=False)
     with cubek.capture() as seen:
         vendor_for(problem)(*random_operands(problem, "cpu"))
     unfused = replace(problem, epilogue="bias" if problem.has_bias else "none")

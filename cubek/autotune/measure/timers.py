@@ -169,7 +169,7 @@ class GraphTimer(Timer):
             copies, passes = min(copies, 2), 1
         self._copies = copies
         calls = random_calls(problem, device.torch_device, copies)
-        self._calls_in = cache(
+        self._calls_in: Callable[[Layout | None], list[tuple[Any, Any]]] = cache(
             lambda layout: [(arranged(layout, operands), out) for operands, out in calls] * passes
         )
 

@@ -107,8 +107,13 @@ class CpuDevice(Device):
         return Compiled(_compiler().assembly(library), ".s", registers=library.tile.registers)
 
     def prepare(self, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry) -> Launch:
-        threads = self.hardware.workers
-        return _routine(blueprint).bind(self._load, problem, blueprint, geometry, threads)
+        from cubek.kernels.cpu.panels import Panels
+        from cubek.kernels.layouts import reading
+
+        routine = _routine(blueprint)
+        launch = routine.bind(self._load, problem, blueprint, geometry, self.hardware.workers)
+        width = routine.panel(blueprint)
+        return reading(Panels(problem.gemm.weight_format, width), launch) if width else launch
 
     def _load(
         self, library: Library, plan: bytes, problem: GemmProblem, geometry: Geometry

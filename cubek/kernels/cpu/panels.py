@@ -47,7 +47,8 @@ class Panels:
         moved = strips.permute(0, 3, 1, 4, 2).clone(memory_format=torch.contiguous_format)
 
         def by_strip(scales: Tensor) -> Tensor:
-            return _padded(scales, rows, scales.shape[1]).unflatten(0, (-1, STRIP)).mT.contiguous()
+            groups = scales.shape[1]
+            return _padded(scales, rows, groups).reshape(-1, STRIP, groups).mT.contiguous()
 
         others = (None if each is None else by_strip(each) for each in weight[1:])
         return Weight(moved[..., None].view(dtype), *others)

@@ -51,6 +51,10 @@ class CpuRoutine(Routine[Op, Kernel]):
     def library(self, problem: Op, blueprint: Blueprint) -> Library:
         return Library(self.template, self.tile(blueprint), problem.is_fused, problem.dtype)
 
+    def panel(self, blueprint: Blueprint) -> int:
+        """The width of the panels that it wants a weight in; 0 if it reads B as the call has it."""
+        return 0
+
     def bind(
         self, load: Loader, problem: Op, blueprint: Blueprint, geometry: Geometry, threads: int
     ) -> Launch:

@@ -19,14 +19,12 @@ from cubek.kernels.cpu.microkernel import FLOAT_BYTES
 from cubek.kernels.cpu.routine import (
     MAX_SCRATCH_BYTES,
     CpuRoutine,
-    Loader,
     activation_number,
     packed,
     shares_refusal,
     thread_grids,
     with_no_other_fields,
 )
-from cubek.kernels.launch import Launch
 from cubek.ops.matmul.problem import PACKED, MatmulProblem
 
 _STRIP, _CHUNK = 16, 8  # as in panels.h
@@ -225,26 +223,15 @@ class CpuPacked(CpuRoutine[MatmulProblem, PackedGemm]):
             *(rows, block.n, even, shares.m, shares.n, activation_number(problem)),
         )
 
-    def bind(
-        self,
-        load: Loader,
-        problem: MatmulProblem,
-        blueprint: Blueprint,
-        geometry: Geometry,
-        threads: int,
-    ) -> Launch:
-        from cubek.kernels.cpu.panels import Panels
-        from cubek.kernels.layouts import reading
-
-        layout = Panels(problem.weight_format, _read(blueprint)[0].panel)
-        return reading(layout, super().bind(load, problem, blueprint, geometry, threads))
+    def panel(self, blueprint: Blueprint) -> int:
+        return _read(blueprint)[0].panel
 
 
 def _read(blueprint: Blueprint) -> tuple[PackedGemm, Size]:
     """Its kernel and its grid of threads. Raises a Refusal."""
     tiling, knobs = blueprint.tiling, blueprint.knobs
     isa, decode, panel = ISAS.get(str(knobs.get("isa"))), knobs.get("decode"), knobs.get("panel")
-    if not (tiling and isa and decode in _DECODES and panel in map(str, _PANELS)):
+    if not (tiling and isa and decode in _DECODES and panel in list(map(str, _PANELS))):
         raise refuse(
             f"needs a tiling and three knobs: isa ({', '.join(ISAS)}), "
             f"decode ({', '.join(_DECODES)}) and panel ({', '.join(map(str, _PANELS))})"

@@ -138,6 +138,11 @@ class MatmulProblem(_Keyed):
         group = group if group < self.k else 0
         return {"weight_format": name, "group_size": group, "b_layout": "col"}
 
+    def to_json(self) -> dict[str, Any]:
+        # A sweep file that gives MXFP4 no group means its usual one.
+        said = {"group_size": self.group_size} if self.weight_format == "mxfp4" else {}
+        return GemmProblem.to_json(self) | said
+
     @property
     def has_quantized_weight(self) -> bool:
         return self.weight_format in WEIGHT_TYPES

@@ -84,7 +84,7 @@ def write_random(
     format = problem.weight_format
     deviation = 1.0 if problem.activation == "none" else 1 / math.sqrt(math.sqrt(problem.k))
     fill(a.flat(), lambda part: part.normal_(0, deviation, generator=generator))
-    _, zeros, spread = _RANGES[format]
+    zeros, spread = _RANGES[format][1:]
     if format == "fp8":
         fill(b.flat(), lambda part: part.normal_(0, spread, generator=generator))
         # Subnormal values are too small to show among others, so the last column has no others.
