@@ -2,7 +2,7 @@
 
 import reprlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import count
 from typing import Any, Self
@@ -17,6 +17,7 @@ from cubek.core.tiling import ceil_div
 from cubek.core.types import WEIGHT_TYPES
 from cubek.kernels import torch_private
 from cubek.kernels.layouts import Layout, Rows, Weight, dequantized, row_blocks
+from cubek.ops.matmul import packings
 from cubek.ops.matmul.problem import PACKED
 
 _E8M0_BIAS = 127
@@ -144,6 +145,43 @@ class QuantizedWeight(PackedWeight):
             else _for_each_row("zero_points", zero_points, values, self.block),
         )
         super().__init__(weight, format, self.block[1])
+
+    @classmethod
+    def from_gptq(
+        cls,
+        qweight: Tensor,
+        qzeros: Tensor,
+        scales: Tensor,
+        g_idx: Tensor | None = None,
+        *,
+        group_size: int | None = None,
+        checkpoint_format: str = "gptq",
+    ) -> Self:
+        """From a 4-bit GPTQ layer's tensors. The keywords are as in its quantization config."""
+        return cls(
+            *packings.read_gptq(qweight, qzeros, scales, g_idx, group_size, checkpoint_format)
+        )
+
+    @classmethod
+    def from_awq(
+        cls, qweight: Tensor, qzeros: Tensor, scales: Tensor, *, group_size: int | None = None
+    ) -> Self:
+        """From a 4-bit AWQ layer's tensors, in the usual order, which AWQ calls GEMM."""
+        return cls(*packings.read_awq(qweight, qzeros, scales, group_size))
+
+    @classmethod
+    def from_compressed_tensors(
+        cls,
+        weight_packed: Tensor,
+        weight_scale: Tensor,
+        weight_shape: Tensor | Sequence[int],
+        weight_zero_point: Tensor | None = None,
+        *,
+        group_size: int | None = None,
+    ) -> Self:
+        """From the tensors of a 4-bit layer in the pack-quantized format."""
+        tensors = weight_packed, weight_scale, weight_shape, weight_zero_point
+        return cls(*packings.read_compressed_tensors(*tensors, group_size))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"block": self.block}
