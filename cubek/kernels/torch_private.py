@@ -7,12 +7,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._guards import CompileContext
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import forward_ad
 from torch.library import Library, fallthrough_kernel
 from torch.nn.modules.conv import _ConvNd
 from torch.utils._device import DeviceContext as DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _c: Any = torch._C  # much of it is not in torch's annotations
@@ -44,6 +46,26 @@ def unobserved() -> Iterator[None]:
 # Tensors. The allocators are Inductor's, and skip the dispatcher.
 has_storage = _c._has_storage
 is_view = Tensor._is_view
+lazy_clone, is_copy_on_write = torch._lazy_clone, _c._is_cow_tensor
+swap_implementations = _c._swap_tensor_impl
+map_tensors: Callable[..., Any] = tree_map_only
+
+
+def storage_users(tensor: Tensor) -> int:
+    """The tensors that lie in its storage. The storage's Python object is counted too."""
+    storage = tensor.untyped_storage()
+    return int(_c._storage_Use_Count(storage._cdata)) - 1
+
+
+def is_only_pythons(tensor: Tensor) -> bool:
+    """Whether no graph, view or other C++ object holds it."""
+    return bool(tensor._use_count() == 1)  # type: ignore[attr-defined]
+
+
+def without_storage(kind: type[Tensor], like: Tensor) -> Tensor:
+    return Tensor._make_wrapper_subclass(
+        kind, like.shape, dtype=like.dtype, device=like.device, requires_grad=like.requires_grad
+    )
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -127,6 +149,20 @@ current_node = _c._current_autograd_node
 saved_tensor_hooks = _c._autograd._top_saved_tensors_default_hooks
 
 
+def on_gradient(leaf: Tensor, receive: Callable[[Tensor], None]) -> None:
+    """Diverts the gradient that any graph which already exists has for a leaf."""
+
+    def divert(gradients: tuple[Tensor | None, ...]) -> tuple[None]:
+        if gradients[0] is not None:
+            receive(gradients[0])
+        return (None,)
+
+    base: Any = Tensor  # a subclass's own attributes may stand for another tensor's
+    if base.requires_grad.__get__(leaf) and base._use_count(leaf) > 1:
+        with torch.inference_mode(False), torch.enable_grad():
+            base.view_as(leaf, leaf).grad_fn.next_functions[0][0].register_prehook(divert)
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
@@ -157,7 +193,15 @@ def weight_and_bias(layer: Any) -> tuple[Any, Any]:
     return layer.__getattr__("weight"), layer.__getattr__("bias")
 
 
-def runs_its_class(module: Any) -> bool:
+def own_parameters(layer: Any) -> dict[str, Any]:
+    """Empty where its attributes give others. compressed-tensors keeps them behind a cache."""
+    held = (own := layer.__dict__)["_parameters"]
+    if type(held) is not dict and hasattr(held, "offloaded_values"):
+        held = held.offloaded_values if str(held.onload_device) == str(held.offload_device) else {}
+    return {} if "weight" in own or "bias" in own else held  # type: ignore[no-any-return]
+
+
+def runs_its_class(module: Any, but_for_forward: bool = False) -> bool:
     """Whether calling it runs only its class's code, with no hook or patch of its own."""
     own, everyones = module.__dict__, torch.nn.modules.module
     return not (
@@ -165,7 +209,7 @@ def runs_its_class(module: Any) -> bool:
         or own["_forward_pre_hooks"]
         or own["_backward_hooks"]
         or own["_backward_pre_hooks"]
-        or "forward" in own
+        or ("forward" in own and not but_for_forward)
         or "_conv_forward" in own
         or everyones._global_forward_hooks
         or everyones._global_forward_pre_hooks
@@ -180,6 +224,11 @@ def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
 
 
 # Dynamo.
+def is_being_traced() -> bool:
+    """Whether Dynamo or an export is at work, asked from outside the code that it traces."""
+    return CompileContext.try_get() is not None or torch.compiler.is_compiling()
+
+
 def constant_while_tracing(function: _Function) -> _Function:
     """As `torch.compiler.assume_constant_result`, which takes a second to import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

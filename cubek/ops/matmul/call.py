@@ -9,10 +9,11 @@ from torch.compiler import is_dynamo_compiling
 from cubek.core.errors import InputError
 from cubek.core.fields import epilogue_name
 from cubek.kernels import torch_private
-from cubek.ops.matmul import aten, eager, packed, plans, quantizer, traced
+from cubek.ops.matmul import aten, eager, frozen, layers, packed, plans, quantizer, traced
 from cubek.ops.matmul.arguments import check_quantizing, read_scaled
 from cubek.ops.matmul.quantized_vendor import Extras
 from cubek.ops.matmul.weights import PackedWeight
+from cubek.runtime.compile import are_plain
 from cubek.runtime.dispatch.calls import activation_name
 from cubek.runtime.dispatch.coverage import Sketch
 from cubek.runtime.dispatch.guards import gradients_wanted
@@ -130,6 +131,13 @@ def sketches(
 
 
 def layer_sketches(layer: Any) -> list[Sketch]:
+    if frozen.is_conv1d(layer):
+        n, k = layer.nf, layer.nx
+        return [
+            Sketch.of("matmul", 0, n, k, 0, b_layout="row", epilogue="bias"),
+            Sketch.of("matmul", 0, k, n, 0, b_layout="col", epilogue="none"),
+            Sketch.of("matmul", k, n, 0, 0, b_layout="row", epilogue="none"),
+        ]
     if not isinstance(layer, nn.Linear):
         return []
     n, k, epilogue = layer.out_features, layer.in_features, epilogue_name(layer.bias is not None)
@@ -145,11 +153,9 @@ def layer_sketches(layer: Any) -> list[Sketch]:
 def _call_linear(layer: Any, x: Tensor) -> Tensor | None:
     if nn.functional.linear is not torch_private.linear:
         return None
-    return (
-        traced.linear(x, layer.weight, layer.bias)
-        if is_dynamo_compiling()
-        else eager.serve_layer(layer, x)
-    )
+    if not is_dynamo_compiling():
+        return eager.serve_layer(layer, x)
+    return traced.linear(x, layer.weight, layer.bias) if are_plain(layer.weight) else None
 
 
-LAYERS = {nn.Linear: _call_linear}
+LAYERS, KEEPERS = {nn.Linear: _call_linear}, {nn.Linear: layers.keeper_for}

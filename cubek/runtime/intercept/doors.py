@@ -3,6 +3,7 @@
 import inspect
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import cache, partial
@@ -32,6 +33,7 @@ from cubek.runtime.dispatch import serving
 from cubek.runtime.dispatch.coverage import may_win
 from cubek.runtime.dispatch.tally import thread
 from cubek.runtime.intercept import hooks
+from cubek.runtime.intercept.keepers import Keeper
 from cubek.runtime.intercept.routing import Routing, is_exporting
 from cubek.runtime.intercept.scope import also_recomputed, runs_as_it_is, within
 
@@ -44,6 +46,8 @@ _LAYERS: dict[type, tuple[Any, Any]] = {
     for kind, call in each.LAYERS.items()
     if all(inspect.getfile(code.__code__) == inspect.getfile(kind) for code in class_code(kind))
 }
+_MAKERS = tuple(hooks.KEEPERS.values())
+_ONWARD = object()  # the last argument of a call that a keeper has passed on
 _roots: "weakref.WeakSet[Door]" = weakref.WeakSet()
 
 
@@ -58,9 +62,10 @@ class Door:
     shown that something else in the model gains.
     """
 
-    def __init__(self, module: Module | None, is_open: bool, is_root: bool) -> None:
+    def __init__(self, module: Module | None, is_open: bool, is_root: bool, freezes: bool) -> None:
         self._module: Callable[[], Any] = _nothing if module is None else weakref.ref(module)
-        self.is_open, self.is_root = is_open, is_root
+        self.is_open, self.is_root, self.freezes = is_open, is_root, freezes
+        self.keeper: Keeper | None = None
         self._planner: Callable[[], object] = _nothing  # weak, or its table would live on
         self._watched: set[object] = set()
 
@@ -71,10 +76,14 @@ class Door:
         if not is_traced:
             called = module_called_in(sys._getframe(1), module)
             if called is not module:  # it was given another's `__dict__`
-                attach(called, self.is_open, self.is_root)
+                attach(called, *self._settings)
                 return called(*args, **kwargs)
             if self.is_root and self._planner() is not serving.current.planner:
                 self.review(module)
+            if len(args) == 2 and args[1] is _ONWARD:
+                args = args[:1]
+            elif self.keeper and len(args) == 1 and not kwargs and type(args[0]) is Tensor:
+                return self.keeper.call(module, args[0], self._onward)
             if self.is_root and not self.is_open:  # it leaves the hooks as they are
                 call = getattr(type(module), CALL)
                 if self._is_due(args, kwargs) and not includes_key(SPARE_KEY):
@@ -100,6 +109,18 @@ class Door:
         if not self.is_root:  # a layer's gains are no reason to open the root's door
             thread.gains = gains
         return out
+
+    def _onward(self, module: Module, x: Tensor) -> Any:
+        return self(x, _ONWARD)
+
+    @property
+    def _settings(self) -> tuple[bool, bool, bool]:
+        return self.is_open, self.is_root, self.freezes
+
+    def keep_with(self, keeper: Keeper | None) -> None:
+        before, self.keeper = self.keeper, keeper
+        if before:
+            before.release()
 
     @never_compiled
     def _is_due(self, args: Any, kwargs: Any) -> bool:
@@ -132,17 +153,23 @@ class Door:
         """Start afresh with the table that now serves."""
         self._planner, self._watched = weakref.ref(serving.current.planner), set()
         self.is_open = False
+        tied = _tied(model) if self.freezes else set()
         for layer, is_won in _layers(model):
+            freezes = self.freezes and id(layer) not in tied
+            keeper = next(filter(None, (make(layer, freezes) for make in _MAKERS)), None)
             if layer is model:
                 self.is_open = is_won
+                self.keep_with(keeper)
             elif not getattr(vars(layer).get(CALL), "is_root", False):
-                (attach if is_won else detach)(layer)
+                detach(layer)
+                if is_won or keeper:
+                    attach(layer, is_won).keep_with(keeper)
 
     # Whatever copies a module's attributes must give the copy a door of its own.
     def replicate(self) -> Module:
         module = self._module()
         replica: Module = getattr(type(module), REPLICATE)(module)
-        door = attach(replica, self.is_open, self.is_root)
+        door = attach(replica, *self._settings)
         door._planner, door._watched = self._planner, self._watched
         return replica
 
@@ -155,19 +182,19 @@ class Door:
         kind: Any = type(module)
         make, arguments, *rest = kind.__reduce_ex__(module, protocol)
         arguments = tuple(map(without_ours, arguments))
-        return remake, (make, arguments, self.is_open, self.is_root), *map(without_ours, rest)
+        return remake, (make, arguments, *self._settings), *map(without_ours, rest)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _door, (None, self.is_open, self.is_root)
+        return _door, (None, *self._settings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Door":
-        return _door(memo.get(id(self._module())), self.is_open, self.is_root)
+        return _door(memo.get(id(self._module())), *self._settings)
 
 
-def _door(module: Module | None, is_open: bool, is_root: bool) -> Door:
+def _door(module: Module | None, is_open: bool, is_root: bool, freezes: bool = False) -> Door:
     """One with no module finds it at its first call."""
     hooks.serve_in_scopes()
-    door = _door_class(type(module).__qualname__)(module, is_open, is_root)
+    door = _door_class(type(module).__qualname__)(module, is_open, is_root, freezes)
     if is_root:
         _roots.add(door)
     return door
@@ -191,22 +218,32 @@ def _door_class(name: str) -> type[Door]:
     return type(f"Door[{name}]", (Door,), {"__call__": call, "__module__": __name__})
 
 
-def attach(module: Module, is_open: bool = True, is_root: bool = False) -> Door:
-    door = _door(module, is_open, is_root)
+def attach(
+    module: Module, is_open: bool = True, is_root: bool = False, freezes: bool = False
+) -> Door:
+    door = _door(module, is_open, is_root, freezes)
     vars(module).update(zip(_ATTRIBUTES, (door, door.replicate, door.reduce_module), strict=True))
     return door
 
 
 def detach(module: Module) -> None:
-    if isinstance(vars(module).get(CALL), Door):
+    if isinstance(door := vars(module).get(CALL), Door):
+        door.keep_with(None)
         for name in _ATTRIBUTES:
             vars(module).pop(name, None)  # another thread may be doing the same
 
 
-def remake(make: Callable[..., Module], arguments: Any, is_open: bool, is_root: bool) -> Module:
+def remake(make: Callable[..., Module], arguments: Any, *settings: bool) -> Module:
     """Saved models name this function, so it must stay where it is."""
-    attach(module := make(*arguments), is_open, is_root)
+    attach(module := make(*arguments), *settings)
     return module
+
+
+def _tied(model: Module) -> set[int]:
+    """The ids of the modules that share a parameter with another."""
+    held = [(id(each), id(p)) for each in model.modules() for p in each.parameters(recurse=False)]
+    owners = Counter(parameter for _, parameter in held)
+    return {module for module, parameter in held if owners[parameter] > 1}
 
 
 def _layers(model: Module) -> Iterator[tuple[Module, bool]]:

@@ -36,7 +36,7 @@ from cubek.runtime.dispatch.coverage import Sketch
 from cubek.runtime.dispatch.guards import overlaps, signature
 from cubek.runtime.dispatch.planner import Plan, Planner
 from cubek.runtime.dispatch.tally import Tally, thread
-from cubek.runtime.intercept import recorder
+from cubek.runtime.intercept import keepers, recorder
 
 _EVERYWHERE = "BackendSelect"
 
@@ -63,6 +63,8 @@ class Calls(Protocol):
     # By the class of one of torch's layers: its call, made or traced with none of its Python.
     # None leaves that call to the layer.
     LAYERS: dict[Any, Callable[[Any, Tensor], Tensor | None]]
+    # What makes the keeper of any layer that has one, by the class that `capture` looks at.
+    KEEPERS: dict[Any, keepers.Maker]
 
     def operators_for(self, problem: Any) -> Iterable[str]: ...
 
@@ -72,11 +74,12 @@ class Calls(Protocol):
 
 OPERATIONS: list[Calls] = parts("call")
 READERS = {name: (read, each.RULES) for each in OPERATIONS for name, read in each.READERS.items()}
+KEEPERS = {kind: make for each in OPERATIONS for kind, make in each.KEEPERS.items()}
 
 _lock = threading.Lock()
 _libraries: dict[tuple[str, str], Library] = {}  # by operator and key
 _served: set[str] = set()
-_watching = _scoped = False
+_watching = _scoped = _serves_layers = False
 
 
 def watch(watching: bool) -> None:
@@ -88,8 +91,9 @@ def watch(watching: bool) -> None:
 
 def serve(table: Table) -> None:
     """On every thread. The operators that nothing in the table can win are left without a hook."""
-    global _served
-    won = (entry.problem for entry in table.entries if entry.problem.product and entry.served())
+    global _served, _serves_layers
+    won = [entry.problem for entry in table.entries if entry.problem.product and entry.served()]
+    _serves_layers = bool(won)
     _served = {name for each in won for name in part(each.op, "call").operators_for(each)}
     _update()
 
@@ -109,6 +113,7 @@ def _update() -> None:
         wanted |= {(name, SPARE_KEY_NAME) for name in (*READERS, "") if _scoped}
         calls.watch = _marked if wanted else calls.unwatched
         serving.current.forget()
+        keepers.meet_everywhere(KEEPERS, _watching or _serves_layers, _serves_layers)
         for unwanted in _libraries.keys() - wanted:
             torch_private.unregister(_libraries.pop(unwanted))
         for name, key in wanted - _libraries.keys():

@@ -3,6 +3,7 @@
 No module's code is replaced. Some get a door, which has the hooks on or off while they run.
 """
 
+import reprlib
 from typing import TypeVar
 
 import torch
@@ -17,16 +18,19 @@ from cubek.runtime.intercept.doors import attach, detach
 ModelT = TypeVar("ModelT", bound=Module)
 
 
-def optimize(model: ModelT) -> ModelT:
+def optimize(model: ModelT, *, freeze: bool = False) -> ModelT:
     """Serve `model`'s products and convolutions from the table of `cubek.use`. Returns it.
 
-    The change is made in place, and `cubek.restore` undoes it.
+    The change is made in place, and `cubek.restore` undoes it. With `freeze`, a linear layer's
+    weight is packed for its kernels and its own memory is let go, until torch next needs it.
     """
+    if not isinstance(freeze, bool):
+        raise InputError(f"freeze is {reprlib.repr(freeze)}; give True or False")
     root = _unwrapped(model, "optimize")
     if not is_disabled():
         restore(root)
         _realign(root)
-        attach(root, is_root=True).review(root)
+        attach(root, is_root=True, freezes=freeze).review(root)
     return model
 
 
