@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 # Threads that spin while they wait would starve any other tests that share the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's, which the interpreter multiplies with
 
 # A full collection walks all of torch and every test, and planning makes many small objects.
 gc.set_threshold(50_000, 20, 20)
