@@ -5,6 +5,7 @@ shows one is refused with the trap's name and the version, before it can run.
 """
 
 import re
+import struct
 from math import prod
 
 from cubek.kernels.gpu.planning import triton_release
@@ -20,6 +21,9 @@ _MARKS = {
     "specialized": r"setmaxnreg",
     "tf32": r"mma\S*[._][tx]f32|mfma\S*xf32|kind::tf32",
 }
+_IS_CODE = 4  # a flag of an ELF section
+_WGMMA_OPCODES = range(0x1F0, 0x1F4)  # one for each kind of input
+_NO_SCOREBOARD = 7
 _BOX_COPY = re.compile(
     r"async_tma_copy_global_to_local.*?tensordesc<(?:tensor<)?([0-9x]+)x[a-z]"
     r".*-> \S*<([0-9x]+)x[a-z]"
@@ -68,11 +72,22 @@ def fence_trap(listing: str) -> str | None:
     return None
 
 
-def is_serialized(ptx: str, machine_code: str) -> bool:
+def ends_a_group(cubin: bytes) -> list[bool]:
+    """For each wgmma. Hopper alone has them, and a disassembler takes 0.3 s just to start."""
+    start, size, count = struct.unpack_from("<40xQ10xHH", cubin)
+    sections = (struct.unpack_from("<8xQ8xQQ", cubin, start + size * at) for at in range(count))
+    code = b"".join(cubin[at : at + length] for flags, at, length in sections if flags & _IS_CODE)
+    return [
+        high >> 20 & 7 != _NO_SCOREBOARD
+        for low, high in struct.iter_unpack("<QQ", code)
+        if low & 0x1FF in _WGMMA_OPCODES
+    ]
+
+
+def is_serialized(ptx: str, cubin: bytes) -> bool:
     """Whether ptxas ends a group at each wgmma, to wait for it, where the PTX has longer groups."""
-    products = re.findall(r"\b[A-Z]GMMA\b.*", machine_code)
     is_grouped = ptx.count("wgmma.mma_async") > ptx.count("wgmma.commit_group")
-    return is_grouped and all("gsb0" in product for product in products)
+    return is_grouped and all(ends_a_group(cubin))
 
 
 def box_trap(ttgir: str) -> str | None:

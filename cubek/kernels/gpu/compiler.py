@@ -136,12 +136,12 @@ def describe(compiled: Any) -> Compiled:
         spilled = 4 * figure(r"\.vgpr_spill_count", listing)
         return Compiled(listing, ".amdgcn", shared, figure(r"\.vgpr_count", listing), spilled)
     usage = _read_binary(compiled.asm["cubin"], triton.knobs.nvidia.cuobjdump.path, "-res-usage")
-    spilled, serialized = figure("STACK", usage), False
-    is_framed = spilled and "__local_depot" in listing  # LLVM may declare a frame that nothing uses
-    if is_framed or "wgmma" in audit.marks(listing):
-        code = machine_code(compiled)
-        spilled *= not is_framed or bool(_STACK_ACCESS.search(code))
-        serialized = audit.is_serialized(listing, code)
+    spilled, serialized = (
+        figure("STACK", usage),
+        audit.is_serialized(listing, compiled.asm["cubin"]),
+    )
+    if spilled and "__local_depot" in listing:  # LLVM may declare a frame that nothing uses
+        spilled *= bool(_STACK_ACCESS.search(machine_code(compiled)))
     return Compiled(listing, ".ptx", shared, figure("REG", usage), spilled, serialized)
 
 
