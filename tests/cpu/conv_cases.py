@@ -14,10 +14,11 @@ from cubek.kernels import selection
 from cubek.kernels.cpu.compiler import ISAS
 from cubek.kernels.cpu.device import CpuDevice
 from cubek.kernels.cpu.microkernel import RegisterTile
+from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.ops.conv.cpu.depthwise import DepthwiseTile
 from cubek.ops.conv.cpu.microkernel import ConvMatrices
 from cubek.ops.conv.problem import FORMATS, ConvProblem
-from tests.cpu.gemm_cases import blueprint_of
+from tests.cpu.gemm_cases import assert_finishes, blueprint_of
 
 _ONE = Size(1, 1, 1)
 
@@ -128,11 +129,11 @@ def random_blueprint(rng: Random, tile, problem: ConvProblem) -> Blueprint:
     return conv_blueprint(tile, partition=partition, shares=shares, pack=pack or "none")
 
 
-def cases_for(tile, count: int, *, fused=True) -> list[tuple[ConvProblem, Blueprint]]:
+def cases_for(tile, count: int, *, fused=True, dtype="fp32") -> list[tuple[ConvProblem, Blueprint]]:
     """The edge cases that `tile` can run, then random ones, up to `count`."""
     rng, depthwise = Random(form_name(tile)), isinstance(tile, DepthwiseTile)
     drawn = (random_problem(rng, depthwise=depthwise, fused=fused) for _ in repeat(None))
-    problems = chain(edge_problems(depthwise=depthwise), drawn)
+    problems = (replace(p, dtype=dtype) for p in chain(edge_problems(depthwise=depthwise), drawn))
     runnable = (each for each in problems if not (depthwise and tile.layout_refusal(each)))
     return [(each, random_blueprint(rng, tile, each)) for each in islice(runnable, count)]
 
@@ -143,7 +144,7 @@ def operands_of(problem: ConvProblem):
 
     def drawn(shape, strides, scale):
         values = torch.randint(-8, 9, shape, generator=generator) * scale
-        return torch.empty_strided(shape, strides).copy_(values)
+        return torch.empty_strided(shape, strides, dtype=TORCH_DTYPES[problem.dtype]).copy_(values)
 
     x, weight, _ = problem.pass_tensors
     bias = drawn(problem.weight[:1], (1,), 1 / 4) if problem.has_bias else None
@@ -161,12 +162,7 @@ def sums_in_float64(problem: ConvProblem, x, weight, bias=None):
 
 
 def assert_convolves(got, problem: ConvProblem, operands, blueprint=None):
-    """Exactly, but for the rounding of a GELU or SiLU."""
-    sums = sums_in_float64(problem, *operands)
-    exact = sums if problem.activation == "none" else getattr(functional, problem.activation)(sums)
-    allowed = 2.5e-7 * sums.abs().clamp(min=1) * (problem.activation in ("gelu", "silu"))
-    assert got.shape == exact.shape
-    assert ((got - exact).abs() <= allowed).all(), f"{problem} by {blueprint}"
+    assert_finishes(got, sums_in_float64(problem, *operands), problem, blueprint)
 
 
 def launched(problem: ConvProblem, blueprint: Blueprint, x, weight, bias=None):

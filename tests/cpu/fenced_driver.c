@@ -3,11 +3,12 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 struct request {
-    int64_t a_floats, b_floats, bias_floats, threads;
+    int64_t a_elements, b_elements, bias_elements, threads;
     int64_t fence_in_front;
     int64_t allocations_allowed;  // later ones fail
 };
@@ -27,8 +28,8 @@ static void *fenced(size_t bytes) {
     size_t page = sysconf(_SC_PAGESIZE), inner = (bytes + page - 1) / page * page;
     char *start = mmap(NULL, inner + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED || mprotect(start + page, inner, PROT_READ | PROT_WRITE)) abort();
-    float *data = (float *)(start + page + (request.fence_in_front ? 0 : inner - bytes));
-    for (size_t i = 0; i < bytes / sizeof(float); i++) data[i] = __builtin_nanf("");
+    memset(start + page, 0xff, inner);  // NaN, in every type
+    void *data = start + page + (request.fence_in_front ? 0 : inner - bytes);
     struct mapping *slot = mappings;
     while (slot->data)
         if (++slot == mappings + MAPPINGS) abort();
@@ -67,23 +68,23 @@ static void counted_free(void *data) {
 #pragma GCC poison malloc calloc realloc posix_memalign
 #include TEMPLATE
 
-static float *read_operand(int64_t floats) {
-    float *data = fenced(floats * sizeof(float));
-    if (fread(data, sizeof(float), floats, stdin) != (size_t)floats) abort();
+static element *read_operand(int64_t count) {
+    element *data = fenced(count * sizeof(element));
+    if (fread(data, sizeof(element), count, stdin) != (size_t)count) abort();
     return data;
 }
 
 int main(void) {
     struct plan plan;
     while (fread(&request, sizeof request, 1, stdin) && fread(&plan, sizeof plan, 1, stdin)) {
-        float *a = read_operand(request.a_floats), *b = read_operand(request.b_floats);
-        float *bias = request.bias_floats ? read_operand(request.bias_floats) : NULL;
-        float *c = fenced(outputs(&plan) * sizeof(float));
+        element *a = read_operand(request.a_elements), *b = read_operand(request.b_elements);
+        element *bias = request.bias_elements ? read_operand(request.bias_elements) : NULL;
+        element *c = fenced(outputs(&plan) * sizeof(element));
         peak_bytes = 0;
         int64_t status = launch(&plan, &(struct call){a, b, c, request.threads, bias});
         if (held_bytes) abort();  // a leak
         fwrite((int64_t[]){status, peak_bytes}, sizeof(int64_t), 2, stdout);
-        fwrite(c, sizeof(float), outputs(&plan), stdout);
+        fwrite(c, sizeof(element), outputs(&plan), stdout);
         fflush(stdout);
         unfence(a), unfence(b), unfence(c);
         if (bias) unfence(bias);

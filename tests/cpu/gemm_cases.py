@@ -12,6 +12,7 @@ from cubek.core.tiling import Size, TilingScheme
 from cubek.kernels.cpu.compiler import ISAS, Compiler, find_compiler
 from cubek.kernels.cpu.device import probe
 from cubek.kernels.cpu.microkernel import RegisterTile
+from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.ops.matmul.problem import MatmulProblem
 
 FLOAT_ISAS = [name for name, isa in ISAS.items() if not isa.bf16_dot]
@@ -66,7 +67,8 @@ class Case:
             shape = (problem.batch, rows, cols)
             strides = (batch_stride, *((lead, 1) if layout == "row" else (1, lead)))
             span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-            view = torch.full((span,), torch.nan).as_strided(shape, strides)
+            storage = torch.full((span,), torch.nan, dtype=TORCH_DTYPES[problem.dtype])
+            view = storage.as_strided(shape, strides)
             distinct = view if batch_stride else view[:1]
             distinct.copy_(torch.randint(-8, 9, distinct.shape, generator=generator))
             return view
@@ -84,18 +86,20 @@ def _extents(unit: int, most: int):
 
 
 @st.composite
-def cases(draw, tile: RegisterTile, *, dense: bool = False) -> Case:
+def cases(draw, tile: RegisterTile, *, dense: bool = False, dtype: str = "fp32") -> Case:
     layouts, counts = st.sampled_from(["row", "col"]), st.integers(1, 3)
     problem = MatmulProblem(
         draw(_extents(tile.rows, 40)),
         draw(_extents(tile.cols, 150)),
         draw(_extents(tile.isa.lanes, 100)),
+        dtype,
         batch=draw(counts),
         a_layout=draw(layouts),
         b_layout=draw(layouts),
     )
-    pack_a = problem.a_layout == "col" or draw(st.booleans())
+    pack_a = problem.a_layout == "col" or dtype != "fp32" or draw(st.booleans())
     pack_b = problem.b_layout != ("col" if tile.along_k else "row") or draw(st.booleans())
+    pack_b = pack_b or not tile.reads_in_place
     tiles = st.sampled_from([1, 2, 3, 5, 64])
     blueprint = blueprint_of(
         tile,
@@ -120,4 +124,14 @@ def cases(draw, tile: RegisterTile, *, dense: bool = False) -> Case:
 
 
 def exact_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return (a.double() @ b.double()).float()
+    return (a.double() @ b.double()).to(a.dtype)
+
+
+def assert_finishes(got, sums, problem, blueprint=None):
+    """That it is `sums` activated and rounded once: exactly, but for a GELU's or SiLU's error."""
+    name = problem.activation
+    exact = sums if name == "none" else getattr(torch.nn.functional, name)(sums)
+    allowed = 2.5e-7 * sums.abs().clamp(min=1) * (name in ("gelu", "silu"))
+    low, high = ((exact + error).to(got.dtype) for error in (-allowed, allowed))
+    assert got.shape == exact.shape
+    assert ((low <= got) & (got <= high)).all(), f"{problem} by {blueprint}"

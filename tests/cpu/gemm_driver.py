@@ -3,7 +3,7 @@
 import shutil
 import struct
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 
@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from cubek.core.routine import routines_of
-from cubek.kernels.cpu.compiler import Compiler, Library, find_compiler
+from cubek.kernels.cpu.compiler import ISAS, Compiler, Library, find_compiler
+from cubek.kernels.cpu.device import probe
 from tests.cpu.gemm_cases import HOST_ISAS, Case
 
 _SOURCE = Path(__file__).with_name("fenced_driver.c")
@@ -38,10 +39,13 @@ class Answer:
 
 
 class Driver:
-    def __init__(self, tile, folder: Path, strategy="cpu_gemm", *, fused=False) -> None:
-        self.tile, self._routine = tile, routines_of("cpu")[strategy]
-        library = Library(self._routine.template, tile, fused)
-        isa, program = tile.isa.name, str(folder / "driver")
+    def __init__(self, tile, folder: Path, strategy="cpu_gemm", *, fused=False, dtype="fp32"):
+        self.tile, self.dtype, self._routine = tile, dtype, routines_of("cpu")[strategy]
+        if tile.isa.bf16_dot and tile.isa.name not in probe().features:
+            # Without its flag, plain C stands for the one instruction.
+            tile = replace(tile, isa=replace(tile.isa, flags=ISAS["avx512"].flags))
+        library = Library(self._routine.template, tile, fused, dtype)
+        isa, program = tile.isa.name.removesuffix("bf16"), str(folder / "driver")
         emulated = isa not in HOST_ISAS
         if emulated and isa != "neon":
             pytest.skip(f"this CPU has no {isa}")
@@ -55,21 +59,22 @@ class Driver:
     def run(self, case: Case, a, b, bias=None, *, threads=1, allocations=2**62) -> list[Answer]:
         """One answer with the unmapped pages behind the buffers, and one with them in front."""
         plan = self._routine.plan(case.problem, case.blueprint, case.geometry, threads)
-        a, b = (torch.empty(0).set_(operand.untyped_storage()).numpy() for operand in (a, b))
-        bias = (torch.empty(0) if bias is None else bias).numpy()
+        a, b = (each.new_empty(0).set_(each.untyped_storage()) for each in (a, b))
+        bias = a.new_empty(0) if bias is None else bias
+        contents = b"".join(each.view(torch.uint8).numpy().tobytes() for each in (a, b, bias))
         requests = b"".join(
             struct.pack("6q", len(a), len(b), len(bias), threads, in_front, allocations)
-            + (plan + a.tobytes() + b.tobytes() + bias.tobytes())
+            + (plan + contents)
             for in_front in (False, True)
         )
         done = subprocess.run(self._command, input=requests, capture_output=True, timeout=120)
         assert done.returncode == 0, f"the kernel crashed: {done.returncode} {done.stderr}"
         shape = case.geometry.out_shape
-        size = _HEADER.size + 4 * prod(shape)
+        size = _HEADER.size + a.element_size() * prod(shape)
         return [
             Answer(
                 *_HEADER.unpack_from(reply),
-                torch.frombuffer(reply, dtype=torch.float32, offset=_HEADER.size).view(shape),
+                torch.frombuffer(reply, dtype=a.dtype, offset=_HEADER.size).view(shape),
             )
             for reply in (bytearray(done.stdout[:size]), bytearray(done.stdout[size:]))
         ]

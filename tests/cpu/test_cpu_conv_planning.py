@@ -11,6 +11,7 @@ from cubek.core.errors import Cause, Refusal
 from cubek.core.mapping import CubeOrder, OrderKind
 from cubek.core.tiling import Size
 from cubek.kernels import selection
+from cubek.kernels.cpu.compiler import ELEMENTS
 from cubek.kernels.cpu.device import CpuDevice, probe
 from cubek.ops.conv.cpu import ROUTINES
 from cubek.ops.conv.problem import FORMATS, ConvProblem
@@ -48,6 +49,7 @@ def knobbed(blueprint, **knobs):
 def test_any_convolution_has_candidates_that_differ_and_that_the_routine_takes_back(features):
     rng = Random(features[0])
     for problem in (DENSE, DEPTHWISE, *(random_problem(rng) for _ in range(12))):
+        problem = replace(problem, dtype=rng.choice(ELEMENTS))
         device = cpu_with(features, workers=rng.choice([1, 2, 7, 16]))
         candidates = selection.offer(device, problem).candidates
         assert {each.blueprint.strategy for each in candidates} == {
@@ -63,9 +65,14 @@ def test_any_convolution_has_candidates_that_differ_and_that_the_routine_takes_b
 
 
 @pytest.mark.parametrize("layout", FORMATS)
-def test_planned_scratch_stays_under_the_input_plus_the_weight(layout):
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_planned_scratch_stays_under_the_input_plus_the_weight(layout, dtype):
     works = (w for s in ("resnet50", "mobilenet-v2") for w in read_source(s, {"layout": layout}))
-    problems = [work.problem for work in works if isinstance(work.problem, ConvProblem)]
+    problems = [
+        replace(work.problem, dtype=dtype)
+        for work in works
+        if isinstance(work.problem, ConvProblem)
+    ]
     greedy = [
         conv_blueprint(tile, partition=Size(64, 64, 512), shares=Size(4, 4, splits))
         for tile in (ALONG_N, ALONG_K)
@@ -76,13 +83,12 @@ def test_planned_scratch_stays_under_the_input_plus_the_weight(layout):
         direct = [depthwise_blueprint(ACROSS_CHANNELS)] * problem.is_depthwise
         for blueprint, threads in product(greedy + direct, (1, 2, 256)):
             planned = ROUTINES[blueprint.strategy].scratch_bytes(problem, blueprint, threads)
-            assert 0 < planned < 4 * (x.elements + weight.elements), problem
+            assert 0 < planned < (x.elements + weight.elements) * problem.element_bytes, problem
 
 
 @pytest.mark.parametrize(
     ("problem", "features", "causes"),
     [
-        (replace(DEPTHWISE, dtype="bf16"), ("avx2",), [Cause.DTYPE] * 2),
         (replace(DEPTHWISE, pass_="data_grad"), ("avx2",), [Cause.CALL] * 2),
         (replace(DEPTHWISE, pass_="weight_grad"), ("neon",), [Cause.CALL] * 2),
         (DEPTHWISE, (), [Cause.FEATURE] * 2),

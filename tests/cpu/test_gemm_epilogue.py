@@ -100,6 +100,6 @@ def test_nan_and_infinities_come_out_as_in_torch(driver, activation):
 @pytest.mark.parametrize("dtype", ["fp8", "int8"])
 def test_eight_bit_inputs_are_refused_for_their_dtype(dtype):
     offered = selection.offer(CpuDevice(), MatmulProblem(8, 8, 8, dtype, scaling="row"))
-    ((_, refusal),) = offered.refusals
+    refusal = dict(offered.refusals)["cpu_gemm"]
     assert (refusal.cause, offered.candidates) == (Cause.DTYPE, ())
-    assert "fp32 only" in refusal.reason
+    assert f"not {dtype}" in refusal.reason

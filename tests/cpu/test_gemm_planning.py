@@ -55,10 +55,10 @@ _LAYOUTS = st.sampled_from(["row", "col"])
 @settings(max_examples=40)
 @given(
     st.builds(
-        MatmulProblem, _SIZES, _SIZES, _SIZES,
+        MatmulProblem, _SIZES, _SIZES, _SIZES, st.sampled_from(compiler.ELEMENTS),
         batch=st.sampled_from([1, 1, 3, 500]), a_layout=_LAYOUTS, b_layout=_LAYOUTS,
     ).filter(lambda problem: problem.m * problem.n * problem.batch < 2**36),
-    st.sampled_from(FEATURES),
+    st.sampled_from([*FEATURES, ("avx512", "avx512bf16")]),
     st.sampled_from([1, 2, 7, 16]),
     st.sampled_from([2**17, 2**20, 2**24]),
 )  # fmt: skip
@@ -75,15 +75,14 @@ def test_any_shape_has_candidates_that_the_routine_takes_back(problem, features,
 @pytest.mark.parametrize(
     ("features", "dtype", "cause"),
     [
-        (("avx2",), "fp16", Cause.DTYPE),
-        (("neon",), "bf16", Cause.DTYPE),
+        (("avx2",), "int8", Cause.DTYPE),
         ((), "fp32", Cause.FEATURE),
     ],
 )
 def test_what_the_cpu_cannot_run_has_a_reason(features, dtype, cause):
     offered = selection.offer(cpu_with(features), MatmulProblem(8, 8, 8, dtype))
     assert not offered.candidates
-    assert [(name, refusal.cause) for name, refusal in offered.refusals] == [("cpu_gemm", cause)]
+    assert {refusal.cause for _, refusal in offered.refusals} == {cause}
 
 
 BAD_BLUEPRINTS = {
@@ -143,7 +142,7 @@ def test_a_bad_blueprint_is_refused_before_it_reaches_the_compiler(blueprint, mo
             MatmulProblem(8, 8, 8, b_layout="col"),
             Cause.LAYOUT,
         ),
-        ({}, MatmulProblem(8, 8, 8, "fp16"), Cause.DTYPE),
+        ({"knobs": {"isa": ISA, "pack": "b"}}, MatmulProblem(8, 8, 8, "fp16"), Cause.DTYPE),
         ({"split_k": 2}, MatmulProblem(4096, 4096, 64), Cause.GRID),
     ],
 )

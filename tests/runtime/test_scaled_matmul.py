@@ -124,7 +124,7 @@ def test_bad_input_is_named(arguments, options, message):
 
 
 def test_the_cpu_kernel_refuses_it():
-    with pytest.raises(cubek.Refusal, match="fp32 only"):
+    with pytest.raises(cubek.Refusal, match="our CPU kernels take fp32, bf16, fp16, not"):
         cubek.scaled_matmul(A, B, strategy="cpu_gemm")
 
 

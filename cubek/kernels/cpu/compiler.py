@@ -47,7 +47,7 @@ ISAS = {
         Isa("avx512", 16, 32, _AVX512),
         Isa("avx512bf16", 16, 32, (*_AVX512, "-mavx512bf16"), bf16_dot=True),
         Isa("avx2", 8, 16, ("-mavx2", "-mfma", "-mf16c")),
-        Isa("neon", 4, 32, ()),
+        Isa("neon", 4, 32, ("-fno-schedule-insns",)),  # GCC would hoist loads, and spill sums
     )
 }
 

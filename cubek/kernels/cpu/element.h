@@ -37,3 +37,8 @@ INLINE void store_elements(element *to, vec value, lanes which) {
     store_halves(to, ROUND(value), which);
 }
 #endif
+
+#define LINE_ELEMENTS ((i64)(LINE * sizeof(float) / sizeof(element)))  // in a cache line
+
+// Only this much of a depth is ever taken as pairs of bf16. What is left is taken as floats.
+INLINE i64 whole_lines(i64 depth) { return depth & -LINE_ELEMENTS; }

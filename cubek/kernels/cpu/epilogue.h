@@ -1,8 +1,8 @@
-// The bias and the activation, on finished sums.
+// The bias and the activation, on finished sums, which are then rounded.
 //
 // GELU and SiLU are x times a factor from 0 to 1, so NaN and infinities come out as torch's do.
 #pragma once
-#include "vector.h"
+#include "element.h"
 
 enum activation { IDENTITY, RELU, GELU, SILU };  // as routine.py numbers them
 
@@ -58,20 +58,24 @@ INLINE vec activate(vec x, i64 activation) {
     }
 }
 
-// `bias` is NULL, or starts at the same column as `c`; if it runs `down`, at the same row. Not
-// inlined: its constants would compete with the microkernel for registers.
-OUTLINE void finish_rows(float *c, i64 c_row, i64 rows, i64 cols, const float *bias, int down,
-                         i64 activation) {
+// `bias` is NULL, or starts at the same column as `c`; if it runs `down`, at the same row. In fp32,
+// the sums may be `c` itself. Not inlined: its constants would compete with the microkernel for
+// registers.
+OUTLINE void finish_rows(element *c, i64 c_row, const float *sums, i64 sums_row, i64 rows, i64 cols,
+                         const element *bias, int down, i64 activation) {
     i64 whole = cols / LANES * LANES;
     lanes rest = lanes_below(cols - whole);
-    const float *across = down ? NULL : bias;
-    for (i64 i = 0; i < rows; i++, c += c_row) {
-        vec of_row = splat(bias && down ? bias[i] : -0.f);  // adding -0 changes no float
-        for (i64 j = 0; j < whole; j += LANES)
-            store(c + j, activate(load(c + j) + (across ? load(across + j) : of_row), activation));
+    const element *across = FUSED && !down ? bias : NULL;
+    for (i64 i = 0; i < rows; i++, c += c_row, sums += sums_row) {
+        // Adding -0 changes no float.
+        vec of_row = splat(FUSED && bias && down ? DECODE_ONE(bias + i) : -0.f);
+        for (i64 j = 0; j < whole; j += LANES) {
+            vec value = load(sums + j) + (across ? DECODE(across + j) : of_row);
+            store_elements(c + j, activate(value, activation), ALL_LANES);
+        }
         if (!rest) continue;
-        vec last = load_lanes((vec){0}, c + whole, rest);
-        last += across ? load_lanes((vec){0}, across + whole, rest) : of_row;
-        store_lanes(c + whole, activate(last, activation), rest);
+        vec last = load_lanes((vec){0}, sums + whole, rest);
+        last += across ? DECODE_LANES((vec){0}, across + whole, rest) : of_row;
+        store_elements(c + whole, activate(last, activation), rest);
     }
 }

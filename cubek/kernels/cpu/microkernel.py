@@ -1,7 +1,7 @@
 """The CPU's two microkernels: a register tile, and the cache blocking built around it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from cubek.core.errors import Refusal
@@ -22,13 +22,14 @@ _TILES_ALONG_N = {
 }
 _TILES_ALONG_K = {
     32: ((4, 6), (5, 5), (2, 8), (1, 8), (1, 4), (8, 1)),
-    16: ((3, 4), (2, 4), (1, 8), (4, 1)),
+    16: ((3, 4), (4, 3), (2, 4), (1, 8), (4, 1)),
 }
 
 _DEPTHS = (512, 256, 1024, 4096)
 _STREAMING_DEPTHS = (8, 32)  # few enough rows of B for the prefetcher to follow each one
 _L2_SHARES = (0.5, 0.25)  # for the block of B; A and C pass through the rest
 _PACKED_A_BYTES = 4 * 2**20  # a core's usual share of the last cache
+_COLD_BLOCK_BYTES = 32 * 1024  # many times what is in flight from memory, and little to wait for
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,11 @@ class RegisterTile(Microkernel[MatmulProblem, "RegisterTile"]):
         return "col" if self.along_k else "row"
 
     @property
+    def reads_in_place(self) -> bool:
+        """Whether it can at all. A vector along N needs pairs along K, and no layout has those."""
+        return self.along_k or not self.isa.bf16_dot
+
+    @property
     def registers(self) -> int:
         """The sums, the shorter side of their operands, and one more in passing."""
         return self.rows * self.vectors_across + min(self.rows, self.vectors_across) + 1
@@ -79,7 +85,7 @@ class RegisterTile(Microkernel[MatmulProblem, "RegisterTile"]):
         return [
             cls(isa, rows, across * (1 if along_k else isa.lanes), along_k)
             for isa in ISAS.values()
-            if isa.name in hardware.features and not isa.bf16_dot
+            if isa.name in hardware.features
             for along_k, tiles in ((False, _TILES_ALONG_N), (True, _TILES_ALONG_K))
             for rows, across in tiles[isa.registers]
         ]
@@ -88,7 +94,8 @@ class RegisterTile(Microkernel[MatmulProblem, "RegisterTile"]):
     def candidates(cls, hardware: Hardware, item: MatmulProblem, settings: Any) -> Iterator[Self]:
         tile: Self = settings
         wasteful = tile.rows >= 2 * item.m or (tile.along_k and tile.cols >= 2 * item.n + 6)
-        if tile.isa.name in hardware.features and not wasteful and not tile.refusal():
+        suits = item.dtype == "bf16" or not tile.isa.bf16_dot
+        if tile.isa.name in hardware.features and suits and not wasteful and not tile.refusal():
             yield tile
 
     def estimate(
@@ -115,12 +122,14 @@ class BlockSettings:
         """Blocks stop growing at the problem's size, so that equal walks are equal values."""
         tile = self.tile
         depth = min(self.depth, max(next_power_of_two(item.k), tile.size.k))
-        line_bytes = depth * FLOAT_BYTES
-        rows = min(_PACKED_A_BYTES // line_bytes, next_power_of_two(item.m))
-        cols = next_power_of_two(item.n)
+        rows = min(_PACKED_A_BYTES // (depth * FLOAT_BYTES), next_power_of_two(item.m))
+        cols, room = next_power_of_two(item.n), int(hardware.l2_bytes * self.l2_share)
         # With one sliver no block of B is read twice, so none need fit the cache.
         if item.m > tile.rows or pack_b:
-            cols = min(cols, int(hardware.l2_bytes * self.l2_share) // line_bytes)
+            widens = pack_b and not tile.isa.bf16_dot
+            cols = min(cols, room // (depth * (FLOAT_BYTES if widens else item.element_bytes)))
+        if item.element_bytes < FLOAT_BYTES:  # a sliver's sums then lie in scratch memory
+            cols = min(cols, room // (tile.rows * FLOAT_BYTES))
         return Size(round_up(rows, tile.rows), round_up(max(cols, 1), tile.cols), depth)
 
 
@@ -157,15 +166,21 @@ class BlockedGemm(Microkernel[MatmulProblem, BlockSettings]):
         if isinstance(tile := RegisterTile.best(hardware, item, settings.tile), Refusal):
             return
         one_sliver = item.m <= tile.rows
-        b_in_place = item.b_layout == tile.b_layout
+        b_in_place = item.b_layout == tile.b_layout and tile.reads_in_place
+        packs_a = item.a_layout == "col" or item.element_bytes < FLOAT_BYTES
         for pack_b in (False, True) if b_in_place else (True,):
             if pack_b and (settings.is_streaming or (one_sliver and b_in_place)):
                 continue
             block = settings.block(hardware, item, pack_b)
-            if item.a_layout == "row":
+            if not packs_a:
                 yield cls(tile, block, False, pack_b)
-            if item.a_layout == "col" or (item.n > block.n and not one_sliver):
+            if packs_a or (item.n > block.n and not one_sliver):
                 yield cls(tile, block, True, pack_b)
+            if item.has_cold_weight and tile.along_k and not pack_b:
+                # Each block asks for the next, so short ones keep memory busy from the start.
+                cols = _COLD_BLOCK_BYTES // (min(block.k, item.k) * item.element_bytes)
+                short = replace(block, n=min(block.n, round_up(cols, tile.cols)))
+                yield cls(tile, short, packs_a, pack_b)
 
     def estimate(
         self, item: MatmulProblem, cube_space: Size, planes: CubePlanes, estimate: KernelEstimate
@@ -173,7 +188,12 @@ class BlockedGemm(Microkernel[MatmulProblem, BlockSettings]):
         a_bytes = cube_space.m * cube_space.k * FLOAT_BYTES
         b_bytes = cube_space.n * cube_space.k * FLOAT_BYTES * ceil_div(cube_space.m, self.block.m)
         estimate.steps = ceil_div(cube_space.k, self.block.k)
-        estimate.loaded_bytes = a_bytes * ceil_div(cube_space.n, self.block.n) + b_bytes
+        narrowing = FLOAT_BYTES // item.element_bytes
+        estimate.loaded_bytes = (
+            a_bytes * ceil_div(cube_space.n, self.block.n) + b_bytes // narrowing
+        )
         estimate.packed_bytes = a_bytes * self.pack_a + b_bytes * self.pack_b
         estimate.stored_bytes = cube_space.m * cube_space.n * FLOAT_BYTES * estimate.steps
         self.tile.estimate(item, cube_space, planes, estimate)
+        if self.tile.isa.bf16_dot or not self.pack_b:
+            estimate.fetched_bytes //= narrowing

@@ -9,10 +9,11 @@
 
 #include "vector.h"
 
-#define MOST_PARTS 28  // so that a share's progress is two cache lines
+#define MOST_PARTS 26  // so that a share's progress is two cache lines
 
 struct progress {
     i64 claimed;
+    float *sums;  // that the first thread lends, where C is too narrow to hold them
     int begun;
     uint32_t steps_done[MOST_PARTS];  // for each part
 } __attribute__((aligned(LINE * sizeof(float))));
@@ -20,9 +21,19 @@ struct progress {
 // In all of these, `progress` is NULL for a share that one thread has to itself.
 
 // Whether this thread is to work on the share. It joins another only if `enough` pieces are left.
-INLINE int enter(struct progress *progress, i64 pieces, i64 enough) {
-    return !progress || !__atomic_exchange_n(&progress->begun, 1, __ATOMIC_RELAXED) ||
-           pieces - __atomic_load_n(&progress->claimed, __ATOMIC_RELAXED) >= enough;
+enum entry { TOO_LATE, JOINED, BEGAN };
+
+INLINE enum entry enter(struct progress *progress, i64 pieces, i64 enough) {
+    if (!progress || !__atomic_exchange_n(&progress->begun, 1, __ATOMIC_RELAXED)) return BEGAN;
+    i64 left = pieces - __atomic_load_n(&progress->claimed, __ATOMIC_RELAXED);
+    return left >= enough ? JOINED : TOO_LATE;
+}
+
+// The thread that `began` lends its `own`. One that joins before then gets NULL.
+INLINE float *shared_sums(struct progress *progress, int began, float *own) {
+    if (!began) return __atomic_load_n(&progress->sums, __ATOMIC_ACQUIRE);
+    if (progress) __atomic_store_n(&progress->sums, own, __ATOMIC_RELEASE);
+    return own;
 }
 
 INLINE i64 claim_after(struct progress *progress, i64 piece) {

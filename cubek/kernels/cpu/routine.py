@@ -20,7 +20,7 @@ from cubek.core.routine import Candidate, Kernel, Op, Routine, accepted, refuse
 from cubek.core.tiling import Level, Size, TilingScheme, ceil_div, round_up
 from cubek.kernels.cpu import cost
 from cubek.kernels.cpu.compiler import ELEMENTS, ISAS, Isa, Library, Tile
-from cubek.kernels.cpu.microkernel import BlockedGemm, RegisterTile
+from cubek.kernels.cpu.microkernel import FLOAT_BYTES, BlockedGemm, RegisterTile
 from cubek.kernels.launch import Launch
 from cubek.ops.matmul.problem import MatmulProblem
 
@@ -38,7 +38,6 @@ Loader = Callable[[Library, bytes, GemmProblem, Geometry], Launch]
 
 class CpuRoutine(Routine[Op, Kernel]):
     template: ClassVar[Path]
-    elements: ClassVar[tuple[str, ...]] = ELEMENTS
 
     @abstractmethod
     def tile(self, blueprint: Blueprint) -> Tile:
@@ -67,18 +66,16 @@ class CpuRoutine(Routine[Op, Kernel]):
             return Refusal(
                 Cause.FEATURE, f"needs AVX2, AVX-512 or NEON, which {hardware.name} lacks"
             )
-        if problem.dtype not in self.elements:
-            known = " and ".join(self.elements)
-            return Refusal(
-                Cause.DTYPE, f"our CPU kernels are {known} only, and this is {problem.dtype}"
-            )
+        if problem.dtype not in ELEMENTS:
+            known = ", ".join(ELEMENTS)
+            return Refusal(Cause.DTYPE, f"our CPU kernels take {known}, not {problem.dtype}")
         return None
 
     def blueprint(
         self, problem: Op, tile: Tile, knobs: dict[str, str], needs: dict[str, Any], **fields: Any
     ) -> Blueprint:
-        isa = tile.isa.name
-        requires = Requirements(device_kind="cpu", features=(isa,), dtype=problem.dtype, **needs)
+        isa, dtype = tile.isa.name, "bf16" if tile.isa.bf16_dot else problem.dtype
+        requires = Requirements(device_kind="cpu", features=(isa,), dtype=dtype, **needs)
         return Blueprint(
             op=self.op, strategy=self.name, knobs={"isa": isa, **knobs}, requires=requires, **fields
         )
@@ -86,8 +83,6 @@ class CpuRoutine(Routine[Op, Kernel]):
 
 class BlockedRoutine(CpuRoutine[Op, BlockedGemm]):
     """One whose template includes gemm.h."""
-
-    elements = ("fp32",)
 
     @abstractmethod
     def matrices(self, problem: Op) -> MatmulProblem:
@@ -144,9 +139,12 @@ class BlockedRoutine(CpuRoutine[Op, BlockedGemm]):
         return Candidate(blueprint, self.time_us(hardware, item, kernel, share, counts))
 
     def _adopt(self, hardware: Hardware, problem: Op, blueprint: Blueprint) -> Candidate:
-        return with_no_other_fields(
-            self.candidate(hardware, problem, *self.read(blueprint)), blueprint
-        )
+        kernel, shares = self.read(blueprint)
+        if problem.element_bytes < FLOAT_BYTES and not kernel.pack_a:
+            raise Refusal(Cause.DTYPE, f"{problem.dtype} is widened as it is packed: pack a or ab")
+        if not (kernel.pack_b or kernel.tile.reads_in_place):
+            raise refuse(f"with {kernel.tile.isa.name}, vectors along N must pack ab")
+        return with_no_other_fields(self.candidate(hardware, problem, kernel, shares), blueprint)
 
     def read(self, blueprint: Blueprint) -> tuple[BlockedGemm, Size]:
         """The blocked product and the grid of threads that it describes. Raises a Refusal."""

@@ -1,6 +1,15 @@
-// The microkernels. Each updates one register tile of C from a sliver of A, whose rows lie along K.
+// The microkernels. Each updates one register tile of sums from a sliver of A, whose rows lie along K.
+//
+// A is floats. B is floats too, unless it is `narrow`: 16-bit elements that are read in place.
 #pragma once
-#include "vector.h"
+#include "element.h"
+
+// Lines of the next block of B. A tile asks for them as it walks K, so that memory is read while it
+// multiplies: `each` of them, from the one in its own first column.
+struct ahead {
+    const element *lines;
+    i64 stride, count, each;
+};
 
 // Up to MR rows of one cache block.
 struct sliver {
@@ -9,8 +18,29 @@ struct sliver {
     i64 a_row, c_row;
     i64 rows, depth;
     int first;  // the first block along K overwrites C, and the rest add to it
-    int cold;   // B is read in place, and for the first time
+    int cold;   // B is read in place, and is narrow or is read for the first time
+    struct ahead ahead;
 };
+
+INLINE struct ahead ahead_of(const struct sliver *sliver, i64 col) {
+    struct ahead all = sliver->ahead;
+    return (struct ahead){all.lines + col * all.stride, all.stride, min(all.each, all.count - col)};
+}
+
+// Into L2, since L1 would lose them before their turn.
+INLINE void ask_for(struct ahead ahead, i64 k) {
+    const element *line = ahead.lines + k;
+    for (i64 left = ahead.count; left > 0; left--, line += ahead.stride)
+        __builtin_prefetch(line, 0, 2);
+}
+
+INLINE const void *b_at(const void *b, i64 offset, const int narrow) {
+    return (const char *)b + offset * (narrow ? sizeof(element) : sizeof(float));
+}
+
+INLINE vec load_b(const void *b, i64 offset, const int narrow) {
+    return narrow ? DECODE((const element *)b + offset) : load((const float *)b + offset);
+}
 
 // The lines of a tile. Past the edge they repeat the last one, whose results are dropped.
 INLINE void point_at_lines(const float **lines, int wanted, const float *first, i64 stride,
@@ -20,43 +50,115 @@ INLINE void point_at_lines(const float **lines, int wanted, const float *first, 
 
 // ------------------------------------------------------------------ vectors along K
 
-INLINE float sum_lanes(vec value) {
-    typedef float quad __attribute__((vector_size(16)));
-    union { vec whole; quad parts[LANES / 4]; } split = {value};
-    quad sum = split.parts[0];
-    UNROLL for (int i = 1; i < LANES / 4; i++) sum += split.parts[i];
-    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
-}
-
 #define DOT_COLS (DOT ? NR : 1)  // the other form takes the odd columns of a thin edge one by one
+#define DOTS (MR * DOT_COLS)
 
-INLINE void dot_tile(const struct sliver *sliver, const float *lines, i64 b_stride, i64 col,
-                     i64 cols) {
-    i64 rows = sliver->rows, depth = sliver->depth, k = 0;
-    const float *a[MR], *b[DOT_COLS];
-    point_at_lines(a, MR, sliver->a, sliver->a_row, rows);
-    point_at_lines(b, DOT_COLS, lines, b_stride, cols);
-    vec sums[MR][DOT_COLS];
-    UNROLL for (int i = 0; i < MR; i++) UNROLL for (int j = 0; j < DOT_COLS; j++)
-        sums[i][j] = (vec){0};
-    for (; k + LANES <= depth; k += LANES) {
-        vec left[MR];
-        UNROLL for (int i = 0; i < MR; i++) left[i] = load(a[i] + k);
-        UNROLL for (int j = 0; j < DOT_COLS; j++) {
-            vec right = load(b[j] + k);
-            UNROLL for (int i = 0; i < MR; i++) sums[i][j] += left[i] * right;
+#define IN_QUAD(i) i, i + 2, i + LANES, i + LANES + 2
+#define QUAD(i) i, i + 1, i + 2, i + 3
+#if LANES == 4
+#define IN_QUADS IN_QUAD
+#define OF_QUADS QUAD  // never reached
+#elif LANES == 8
+#define IN_QUADS(i) IN_QUAD(i), IN_QUAD(i + 4)
+#define OF_QUADS(i) QUAD(i), QUAD(i + 8)
+#else
+#define IN_QUADS(i) IN_QUAD(i), IN_QUAD(i + 4), IN_QUAD(i + 8), IN_QUAD(i + 12)
+#define OF_QUADS(i) QUAD(i), QUAD(i + 8), QUAD(i + 16), QUAD(i + 24)
+#endif
+
+// Leaves the total of vector i in float i. Each pass folds two vectors into one, by adding
+// neighbouring lanes and then neighbouring fours of them, which are the cheap shuffles.
+INLINE void sum_lanes(vec sums[DOTS]) {
+    UNROLL for (int pass = 0; pass < __builtin_ctz(LANES); pass++) {
+        const int last = (DOTS - 1) >> pass;
+        UNROLL for (int i = 0; i < DOTS; i += 2) {
+            if (i > last) continue;
+            vec x = sums[i], y = sums[min(i + 1, last)];
+            sums[i / 2] = pass < 2 ? SHUFFLE(x, y, IN_QUADS(0)) + SHUFFLE(x, y, IN_QUADS(1))
+                                   : SHUFFLE(x, y, OF_QUADS(0)) + SHUFFLE(x, y, OF_QUADS(4));
         }
     }
-    float totals[MR][DOT_COLS];
-    UNROLL for (int i = 0; i < MR; i++) UNROLL for (int j = 0; j < DOT_COLS; j++)
-        totals[i][j] = sum_lanes(sums[i][j]);
-    for (; k < depth; k++)
-        UNROLL for (int i = 0; i < MR; i++) UNROLL for (int j = 0; j < DOT_COLS; j++)
-            totals[i][j] += a[i][k] * b[j][k];
-    float *c = sliver->c + col;
-    for (i64 i = 0; i < rows; i++, c += sliver->c_row)
-        for (i64 j = 0; j < min(DOT_COLS, cols); j++)
-            c[j] = sliver->first ? totals[i][j] : c[j] + totals[i][j];
+}
+
+// What one step multiplies: a vector, its lanes `which`, or some of a vector of pairs.
+enum step { VECTOR, LAST_LANES, FIRSTS, SECONDS, BOTH };
+
+INLINE vec left_of(const float *a, i64 k, const enum step step, lanes which) {
+    if (step == LAST_LANES) return load_lanes((vec){0}, a + k, which);
+    return step == BOTH ? load_pairs((const element *)a + k) : load(a + k + (step == SECONDS) * LANES);
+}
+
+INLINE vec right_of(const void *b, i64 k, const enum step step, lanes which, const int narrow) {
+    const element *elements = (const element *)b + k;
+    switch (step) {
+        case VECTOR: return load_b(b, k, narrow);
+        case FIRSTS: return first_of_pairs(load_pairs(elements));
+        case SECONDS: return second_of_pairs(load_pairs(elements));
+        case BOTH: return load_pairs(elements);
+        default:
+            if (narrow) return DECODE_LANES((vec){0}, elements, which);
+            return load_lanes((vec){0}, (const float *)b + k, which);
+    }
+}
+
+// A multiply-add that stays in its place, and leaves the sum in its register. Left to itself, the
+// compiler mixes a tile's steps and spills, or loads an operand anew for each product.
+INLINE vec add_in_order(vec sum, vec a, vec b) {
+#ifdef __aarch64__
+    __asm__ volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b));
+#else
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+    return sum;
+}
+
+// The shorter side of the tile is held in registers while the longer one passes.
+INLINE void add_dots(vec sums[DOTS], const float *a[MR], const void *b[DOT_COLS], i64 k,
+                     const enum step step, lanes which, const int narrow) {
+    vec left[MR], right[DOT_COLS];
+    UNROLL for (int n = 0; n < DOTS; n++) {
+        const int i = MR > DOT_COLS ? n / DOT_COLS : n % MR;
+        const int j = MR > DOT_COLS ? n % DOT_COLS : n / MR;
+        if (!j) left[i] = left_of(a[i], k, step, which);
+        if (!i) right[j] = right_of(b[j], k, step, which, narrow);
+        vec *sum = sums + i * DOT_COLS + j;
+        if (step == BOTH) *sum = add_pair_products(*sum, left[i], right[j]);
+        else if (MR == 1 || DOT_COLS == 1) *sum += left[i] * right[j];  // the load joins it
+        else *sum = add_in_order(*sum, left[i], right[j]);
+    }
+}
+
+// Where B is taken in pairs, A has been through `pair_lines`.
+INLINE void dot_tile(const struct sliver *sliver, const void *lines, i64 b_stride, i64 col,
+                     i64 cols, const int narrow) {
+    const int in_pairs = BF16_DOT || (ELEMENT == 1 && narrow), unit = (1 + in_pairs) * LANES;
+    const struct ahead ahead = DOT ? ahead_of(sliver, col) : (struct ahead){0};
+    i64 rows = sliver->rows, depth = sliver->depth, k = 0;
+    const float *a[MR];
+    const void *b[DOT_COLS];
+    point_at_lines(a, MR, sliver->a, sliver->a_row, rows);
+    UNROLL for (int j = 0; j < DOT_COLS; j++)
+        b[j] = b_at(lines, min(j, cols - 1) * b_stride, narrow);
+    vec sums[DOTS];
+    UNROLL for (int i = 0; i < DOTS; i++) sums[i] = (vec){0};
+    for (; k < whole_lines(depth); k += LINE_ELEMENTS) {
+        ask_for(ahead, k);
+        UNROLL for (int at = 0; at < LINE_ELEMENTS; at += unit) {
+            add_dots(sums, a, b, k + at, BF16_DOT ? BOTH : in_pairs ? FIRSTS : VECTOR, 0, narrow);
+            if (BF16_DOT || !in_pairs) continue;
+            __asm__("" ::: "memory");  // so that B is loaded again: no register is free to keep it
+            add_dots(sums, a, b, k + at, SECONDS, 0, narrow);
+        }
+    }
+    for (; k < depth; k += LANES) add_dots(sums, a, b, k, LAST_LANES, lanes_below(depth - k), narrow);
+    sum_lanes(sums);
+    float totals[DOTS + LANES], *c = sliver->c + col;
+    UNROLL for (int i = 0; i < DOTS; i += LANES) store(totals + i, sums[i / LANES]);
+    for (i64 i = 0; i < rows; i++, c += sliver->c_row) {
+        const float *row = totals + i * DOT_COLS;
+        if (sliver->first && cols >= DOT_COLS) memcpy(c, row, DOT_COLS * sizeof(float));
+        else for (i64 j = 0; j < min(DOT_COLS, cols); j++) c[j] = sliver->first ? row[j] : c[j] + row[j];
+    }
 }
 
 #if !DOT
@@ -80,22 +182,43 @@ OUTLINE void write_edge(float *c, i64 c_row, const float *sums, i64 rows, i64 co
 
 // Hardware prefetchers lose track of B's rows at some strides, and a product can take ten times as
 // long. So a tile that reads a cold B asks for a later tile's columns. A warm one would lose 4%.
-#define COLS_AHEAD (4 * LINE)
+#define COLS_AHEAD (4 * LINE_ELEMENTS)
+
+// How a loop reads B: as floats, as floats that it asks for ahead, as elements that it asks for
+// ahead, or as pairs.
+enum reading { WARM, COLD, NARROW, IN_PAIRS };
 
 // The last vector is read `back` columns early, so that it can end where B does.
-INLINE void add_products(vec sums[MR][NV], const float *a[MR], const float *b, i64 b_stride,
-                         i64 depth, i64 back, const int vectors, const int cold) {
-    _Pragma("GCC unroll 2") for (i64 k = 0; k < depth; k++, b += b_stride) {
-        UNROLL for (int j = 0; j < cold * NR; j += LINE) __builtin_prefetch(b + COLS_AHEAD + j);
+INLINE void add_products(vec sums[MR][NV], const float *a[MR], const void *b, i64 b_stride, i64 k,
+                         i64 end, i64 back, const int vectors, const enum reading reading) {
+    const int narrow = reading == NARROW, asks = narrow || reading == COLD;
+    b = b_at(b, k * b_stride, narrow);
+    _Pragma("GCC unroll 2") for (; k < end; k++, b = b_at(b, b_stride, narrow)) {
+        UNROLL for (int j = 0; j < asks * NR; j += LINE_ELEMENTS)
+            __builtin_prefetch(b_at(b, COLS_AHEAD + j, narrow));
         vec right[NV];
         UNROLL for (int v = 0; v < vectors; v++)
-            right[v] = load(b + v * LANES - (v == vectors - 1) * back);
+            right[v] = load_b(b, v * LANES - (v == vectors - 1) * back, narrow);
         UNROLL for (int i = 0; i < MR; i++) UNROLL for (int v = 0; v < vectors; v++)
-            sums[i][v] += a[i][k] * right[v];
+            if (reading != IN_PAIRS) sums[i][v] += a[i][k] * right[v];
+            else sums[i][v] = add_pair_products(sums[i][v], splat(a[i][k]), right[v]);
     }
 }
 
-INLINE void panel_tile(const struct sliver *sliver, const float *b, i64 b_stride, i64 col, i64 cols,
+// Floats or pairs. To ask for the next block, it stops at each cache line's worth of K.
+INLINE void add_warm_products(vec sums[MR][NV], const float *a[MR], const float *b, i64 b_stride,
+                              i64 depth, i64 back, const int vectors, struct ahead ahead) {
+    const i64 per_step = 1 + BF16_DOT, steps = BF16_DOT ? whole_lines(depth) / 2 : depth;
+    const i64 run = ahead.count > 0 ? LINE_ELEMENTS / per_step : steps;
+    for (i64 k = 0; k < steps; k += run) {
+        ask_for(ahead, k * per_step);
+        add_products(sums, a, b, b_stride, k, min(k + run, steps), back, vectors,
+                     BF16_DOT ? IN_PAIRS : WARM);
+    }
+    if (BF16_DOT) add_products(sums, a, b, b_stride, 2 * steps, depth, back, vectors, WARM);
+}
+
+INLINE void panel_tile(const struct sliver *sliver, const void *b, i64 b_stride, i64 col, i64 cols,
                        i64 back, const int vectors) {
     i64 rows = sliver->rows, depth = sliver->depth, c_row = sliver->c_row;
     int first = sliver->first;
@@ -108,8 +231,11 @@ INLINE void panel_tile(const struct sliver *sliver, const float *b, i64 b_stride
         if (MR > 1) __builtin_prefetch(c + i * c_row + v * LANES, 1);
     }
     // Two loops, because a branch inside one costs up to a third of its speed.
-    if (vectors == NV && sliver->cold) add_products(sums, a, b, b_stride, depth, back, vectors, 1);
-    else add_products(sums, a, b, b_stride, depth, back, vectors, 0);
+    if (!BF16_DOT && (ELEMENT || vectors == NV) && sliver->cold)
+        add_products(sums, a, b, b_stride, 0, depth, back, vectors, ELEMENT ? NARROW : COLD);
+    else
+        add_warm_products(sums, a, b, b_stride, depth, back, vectors,
+                          vectors == NV ? ahead_of(sliver, col) : (struct ahead){0});
     if (rows == MR && cols == vectors * LANES) {
         UNROLL for (int i = 0; i < MR; i++) UNROLL for (int v = 0; v < vectors; v++) {
             float *to = c + i * c_row + v * LANES;
@@ -123,9 +249,16 @@ INLINE void panel_tile(const struct sliver *sliver, const float *b, i64 b_stride
     write_edge(c, c_row, corner, rows, cols, first);
 }
 
+// Not inlined, which leaves the general registers to its rows. Panels lie `per_col` bytes a column.
+OUTLINE void full_tiles(const struct sliver *restrict sliver, const char *b, i64 b_stride,
+                        i64 per_col, i64 end, i64 cols) {
+    for (i64 col = 0; col < end; col += NR)
+        panel_tile(sliver, b + col * per_col, b_stride, col, min(NR, cols - col), 0, NV);
+}
+
 // A last panel with fewer vectors runs a copy of the microkernel with only as many as it needs.
-static void narrow_tile(const struct sliver *sliver, const float *b, i64 b_stride, i64 col,
-                        i64 cols, i64 back) {
+static void edge_tile(const struct sliver *sliver, const void *b, i64 b_stride, i64 col,
+                      i64 cols, i64 back) {
     UNROLL for (int vectors = 1; vectors <= (NV > 1 ? NV - 1 : 1); vectors++)
         if (ceil_div(cols, LANES) == vectors)
             panel_tile(sliver, b, b_stride, col, cols, back, vectors);

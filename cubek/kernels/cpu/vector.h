@@ -7,7 +7,7 @@ typedef int64_t i64;
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
-typedef vec loose_vec __attribute__((aligned(4), may_alias));
+typedef vec loose_vec __attribute__((aligned(2), may_alias));
 
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline, unused))
@@ -29,15 +29,17 @@ INLINE vec splat(float value) { return value - (vec){0}; }
 #define SHUFFLE(x, y, ...) __builtin_shuffle(x, y, (ivec){__VA_ARGS__})
 #endif
 
-INLINE vec even_lanes(vec x, vec y) {
 #if LANES == 4
-    return SHUFFLE(x, y, 0, 2, 4, 6);
+#define EVERY_OTHER(i) i, i + 2, i + 4, i + 6
 #elif LANES == 8
-    return SHUFFLE(x, y, 0, 2, 4, 6, 8, 10, 12, 14);
+#define EVERY_OTHER(i) i, i + 2, i + 4, i + 6, i + 8, i + 10, i + 12, i + 14
 #else
-    return SHUFFLE(x, y, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+#define EVERY_OTHER(i)                                                                           \
+    i, i + 2, i + 4, i + 6, i + 8, i + 10, i + 12, i + 14, i + 16, i + 18, i + 20, i + 22, i + 24, \
+        i + 26, i + 28, i + 30
 #endif
-}
+INLINE vec even_lanes(vec x, vec y) { return SHUFFLE(x, y, EVERY_OTHER(0)); }
+INLINE vec odd_lanes(vec x, vec y) { return SHUFFLE(x, y, EVERY_OTHER(1)); }
 
 // ---------------------------------------------------------------------------------- some lanes
 //

@@ -108,10 +108,21 @@ INLINE void store_halves(void *to, halves value, lanes which) {
 
 // ---------------------------------------------------------------------------------- pairs of bf16
 //
-// A lane holds two neighbours in memory.
+// A lane holds two neighbours in memory. `as_pairs` takes floats that were widened from bf16.
 
+INLINE vec load_pairs(const void *from) { return *(const loose_vec *)from; }
+INLINE vec as_pairs(vec first, vec second) { return (vec)((uvec)first >> 16 | (uvec)second); }
 INLINE vec first_of_pairs(vec pairs) { return (vec)((uvec)pairs << 16); }
-INLINE vec second_of_pairs(vec pairs) { return (vec)((uvec)pairs & 0xffff0000); }
+INLINE vec second_of_pairs(vec pairs) {
+#if LANES == 8 && defined(__AVX2__)
+    // The mask stays in memory, since a tile may take all 16 registers.
+    static const ivec high = {-65536, -65536, -65536, -65536, -65536, -65536, -65536, -65536};
+    __asm__("vandps %1, %0, %0" : "+x"(pairs) : "m"(high));
+    return pairs;
+#else
+    return (vec)((uvec)pairs & 0xffff0000);
+#endif
+}
 
 // The instruction takes subnormal numbers as zeros, as it does in torch's own kernels.
 INLINE vec add_pair_products(vec sums, vec a, vec b) {

@@ -1,5 +1,6 @@
 // A convolution with one input channel in each group, computed directly. The build defines:
 //   LANES            floats in a vector
+//   ELEMENT          the type of the tensors, as element.h numbers them
 //   ACROSS_CHANNELS  1: a vector holds neighbouring channels, which must lie side by side, and a
 //                       register tile is MR positions of a row by NR channels
 //                    0: a vector holds neighbouring positions of a row, and a tile is MR such
@@ -16,7 +17,7 @@
 struct plan {
     struct window window;
     i64 images, channels, multiplier;  // filter f reads channel f / multiplier
-    i64 out_image, out_filter, out_pixel;  // strides, in floats
+    i64 out_image, out_filter, out_pixel;  // strides, in elements
     i64 shares_rows, shares_channels;
     i64 activation;
 };
@@ -46,10 +47,12 @@ OUTLINE vec load_spaced(const element *from, i64 step, lanes which) {
     return value;
 }
 
-OUTLINE void finish_slowly(float *to, i64 step, const vec *sums, i64 count, i64 activation) {
+OUTLINE void finish_slowly(element *to, i64 step, const vec *sums, i64 count, i64 activation) {
     vec value = FUSED ? activate(*sums, activation) : *sums;
-    if (step == 1) return store_lanes(to, value, lanes_below(count));
-    for (i64 i = 0; i < min(count, LANES); i++) to[i * step] = value[i];
+    if (step == 1) return store_elements(to, value, lanes_below(count));
+    element rounded[LANES];
+    store_elements(rounded, value, ALL_LANES);
+    for (i64 i = 0; i < min(count, LANES); i++) to[i * step] = rounded[i];
 }
 
 INLINE int finishes_quickly(const struct plan *plan, i64 step) {
@@ -69,12 +72,12 @@ INLINE vec rectified(const struct plan *plan, vec sums) {
 INLINE i64 shared_channels(const struct plan *plan) { return plan->channels; }
 
 // The weight as [multiplier][taps][channels], for all threads.
-static float *arrange_weight(const struct plan *plan, const element *weight) {
+static element *arrange_weight(const struct plan *plan, const element *weight) {
     i64 taps = filter_taps(&plan->window), each = taps * plan->multiplier, count = plan->channels;
-    float *arranged = allocate(each * count);
+    element *arranged = (element *)allocate(ceil_div(each * count * sizeof(element), sizeof(float)));
     for (i64 i = 0; arranged && i < each; i++)
         _Pragma("GCC unroll 4") for (i64 channel = 0; channel < count; channel++)
-            arranged[i * count + channel] = DECODE_ONE(weight + channel * each + i);
+            arranged[i * count + channel] = weight[channel * each + i];
     return arranged;
 }
 
@@ -86,9 +89,8 @@ struct walk {
 // The tiles at one place in a row, of the nth filter of every channel. Pointers are to channel 0,
 // and to the first tap that reads no padding.
 struct strip {
-    const element *input;
-    const float *weight, *bias;
-    float *out;
+    const element *input, *weight, *bias;
+    element *out;
     struct walk z, y, x;
 };
 
@@ -108,13 +110,12 @@ INLINE void filter_tile(const struct plan *plan, const struct strip *strip, i64 
     const i64 left = plan->channels - channel, multiplier = plan->multiplier;
     const i64 apart = plan->window.x.stride * plan->window.x.step;
     const lanes which = ragged ? lanes_below(left) : ALL_LANES;
-#define LOAD(from) (ragged ? load_lanes((vec){0}, from, which) : load(from))
-#define INPUT(from) (ragged ? DECODE_LANES((vec){0}, from, which) : DECODE(from))
+#define LOAD(from) (ragged ? DECODE_LANES((vec){0}, from, which) : DECODE(from))
     vec sums[MR][NV];
     UNROLL for (int v = 0; v < vectors; v++) sums[0][v] = (vec){0};
     if (FUSED && strip->bias)
         UNROLL for (int v = 0; v < vectors; v++) {
-            const float *bias = strip->bias + (channel + v * LANES) * multiplier;
+            const element *bias = strip->bias + (channel + v * LANES) * multiplier;
             sums[0][v] = multiplier == 1 ? LOAD(bias) : load_spaced(bias, multiplier, which);
         }
     UNROLL for (int i = 1; i < positions; i++) UNROLL for (int v = 0; v < vectors; v++)
@@ -122,26 +123,24 @@ INLINE void filter_tile(const struct plan *plan, const struct strip *strip, i64 
     for (i64 z = 0; z < strip->z.count; z++)
         for (i64 y = 0; y < strip->y.count; y++) {
             const element *from = strip->input + channel + z * strip->z.input + y * strip->y.input;
-            const float *weight =
+            const element *weight =
                 strip->weight + channel + z * strip->z.weight + y * strip->y.weight;
             for (i64 x = strip->x.count; x > 0; x--) {
                 OPAQUE(from);
                 UNROLL for (int v = 0; v < vectors; v++) {
                     vec factor = LOAD(weight + v * LANES);
                     UNROLL for (int i = 0; i < positions; i++)
-                        sums[i][v] += factor * INPUT(from + i * apart + v * LANES);
+                        sums[i][v] += factor * LOAD(from + i * apart + v * LANES);
                 }
                 from += strip->x.input, weight += strip->x.weight;
             }
         }
 #undef LOAD
-#undef INPUT
     const i64 step = multiplier * plan->out_filter, pixel = plan->out_pixel;
-    float *to = strip->out + channel * step;
+    element *to = strip->out + channel * step;
     if (finishes_quickly(plan, step)) {
         UNROLL for (int i = 0; i < positions; i++) UNROLL for (int v = 0; v < vectors; v++)
-            if (ragged) store_lanes(to + i * pixel, rectified(plan, sums[i][v]), which);
-            else store(to + i * pixel + v * LANES, rectified(plan, sums[i][v]));
+            store_elements(to + i * pixel + v * LANES, rectified(plan, sums[i][v]), which);
         return;
     }
     vec kept[MR][NV];
@@ -162,7 +161,7 @@ INLINE void filter_channels(const struct plan *plan, struct strip strip, i64 x, 
     for (; channel < end; channel += LANES) filter_tile(plan, &strip, channel, positions, 1);
 }
 
-static void filter_rows(const struct plan *plan, const struct call *call, const float *arranged,
+static void filter_rows(const struct plan *plan, const struct call *call, const element *arranged,
                         i64 top, i64 bottom, i64 first, i64 end) {
     const struct window *window = &plan->window;
     const struct axis *across = &window->x;
@@ -202,8 +201,8 @@ static void filter_rows(const struct plan *plan, const struct call *call, const 
 
 INLINE i64 shared_channels(const struct plan *plan) { return plan->channels * plan->multiplier; }
 
-// Which floats from input coordinate `at` are real. With a `spacing` of 1 or 2, a vector is cut
-// from that many vectors of adjacent floats; with 0, it is loaded lane by lane.
+// Which elements from input coordinate `at` are real. With a `spacing` of 1 or 2, a vector is cut
+// from that many vectors of adjacent ones; with 0, it is loaded lane by lane.
 struct reach {
     lanes low, high;
 };
@@ -286,20 +285,20 @@ INLINE void filter_band(const struct plan *plan, const struct call *call, i64 fi
     const element *weight = call->b + filter * window->z.taps * plane_taps;
     const struct taps taps = real_taps(&window->z, row.z);
     const i64 x_apart = rows == 1 ? LANES : 0, apart = (rows == 1 ? LANES : width) * pixel;
-    float *out = call->c + output_row(plan, row) + filter * plan->out_filter;
+    element *out = call->c + output_row(plan, row) + filter * plan->out_filter;
     for (i64 x = 0; x < width; x += rows == 1 ? MR * LANES : LANES) {
-        vec sums[MR], bias = splat(FUSED && call->bias ? call->bias[filter] : 0);
+        vec sums[MR], bias = splat(FUSED && call->bias ? DECODE_ONE(call->bias + filter) : 0);
         UNROLL for (int i = 0; i < MR; i++) sums[i] = bias;
         for (i64 tap = taps.first; tap < taps.end; tap++) {
             const element *plane = input + source(&window->z, row.z, tap) * window->z.step;
             if (rows == 1) add_along(sums, window, plane, weight + tap * plane_taps, row.y, x, spacing);
             else add_down(sums, window, plane, weight + tap * plane_taps, row.y, x, spacing);
         }
-        float *to = out + x * pixel;
+        element *to = out + x * pixel;
         i64 left = width - x, count = rows == 1 ? min(MR, ceil_div(left, LANES)) : rows;
         if (finishes_quickly(plan, pixel) && (rows > 1 || left >= count * LANES)) {
             UNROLL for (int i = 0; i < MR; i++, to += apart)
-                if (i < count) store_lanes(to, rectified(plan, sums[i]), lanes_below(left));
+                if (i < count) store_elements(to, rectified(plan, sums[i]), lanes_below(left));
             continue;
         }
         vec kept[MR];
@@ -309,7 +308,7 @@ INLINE void filter_band(const struct plan *plan, const struct call *call, i64 fi
     }
 }
 
-static void filter_rows(const struct plan *plan, const struct call *call, const float *arranged,
+static void filter_rows(const struct plan *plan, const struct call *call, const element *arranged,
                         i64 top, i64 bottom, i64 first, i64 end) {
     const struct window *window = &plan->window;
     const i64 spacing = window->x.step == 1 ? window->x.stride : 0;
@@ -336,7 +335,7 @@ static int filter_share(const struct plan *plan, const struct call *call, float 
                         struct scratch *own, i64 share, struct progress *unshared) {
     (void)own;
     i64 down = share / plan->shares_channels, across = share % plan->shares_channels;
-    filter_rows(plan, call, arranged,
+    filter_rows(plan, call, (const element *)arranged,
                 share_start(output_rows(plan), 1, plan->shares_rows, down),
                 share_start(output_rows(plan), 1, plan->shares_rows, down + 1),
                 share_start(shared_channels(plan), UNIT, plan->shares_channels, across),
@@ -346,12 +345,12 @@ static int filter_share(const struct plan *plan, const struct call *call, float 
 
 // Returns 0, or 1 if scratch memory could not be had.
 int launch(const struct plan *plan, const struct call *call) {
-    float *arranged = NULL;
+    element *arranged = NULL;
 #if ACROSS_CHANNELS
     if (!(arranged = arrange_weight(plan, call->b))) return 1;
 #endif
     i64 shares = plan->shares_rows * plan->shares_channels;
-    run_shares(filter_share, plan, call, arranged, shares, shares, 0);
+    run_shares(filter_share, plan, call, (float *)arranged, shares, shares, 0);
     free(arranged);
     return 0;
 }

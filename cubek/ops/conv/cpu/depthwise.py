@@ -162,7 +162,7 @@ class DepthwiseTile(Microkernel[ConvProblem, "DepthwiseTile"]):
         estimate.steps = int(rows * tiles * item.taps)
         estimate.operations = int(2 * rows * vectors * lanes * item.taps)
         estimate.fetched_bytes = int(rows * vectors * lanes * item.taps * loads) * FLOAT_BYTES
-        estimate.stored_bytes = rows * width * channels * FLOAT_BYTES
+        estimate.stored_bytes = rows * width * channels * item.element_bytes
         estimate.loaded_bytes = estimate.stored_bytes * x.elements // out.elements
         estimate.packed_bytes = estimate.stored_bytes * scatters
         estimate.registers = self.registers
@@ -172,7 +172,6 @@ class CpuDepthwise(CpuRoutine[ConvProblem, DepthwiseTile]):
     op = "conv"
     name = "cpu_depthwise"
     microkernel = DepthwiseTile
-    elements = ("fp32",)
     template = Path(__file__).with_suffix(".c")
 
     def tile(self, blueprint: Blueprint) -> DepthwiseTile:
@@ -219,7 +218,8 @@ class CpuDepthwise(CpuRoutine[ConvProblem, DepthwiseTile]):
         return Candidate(blueprint, cost.on_team_us(hardware, counts, each))
 
     def scratch_bytes(self, problem: ConvProblem, blueprint: Blueprint, threads: int) -> int:
-        return allocated_bytes(problem.tensors[1].elements) * self.tile(blueprint).across_channels
+        floats = ceil_div(problem.tensors[1].elements * problem.element_bytes, FLOAT_BYTES)
+        return allocated_bytes(floats) * self.tile(blueprint).across_channels
 
     def plan(
         self, problem: ConvProblem, blueprint: Blueprint, geometry: Geometry, threads: int

@@ -49,15 +49,16 @@ class ConvMatrices:
         else:
             sizes, batch = (filters, out.pixels), min(x.shape[0] * problem.groups, MAX_EXTENT)
             b_layout = "col" if x.channels_last else "row"
-        gemm = MatmulProblem(*sizes, depth, batch=batch, b_layout=b_layout)
+        gemm = MatmulProblem(*sizes, depth, problem.dtype, batch=batch, b_layout=b_layout)
         return ConvMatrices(problem, gemm, not out.channels_last)
 
     def lie_ready(self, tile: RegisterTile) -> tuple[bool, bool]:
         """Whether the layouts let `tile` read A and B in place. The input must be pointwise."""
         channels_last = self.problem.tensors[0].channels_last
+        is_float = self.problem.element_bytes == FLOAT_BYTES  # else A is widened as it is packed
         if self.filters_down:
-            return True, channels_last == tile.along_k
-        return channels_last, tile.along_k
+            return is_float, channels_last == tile.along_k and tile.reads_in_place
+        return is_float and channels_last, tile.along_k
 
     @property
     def gathers(self) -> bool:
@@ -125,19 +126,29 @@ def allocated_bytes(floats: int) -> int:
     return round_up(floats, _LINE) * FLOAT_BYTES
 
 
+def _packed_row(floats: int) -> int:
+    return round_up(floats, _LINE) | _LINE
+
+
 def _longest_share(length: int, unit: int, shares: int) -> int:
     return min(length, ceil_div(ceil_div(length, unit), shares) * unit)
 
 
 def _thread_bytes(kernel: BlockedGemm, n: int, cols: int, depth: int) -> int:
     """What gemm.h allocates for blocks of `cols` by `depth`, in a matrix of `n` columns."""
-    tile, line = kernel.tile, round_up(depth, _LINE) | _LINE
+    tile, line = kernel.tile, _packed_row(depth)
     floats = (tile.rows * kernel.pack_a + thin_cols(tile, n, depth)) * line
     if kernel.pack_b:
         floats += cols * (line if tile.along_k else depth)
     elif n < tile.isa.lanes and not tile.along_k:
         floats += tile.cols * depth
     return allocated_bytes(floats)
+
+
+def _sums_bytes(kernel: BlockedGemm, k: int, block: Size) -> int:
+    """What gemm.h allocates for the sums of a C that is too narrow to hold them."""
+    rows = block.m if block.k < k else kernel.tile.rows
+    return allocated_bytes(rows * _packed_row(block.n))
 
 
 def fit(item: ConvMatrices, kernel: BlockedGemm, shares: Size, threads: int) -> Fitted:
@@ -148,18 +159,30 @@ def fit(item: ConvMatrices, kernel: BlockedGemm, shares: Size, threads: int) -> 
     """
     gemm, tile, lanes = item.gemm, kernel.tile, kernel.tile.isa.lanes
     x, weight, out = item.problem.tensors
-    room = int((x.elements + weight.elements) * FLOAT_BYTES * _ROOM)
-    copy_bytes = allocated_bytes(out.elements)
+    room = int((x.elements + weight.elements) * gemm.element_bytes * _ROOM)
+    copy_bytes, is_float = allocated_bytes(out.elements), gemm.element_bytes == FLOAT_BYTES
     # No share of K is empty, and the partial sums leave half the room to the blocks.
-    splits = min(shares.k, ceil_div(gemm.k, lanes), 1 + room // 2 // copy_bytes)
+    splits = max(1, min(shares.k, ceil_div(gemm.k, lanes), is_float + room // 2 // copy_bytes))
     total = gemm.batch * shares.m * shares.n * splits
-    partial_bytes, busy = (splits - 1) * copy_bytes, min(threads, total)
+    partial_bytes, busy = (splits > 1) * (splits - is_float) * copy_bytes, min(threads, total)
+    keeps_sums = not is_float and splits == 1
 
+    rows = min(kernel.block.m, round_up(_longest_share(gemm.m, tile.rows, shares.m), tile.rows))
     cols = min(kernel.block.n, round_up(_longest_share(gemm.n, lanes, shares.n), tile.cols))
-    depth = min(kernel.block.k, round_up(_longest_share(gemm.k, lanes, splits), lanes))
+    unit = lanes if is_float else 2 * _LINE
+    depth = min(kernel.block.k, round_up(_longest_share(gemm.k, lanes, splits), unit))
     block, left = kernel.block, room - partial_bytes
-    while (each := _thread_bytes(kernel, gemm.n, cols, depth)) * busy > left:
-        if kernel.pack_b and cols > tile.cols and (2 * cols > depth or depth <= lanes):
+    while True:
+        sums = keeps_sums * _sums_bytes(kernel, gemm.k, Size(rows, cols, depth))
+        each = sums + _thread_bytes(kernel, gemm.n, cols, depth)
+        mostly_sums = 2 * sums > each
+        can_narrow = cols > tile.cols and (kernel.pack_b or mostly_sums)
+        if each * busy <= left:
+            break
+        if mostly_sums and depth < gemm.k and rows > tile.rows and (rows > cols or not can_narrow):
+            rows = ceil_div(rows // tile.rows, 2) * tile.rows
+            block = replace(block, m=rows)
+        elif can_narrow and (mostly_sums or 2 * cols > depth or depth <= lanes):
             cols = ceil_div(cols // tile.cols, 2) * tile.cols
         elif depth > lanes:
             depth = round_up(ceil_div(depth, 2), lanes)

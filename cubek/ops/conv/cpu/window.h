@@ -2,7 +2,7 @@
 #pragma once
 #include "vector.h"
 
-// routine.py packs these two. A step is a distance in the input, in floats.
+// routine.py packs these two. A step is a distance in the input, in elements.
 struct axis {
     i64 size, outputs, taps, stride, dilation, padding, step;
 };
