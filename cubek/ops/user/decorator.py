@@ -13,7 +13,6 @@ from typing import Any
 
 import triton
 
-from cubek.core.blueprint import Blueprint
 from cubek.core.cached import cached_property
 from cubek.core.errors import InputError
 from cubek.core.routine import Candidate
@@ -27,6 +26,7 @@ from cubek.kernels.gpu.triton_private import (
     InterpretedFunction,
     is_jitted,
 )
+from cubek.ops.user.plans import Answer, config_for
 from cubek.ops.user.problem import KernelProblem
 from cubek.ops.user.replay import simulate
 from cubek.ops.user.save import Code, Setting, save_call
@@ -195,17 +195,10 @@ class Tunable(Autotuner):  # type: ignore[misc]
             rivals.sort(key=lambda config: self._perf_model(**named, **config.all_kwargs()))
         return [first, *rivals]
 
-    def _look_up(self, device: Device, problem: KernelProblem) -> tuple[Blueprint, Kind, str]:
+    def _look_up(self, device: Device, problem: KernelProblem) -> Answer:
         """Under both names, as the program that was captured may have had other namesakes."""
-        planner, answers, errors = serving.current.planner, [], []
-        for each in (problem, self._tagged(problem)):
-            try:
-                answers.append(planner.config_for(device, each, self._digest, self._own["borrow"]))
-            except InputError as error:  # it is stale, and the user asked for an error
-                errors.append(error)
-        if errors and all(complaint for *_, complaint in answers):
-            raise errors[0]
-        return min(answers, key=lambda each: ("exact", "nearest", "stale", "vendor").index(each[1]))
+        names, planner = (problem, self._tagged(problem)), serving.current.planner
+        return config_for(planner, device, names, self._digest, self._own["borrow"])
 
     def _winner(self, arguments: Arguments) -> Any:
         """The config that the table has for a call in a graph, or None."""

@@ -91,7 +91,7 @@ class Planner:
     ) -> None:
         self._source = table
         self.host = host
-        self._stale = stale
+        self.stale = stale
         self.ledger = Ledger()
         self._devices: dict[object, Device] = {}
         self._stocked: dict[tuple[str, str], Device] = {}
@@ -115,25 +115,6 @@ class Planner:
             warnings.warn(message, CubekWarning, stacklevel=_callers_stack_level())
 
     @forks.uninterrupted()
-    def config_for(
-        self, device: Device, problem: Problem, source: str, borrows: bool = False
-    ) -> tuple[Blueprint, Kind, str]:
-        """What serves a user's kernel whose digest is `source`, how it matched, and any warning."""
-        hit = self.table.lookup(problem, device.hardware.id)
-        remedy = "run `cubek-tune capture`, then `cubek-tune sweep`"
-        if hit.entry is None or not (borrows or hit.match == "exact"):
-            untuned = f"{problem} is not tuned for {device.hardware.id}, so its first config runs"
-            return VENDORS[problem.op], "vendor", f"{untuned}; {remedy}"
-        edited = hit.entry.toolchain.source != source
-        changes = "the kernel was edited" if edited else staleness.changes(self.table, hit.entry)
-        if changes and self._stale != "serve":
-            stale = f"the tuning for {problem} is stale ({changes})"
-            if self._stale == "error":
-                raise InputError(f"{stale}; {remedy}")
-            return VENDORS[problem.op], "stale", f"{stale}, so its first config runs; {remedy}"
-        return hit.blueprint, "exact" if hit.match == "exact" else "nearest", ""
-
-    @forks.uninterrupted()
     def device(self, a: Tensor) -> Device | Refusal:
         if not (a.is_cpu or a.is_cuda):
             return Refusal(Cause.FEATURE, f"our kernels do not run on {a.device.type}")
@@ -153,20 +134,14 @@ class Planner:
         self, device: Device, problem: GemmProblem, geometry: Geometry, strategy: Strategy
     ) -> Plan:
         """Under torch's settings of the moment. Raises a Refusal only for a named `strategy`."""
-        captured = guards.is_capturing(device.torch_device != "cpu")
-        deterministic = is_deterministic(device, problem)
-        plan = self._choose(device, problem, geometry, strategy, captured, deterministic)
+        plan = self._choose(device, problem, geometry, strategy)
         return replace(plan, problem=problem, device=device.hardware.id)
 
     def _choose(
-        self,
-        device: Device,
-        problem: GemmProblem,
-        geometry: Geometry,
-        strategy: Strategy,
-        captured: bool,
-        deterministic: bool,
+        self, device: Device, problem: GemmProblem, geometry: Geometry, strategy: Strategy
     ) -> Plan:
+        captured = guards.is_capturing(device.torch_device != "cpu")
+        deterministic = is_deterministic(device, problem)
         if self.is_idle(strategy):
             match = "default" if strategy is None else "forced"
             return _by_torch(problem, match)
@@ -266,8 +241,8 @@ class Planner:
         return why
 
     def _may_serve(self, device: Device, entry: Result) -> bool:
-        if self._stale != "serve" and (changes := staleness.changes(self.table, entry)):
-            if self._stale == "error":
+        if self.stale != "serve" and (changes := staleness.changes(self.table, entry)):
+            if self.stale == "error":
                 raise staleness.stale_error(self.table, [entry])
             if missing := staleness.missing_compiler(self.table, device.hardware):
                 self.warn_once(missing, f"{missing}. Until then torch serves")

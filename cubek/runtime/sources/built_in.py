@@ -72,10 +72,10 @@ class DefaultPlanner(Planner):
 
     def _seems_sound(self, table: Table, entry: Result) -> bool:
         is_quiet = entry.no_vendor or not entry.contended
-        return is_quiet and (self._stale == "serve" or staleness.may_be_fresh(table, entry))
+        return is_quiet and (self.stale == "serve" or staleness.may_be_fresh(table, entry))
 
     def _is_sound(self, table: Table, entry: Result) -> bool:
-        is_fresh = self._stale == "serve" or not staleness.changes(table, entry)
+        is_fresh = self.stale == "serve" or not staleness.changes(table, entry)
         return is_fresh and self._seems_sound(table, entry)
 
     def _find(self, device: Device, problem: Problem, deterministic: bool, captured: bool) -> Hit:

@@ -16,7 +16,14 @@ from cubek.kernels.gpu.device import GpuDevice
 from cubek.kernels.gpu.launches import plan_launches
 from cubek.lookup.table import Hit
 from cubek.runtime.dispatch import staleness
-from cubek.runtime.dispatch.planner import MOST_BUILDS, Plan, Planner, Strategy, is_disabled
+from cubek.runtime.dispatch.planner import (
+    MOST_BUILDS,
+    Plan,
+    Planner,
+    Strategy,
+    is_deterministic,
+    is_disabled,
+)
 from cubek.runtime.dispatch.staleness import Stale
 from cubek.runtime.sources.service.fetcher import Edition
 
@@ -36,7 +43,7 @@ class FleetPlanner(Planner):
     def __init__(self, edition: Edition, host: Device | None, stale: Stale, reports: bool) -> None:
         super().__init__(edition.table, host, stale)
         self.table = edition.table
-        self.stamp, self.stale, self.reports = edition.stamp, stale, reports
+        self.stamp, self.reports = edition.stamp, reports
         self.version = edition.stamp.version if edition.stamp else None
         self.calls: set[Call] = set()
         self._foreseen: set[Call] = set()  # those that this table has been compiled for
@@ -96,20 +103,14 @@ class FleetPlanner(Planner):
     def _was_swept_here(self, device: Device, entry: Result) -> bool:
         return False
 
-    def _choose(
-        self,
-        device: Device,
-        problem: GemmProblem,
-        geometry: Geometry,
-        strategy: Strategy,
-        captured: bool,
-        deterministic: bool,
+    def choose(
+        self, device: Device, problem: GemmProblem, geometry: Geometry, strategy: Strategy
     ) -> Plan:
         if strategy is None:
             if len(self.calls) >= _MOST_CALLS:
                 self.calls.clear()
-            self.calls.add(Call(device, problem, geometry, deterministic))
-        return super()._choose(device, problem, geometry, strategy, captured, deterministic)
+            self.calls.add(Call(device, problem, geometry, is_deterministic(device, problem)))
+        return super().choose(device, problem, geometry, strategy)
 
 
 def _compile(call: Call, blueprint: Blueprint, built: set[Hashable]) -> None:
