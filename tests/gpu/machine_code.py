@@ -3,7 +3,7 @@
 import re
 
 from cubek.kernels.discovery import find_device
-from cubek.kernels.gpu import compiler
+from cubek.kernels.gpu import audit, compiler
 from cubek.kernels.gpu.launches import plan_launches
 
 H100 = find_device("h100")
@@ -17,7 +17,10 @@ def compiled(problem, blueprint):
 
 def machine_code(kernel):
     listing = compiler.machine_code(kernel)
-    return tuple(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", listing))
+    code = tuple(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", listing))
+    if groups := ["gsb0" in line for line in code if "GMMA" in line]:
+        assert audit.ends_a_group(kernel.asm["cubin"]) == groups
+    return code
 
 
 def opcodes(code):

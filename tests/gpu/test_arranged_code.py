@@ -119,12 +119,10 @@ def test_a_convolution_takes_a_cluster_and_a_tma_store(device):
 
 
 def test_serialized_wgmmas_are_seen_as_the_disassembler_shows_them():
-    problem = ConvProblem((64, 128, 28, 28), (128, 128, 3, 3), "fp16", padding=1)
-    blueprint = conv_cases.sized(H100, problem, "conv_double_tma_cmma", (256, 256, 64), 8)
-    assert H100.build(problem, blueprint).serialized
+    blueprint = sized(H100, LLAMA, "matmul_pipelined", (256, 256, 32), 8)
+    assert H100.build(LLAMA, blueprint).serialized
     kinds = set()
-    others = map(of_case, ("swapped plain", "fp8 swapped", "int8"))
-    for kernel in (compiled(H100, problem, blueprint), *others):
+    for kernel in (compiled(H100, LLAMA, blueprint), of_case("fp8 swapped"), of_case("int8")):
         products = re.findall(r"\b([A-Z])GMMA\b(.*)", compiler.machine_code(kernel))
         assert audit.ends_a_group(kernel.asm["cubin"]) == ["gsb0" in rest for _, rest in products]
         kinds |= {kind for kind, _ in products}

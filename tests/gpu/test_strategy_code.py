@@ -52,8 +52,6 @@ def test_our_names_are_cubeks_and_a_few_more():
 def test_the_machine_code_has_what_the_name_promises_and_nothing_it_rules_out(strategy):
     blueprint, kernel, code = at_one_tiling(strategy)
     assert opcodes(code) & WATCHED == promised_opcodes(strategy)
-    groups = ["gsb0" in line for line in code if "GMMA" in line]
-    assert audit.ends_a_group(kernel.asm["cubin"]) == groups
     assert 32 * kernel.metadata.num_warps == blueprint.requires.threads
     assert blueprint.requires.threads == (256 if "specialized" in strategy else 128)
     tile_bytes = 64 * 64 * 2
