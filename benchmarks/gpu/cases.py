@@ -67,6 +67,17 @@ def llama_matmuls() -> list[MatmulProblem]:
     return [each for each in problems if isinstance(each, MatmulProblem)]
 
 
+def int4_matmuls() -> list[MatmulProblem]:
+    decoding = (each for each in llama_matmuls() if each.m <= 16)
+    return [replace(each, weight_format="int4", group_size=128) for each in decoding]
+
+
+def block_fp8_matmuls() -> list[MatmulProblem]:
+    """cuBLASLt takes A's scales four rows at a time."""
+    whole = (each for each in llama_matmuls() if not each.m % 4)
+    return [replace(each, dtype="fp8", scaling="block") for each in whole]
+
+
 def resnet_layers() -> list[ConvProblem]:
     fields = {"dtype": "fp16", "batch": RESNET_BATCH, "layout": "channels_last"}
     problems = [work.problem for work in read_source("resnet50", fields)]
@@ -147,6 +158,33 @@ def ragged_problems(device: Device) -> list[MatmulProblem]:
         MatmulProblem(4096, 4096, 1000, "bf16"),
     ]
     return problems if is_real(device) else problems[:4]
+
+
+def format_cases(device: Device) -> Cases:
+    """Each format in each form that decodes or scales, for few rows and for many."""
+    m, n, k = (328, 264, 2112) if is_real(device) else (5, 40, 192)
+    int4 = MatmulProblem(m, n, k, "bf16", weight_format="int4", group_size=128, zero_points=True)
+    plain = replace(int4, zero_points=False)
+    blocks = MatmulProblem(m, n, k, "fp8", b_layout="col", scaling="block", epilogue="bias")
+    problems = [
+        *(int4, blocks, replace(blocks, dtype="fp8_fnuz"), replace(plain, dtype="fp16")),
+        replace(plain, weight_format="int8", group_size=0, epilogue="bias_silu"),
+        replace(plain, weight_format="fp8"),
+        replace(plain, weight_format="mxfp4", group_size=32),
+        replace(int4, weight_format="int8", dtype="fp32", k=k - 1),
+    ]
+    problems = [replace(each, out_dtype="") for each in problems]
+    if not is_real(device):
+        return {each: first_choice(device, each, LIKELIEST[2]) for each in problems[:2]}
+    names = (*LIKELIEST, "vecmat_plane_parallel")
+    return {
+        problem: [
+            each.blueprint
+            for name in names
+            for each in selection.offer(device, problem, name).candidates[:1]
+        ]
+        for problem in (replace(each, m=rows) for each in problems for rows in (1, m))
+    }
 
 
 def ragged_convolutions(device: Device) -> list[ConvProblem]:

@@ -33,6 +33,7 @@ from benchmarks.gpu.cases import (
     Cases,
     arranged_cases,
     first_choice,
+    format_cases,
     is_real,
     ragged_convolutions,
     ragged_problems,
@@ -153,6 +154,11 @@ def arrangements(device: Device, found: Json, run: argparse.Namespace) -> None:
     if not is_real(device):
         cases = {problem: blueprints[:2] for problem, blueprints in cases.items()}
     check_cases(device, cases, found, run)
+
+
+def formats(device: Device, found: Json, run: argparse.Namespace) -> None:
+    """Quantized weights and block scales."""
+    check_cases(device, format_cases(device), found, run)
 
 
 def other_strategies(device: Device, found: Json, run: argparse.Namespace) -> None:
@@ -285,6 +291,7 @@ STEPS: dict[str, tuple[Callable[[Device, Json, argparse.Namespace], None], float
     "families": (families, 90),
     "arrangements": (arrangements, 120),
     "convolutions": (convolutions, 70),
+    "formats": (formats, 70),
     "wide_offsets": (wide_offsets, 40),
     "sweep": (sweep, 220),
     "serve": (serve, 40),
@@ -330,7 +337,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--report", type=Path, default=Path("gpu_check.json"))
-    parser.add_argument("--minutes", type=float, default=8.75)
+    parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--trials", type=int, default=48, help="for each problem of the sweep")
     parser.add_argument("--only", nargs="+", choices=list(STEPS), default=list(STEPS))
     parser.add_argument("--resume", action="store_true", help="a lone step that was cut short")

@@ -17,10 +17,12 @@ VECTOR_BYTES = 16
 Faults = dict[str, str]  # by check
 
 _GROUP_THREADS = 128
+_SCALE_BYTES = 4  # a step needs too few scales for each thread to load a vector
 _LOAD = re.compile(r"ld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s")
-_OPERAND_LOAD = re.compile(r"tt\.load .*x!tt\.ptr<(?:b?f16|f8)")
+_OPERAND_LOAD = re.compile(r"tt\.load .*x!tt\.ptr<(?:b?f16|f8|i32)")
 _COPY = re.compile(r"cp\.async\.c[ag]\.shared\.global\S* \[.*?\], \[.*?\], (\w+)")
-_RING = re.compile(r"local_alloc : \(\).*memdesc<(\d+)(?:x\d+){2,}x(?:b?f16|f8)")
+_RING = re.compile(r"local_alloc : \(\).*memdesc<(\d+)(?:x\d+){2,}x(?:b?f16|f8|i32)")
+_SCALE_ACCESS = re.compile(r".*(?:copy_global_to_local|local_load).*xf32, #shared.*\n")
 _REQUEST = re.compile(r"async_(?:tma_)?copy_global_to_local")
 _WAIT = re.compile(r"async_wait.*num = (\d+)")
 _PRODUCT = re.compile(r"warp_group_dot |tt\.dot |tc_gen5_mma ")
@@ -31,7 +33,7 @@ _BARRIER = re.compile(r"\bBAR\.SYNC\S* \w+(?:, (\w+))?")
 _FULL_WAIT = re.compile(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x0\b")
 
 
-def load_fault(ptx: str, ttgir: str) -> str | None:
+def load_fault(ptx: str, ttgir: str, has_scales: bool = False) -> str | None:
     """Of the operands. Where none passes through registers, plain loads are of something else."""
     products = [each.start() for each in re.finditer(r"mma\.sync|wgmma\.mma|tcgen05\.mma", ptx)]
     walk = ptx[: products[-1]] if products else ptx.partition("st.global")[0]
@@ -40,7 +42,7 @@ def load_fault(ptx: str, ttgir: str) -> str | None:
     widths |= {int(size, 0) for size in _COPY.findall(ptx)}
     if "cp.async.bulk.tensor" in ptx:
         widths.add(VECTOR_BYTES)
-    least = min(widths, default=0)
+    least = min(widths - ({_SCALE_BYTES} if has_scales else set()), default=0)
     return f"loads of {least} bytes" if least < VECTOR_BYTES else None
 
 
@@ -62,7 +64,7 @@ def pipeline_fault(kernel: GpuKernel, ttgir: str) -> str | None:
     strategy, depth = kernel.task.strategy, kernel.depth
     if strategy.transport == Transport.SYNC or depth == 1:  # there are no asynchronous stages
         return None
-    before, body = _main_loop(ttgir)
+    before, body = _main_loop(_SCALE_ACCESS.sub("", ttgir) if kernel.task.scales else ttgir)
     if isinstance(kernel, ExplicitMatmul):
         wanted = [depth * parts for parts in kernel.parts]
     else:  # Triton gives an operand one buffer fewer where the stage in use is in registers
@@ -101,14 +103,15 @@ def product_loops(machine_code: str) -> list[str]:
 
 
 def main_loop_fault(kernel: SpecializedMatmul, machine_code: str) -> str | None:
-    """No barrier past one group of planes, and no wait for all products."""
+    """No barrier past one group of planes, and no needless wait for all products."""
+    task = kernel.task
     if not (loops := product_loops(machine_code)):
         return "no loop multiplies"
     for loop in loops:
         for threads in _BARRIER.findall(loop):
             if (count := int(threads, 0) if threads else kernel.threads) > _GROUP_THREADS:
                 return f"a barrier of {count} threads"
-        if _FULL_WAIT.search(loop) and not kernel.product.promotes(kernel.task):
+        if _FULL_WAIT.search(loop) and not (kernel.product.promotes(task) or task.codes):
             return "a wait for every wgmma"
     return None
 
@@ -120,10 +123,11 @@ def faults_of(hardware: Hardware, launches: Launches) -> Faults:
     compiler.refuse_traps(kernel, compiled[0])
     described = [compiler.describe(each) for each in compiled]
     spilled, ptx = max(each.spill_bytes or 0 for each in described), compiled[0].asm["ptx"]
-    is_grouped = kernel.instruction in GROUP_INSTRUCTIONS
+    # A weight that is decoded belongs in registers.
+    is_grouped = kernel.instruction in GROUP_INSTRUCTIONS and not kernel.task.codes
     found = (
         f"{spilled} bytes spilled" if spilled else None,
-        load_fault(ptx, compiled[0].asm["ttgir"]),
+        load_fault(ptx, compiled[0].asm["ttgir"], bool(kernel.task.scales)),
         pipeline_fault(kernel, compiled[0].asm["ttgir"]),
         "ptxas serializes its wgmmas" if described[0].serialized else None,
         "A passes through registers" if is_grouped and _REGISTER_OPERAND.search(ptx) else None,

@@ -1,7 +1,7 @@
 """What the compiler's output shows of the candidates that a sweep opens with.
 
     python -m benchmarks.gpu.machine_code [--cards h100 b200] [--only llama ...] [--top 8]
-        [--report FILE]
+        [--shapes N] [--report FILE]
 
 It needs no card, and reads the output of this Python's Triton. `make gpu-code` runs it on the
 oldest and the newest. `code_faults.py` has the checks.
@@ -16,7 +16,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.gpu.cases import llama_matmuls, resnet_layers
+from benchmarks.gpu.cases import block_fp8_matmuls, int4_matmuls, llama_matmuls, resnet_layers
 from benchmarks.gpu.code_faults import CHECKS, Faults, faults_of
 from cubek.autotune.search.blueprints import BATCH, BlueprintSearch
 from cubek.cli.display import print_table
@@ -28,6 +28,7 @@ from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu.launches import Launches, plan_launches
 from cubek.ops.conv.problem import ConvProblem
+from cubek.ops.matmul.problem import MatmulProblem
 
 CARDS = ("h100", "b200")
 
@@ -38,9 +39,30 @@ def in_fp8(problems: Sequence[GemmProblem]) -> list[GemmProblem]:
     return list(dict.fromkeys(replace(each.gemm, **fields) for each in problems))  # type: ignore[arg-type]
 
 
+def in_other_formats() -> list[GemmProblem]:
+    """One layer, for few rows and for many."""
+    kinds = (
+        ("int4", 128, False),
+        ("int4", 128, True),
+        ("int8", 0, False),
+        ("fp8", 128, False),
+        ("mxfp4", 32, False),
+    )
+    return [
+        MatmulProblem(
+            m, 6144, 4096, "bf16", weight_format=name, group_size=group, zero_points=zeros
+        )
+        for name, group, zeros in kinds
+        for m in (16, 2048)
+    ]
+
+
 GROUPS: dict[str, Callable[[], Sequence[GemmProblem]]] = {
     "llama": llama_matmuls,
     "llama-fp8": lambda: in_fp8(llama_matmuls()),
+    "llama-block-fp8": block_fp8_matmuls,
+    "llama-int4": int4_matmuls,
+    "formats": in_other_formats,
     "k1000": lambda: list(dict.fromkeys(replace(each, k=1000) for each in llama_matmuls())),
     "resnet": lambda: [replace(each, dtype="bf16") for each in resnet_layers()],
     # Torch has no fp8 convolution, but a pointwise layer is a product.
@@ -82,12 +104,13 @@ def main() -> int:
         choices=list(GROUPS),
         default=[each for each in GROUPS if each != "k1000"],
     )
+    parser.add_argument("--shapes", type=int, help="only so many of each group")
     parser.add_argument("--report", type=Path, help="a JSON file of every candidate's faults")
     given = parser.parse_args()
     rows, report, failed = [], [], False
     with ProcessPoolExecutor() as pool:
         for card, group in ((card, group) for card in given.cards for group in given.only):
-            problems, device = GROUPS[group](), find_device(card)
+            problems, device = GROUPS[group]()[: given.shapes], find_device(card)
             batches = pool.map(partial(opening, card), problems)
             codes = {
                 (problem, blueprint): device.code_key(problem, blueprint, problem.geometry)

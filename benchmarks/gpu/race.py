@@ -27,6 +27,7 @@ from cubek.core.problem import GemmProblem, Problem
 from cubek.core.result import Result
 from cubek.kernels.discovery import find_device
 from cubek.kernels.launch import Launch
+from cubek.kernels.layouts import arranged, layout_of
 
 MOST_ERROR = 0.01  # between two sides' 16-bit results, as a share of the norm
 REHEARSAL = "This was a rehearsal: its times mean nothing. Unrehearsed: "
@@ -137,12 +138,15 @@ class Piece:
         return best.blueprint
 
     def race(self, problem: GemmProblem, sides: Mapping[str, Call]) -> Json:
+        return self.race_launches(problem, {name: _launch(call) for name, call in sides.items()})
+
+    def race_launches(self, problem: GemmProblem, sides: Mapping[str, Launch]) -> Json:
         """Check each side against "torch", then time them in turn, in graphs, with L2 cold."""
-        a, b = random_operands(problem, self.device.torch_device)[:2]
-        expected = sides["torch"](a, b)
-        errors = {name: require_close(name, call(a, b), expected) for name, call in sides.items()}
-        del a, b, expected
-        timings = timer_for(self.device, problem).race([_launch(call) for call in sides.values()])
+        operands = random_operands(problem, self.device.torch_device)
+        got = {name: side(*arranged(layout_of(side), operands)) for name, side in sides.items()}
+        errors = {name: require_close(name, got[name], got["torch"]) for name in sides}
+        del operands, got
+        timings = timer_for(self.device, problem).race(list(sides.values()))
         return {
             "us": {name: each.time_us for name, each in zip(sides, timings, strict=True)},
             "timings": dict(zip(sides, map(encode, timings), strict=True)),

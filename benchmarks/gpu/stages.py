@@ -140,6 +140,11 @@ def stages(device: str, hardware: Hardware, results: Path, work: Path, rounds: i
     if any(TYPES[name].has_short_sums for name in TYPES.keys() & hardware.features):
         title = "Llama-3-8B's matmuls in fp8, beside cuBLASLt"
         main_job.append(benchmark("fp8", title, "matmul", "--fp8"))
+    title = "Llama-3-8B's decode in int4, beside bf16 cuBLAS and torch's int4 call"
+    main_job.append(benchmark("int4", title, "formats", "int4"))
+    if hardware.arch == "sm_90":  # torch has block scales nowhere else
+        title = "Llama-3-8B's matmuls in block-scaled fp8, beside torch's scaled matmul"
+        main_job.append(benchmark("block_fp8", title, "formats", "block_fp8"))
     further: list[Stage] = [
         FurtherRound(f"{s.name}-round{n}", (*s.command, "--round", str(n)), s.report, s.title)
         for n in range(1, rounds + 1)

@@ -56,6 +56,8 @@ def test_a_second_run_keeps_the_rows_of_the_first(folder):
     [
         ("conv", "gpu.conv", 1),
         ("fp8", "gpu.matmul --fp8", 1),
+        ("int4", "gpu.formats int4", 1),
+        ("block_fp8", "gpu.formats block_fp8", 1),
         ("tuners", "gpu.tuners", 1),
         ("next_shape", "gpu.next_shape", 2),
         ("llama", "gpu.steps llama", 6),
