@@ -69,6 +69,8 @@ def pipeline_fault(kernel: GpuKernel, ttgir: str) -> str | None:
         wanted = [depth * parts for parts in kernel.parts]
     else:  # Triton gives an operand one buffer fewer where the stage in use is in registers
         held = min(2, body.count("local_load"))
+        if kernel.instruction == "tcgen05" and kernel.task.codes and kernel.task.scales:
+            held = 2  # each step waits for its product, which frees A's buffer too
         wanted = [depth - 1] * held + [depth] * (2 - held)
     rings = sorted(int(count) for count in _RING.findall(ttgir)[:2])
     if rings != sorted(wanted):

@@ -184,6 +184,8 @@ class StageProduct(Microkernel[Task, BlockSettings]):
         if self.instruction == "unit":
             return sums + sides * self.block.k // 2
         if self.instruction == "mma":
+            if item.problem.zero_points:  # it sums its rows of A as well
+                sums += self.block.m // self.owners[0] * self.block.k // 96
             return sums + sides * min(self.block.k, 32) * 16 // self.planes.width // 32
         if self.instruction == "tcgen05" and not item.scales:
             sums = 0  # they are in tensor memory
@@ -263,6 +265,8 @@ class StageProduct(Microkernel[Task, BlockSettings]):
             per_step -= int(lines * block.k * (size - item.b_bytes))
         estimate.fetched_bytes = per_step * estimate.steps
         estimate.exposed_sums += block.m * block.n * estimate.steps * self.promotes(item)
+        if item.problem.zero_points:  # each element of A is widened and added
+            estimate.exposed_sums += 3 * self.stage.m * block.k * estimate.steps
         estimate.registers += self.registers(item)
 
 

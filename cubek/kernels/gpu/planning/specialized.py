@@ -223,7 +223,7 @@ class SpecializedMatmul(ExplicitMatmul):
         estimate.loader_registers = self.loader_registers
         estimate.barriers_per_step = self.team_planes // GROUP_PLANES - 1
         self.count_product(cube_space, planes, estimate)
-        if self.product.promotes(item):
+        if self.product.promotes(item) or item.codes:
             estimate.exposed_sums //= self.teams**2  # the other team multiplies meanwhile
         if self.instruction == "tcgen05":
             estimate.registers += self.strip_cols(Placement()) if self._has_strips else self.block.m
