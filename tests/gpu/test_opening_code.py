@@ -43,6 +43,18 @@ def test_the_first_candidates_pass_every_check(code, card, m, k, dtype):
     assert [code.check(card, (problem, each)) for each in first] == [{}] * 3
 
 
+@pytest.mark.parametrize(
+    "problem",
+    [
+        MatmulProblem(16, 6144, 4096, "bf16", weight_format="int4", group_size=128),
+        MatmulProblem(2048, 6144, 4096, "fp8", b_layout="col", scaling="block"),
+    ],
+    ids=str,
+)
+def test_the_first_candidate_of_a_format_passes_every_check(code, problem):
+    assert code.check("h100", (problem, code.opening("h100", problem)[0])) == {}
+
+
 def test_a_convolution_that_takes_a_through_registers_is_found_and_never_opens(code):
     problem = ConvProblem((64, 128, 28, 28), (128, 128, 3, 3), "fp16", padding=1)
     slow = conv_cases.sized(H100, problem, "conv_double_tma_cmma", (128, 128, 64), 8)

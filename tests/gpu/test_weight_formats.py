@@ -58,6 +58,12 @@ def every_code(format):
         (layer("int4", 64, zero_points=True, epilogue="bias_silu"), PIPELINED, FEW_ROWS),
         (layer("int4", 96, "fp16", (3, 33, 201)), PIPELINED, FEW_ROWS | {"split_k": 3}),
         (layer("int8", epilogue="bias"), PIPELINED, SWAPPED | {"split_k": 2, "atomic": True}),
+        (
+            layer("int4", 0, "fp32", (3, 7, 70)),
+            PIPELINED,
+            FEW_ROWS | {"split_k": 2, "atomic": True},
+        ),
+        (layer("int8", shape=(3, 7, 1)), PIPELINED, None),
         (layer("mxfp4", 32, "fp32", (5, 20, 75)), PIPELINED, FEW_ROWS),
         (layer("fp8", 64, "fp32", precision="tf32"), TMA, SWAPPED),
         (layer("int8", 0, "fp16", zero_points=True), TMA, SWAPPED | STREAM),
@@ -121,6 +127,14 @@ def test_the_public_call_lays_a_weight_out_for_the_kernel():
     assert torch.equal(weight.dequantize(), dense)
 
 
+def test_a_bundle_holds_the_kernel_under_its_name():
+    problem = layer("int4", 128, zero_points=True, shape=(5, 70, 200))
+    blueprint = sized(H100, problem, SPECIALIZED, **SWAPPED)
+    contents = H100.package([(problem, blueprint)], pytest.fail)
+    (variant,) = H100.code_key(problem, blueprint, problem.geometry)
+    assert contents[variant.name][".cubin"] == compiled(problem, blueprint).kernel
+
+
 @pytest.mark.parametrize(
     ("card", "problem", "strategy", "reason"),
     [
@@ -153,6 +167,11 @@ def test_what_a_form_cannot_take_is_refused_with_the_reason(card, problem, strat
 def test_a_forced_block_must_suit_the_format(made_for, settings, forced_on, reason):
     with pytest.raises(Refusal, match=reason):
         selection.force(H100, forced_on, sized(H100, made_for, PIPELINED, **settings))
+
+
+def test_tma_stores_no_rows_that_are_too_short_to_swizzle():
+    with pytest.raises(Refusal, match="rows to hold 32 bytes"):
+        sized(H100, in_blocks(), SPECIALIZED, (64, 16, 64), 8, tma_store=True)
 
 
 def test_estimates_follow_the_bytes_of_the_weight():

@@ -245,7 +245,7 @@ def plan_launches(
     elif out.target == "in_launch":
         partials = stages * out.slot_elements
     elif out.target == "workspace" or (
-        blueprint.atomic and (gemm.is_fused or gemm.out_dtype != gemm.sum_dtype)
+        blueprint.atomic and (gemm.is_fused or out != first or gemm.out_dtype != gemm.sum_dtype)
     ):
         copies = 1 if blueprint.atomic else shares
         partials, reduce = copies * prod(binding.out_sizes), _reduction(kernel, binding, copies)

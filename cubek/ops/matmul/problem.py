@@ -112,7 +112,8 @@ class MatmulProblem(_Keyed):
         # A single row is stored the same way in both layouts.
         for name, rows in (("a_layout", self.m), ("b_layout", self.k)):
             layout = parse_choice(name, getattr(self, name), LAYOUTS)
-            settle(name, layout if rows > 1 else "row")
+            is_weight = name == "b_layout" and self.weight_format  # which its layout orders
+            settle(name, layout if rows > 1 or is_weight else "row")
         allowed = [size for size in (1, 2, 4, 8, 16) if size >= self.element_bytes]
         if self.align_bytes not in allowed:
             raise InputError(

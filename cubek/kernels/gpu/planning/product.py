@@ -184,6 +184,9 @@ class StageProduct(Microkernel[Task, BlockSettings]):
         if self.instruction == "unit":
             return sums + sides * self.block.k // 2
         if self.instruction == "mma":
+            if item.codes:  # a whole step is decoded at once, on AMD's cards through fp32
+                decoded = self.block.n // self.owners[1] * self.block.k // self.planes.width
+                sums += decoded // 4 if self.planes.width == 32 else decoded
             if item.problem.zero_points:  # it sums its rows of A as well
                 sums += self.block.m // self.owners[0] * self.block.k // 96
             return sums + sides * min(self.block.k, 32) * 16 // self.planes.width // 32

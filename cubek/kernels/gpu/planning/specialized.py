@@ -13,7 +13,7 @@ from cubek.core.routine import accepted, refuse
 from cubek.core.tiling import Size, ceil_div, round_up
 from cubek.kernels.gpu.planning import triton_release
 from cubek.kernels.gpu.planning.division import LANES
-from cubek.kernels.gpu.planning.explicit import ExplicitMatmul
+from cubek.kernels.gpu.planning.explicit import SWIZZLES, ExplicitMatmul
 from cubek.kernels.gpu.planning.instructions import GROUP_INSTRUCTIONS, GROUP_PLANES
 from cubek.kernels.gpu.planning.kernel import MAX_DEPTH, BlockSettings, Task
 from cubek.kernels.gpu.planning.placement import Knobs, Placement
@@ -99,6 +99,8 @@ class SpecializedMatmul(ExplicitMatmul):
             return None
         if self.task.strategy.transport != Transport.TMA or not self._has_strips:
             return "a TMA store needs TMA loads, and teams of 4 planes with operands unswapped"
+        if self.part.n * self.task.problem.out_type.size_bytes < SWIZZLES[0]:
+            return f"a TMA store needs each team's rows to hold {SWIZZLES[0]} bytes or more"
         return "a TMA store cannot write partial sums" if placement.cuts_k else None
 
     @property
