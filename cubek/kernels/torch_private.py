@@ -62,10 +62,24 @@ def is_only_pythons(tensor: Tensor) -> bool:
     return bool(tensor._use_count() == 1)  # type: ignore[attr-defined]
 
 
-def without_storage(kind: type[Tensor], like: Tensor) -> Tensor:
-    return Tensor._make_wrapper_subclass(
+def without_storage(kind: type[Tensor], like: Tensor, error: str) -> Tensor:
+    """Whatever asks for its address gets the error, and not a null pointer."""
+    tensor = Tensor._make_wrapper_subclass(
         kind, like.shape, dtype=like.dtype, device=like.device, requires_grad=like.requires_grad
     )
+    _c._set_storage_data_ptr_access_error_msg(Tensor.untyped_storage(tensor)._cdata, error)
+    return tensor
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    if state := is_tracing() and _c._get_tracing_state():
+        _c._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        if state:
+            _c._set_tracing_state(state)
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -158,8 +172,8 @@ def on_gradient(leaf: Tensor, receive: Callable[[Tensor], None]) -> None:
         return (None,)
 
     base: Any = Tensor  # a subclass's own attributes may stand for another tensor's
-    if base.requires_grad.__get__(leaf) and base._use_count(leaf) > 1:
-        with torch.inference_mode(False), torch.enable_grad():
+    with unobserved(), untraced(), torch.inference_mode(False), torch.enable_grad():
+        if base.requires_grad.__get__(leaf) and base._use_count(leaf) > 1:
             base.view_as(leaf, leaf).grad_fn.next_functions[0][0].register_prehook(divert)
 
 
@@ -224,6 +238,12 @@ def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
 
 
 # Dynamo.
+def have_guards_look_into(holder: dict[str, Any]) -> None:
+    """They skip the tensors of a dictionary that has not been written to since they were made."""
+    holder[__name__] = None
+    del holder[__name__]
+
+
 def is_being_traced() -> bool:
     """Whether Dynamo or an export is at work, asked from outside the code that it traces."""
     return CompileContext.try_get() is not None or torch.compiler.is_compiling()

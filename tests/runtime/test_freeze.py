@@ -260,7 +260,7 @@ def test_a_compiled_model_has_plain_weights_for_good(model, is_frozen_first):
     for _ in range(3):
         assert_close(infer(compiled), infer(net()))
         assert_close(infer(model), infer(net()))
-    assert (len(graphs), hollow(model)) == (1, [False, False])
+    assert (len(graphs), hollow(model)) == (1 if is_frozen_first else 2, [False, False])
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -268,6 +268,22 @@ def test_an_export_holds_plain_weights(model, strict):
     program = torch.export.export(model, (X,), strict=strict)
     assert {type(each) for each in program.state_dict.values()} == {nn.Parameter}
     assert_close(program.module()(X), net()(X))
+
+
+@pytest.mark.parametrize("convert", [torch.jit.script, lambda model: torch.jit.trace(model, X)])
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_shares_the_plain_weights(model, convert):
+    script, plain = convert(model), net()
+    for each in (model, plain):
+        infer(each)
+        each[0].weight.data.neg_()
+    assert_close(infer(script), infer(plain))
+
+
+def test_what_takes_its_address_unseen_gets_an_error_and_no_null_pointer(model):
+    (other := torch.zeros(16, 16)).data = model[0].weight
+    with pytest.raises(RuntimeError, match="frozen weight"):
+        other.sum()
 
 
 def test_a_mapped_weight_is_let_go_and_its_file_is_not_harmed(model, tmp_path):

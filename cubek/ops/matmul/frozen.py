@@ -69,9 +69,9 @@ class FrozenLayer(Keeper):
 
     def problem(self, layer: Any, x: Tensor) -> MatmulProblem | None:
         w = (held := own_parameters(layer)).get("weight")
-        if not isinstance(w, nn.Parameter) or guards.gradients_wanted(w) or w.dim() != 2:
+        if not isinstance(w, nn.Parameter) or guards.obstacle(x, x) or guards.gradients_wanted(w):
             return None
-        if not w.is_cpu or serving.current.planner.host or x.dtype != w.dtype:
+        if w.dim() != 2 or not w.is_cpu or serving.current.planner.host or x.dtype != w.dtype:
             return None
         shape = w.shape[::-1] if self._is_conv1d else w.shape
         problem = layer_problem(x, w, shape, held.get("bias", ABSENT), weight_format=PACKED)
@@ -96,12 +96,16 @@ class FrozenLayer(Keeper):
             self.release()
             if not (self.may_pack() and self.may_empty() and self.problem(layer, x)):
                 return None
+            if hollow.fill(w) is not w:
+                return None
             turned = Tensor.t if self._is_conv1d else Tensor.detach
-            packed = PackedWeight.of(turned(hollow.fill(w).detach()))
+            packed = PackedWeight.of(turned(w.detach()))
             if (out := offer(x, packed, bias)) is None:
                 self.is_resting = True
                 return None
             self.packs += 1
-            self.husk = hollow.empty(w, packed, lambda packed: turned(packed.unpacked()))
+            self.husk = hollow.empty(
+                w, packed, lambda each: turned(each.unpacked()), own_parameters(layer)
+            )
             self.emptied = w
             return out

@@ -105,11 +105,11 @@ class WeightOnlyLayer(Keeper):
             self.is_resting = True
             return None
         self.freezes &= out is not None
-        self._keep(weight, source, state, x.dtype)
+        self._keep(layer, weight, source, state)
         return out
 
     def _keep(
-        self, weight: QuantizedWeight, source: sources.Source, state: Any, dtype: torch.dtype
+        self, layer: Any, weight: QuantizedWeight, source: sources.Source, state: Any
     ) -> None:
         empties = self.may_empty() and hollow.can_empty(source.bulk)
         tensors = (each for each in state[1:] if isinstance(each, Tensor))
@@ -118,8 +118,10 @@ class WeightOnlyLayer(Keeper):
             self.is_resting = True
             return
         if empties:
-            self.husk, self.emptied = hollow.empty(source.bulk, weight, source.refill), source.bulk
-        self._copy = state, seals, dtype, None if empties else weight
+            holders = own_parameters(layer), vars(state[0])
+            self.husk = hollow.empty(source.bulk, weight, source.refill, *holders)
+            self.emptied = source.bulk
+        self._copy = state, seals, state[0].dtype, None if empties else weight
 
     def release(self) -> None:
         self._copy = ((), [], None, None)

@@ -22,15 +22,20 @@ from cubek.kernels import torch_private
 from cubek.kernels.torch_private import map_tensors
 
 _HUSK = "_cubek_husk"
+_NO_ADDRESS = (
+    "this tensor was given a frozen weight's place in memory; assign `weight.data` instead"
+)
 _MADV_PAGEOUT = 21  # Linux's. The pages keep their contents, and are read again if they are used.
 # What can be answered with no values.
 _METADATA = frozenset((
-    "__class__", "__torch_dispatch__", "__torch_function__", "device", "dim", "dtype",
-    "element_size", "is_cpu", "is_cuda", "is_floating_point", "is_leaf", "is_meta", "is_nested",
-    "layout", "nbytes", "ndim", "nelement", "numel", "requires_grad", "shape", "size",
+    "__class__", "device", "dim", "dtype", "element_size", "is_cpu", "is_cuda", "is_floating_point",
+    "is_leaf", "is_meta", "is_nested", "layout", "nbytes", "ndim", "nelement", "numel",
+    "requires_grad", "shape", "size",
 ))  # fmt: skip
 _attribute, _set_class = object.__getattribute__, vars(object)["__class__"].__set__
+_libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 _lock = threading.RLock()
+_traced: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 def _renew_lock() -> None:
@@ -51,7 +56,13 @@ def one_at_a_time() -> Iterator[None]:
 def exclusively(like: Tensor) -> Iterator[None]:
     """For work on a model's own tensors, of which no mode or other such thread sees a part."""
     mode = torch.inference_mode(like.is_inference())
-    with one_at_a_time(), torch_private.unobserved(), mode, torch.no_grad():
+    with (
+        one_at_a_time(),
+        torch_private.unobserved(),
+        torch_private.untraced(),
+        mode,
+        torch.no_grad(),
+    ):
         yield
 
 
@@ -67,8 +78,12 @@ FILLED = Husk(None)
 
 class Hollow(Tensor):
     def __getattribute__(self, name: str) -> Any:
+        if name in ("__torch_function__", "__torch_dispatch__"):
+            return _attribute(self, name)
         is_harmless = name in _METADATA or not hasattr(nn.Parameter, name)
-        if is_harmless and not torch_private.is_being_traced():
+        if torch_private.is_being_traced():
+            _traced[id(self)] = self  # emptying it again would have its graph compiled again
+        elif is_harmless and not (name == "__class__" and _is_asked_by_torchscript()):
             return _attribute(self, name)
         plain = fill(self)
         if name == "detach" and sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
@@ -94,6 +109,11 @@ class HollowParameter(Hollow, nn.Parameter):
     pass
 
 
+def _is_asked_by_torchscript() -> bool:
+    """Which looks at nothing but a parameter's class before it takes hold of it."""
+    return bool(sys._getframe(2).f_globals.get("__name__", "").startswith("torch.jit."))
+
+
 def _on_filled(func: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = map_tensors(Hollow, fill, (args, kwargs or {}))
     return func(*args, **kwargs)
@@ -110,70 +130,85 @@ def owns_its_memory(tensor: Tensor) -> bool:
 
 
 def can_empty(tensor: Tensor) -> bool:
-    """A compiled graph, which refers to its weights weakly, may not check them before it runs."""
     return (
         type(tensor) in (Tensor, nn.Parameter)
         and torch_private.is_only_pythons(tensor)
-        and not weakref.getweakrefs(tensor)
+        and id(tensor) not in _traced
         and tensor.is_leaf
         and tensor.is_contiguous()
         and owns_its_memory(tensor)
     )
 
 
-def empty(tensor: Tensor, contents: Any, refill: Callable[[Any], Tensor]) -> Husk:
-    """For a tensor that `can_empty`, though `contents` may since have come to share its memory."""
+def empty(
+    tensor: Tensor, contents: Any, refill: Callable[[Any], Tensor], *holders: dict[str, Any]
+) -> Husk:
+    """For a tensor that `can_empty`. A compiled graph would find it through the `holders`."""
     with exclusively(tensor):
+        for each in holders:
+            torch_private.have_guards_look_into(each)
         kind = HollowParameter if isinstance(tensor, nn.Parameter) else Hollow
-        other = torch_private.without_storage(kind, tensor)
-        vars(tensor)[_HUSK] = husk = Husk(other, contents, refill)
-        _exchange(tensor, other)
+        other = torch_private.without_storage(kind, tensor, _NO_ADDRESS)
+        own = vars(tensor)
+        if not _exchange(tensor, other):
+            return FILLED
+        own[_HUSK] = husk = Husk(other, contents, refill)
         replace_memory(other, other.new_empty(0))
+    _trim_heap()
     return husk
+
+
+def _trim_heap() -> None:
+    """glibc keeps what is freed, and cannot put an aligned block in a gap of just its size."""
+    if trim := getattr(_libc, "malloc_trim", None):
+        trim(0)
 
 
 def replace_memory(tensor: Tensor, memory: Tensor) -> None:
     """A mapped file stays in memory while any of its tensors lives, unless it is paged out."""
     storage = tensor.untyped_storage()
-    is_mapped = tensor.is_cpu and not storage.resizable() and sys.platform == "linux"
+    is_mapped = tensor.is_cpu and not storage.resizable() and _libc
     if is_mapped and owns_its_memory(tensor):
         start = storage.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         size = storage.data_ptr() + storage.nbytes() - start
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_PAGEOUT)
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_PAGEOUT)
     tensor.data = memory
 
 
 def fill(tensor: Tensor) -> Tensor:
     """Gives a hollow tensor its values back. Returns the plain tensor that it stands for."""
-    if not is_hollow(tensor):
-        return tensor
     with one_at_a_time():
-        own = _attribute(tensor, "__dict__")
-        if (husk := own.get(_HUSK)) is None:  # another thread was first
+        if not is_hollow(tensor):
             return tensor
+        husk = (own := _attribute(tensor, "__dict__"))[_HUSK]
         plain: Tensor = husk.plain
-        if husk.contents is None:
+        if husk.contents is not None:
+            with exclusively(plain):
+                values = husk.refill(husk.contents).contiguous()
+                is_whole = values.untyped_storage().nbytes() == values.nbytes
+                is_alike = is_whole and values.is_inference() == plain.is_inference()
+                plain.data = values if is_alike else values.clone()
+            husk.contents = None
+            _trim_heap()
+        if husk.refill is None or not _exchange(tensor, plain):
             return plain
-        with exclusively(plain):
-            values = husk.refill(husk.contents).contiguous()
-            is_whole = values.untyped_storage().nbytes() == values.nbytes
-            is_alike = is_whole and values.is_inference() == plain.is_inference()
-            plain.data = values if is_alike else values.clone()
-            # Whatever took hold of the hollow tensor from C++ now reaches this one through it.
-            vars(plain)[_HUSK] = Husk(tensor)
-            _exchange(tensor, plain)
-            del own[_HUSK]
-            husk.plain = husk.contents = None
-        with torch_private.no_function_modes():
-            torch_private.on_gradient(plain, lambda dw: torch.autograd.backward(tensor, dw))
-    return tensor
+        del own[_HUSK]
+        husk.plain = None
+        # Whatever took hold of the hollow tensor from C++ now reaches this one through it.
+        _attribute(plain, "__dict__")[_HUSK] = Husk(tensor)
+        torch_private.on_gradient(plain, lambda dw: torch.autograd.backward(tensor, dw))
+        return tensor
 
 
-def _exchange(one: Tensor, other: Tensor) -> None:
-    torch_private.swap_implementations(one, other)
+def _exchange(one: Tensor, other: Tensor) -> bool:
+    try:
+        torch_private.swap_implementations(one, other)
+    except RuntimeError:  # a tracer or a cache refers to one of them weakly
+        return False
     kinds = type(one), type(other)
     _set_class(one, kinds[1])
     _set_class(other, kinds[0])
+    return True
 
 
 class Seal:
