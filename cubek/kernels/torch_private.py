@@ -212,7 +212,7 @@ def own_parameters(layer: Any) -> dict[str, Any]:
     held = (own := layer.__dict__)["_parameters"]
     if type(held) is not dict and hasattr(held, "offloaded_values"):
         held = held.offloaded_values if str(held.onload_device) == str(held.offload_device) else {}
-    return {} if "weight" in own or "bias" in own else held  # type: ignore[no-any-return]
+    return {} if "weight" in own or "bias" in own else held
 
 
 def runs_its_class(module: Any, but_for_forward: bool = False) -> bool:
