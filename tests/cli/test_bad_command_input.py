@@ -92,7 +92,7 @@ def test_an_unknown_strategy(command):
         ("cubek-run matmul 8x8x8 --table no.json", "cannot read no.json", "cubek-tune export"),
         ("cubek-run matmul 8x8x8 --blueprint no.json", "no.json", "cubek-tune candidates"),
         ("cubek-run matmul 8x8x8 --blueprint b --strategy vendor", "not both", "give --strategy"),
-        ("cubek-run matmul 8x8x8 --dtype fp16 --strategy cpu_gemm", "cannot run", "fp32"),
+        ("cubek-run matmul 8x8x8 --dtype int8 --strategy cpu_gemm", "cannot run", "fp32"),
     ],
 )
 def test_other_mistakes(line, cause, remedy):
@@ -162,5 +162,5 @@ def test_a_card_that_has_too_little_memory_free(monkeypatch):
         call("cubek-run matmul 8x8x8 --strategy vendor"), "memory that is free", "free some"
     )
     monkeypatch.setattr(Worker, "call", full_in_the_worker)
-    done = call("cubek-tune sweep --matmul 8x8x8 --dtype fp16")
+    done = call("cubek-tune sweep --matmul 8x8x8 --dtype int8")
     assert (done.status, "memory that is free" in done.err) == (2, True)

@@ -20,7 +20,7 @@ version = 1
 shape = "48x40x56"
 [[matmul]]
 shape = "8x8x8"
-dtype = "fp16"
+dtype = "int8"
 """
 OURS = MatmulProblem(48, 40, 56)
 SWEEP = "cubek-tune sweep --matmul 48x40x56 --json"
@@ -61,12 +61,16 @@ def test_a_sweep_reports_what_serves_beside_the_vendor(swept):
     assert "\nnote: 1 of 2 tuned with --no-vendor" in swept.err
 
 
-def test_fp16_on_the_cpu_says_so_and_goes_on(swept):
-    half = swept.json["results"][1]
-    assert (half["strategy"], half["own_us"], half["new_trials"]) == ("vendor", None, 0)
-    assert half["time_us"] == half["vendor_us"] > 0
+def test_int8_on_the_cpu_says_so_and_goes_on(swept):
+    eight_bit = swept.json["results"][1]
+    assert (eight_bit["strategy"], eight_bit["own_us"], eight_bit["new_trials"]) == (
+        "vendor",
+        None,
+        0,
+    )
+    assert eight_bit["time_us"] == eight_bit["vendor_us"] > 0
     (note,) = (line for line in swept.err.splitlines() if "Only the vendor" in line)
-    assert "fp16" in note
+    assert "int8" in note
 
 
 def test_an_exported_table_serves_the_winner(swept, store, tmp_path):
@@ -87,7 +91,7 @@ def test_every_export_format_holds_the_same_winners(store, tmp_path):
     assert cubek.load(tmp_path / "tuned.py").entries == store.table().entries
     assert cubek.load(tmp_path / "tuned.json").entries == store.table().entries
     rows = csv.DictReader((tmp_path / "tuned.csv").read_text().splitlines())
-    assert {row["dtype"]: row["strategy"] for row in rows} == {"fp32": "cpu_gemm", "fp16": "vendor"}
+    assert {row["dtype"]: row["strategy"] for row in rows} == {"fp32": "cpu_gemm", "int8": "vendor"}
 
 
 def test_a_run_says_where_a_borrowed_blueprint_came_from(store):
@@ -124,7 +128,7 @@ def test_show_and_export_say_no_vendor_until_a_sweep_without_it(store, tmp_path)
 
     again = call(f"{SWEEP} --trials 8").json["results"][0]
     assert (again["strategy"], again["new_trials"]) == ("vendor", 0)
-    assert call("cubek-tune sweep --matmul 8x8x8 --dtype fp16").status == 0
+    assert call("cubek-tune sweep --matmul 8x8x8 --dtype int8").status == 0
     for said in (call("cubek-tune show"), call("cubek-tune export", tmp_path / "t.json")):
         assert "no-vendor" not in said.out + said.err
 

@@ -45,13 +45,10 @@ def test_a_winner_serves_its_problem_and_a_nearby_one(runs, layout):
     assert runs == [(problem, winner) for problem in problems]
 
 
-@pytest.mark.parametrize(
-    ("dtype", "strategy"), [("bf16", "cpu_conv"), ("fp32", "cpu_depthwise"), ("fp32", "cpu_gemm")]
-)
-def test_a_named_strategy_that_cannot_run_the_forward_pass_is_refused(dtype, strategy):
-    problem = replace(LAYER, dtype=dtype)
+@pytest.mark.parametrize("strategy", ["cpu_conv_phases", "cpu_depthwise", "cpu_gemm"])
+def test_a_named_strategy_that_cannot_run_the_forward_pass_is_refused(strategy):
     with pytest.raises(cubek.Refusal, match=f"{strategy} cannot run"):
-        ours(problem, *tensors_of(problem, ALL), strategy)
+        ours(LAYER, *tensors_of(LAYER, ALL), strategy)
 
 
 def test_a_rehearsal_takes_any_pass():

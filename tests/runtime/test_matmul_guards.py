@@ -122,8 +122,19 @@ def test_torch_serves(scenario, strategy, runs):
     assert len(runs) == 1
 
 
-@each_scenario
-def test_a_named_strategy_is_refused(scenario):
+_IN_BF16 = ("autocast", "bfloat16")
+
+
+@pytest.mark.parametrize("name", _IN_BF16)
+def test_a_named_strategy_serves_bf16_as_torch_does(name, runs):
+    got = SCENARIOS[name](lambda a, b: cubek.matmul(a, b, "cpu_gemm"), *pair())
+    assert_same(got, SCENARIOS[name](torch.matmul, *pair()))
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if name not in _IN_BF16])
+def test_a_named_strategy_is_refused(name):
+    scenario = SCENARIOS[name]
     for strategy in ("cpu_gemm", cpu_blueprint()):
         with pytest.raises(cubek.Refusal):
             scenario(lambda a, b, strategy=strategy: cubek.matmul(a, b, strategy), *pair())

@@ -274,14 +274,15 @@ static int multiply_share(const struct plan *plan, const struct call *call, floa
     i64 step = 0, piece = claim_after(progress, -1);
     for (i64 i = top; i < bottom; i += mc) {
         i64 below = min(i + mc, bottom), slivers = ceil_div(below - i, MR);
-        i64 asking = min(slivers, ASKING_SLIVERS), each = plan->b_depth == 1 ? ceil_div(NR, asking) : 0;
+        i64 asking = min(slivers, ASKING_SLIVERS);
+        i64 each = plan->b_depth == 1 ? ceil_div(NR, asking) : 0;  // only lines along K
         for (i64 start = left; start < right; start += band)
             for (i64 k = front, end = min(start + band, right); k < back; k += kc) {
                 uint32_t a_is_packed = 0;  // a bit for each part
                 for (i64 j = start; j < end; j += nc, step++)
                     for (int again = 0; piece < (step + 1) * parts; again = 1) {
                         i64 part = piece - step * parts, row = i + part * part_rows;
-                        int deeper = j + nc >= end && k + kc < back;  // the next block is
+                        int deeper = j + nc >= end && k + kc < back;  // is the next block?
                         i64 next_j = deeper ? start : j + nc;
                         i64 next_k = deeper ? k + kc : next_j < end ? k : front;
                         struct block block = {

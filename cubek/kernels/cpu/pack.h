@@ -54,7 +54,8 @@ static void copy_transposed(float *to, i64 to_row, const element *from, i64 from
     }
     for (i64 top = 0; top < rows; top += LANES)
         for (i64 left = 0; left < cols; left += SQUARE_COLS) {
-            i64 i = min(top, rows - LANES), j = min(left, cols - SQUARE_COLS);  // the last ones overlap
+            // The last ones overlap.
+            i64 i = min(top, rows - LANES), j = min(left, cols - SQUARE_COLS);
             transpose_square(to + j * to_row + i, to_row, from + i * from_row + j, from_row, 0);
         }
 }

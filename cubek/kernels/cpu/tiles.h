@@ -1,6 +1,5 @@
-// The microkernels. Each updates one register tile of sums from a sliver of A, whose rows lie along K.
-//
-// A is floats. B is floats too, unless it is `narrow`: 16-bit elements that are read in place.
+// The microkernels. Each updates one register tile of sums from a sliver of A, whose rows lie along
+// K. A is floats. B is floats too, unless it is `narrow`: 16-bit elements that are read in place.
 #pragma once
 #include "element.h"
 
@@ -85,7 +84,8 @@ enum step { VECTOR, LAST_LANES, FIRSTS, SECONDS, BOTH };
 
 INLINE vec left_of(const float *a, i64 k, const enum step step, lanes which) {
     if (step == LAST_LANES) return load_lanes((vec){0}, a + k, which);
-    return step == BOTH ? load_pairs((const element *)a + k) : load(a + k + (step == SECONDS) * LANES);
+    if (step == BOTH) return load_pairs((const element *)a + k);
+    return load(a + k + (step == SECONDS) * LANES);
 }
 
 INLINE vec right_of(const void *b, i64 k, const enum step step, lanes which, const int narrow) {
@@ -157,7 +157,8 @@ INLINE void dot_tile(const struct sliver *sliver, const void *lines, i64 b_strid
     for (i64 i = 0; i < rows; i++, c += sliver->c_row) {
         const float *row = totals + i * DOT_COLS;
         if (sliver->first && cols >= DOT_COLS) memcpy(c, row, DOT_COLS * sizeof(float));
-        else for (i64 j = 0; j < min(DOT_COLS, cols); j++) c[j] = sliver->first ? row[j] : c[j] + row[j];
+        else for (i64 j = 0; j < min(DOT_COLS, cols); j++)
+            c[j] = sliver->first ? row[j] : c[j] + row[j];
     }
 }
 

@@ -31,7 +31,9 @@ INLINE float one_fp16(uint16_t bits) {
 #else
 typedef _Float16 fp16s __attribute__((vector_size(LANES * 2)));
 INLINE ivec load_int8(const void *from) { return __builtin_convertvector(*(bytes *)from, ivec); }
-INLINE float one_fp16(uint16_t bits) { return (union { uint16_t bits; _Float16 value; }){bits}.value; }
+INLINE float one_fp16(uint16_t bits) {
+    return (union { uint16_t bits; _Float16 value; }){bits}.value;
+}
 #ifdef __aarch64__
 #define CONVERTED(type, instruction, from)                   \
     ({                                                       \
