@@ -55,7 +55,7 @@ def warm_folder():
             env=os.environ | WARM_UNDER,
             pass_fds=[listener.fileno()],
         )
-    atexit.register(lambda: (server.communicate(), shutil.rmtree(folder)))
+    atexit.register(lambda: (server.kill(), server.communicate(), shutil.rmtree(folder)))
     return folder
 
 
