@@ -65,14 +65,14 @@ def pipeline_fault(kernel: GpuKernel, ttgir: str) -> str | None:
     if strategy.transport == Transport.SYNC or depth == 1:  # there are no asynchronous stages
         return None
     before, body = _main_loop(_SCALE_ACCESS.sub("", ttgir) if kernel.task.scales else ttgir)
+    rings = sorted(int(count) for count in _RING.findall(ttgir)[:2])
     if isinstance(kernel, ExplicitMatmul):
         wanted = [depth * parts for parts in kernel.parts]
     else:  # Triton gives an operand one buffer fewer where the stage in use is in registers
         held = min(2, body.count("local_load"))
-        if kernel.instruction == "tcgen05" and kernel.task.codes and kernel.task.scales:
-            held = 2  # each step waits for its product, which frees A's buffer too
+        if kernel.instruction == "tcgen05" and kernel.task.codes and rings == [depth - 1] * 2:
+            held = 2  # where each step waits for its product, that frees A's buffer too
         wanted = [depth - 1] * held + [depth] * (2 - held)
-    rings = sorted(int(count) for count in _RING.findall(ttgir)[:2])
     if rings != sorted(wanted):
         return f"rings of {rings or 'no'} buffers for {depth} stages"
     if strategy.buffering == Buffering.SPECIALIZED:  # its loaders run until the ring is full

@@ -74,8 +74,9 @@ def race_block_fp8(piece: Piece, problem: cubek.MatmulProblem) -> Json:
 
     def by_recipes(a: Tensor, b: Tensor) -> Tensor:
         a_recipe, b_recipe = BLOCK_RECIPES
-        scales: tuple[Any, ...] = (of_a, a_recipe, [], of_b, b_recipe, [])
-        return torch_private.scaled_mm_v2(a, b, *scales, None, torch.bfloat16)
+        return torch_private.scaled_mm_v2(
+            a, b, of_a, a_recipe, [], of_b, b_recipe, [], None, torch.bfloat16
+        )
 
     vendor = by_recipes if piece.is_real else partial(ours, strategy="vendor")
     sides = {"own": partial(ours, strategy=piece.own(problem)), "served": ours, "torch": vendor}

@@ -261,6 +261,7 @@ def _multiplying(
     options = kernel.options | ({"num_ctas": form.cubes} if form.cubes > 1 else {})
     options |= {"launch_pdl": True} if form.dependent else {}
     was_seen_to_spill = form.prefetch or form.in_launch or kernel.instruction == "tcgen05"
+    was_seen_to_spill |= form.rhs.codes is not None
     registers = limit if was_seen_to_spill and not form.loader_planes else None
     if strategy.needs_gluon:
         entry, planes, depth = _GLUON, form.planes_m * form.planes_n, 1

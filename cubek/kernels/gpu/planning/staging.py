@@ -15,7 +15,7 @@ from cubek.kernels.gpu.planning.cost import OTHER_REGISTERS
 from cubek.kernels.gpu.planning.instructions import GROUP_INSTRUCTIONS, is_nvidia
 from cubek.kernels.gpu.planning.kernel import ASYNC_COPY_BYTES, BARRIER_BYTES, BlockSettings, Task
 from cubek.kernels.gpu.planning.placement import Knobs, Placement
-from cubek.kernels.gpu.planning.product import StageProduct, TiledKernel
+from cubek.kernels.gpu.planning.product import BLOCK_SIDES, StageProduct, TiledKernel
 from cubek.kernels.gpu.planning.strategy import Buffering, Transport
 
 _ASYNC_DEPTHS = (3, 4, 5, 2, 6)
@@ -186,7 +186,9 @@ class StagedMatmul(TiledKernel):
             estimate.packed_bytes = estimate.loaded_bytes
         self.product.estimate(item, cube_space, planes, estimate)
         # Triton reshapes a deep box into A's rows in registers. Gluon does it in place.
-        estimate.may_serialize = item.has_deep_boxes and self.instruction == "wgmma"
+        # A decoded weight is in registers too, and was seen to serialize in the widest products.
+        is_widest = item.codes is not None and self.block.m == BLOCK_SIDES[-1]
+        estimate.may_serialize = (item.has_deep_boxes or is_widest) and self.instruction == "wgmma"
         if self.instruction == "tcgen05":  # after the walk, the whole stage is read to be written
             sums = self.block.m * self.block.n // planes.threads
             estimate.registers = max(estimate.registers, OTHER_REGISTERS + sums)
