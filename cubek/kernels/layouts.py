@@ -1,6 +1,6 @@
 """The orders in which a constant weight may lie, and how a launch says which it reads."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -29,7 +29,7 @@ class Weight(NamedTuple):
         return Weight(change(values), *(None if t is None else change(t) for t in others))
 
 
-class Layout(Protocol):
+class Layout(Hashable, Protocol):
     """A frozen value."""
 
     def pack(self, weight: Weight) -> Weight: ...
