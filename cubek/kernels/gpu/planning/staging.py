@@ -15,11 +15,12 @@ from cubek.kernels.gpu.planning.cost import OTHER_REGISTERS
 from cubek.kernels.gpu.planning.instructions import GROUP_INSTRUCTIONS, is_nvidia
 from cubek.kernels.gpu.planning.kernel import ASYNC_COPY_BYTES, BARRIER_BYTES, BlockSettings, Task
 from cubek.kernels.gpu.planning.placement import Knobs, Placement
-from cubek.kernels.gpu.planning.product import BLOCK_SIDES, StageProduct, TiledKernel
+from cubek.kernels.gpu.planning.product import StageProduct, TiledKernel
 from cubek.kernels.gpu.planning.strategy import Buffering, Transport
 
 _ASYNC_DEPTHS = (3, 4, 5, 2, 6)
 _REGISTER_DEPTHS = (2, 3)
+_CROWDING_SUMS = 128  # in each thread
 _STRIP_BYTES = 32768  # what four stages of 128x256x64 leave of an H100's shared memory
 _PARTIAL_BYTES = 128  # of a strip, in each thread
 # The options that AMD's tuned files set, with the values besides the compiler's own.
@@ -186,11 +187,11 @@ class StagedMatmul(TiledKernel):
             estimate.packed_bytes = estimate.loaded_bytes
         self.product.estimate(item, cube_space, planes, estimate)
         # Triton reshapes a deep box into A's rows in registers. Gluon does it in place.
-        # A decoded weight is in registers too, and was seen to serialize in the widest products.
-        is_widest = item.codes is not None and self.block.m == BLOCK_SIDES[-1]
-        estimate.may_serialize = (item.has_deep_boxes or is_widest) and self.instruction == "wgmma"
+        # A decoded weight is in registers too, and was seen to serialize beside many sums.
+        sums = self.block.m * self.block.n // planes.threads
+        is_crowded = item.codes is not None and sums >= _CROWDING_SUMS
+        estimate.may_serialize = (item.has_deep_boxes or is_crowded) and self.instruction == "wgmma"
         if self.instruction == "tcgen05":  # after the walk, the whole stage is read to be written
-            sums = self.block.m * self.block.n // planes.threads
             estimate.registers = max(estimate.registers, OTHER_REGISTERS + sums)
 
     def walk_fields(self, placement: Placement) -> dict[str, Any]:
