@@ -158,10 +158,13 @@ def _time_us(
     extra = (decode + 4) / rows if tile.staged else decode / tile.rows
     extra += 0.25 * (tile.rows + tile.vectors) / (tile.rows * tile.vectors)  # loads
     extra += 4 * counts.steps / share.k  # each step ends by adding to the sums in memory
+    if rows > tile.rows:  # a block shares L2 with the next one, with A and with the sums
+        held = block.n * block.k * (problem.b_type.bits / 4 + FLOAT_BYTES * tile.staged)
+        extra += 0.3 * (held / hardware.l2_bytes) ** 2
     core_rate = hardware.vector_tflops * 1e6 / hardware.workers * (1 + 0.5 * tile.isa.bf16_dot)
     multiply = counts.operations / core_rate * (1 + extra) * cost.narrowness(hardware, tile.isa)
     a_stays = rows * share.k * FLOAT_BYTES <= hardware.l2_bytes / 2
-    multiply += counts.fetched_bytes / (cost.L1_RATE * 2 if a_stays else cost.COPY_RATE)
+    multiply += counts.fetched_bytes / (cost.L1_RATE * (2 if a_stays else 0.5))
     fetch = counts.loaded_bytes / (hardware.memory_gb_per_s * 1e3 / hardware.workers)
     each = float((multiply**3 + fetch**3) ** (1 / 3)) + counts.packed_bytes / cost.TRANSPOSE_RATE
     return cost.on_team_us(hardware, KernelEstimate(cubes=threads), each)
