@@ -41,7 +41,7 @@ BUILDS.append(("avx512bf16", KINDS[1]))
 
 def sketch(isa, decode="registers", partition=(2, 2, 4), shares=(1, 2), panel=16):
     tiling = TilingScheme(Size(3, 2 * ISAS[isa].lanes, 8), Size(*partition), Size(*shares, 1))
-    knobs = {"isa": isa, "decode": decode, "panel": str(panel)}
+    knobs = {"isa": isa, "decode": decode, "fetch": 1, "panel": panel}
     return Blueprint(strategy="cpu_packed", tiling=tiling, knobs=knobs)
 
 
@@ -62,7 +62,7 @@ def built(problem, blueprint, folder):
 
 
 def fenced_launch(command, problem, blueprint):
-    panel = int(blueprint.knobs["panel"])
+    panel = blueprint.knobs["panel"]
 
     def launch(a, values, bias, _, scales, zero_points, *, out):
         tensors = (a, values, bias, scales, zero_points, out)
@@ -148,7 +148,7 @@ def test_threads_that_help_each_other_give_the_same_bits():
         ({}, {}, "laid out ahead"),
         ({"weight_format": "int4", "group_size": 12}, {}, "multiples of 8"),
         ({"weight_format": "packed"}, {"decode": "cache"}, "nothing to decode"),
-        ({"weight_format": "int8"}, {"panel": "48"}, "three knobs"),
+        ({"weight_format": "int8"}, {"panel": 48}, "these knobs"),
         ({"weight_format": "int8"}, {"extra": 1}, "no use for"),
     ],
 )

@@ -173,8 +173,8 @@ def test_a_capture_records_its_problem_and_an_untuned_call_is_a_miss():
 
 def test_winners_that_ask_for_different_panels_share_one_copy():
     hardware, taller = find_device("cpu").hardware, replace(INT4, m=2)
-    narrow = best(INT4, panel="16")
-    wide = replace(narrow, knobs=narrow.knobs | {"panel": "64"})
+    narrow = best(INT4, panel=16)
+    wide = replace(narrow, knobs=narrow.knobs | {"panel": 64})
     cubek.use(Table([hardware], [result(hardware, INT4, narrow), result(hardware, taller, wide)]))
     weight, dense = made()
     for x in (torch.randn(1, K), torch.randn(2, K)):

@@ -72,7 +72,7 @@ class CpuRoutine(Routine[Op, Kernel]):
         return None
 
     def blueprint(
-        self, problem: Op, tile: Tile, knobs: dict[str, str], needs: dict[str, Any], **fields: Any
+        self, problem: Op, tile: Tile, knobs: dict[str, Any], needs: dict[str, Any], **fields: Any
     ) -> Blueprint:
         isa, dtype = tile.isa.name, "bf16" if tile.isa.bf16_dot else problem.dtype
         requires = Requirements(device_kind="cpu", features=(isa,), dtype=dtype, **needs)

@@ -101,17 +101,6 @@ INLINE vec right_of(const void *b, i64 k, const enum step step, lanes which, con
     }
 }
 
-// A multiply-add that stays in its place, and leaves the sum in its register. Left to itself, the
-// compiler mixes a tile's steps and spills, or loads an operand anew for each product.
-INLINE vec add_in_order(vec sum, vec a, vec b) {
-#ifdef __aarch64__
-    __asm__ volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b));
-#else
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#endif
-    return sum;
-}
-
 // The shorter side of the tile is held in registers while the longer one passes.
 INLINE void add_dots(vec sums[DOTS], const float *a[MR], const void *b[DOT_COLS], i64 k,
                      const enum step step, lanes which, const int narrow) {

@@ -22,6 +22,17 @@ INLINE vec load(const float *from) { return *(const loose_vec *)from; }
 INLINE void store(float *to, vec value) { *(loose_vec *)to = value; }
 INLINE vec splat(float value) { return value - (vec){0}; }
 
+// A multiply-add that stays in its place, and leaves the sum in its register. Left to itself, the
+// compiler mixes a tile's steps and spills, or loads an operand anew for each product.
+INLINE vec add_in_order(vec sum, vec a, vec b) {
+#ifdef __aarch64__
+    __asm__ volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b));
+#else
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+    return sum;
+}
+
 // Lanes of x and then y, picked by constants.
 #ifdef __clang__
 #define SHUFFLE(x, y, ...) __builtin_shufflevector(x, y, __VA_ARGS__)

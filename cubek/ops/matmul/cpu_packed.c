@@ -1,5 +1,6 @@
 // C = A * B, where B is a weight in panels. Besides what gemm.h and panels.h list, the build defines:
 //   STAGED   1: a block of B is decoded once, into the cache. 0: every tile decodes it in registers
+//   FETCHES  the cache lines of each strip of the next block that one sliver of A asks for
 //
 // A thread packs some rows of A for all of K, and takes the blocks of its columns in turn. While it
 // multiplies one it fetches the next, since a weight comes from memory.
@@ -10,6 +11,9 @@
 #define NV (NR / LANES)
 #define A_CHUNK (CHUNK >> BF16_DOT)  // floats of one row: pairs of bf16 stay as they are
 #define STRIP_LINES (STRIP_BYTES / 64)
+
+// Or GCC works out every address before the loop, and keeps them on the stack.
+#define IN_REGISTER(value) __asm__ volatile("" : "+r"(value))
 
 // The routine's `plan` packs this.
 struct plan {
@@ -41,7 +45,7 @@ struct step {
     const float *a;
     float *sums;  // for each vector of columns, MR rows
     float *stage;
-    unsigned fetches;  // a bit for each line of the next block's strips that this step asks for
+    i64 line;  // the first of each strip of the next block that it asks for, if there are as many
 };
 
 // ------------------------------------------------------------------ one tile
@@ -64,7 +68,7 @@ INLINE i64 group_end(const struct step *step, i64 later) {
 INLINE void fetch(const void *line) { __builtin_prefetch(line, 0, 2); }
 
 INLINE void fetch_scales(const struct step *step, i64 at, i64 later) {
-    if (!FORMAT || !(step->fetches & 1)) return;
+    if (!FORMAT || step->line) return;
     fetch(step->weight->scales + scales_at(&step->next, at, later));
     if (ZEROS) fetch(step->weight->zero_points + scales_at(&step->next, at, later));
 }
@@ -87,14 +91,16 @@ OUTLINE void stage_vector(const struct step *step, i64 at, float *to, i64 width)
 
 // A group's sums are scaled once it ends, unless the stage has been.
 INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
-    const char *b[NV], *ahead[NV];
+    const char *b[NV];
+    UNROLL for (int v = 0; v < vectors; v++) b[v] = strip_at(&step->at, at + v);
+    // With nothing to fetch it asks for what it reads: a branch would cost more.
+    i64 ahead[NV];
     UNROLL for (int v = 0; v < vectors; v++)
-        b[v] = strip_at(&step->at, at + v), ahead[v] = strip_at(&step->next, at + v);
+        ahead[v] = step->line < STRIP_LINES ? strip_at(&step->next, at + v) + step->line * 64 - b[v] : 0;
     const float *a = step->a, *staged = step->stage + at * LANES * step->depth;
     const i64 stride = step->chunk_bytes;
-    const unsigned fetches = step->fetches;
     const int scales_sums = FORMAT && !STAGED;
-    i64 offset = 0, later = 0, end;
+    i64 depth = 0, later = 0, end;
     do {
         vec sums[MR][NV], zero[NV];
         UNROLL for (int v = 0; v < vectors; v++) {
@@ -104,29 +110,31 @@ INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
             fetch_scales(step, at + v, later);
         }
         end = scales_sums ? group_end(step, later) : step->depth;
-        const i64 last = (uint64_t)end / CHUNK * stride;
         do {
             UNROLL for (int k = 0; k < A_CHUNK; k++) {
-                const int line = k * STRIP_LINES / A_CHUNK;
-                if (k * STRIP_LINES % A_CHUNK == 0 && fetches >> line & 1)
+                if (k * FETCHES % A_CHUNK == 0)
                     UNROLL for (int v = 0; v < vectors; v += STRIP / LANES)
-                        fetch(ahead[v] + offset + line * 64);
+                        fetch(b[v] + ahead[v] + k * FETCHES / A_CHUNK * 64);
                 vec right[NV];
                 UNROLL for (int v = 0; v < vectors; v++) {
                     right[v] = STAGED     ? load(staged + (k * vectors + v) * LANES)
-                               : BF16_DOT ? load_units(b[v] + offset, 2 * k)
-                                          : decode_weight(b[v] + offset, k);
+                               : BF16_DOT ? load_units(b[v], 2 * k)
+                                          : decode_weight(b[v], k);
                     if (ZEROS && !STAGED) right[v] -= zero[v];
                 }
                 UNROLL for (int i = 0; i < MR; i++) {
                     vec left = splat(a[i * A_CHUNK + k]);
                     UNROLL for (int v = 0; v < vectors; v++)
                         sums[i][v] = BF16_DOT ? add_pair_products(sums[i][v], left, right[v])
-                                              : sums[i][v] + left * right[v];
+                                              : add_in_order(sums[i][v], left, right[v]);
                 }
             }
             a += MR * A_CHUNK, staged += CHUNK * vectors * LANES;
-        } while ((offset += stride) < last);
+            UNROLL for (int v = 0; v < vectors; v++) {
+                b[v] += stride;
+                IN_REGISTER(b[v]);
+            }
+        } while ((depth += CHUNK) < end);
         const int first = !step->front && !later;
         float *to = step->sums + at * MR * LANES;
         UNROLL for (int v = 0; v < vectors; v++) {
@@ -199,24 +207,17 @@ OUTLINE void write_rows(const struct plan *plan, const struct call *call, const 
     }
 }
 
-// The first slivers share out the fetching, so that it never outruns the arithmetic by much.
-INLINE unsigned fetches_of(i64 sliver, i64 slivers) {
-    unsigned lines = 0;
-    for (i64 line = sliver; line < STRIP_LINES; line += slivers) lines |= 1u << line;
-    return lines;
-}
-
 INLINE void multiply_block(const struct plan *plan, const struct call *call, struct step step,
                            struct piece piece, int has_next) {
     const i64 slivers = ceil_div(piece.rows, MR), vectors = ceil_div(piece.cols, LANES);
     for (i64 sliver = 0; sliver < slivers; sliver++) {
-        step.fetches = has_next ? fetches_of(sliver, slivers) : 0;
+        step.line = has_next ? sliver * FETCHES : STRIP_LINES;
         for (i64 at = 0, width; at < vectors; at += width) {
             width = at + NV <= vectors ? NV : 1;
             for (i64 v = 0; STAGED && !sliver && v < width; v++)
                 stage_vector(&step, at + v, step.stage + (at * step.depth + v) * LANES, width * LANES);
-            if (width == NV) whole_tile(&step, at);
-            else edge_tile(&step, at);
+            if (width < NV) edge_tile(&step, at);
+            else whole_tile(&step, at);
         }
         struct piece part = {piece.top + sliver * MR, piece.left, min(MR, piece.rows - sliver * MR),
                              piece.cols};

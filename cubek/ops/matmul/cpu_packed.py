@@ -1,7 +1,7 @@
 """`cpu_packed`: the product with a weight that is laid out ahead."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -31,6 +31,7 @@ _STRIP, _CHUNK = 16, 8  # as in panels.h
 _FORMATS = (PACKED, *WEIGHT_TYPES)  # likewise
 _PANELS = (16, 32, 64)
 _DECODES = ("registers", "cache")
+_KNOBS = {"isa": tuple(ISAS), "decode": _DECODES, "fetch": (1, 2, 4, 8), "panel": _PANELS}
 
 # (rows, vectors across), by the number of vector registers.
 _TILES = {
@@ -45,12 +46,17 @@ _A_BYTES = (2**22, 2**19)  # that a thread packs at a time: for the last cache, 
 _DECODE_COST = {"fp32": 0, "bf16": 1, "fp16": 1.5, "int8": 2, "int4": 2.5, "fp8": 3.5, "mxfp4": 3}
 
 
+def _strip_lines(problem: MatmulProblem) -> int:
+    return _STRIP * _CHUNK * problem.b_type.bits // 8 // 64
+
+
 @dataclass(frozen=True)
 class PackedTile:
     isa: Isa
     rows: int
     cols: int
     staged: bool  # a block of the weight is decoded into the cache, and not by every tile
+    fetches: int = 1  # cache lines that it asks for ahead, for each strip that it multiplies
 
     @property
     def vectors(self) -> int:
@@ -62,13 +68,15 @@ class PackedTile:
 
     @property
     def defines(self) -> dict[str, int]:
-        return {"MR": self.rows, "NR": self.cols, "STAGED": self.staged}
+        return {"MR": self.rows, "NR": self.cols, "STAGED": self.staged, "FETCHES": self.fetches}
 
     def refusal(self, problem: MatmulProblem) -> Refusal | None:
         if self.cols % self.isa.lanes or self.registers > self.isa.registers:
             return refuse(f"{self.isa.name}'s registers do not hold a {self.rows}x{self.cols} tile")
         if self.isa.bf16_dot and (self.staged or problem.b_type.name != "bf16"):
             return refuse(f"{self.isa.name} multiplies a bf16 weight as it lies, and no other")
+        if self.fetches > _strip_lines(problem):
+            return refuse(f"a strip of this weight has fewer than {self.fetches} cache lines")
         if self.staged and problem.b_type.name == "fp32":
             return refuse("an fp32 weight has nothing to decode into the cache")
         return None
@@ -76,8 +84,8 @@ class PackedTile:
 
 @dataclass(frozen=True)
 class _Build(PackedTile):
-    format: int
-    zero_points: bool
+    format: int = 0
+    zero_points: bool = False
 
     @property
     def defines(self) -> dict[str, int]:
@@ -120,6 +128,9 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
         is_idle = tile.rows >= 2 * item.m or (tile.staged and has_one_sliver)
         if is_idle or (tile.rows <= 2 and item.m > 4 * tile.rows) or tile.refusal(item):
             return
+        # The slivers share out the fetching, so that it overlaps as much arithmetic as it can.
+        slivers = ceil_div(item.m, tile.rows)
+        tile = replace(tile, fetches=next_power_of_two(ceil_div(_strip_lines(item), slivers)))
         longest = Size(*(next_power_of_two(size) for size in (item.m, item.n, max(item.k, _CHUNK))))
         blocks = (
             Size(
@@ -191,7 +202,7 @@ class CpuPacked(CpuRoutine[MatmulProblem, PackedGemm]):
         blueprint = self.blueprint(
             problem,
             tile,
-            {"decode": _DECODES[tile.staged], "panel": str(kernel.panel)},
+            {"decode": _DECODES[tile.staged], "fetch": tile.fetches, "panel": kernel.panel},
             {"weight_format": problem.weight_format},
             tiling=TilingScheme(Size(tile.rows, tile.cols, _CHUNK), partition, shares),
         )
@@ -209,7 +220,7 @@ class CpuPacked(CpuRoutine[MatmulProblem, PackedGemm]):
 
     def library(self, problem: MatmulProblem, blueprint: Blueprint) -> Library:
         format, tile = _FORMATS.index(problem.weight_format), self.tile(blueprint)
-        build = _Build(tile.isa, tile.rows, tile.cols, tile.staged, format, problem.zero_points)
+        build = _Build(**vars(tile), format=format, zero_points=problem.zero_points)
         return Library(self.template, build, problem.is_fused, problem.dtype)
 
     def plan(
@@ -233,17 +244,15 @@ class CpuPacked(CpuRoutine[MatmulProblem, PackedGemm]):
 def _read(blueprint: Blueprint) -> tuple[PackedGemm, Size]:
     """Its kernel and its grid of threads. Raises a Refusal."""
     tiling, knobs = blueprint.tiling, blueprint.knobs
-    isa, decode, panel = ISAS.get(str(knobs.get("isa"))), knobs.get("decode"), knobs.get("panel")
-    if not (tiling and isa and decode in _DECODES and panel in list(map(str, _PANELS))):
-        raise refuse(
-            f"needs a tiling and three knobs: isa ({', '.join(ISAS)}), "
-            f"decode ({', '.join(_DECODES)}) and panel ({', '.join(map(str, _PANELS))})"
-        )
+    if not (tiling and all(knobs.get(name) in values for name, values in _KNOBS.items())):
+        wanted = (f"{name} ({', '.join(map(str, values))})" for name, values in _KNOBS.items())
+        raise refuse(f"needs a tiling and these knobs: {'; '.join(wanted)}")
     if tiling.tile.k != _CHUNK:
         raise refuse(f"tile.k must be {_CHUNK}")
     block = tiling.elements(Level.PARTITION)
     if (block.m + block.k) * block.n * FLOAT_BYTES > MAX_SCRATCH_BYTES or block.n > _WIDEST_BLOCK:
         raise refuse(f"a cache block of {block} is larger than any cache")
-    tile = PackedTile(isa, tiling.tile.m, tiling.tile.n, staged=decode == "cache")
-    kernel = PackedGemm(tile, block, int(str(panel)))
+    isa, staged = ISAS[str(knobs["isa"])], knobs["decode"] == "cache"
+    tile = PackedTile(isa, tiling.tile.m, tiling.tile.n, staged, int(knobs["fetch"]))
+    kernel = PackedGemm(tile, block, int(knobs["panel"]))
     return accepted(shares_refusal(tiling.stage) or (kernel, tiling.stage))
