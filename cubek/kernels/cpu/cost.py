@@ -99,6 +99,8 @@ def _wait_us(
     block, rate = kernel.block, hardware.memory_gb_per_s * 1e3 / hardware.workers
     steps = ceil_div(share.k, block.k)
     read = share.n * share.k * problem.element_bytes / rate
+    if kernel.tile.along_k and problem.m <= kernel.tile.rows and block.k >= problem.k:
+        return max(read * (0.8 + 0.4 / kernel.tile.cols) - tiles_us, 0)  # its columns are streams
     if steps > 1 or share.k < problem.k:  # its lines are then read in pieces
         read *= 1 + min(1, _PREFETCH_BYTES / 4 * steps / (share.k * problem.element_bytes))
     asking = tiles_us * min(1, _ASKING_SLIVERS / ceil_div(share.m, kernel.tile.rows))

@@ -122,23 +122,33 @@ INLINE i64 b_scratch_floats(const struct plan *plan, i64 nc, i64 kc) {
     return plan->pack_b ? nc * packed_row(kc) : 0;
 }
 
+#define STREAM_AHEAD (16 * LINE_ELEMENTS)
+
+// Memory serves many long streams faster than a few. So where B is read only once, each column of
+// a tile walks a run of `apart` lines of its own.
+//
 // Not inlined, which leaves the general registers to its lines.
 OUTLINE void dot_tiles(const struct sliver *sliver, const void *b, i64 b_stride, i64 cols,
-                       int narrow) {
-    for (i64 col = 0; col < cols; col += NR) {
+                       i64 apart, int narrow) {
+    for (i64 tile = 0; tile * NR < cols; tile++) {
+        int streams = tile < apart;
+        i64 col = streams ? tile : tile * NR, step = streams ? apart : 1, stride = step * b_stride;
         const void *lines = b_at(b, col * b_stride, narrow);
-        if (ELEMENT && narrow) dot_tile(sliver, lines, b_stride, col, cols - col, 1);
-        else dot_tile(sliver, lines, b_stride, col, cols - col, 0);
+        struct ahead ahead = {(const element *)lines + STREAM_AHEAD, stride, NR};
+        if (!streams) ahead = ahead_of(sliver, col);
+        if (ELEMENT && narrow) dot_tile(sliver, lines, stride, col, cols - col, step, ahead, 1);
+        else dot_tile(sliver, lines, stride, col, cols - col, step, ahead, 0);
     }
 }
 
 static void multiply_block(const struct plan *plan, struct block block, float *a_scratch,
                            float *scratch) {
     if (plan->pack_b && !block.b_is_packed) prepare_b_lines(scratch, plan, &block, 0, block.cols);
+    const i64 apart = plan->m <= MR && block.depth == plan->k ? block.cols / NR : 0;
     for (i64 row = 0; row < block.rows; row += MR) {
         struct sliver sliver = sliver_at(plan, &block, row, a_scratch);
-        if (plan->pack_b) dot_tiles(&sliver, scratch, packed_row(block.depth), block.cols, 0);
-        else dot_tiles(&sliver, block.b, plan->b_col, block.cols, ELEMENT != 0);
+        if (plan->pack_b) dot_tiles(&sliver, scratch, packed_row(block.depth), block.cols, 0, 0);
+        else dot_tiles(&sliver, block.b, plan->b_col, block.cols, apart, ELEMENT != 0);
         finish_sliver(plan, &block, row);
     }
 }
@@ -193,7 +203,8 @@ static void multiply_block(const struct plan *plan, struct block block, float *a
         full_tiles(&sliver, b, b_stride, per_col, full, cols);
         if (full < cut) edge_tile(&sliver, b + full * per_col, b_stride, full, cut - full, 0);
         if (cut < cols) edge_tile(&sliver, b + cut * per_col, b_stride, cut, cols - cut, back);
-        for (i64 j = 0; j < thin; j++) dot_tile(&sliver, scratch + j * line, line, cols + j, 1, 0);
+        for (i64 j = 0; j < thin; j++)
+            dot_tile(&sliver, scratch + j * line, line, cols + j, 1, 1, (struct ahead){0}, 0);
         finish_sliver(plan, &block, row);
     }
 }

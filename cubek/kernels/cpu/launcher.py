@@ -78,7 +78,7 @@ def bind(library: Path, plan: bytes, problem: GemmProblem, geometry: Geometry) -
         fields = _PACKED_CALL(
             a.data_ptr(), 0, out.data_ptr(), threads(), bias.data_ptr() if has_bias else 0,
             b.data_ptr(), 0 if scales is None else scales.data_ptr(),
-            0 if zeros is None else zeros.data_ptr(), b.size(2) * STRIP,
+            0 if zeros is None else zeros.data_ptr(), b.shape[2] * STRIP,
         )  # fmt: skip
         if run(plan, fields):
             raise MemoryError("a CPU kernel could not allocate its packing buffers")

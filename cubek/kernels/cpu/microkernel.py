@@ -21,11 +21,12 @@ _TILES_ALONG_N = {
     16: ((6, 2), (4, 3), (2, 5), (1, 4)),  # one row is bound by B, which streams faster if narrow
 }
 _TILES_ALONG_K = {
-    32: ((4, 6), (5, 5), (2, 8), (1, 8), (1, 4), (8, 1)),
+    32: ((4, 6), (5, 5), (2, 8), (1, 8), (1, 4), (8, 3), (8, 1)),
     16: ((3, 4), (4, 3), (2, 4), (1, 8), (4, 1)),
 }
 
 _DEPTHS = (512, 256, 1024, 4096)
+_WHOLE_DEPTH = 16384  # for one sliver along K, whose lines of B then run on unbroken
 _STREAMING_DEPTHS = (8, 32)  # few enough rows of B for the prefetcher to follow each one
 _L2_SHARES = (0.5, 0.25)  # for the block of B; A and C pass through the rest
 _PACKED_A_BYTES = 4 * 2**20  # a core's usual share of the last cache
@@ -155,7 +156,7 @@ class BlockedGemm(Microkernel[MatmulProblem, BlockSettings]):
         return [
             BlockSettings(tile, depth, l2_share)
             for tile in RegisterTile.settings(hardware)
-            for depth in _DEPTHS + (() if tile.along_k else _STREAMING_DEPTHS)
+            for depth in _DEPTHS + ((_WHOLE_DEPTH,) if tile.along_k else _STREAMING_DEPTHS)
             for l2_share in _L2_SHARES
         ]
 
@@ -166,6 +167,8 @@ class BlockedGemm(Microkernel[MatmulProblem, BlockSettings]):
         if isinstance(tile := RegisterTile.best(hardware, item, settings.tile), Refusal):
             return
         one_sliver = item.m <= tile.rows
+        if settings.depth == _WHOLE_DEPTH and not one_sliver:
+            return
         b_in_place = item.b_layout == tile.b_layout and tile.reads_in_place
         packs_a = item.a_layout == "col" or item.element_bytes < FLOAT_BYTES
         for pack_b in (False, True) if b_in_place else (True,):
@@ -176,7 +179,7 @@ class BlockedGemm(Microkernel[MatmulProblem, BlockSettings]):
                 yield cls(tile, block, False, pack_b)
             if packs_a or (item.n > block.n and not one_sliver):
                 yield cls(tile, block, True, pack_b)
-            if item.has_cold_weight and tile.along_k and not pack_b:
+            if item.has_cold_weight and tile.along_k and not (pack_b or one_sliver):
                 # Each block asks for the next, so short ones keep memory busy from the start.
                 cols = _COLD_BLOCK_BYTES // (min(block.k, item.k) * item.element_bytes)
                 short = replace(block, n=min(block.n, round_up(cols, tile.cols)))

@@ -117,11 +117,10 @@ INLINE void add_dots(vec sums[DOTS], const float *a[MR], const void *b[DOT_COLS]
     }
 }
 
-// Where B is taken in pairs, A has been through `pair_lines`.
+// Where B is taken in pairs, A has been through `pair_lines`. Its columns lie `apart` in C.
 INLINE void dot_tile(const struct sliver *sliver, const void *lines, i64 b_stride, i64 col,
-                     i64 cols, const int narrow) {
+                     i64 cols, i64 apart, struct ahead ahead, const int narrow) {
     const int in_pairs = BF16_DOT || (ELEMENT == 1 && narrow), unit = (1 + in_pairs) * LANES;
-    const struct ahead ahead = DOT ? ahead_of(sliver, col) : (struct ahead){0};
     i64 rows = sliver->rows, depth = sliver->depth, k = 0;
     const float *a[MR];
     const void *b[DOT_COLS];
@@ -145,9 +144,9 @@ INLINE void dot_tile(const struct sliver *sliver, const void *lines, i64 b_strid
     UNROLL for (int i = 0; i < DOTS; i += LANES) store(totals + i, sums[i / LANES]);
     for (i64 i = 0; i < rows; i++, c += sliver->c_row) {
         const float *row = totals + i * DOT_COLS;
-        if (sliver->first && cols >= DOT_COLS) memcpy(c, row, DOT_COLS * sizeof(float));
+        if (sliver->first && cols >= DOT_COLS && apart == 1) memcpy(c, row, DOT_COLS * sizeof(float));
         else for (i64 j = 0; j < min(DOT_COLS, cols); j++)
-            c[j] = sliver->first ? row[j] : c[j] + row[j];
+            c[j * apart] = sliver->first ? row[j] : c[j * apart] + row[j];
     }
 }
 

@@ -243,7 +243,9 @@ static int multiply_share(const struct plan *plan, const struct call *call, floa
     if (!enter(progress, pieces, 2)) return 0;
 
     i64 a_floats = round_up(mc * depth / CHUNK * A_CHUNK, LINE), sums_floats = round_up(mc * nc, LINE);
-    float *scratch = reserve(own, a_floats + sums_floats + STAGED * kc * nc);
+    i64 floats = a_floats + sums_floats + STAGED * kc * nc;
+    _Alignas(64) float little[4096];  // the heap would cost a small product a twentieth of its time
+    float *scratch = floats <= 4096 ? little : reserve(own, floats);
     if (!scratch) return 1;
     const struct weight *weight = &((const struct packed_call *)call)->weight;
     struct step step = {

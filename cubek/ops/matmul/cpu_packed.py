@@ -35,11 +35,14 @@ _KNOBS = {"isa": tuple(ISAS), "decode": _DECODES, "fetch": (1, 2, 4, 8), "panel"
 
 # (rows, vectors across), by the number of vector registers.
 _TILES = {
-    32: ((6, 4), (8, 3), (8, 2), (12, 2), (4, 4), (2, 4), (1, 4)),
-    16: ((6, 2), (4, 3), (4, 2), (2, 4), (1, 4)),
+    32: ((6, 4), (8, 3), (8, 2), (12, 2), (4, 4), (2, 6), (1, 8), (1, 6), (1, 4)),
+    16: ((6, 2), (4, 3), (4, 2), (2, 4), (1, 6), (1, 4)),
 }
 _DEPTHS = (256, 128, 512)
+# With one sliver, memory is fastest if each strip is fetched only this many cache lines ahead.
+_LINES_AHEAD = (16, 32, 128)
 _WIDTHS = (1, 3, 6)  # tiles
+_SUMS_IN_FLIGHT = 8
 _WIDEST_BLOCK = 4096  # its columns' addresses are kept on the stack
 _A_BYTES = (2**22, 2**19)  # that a thread packs at a time: for the last cache, or for its L2
 # Vector instructions for each vector of weights.
@@ -131,6 +134,8 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
         # The slivers share out the fetching, so that it overlaps as much arithmetic as it can.
         slivers = ceil_div(item.m, tile.rows)
         tile = replace(tile, fetches=next_power_of_two(ceil_div(_strip_lines(item), slivers)))
+        depths = [*_DEPTHS] if tile.rows > 2 or not has_one_sliver else []
+        depths += [lines // _strip_lines(item) * _CHUNK for lines in _LINES_AHEAD * has_one_sliver]
         longest = Size(*(next_power_of_two(size) for size in (item.m, item.n, max(item.k, _CHUNK))))
         blocks = (
             Size(
@@ -138,7 +143,7 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
                 min(width, ceil_div(longest.n, tile.cols)) * tile.cols,
                 min(depth, longest.k),
             )
-            for depth in _DEPTHS
+            for depth in depths
             for width in (_WIDTHS[:1] if has_one_sliver else _WIDTHS)
             for a_bytes in _A_BYTES
         )
@@ -168,15 +173,21 @@ def _time_us(
     rows = min(block.m, share.m)
     extra = (decode + 4) / rows if tile.staged else decode / tile.rows
     extra += 0.25 * (tile.rows + tile.vectors) / (tile.rows * tile.vectors)  # loads
-    extra += 4 * counts.steps / share.k  # each step ends by adding to the sums in memory
+    extra += (6 + 24 / tile.rows) * counts.steps / share.k  # each ends by adding to sums in memory
+    if decode and not tile.staged and tile.registers + tile.vectors + 1 >= tile.isa.registers:
+        extra += 0.05  # decoding runs short of registers
     if rows > tile.rows:  # a block shares L2 with the next one, with A and with the sums
         held = block.n * block.k * (problem.b_type.bits / 4 + FLOAT_BYTES * tile.staged)
         extra += 0.3 * (held / hardware.l2_bytes) ** 2
+    edge = share.n % tile.cols / share.n  # its vectors go one at a time
+    extra += edge * (max(_SUMS_IN_FLIGHT / tile.rows, 1.4) - 1)
     core_rate = hardware.vector_tflops * 1e6 / hardware.workers * (1 + 0.5 * tile.isa.bf16_dot)
     multiply = counts.operations / core_rate * (1 + extra) * cost.narrowness(hardware, tile.isa)
     a_stays = rows * share.k * FLOAT_BYTES <= hardware.l2_bytes / 2
     multiply += counts.fetched_bytes / (cost.L1_RATE * (2 if a_stays else 0.5))
     fetch = counts.loaded_bytes / (hardware.memory_gb_per_s * 1e3 / hardware.workers)
+    if rows <= tile.rows:  # each strip is a stream, and memory serves many best
+        fetch *= 1 + 0.5 * _STRIP / tile.cols + block.k * problem.b_type.bits / 2**15
     each = float((multiply**3 + fetch**3) ** (1 / 3)) + counts.packed_bytes / cost.TRANSPOSE_RATE
     return cost.on_team_us(hardware, KernelEstimate(cubes=threads), each)
 

@@ -180,9 +180,10 @@ def _is_ready(tensor: Tensor | None) -> bool:
 def _with_weight(plan: Plan, x: Tensor, bias: Tensor | None) -> Launch:
     launch, layout, moves = plan.launch, layout_of(plan.launch), plan.is_ours
     assert layout
+    name = repr(layout)  # which is quicker to hash
 
     def serve(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        values, scales, zero_points = weight.laid_out(layout, moves)
+        values, scales, zero_points = weight.served.get(name) or weight.laid_out(layout, moves)
         return launch(x, values, bias, None, scales, zero_points)
 
     def copied(tensor: Any) -> Any:

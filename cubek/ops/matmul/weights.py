@@ -70,7 +70,7 @@ class PackedWeight:
         self.kind = repr(
             (self.shape, self.format, self.dtype, self.group_size, self.has_zero_points)
         )
-        self._served: dict[Layout, Weight] = {}
+        self.served: dict[str, Weight] = {}  # by the `repr` of the layout that was asked for
         self._is_settled = False
         self._lock = threading.Lock()
         self.handle = next(_handles)  # by which a compiled graph names it
@@ -79,7 +79,7 @@ class PackedWeight:
     @property
     def nbytes(self) -> int:
         """Of all the layouts that it is held in."""
-        held = {id(t): t for each in (self._home[1], *self._served.values()) for t in each}
+        held = {id(t): t for each in (self._home[1], *self.served.values()) for t in each}
         return sum(tensor.nbytes for tensor in held.values() if tensor is not None)
 
     def blocks(self) -> Iterator[tuple[slice, Weight]]:
@@ -98,16 +98,16 @@ class PackedWeight:
 
     def laid_out(self, layout: Layout, moves: bool = True) -> Weight:
         """For a launch that asks for `layout`. The first that `moves` it frees the old order."""
-        if found := self._served.get(layout):
-            return found
         with self._lock, torch.inference_mode(False), torch_private.unobserved():
+            if found := self.served.get(repr(layout)):
+                return found
             held, packed = self._home
             if not layout.accepts(held):
                 packed = self._packed_as(layout)
                 if moves and not self._is_settled:
                     self._home = layout, packed
             self._is_settled |= moves
-            return self._served.setdefault(layout, packed)
+            return self.served.setdefault(repr(layout), packed)
 
 
 class QuantizedWeight(PackedWeight):
