@@ -60,6 +60,10 @@ INLINE i64 scales_at(const struct corner *corner, i64 at, i64 later) {
     return corner->columns[at].scales + (corner->group + later) * STRIP;
 }
 
+INLINE struct corner corner_at(const struct step *step, const struct columns *columns, i64 k) {
+    return (struct corner){columns, k / CHUNK * step->chunk_bytes, FORMAT ? k / step->group_size : 0};
+}
+
 // How far into the block a group reaches.
 INLINE i64 group_end(const struct step *step, i64 later) {
     return min(step->depth, (step->at.group + later + 1) * step->group_size - step->front);
@@ -263,13 +267,14 @@ static int multiply_share(const struct plan *plan, const struct call *call, floa
             columns[at] = columns_at(weight, depth, plan->groups, col + at * LANES);
             following[at] = columns_at(weight, depth, plan->groups, next + at * LANES);
         }
-        step.next = (struct corner){columns};
-        for (step.front = 0; step.front < depth; step.front += kc) {
-            i64 back = step.front + kc;
-            step.at = step.next;
-            step.next = back < depth
-                ? (struct corner){columns, back / CHUNK * step.chunk_bytes, back / plan->group}
-                : (struct corner){following};
+        // One sliver reads no block twice. So it walks all but the last as one, still a block behind
+        // what it fetches.
+        const int is_stream = !STAGED && piece.rows <= MR;
+        for (step.front = 0; step.front < depth; step.front += step.depth) {
+            i64 back = is_stream ? max(step.front + kc, depth - kc) : step.front + kc;
+            step.at = corner_at(&step, columns, step.front);
+            step.next = back < depth ? corner_at(&step, columns, step.front + kc)
+                                     : (struct corner){following};
             step.depth = min(back, depth) - step.front;
             step.a = scratch + round_up(piece.rows, MR) * step.front / CHUNK * A_CHUNK;
             multiply_block(plan, call, step, piece, back < depth || index + 1 < pieces);

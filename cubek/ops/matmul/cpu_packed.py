@@ -1,5 +1,6 @@
 """`cpu_packed`: the product with a weight that is laid out ahead."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -40,7 +41,7 @@ _TILES = {
 }
 _DEPTHS = (256, 128, 512)
 # With one sliver, memory is fastest if each strip is fetched only this many cache lines ahead.
-_LINES_AHEAD = (16, 32, 128)
+_LINES_AHEAD = (16, 32, 64)
 _WIDTHS = (1, 3, 6)  # tiles
 _SUMS_IN_FLIGHT = 8
 _WIDEST_BLOCK = 4096  # its columns' addresses are kept on the stack
@@ -134,8 +135,7 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
         # The slivers share out the fetching, so that it overlaps as much arithmetic as it can.
         slivers = ceil_div(item.m, tile.rows)
         tile = replace(tile, fetches=next_power_of_two(ceil_div(_strip_lines(item), slivers)))
-        depths = [*_DEPTHS] if tile.rows > 2 or not has_one_sliver else []
-        depths += [lines // _strip_lines(item) * _CHUNK for lines in _LINES_AHEAD * has_one_sliver]
+        short = [lines // _strip_lines(item) * _CHUNK for lines in _LINES_AHEAD]
         longest = Size(*(next_power_of_two(size) for size in (item.m, item.n, max(item.k, _CHUNK))))
         blocks = (
             Size(
@@ -143,7 +143,7 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
                 min(width, ceil_div(longest.n, tile.cols)) * tile.cols,
                 min(depth, longest.k),
             )
-            for depth in depths
+            for depth in (short if has_one_sliver else _DEPTHS)
             for width in (_WIDTHS[:1] if has_one_sliver else _WIDTHS)
             for a_bytes in _A_BYTES
         )
@@ -160,7 +160,8 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
         estimate.packed_bytes = m * k * FLOAT_BYTES
         estimate.fetched_bytes = estimate.packed_bytes * ceil_div(n, self.block.n)
         groups = 1 if self.tile.staged else item.groups
-        estimate.steps = max(ceil_div(k, self.block.k), groups)
+        blocks = ceil_div(k, self.block.k)
+        estimate.steps = max(blocks if m > self.tile.rows else min(blocks, 2), groups)
         estimate.registers = self.tile.registers
 
 
@@ -187,7 +188,10 @@ def _time_us(
     multiply += counts.fetched_bytes / (cost.L1_RATE * (2 if a_stays else 0.5))
     fetch = counts.loaded_bytes / (hardware.memory_gb_per_s * 1e3 / hardware.workers)
     if rows <= tile.rows:  # each strip is a stream, and memory serves many best
-        fetch *= 1 + 0.5 * _STRIP / tile.cols + block.k * problem.b_type.bits / 2**15
+        ahead = block.k // _CHUNK * _strip_lines(problem)
+        fetch *= 1 + 0.5 * _STRIP / tile.cols + 0.02 * abs(math.log2(ahead / _LINES_AHEAD[0]))
+    else:
+        fetch *= 1.4
     each = float((multiply**3 + fetch**3) ** (1 / 3)) + counts.packed_bytes / cost.TRANSPOSE_RATE
     return cost.on_team_us(hardware, KernelEstimate(cubes=threads), each)
 
