@@ -12,6 +12,7 @@ import argparse
 import copy
 import statistics
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -122,6 +123,7 @@ def compare(
         for name, some in calls.items()
         for at, call in enumerate(some)
     }
+    time.sleep(PAUSE_S)  # for any threads that setting up has left spinning
     times = race(sides, rounds, PAUSE_S * ("MatMulNBits" in calls))  # which has threads of its own
     best = {name: min(times[f"{name}/{at}"] for at in range(len(calls[name]))) for name in calls}
     ours_us = best.pop(_OURS)

@@ -4,7 +4,7 @@
     python -m benchmarks.models.generate [--model NAME] [--prompt 47] [--new 24]
 
 It is timed under `optimize`, with and without `freeze`. Each one's logits are compared with those
-of the model in fp32, on the same tokens.
+of the model in fp32, on the same tokens, over several prompts.
 """
 
 import argparse
@@ -21,6 +21,8 @@ import cubek
 from benchmarks.cpu.race import tune
 from benchmarks.models.whole import seconds
 from cubek.cli.display import print_table
+
+PROMPTS = 8  # the error of one is mostly chance
 
 
 def logits(model: Any, tokens: torch.Tensor, prompt: int) -> torch.Tensor:
@@ -63,10 +65,14 @@ def main() -> None:
         tuned = tune([[str(shapes)]], given.db, given.trials)
     cubek.use(tuned.served)
     cubek.optimize(models["optimize"])
-    exact = logits(load(dtype=torch.float32), tokens, given.prompt)
+    texts = [text.input_ids[:, 11 * at :][:, : tokens.shape[1]] for at in range(PROMPTS)]
+    exact, *found = (
+        torch.cat([logits(model, each, given.prompt) for each in texts])
+        for model in (load(dtype=torch.float32), *models.values())
+    )
     errors = {
-        name: float((logits(model, tokens, given.prompt) - exact).norm() / exact.norm())
-        for name, model in models.items()
+        name: float((own - exact).norm() / exact.norm())
+        for name, own in zip(models, found, strict=True)
     }
     times: dict[str, list[float]] = {name: [] for name in models}
     for turn in range(given.rounds + 1):

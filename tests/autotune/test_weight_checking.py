@@ -66,7 +66,7 @@ def test_rounding_the_weight_to_the_inputs_type_is_caught():
     assert Checker(problem, "cpu").check(kernel(problem, rounds_to=torch.bfloat16)).fault
 
 
-@pytest.mark.parametrize("m", [2, 130])
+@pytest.mark.parametrize("m", [2, 260])
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize(("format", "group", "zero_points"), [*FORMATS, ("packed", 0, False)])
 def test_torchs_own_call_is_near_the_reference(format, group, zero_points, dtype, m):

@@ -16,7 +16,7 @@ from cubek.kernels.vendor import IN_PLACE
 from cubek.ops.matmul.problem import MatmulProblem
 
 # From here on, dequantizing for torch's dense product beats its quantized one.
-_MANY_ROWS = 128
+_MANY_ROWS = 256
 _INT4_GROUPS = (32, 64, 128, 256)
 _MULTIPLE = 16  # of N for torch's int4 call, and of K for its int8 one
 
