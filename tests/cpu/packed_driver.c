@@ -22,14 +22,11 @@ static void *fenced(void) {
 
 int main(void) {
     const struct plan *plan = fenced();
-    struct packed_call given = {.call.threads = 2};
-    given.call.a = fenced();
-    given.weight.values = fenced();
-    given.call.bias = fenced();
-    given.weight.scales = fenced();
-    given.weight.zero_points = fenced();
-    given.call.c = fenced();
-    given.weight.panel = number();
-    if (launch(plan, &given.call)) abort();
-    fwrite(given.call.c, sizeof(element), plan->m * plan->n, stdout);
+    struct call call = {.threads = 2};
+    call.a = fenced();
+    call.b = fenced();
+    call.bias = fenced();
+    call.c = fenced();
+    if (launch(plan, &call)) abort();
+    fwrite(call.c, sizeof(element), plan->m * plan->n, stdout);
 }

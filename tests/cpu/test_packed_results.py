@@ -40,7 +40,8 @@ BUILDS.append(("avx512bf16", KINDS[1]))
 
 
 def sketch(isa, decode="registers", partition=(2, 2, 4), shares=(1, 2), panel=16):
-    tiling = TilingScheme(Size(3, 2 * ISAS[isa].lanes, 8), Size(*partition), Size(*shares, 1))
+    rows = 2 + (decode == "cache")  # which decode 4-bit codes differently
+    tiling = TilingScheme(Size(rows, 2 * ISAS[isa].lanes, 8), Size(*partition), Size(*shares, 1))
     knobs = {"isa": isa, "decode": decode, "fetch": 1, "panel": panel}
     return Blueprint(strategy="cpu_packed", tiling=tiling, knobs=knobs)
 
@@ -64,14 +65,13 @@ def built(problem, blueprint, folder):
 def fenced_launch(command, problem, blueprint):
     panel = blueprint.knobs["panel"]
 
-    def launch(a, values, bias, _, scales, zero_points, *, out):
-        tensors = (a, values, bias, scales, zero_points, out)
+    def launch(a, values, bias, *absent, out):
+        tensors = (a, values, bias, out)
         parts = [ROUTINE.plan(problem, blueprint, problem.geometry, 2)]
         parts += (
             b"" if t is None else t.reshape(-1).view(torch.uint8).numpy().tobytes() for t in tensors
         )
         request = b"".join(struct.pack("q", len(part)) + part for part in parts)
-        request += struct.pack("q", panel)
         done = subprocess.run(command, input=request, capture_output=True, timeout=60, check=True)
         return out.copy_(torch.frombuffer(bytearray(done.stdout), dtype=out.dtype).view(out.shape))
 

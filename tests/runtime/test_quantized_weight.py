@@ -179,7 +179,7 @@ def test_winners_that_ask_for_different_panels_share_one_copy():
     weight, dense = made()
     for x in (torch.randn(1, K), torch.randn(2, K)):
         assert_near(cubek.linear(x, weight), x.double() @ dense.t())
-        assert weight.nbytes == N * K // 2 + N * 2 * 4
+        assert weight.nbytes == 64 + N * K // 2 + N * 2 * 4
     assert cubek.stats().exact == 2
 
 

@@ -14,13 +14,11 @@ from torch import Tensor
 from cubek.core.operand import Geometry
 from cubek.core.problem import GemmProblem
 from cubek.kernels import torch_private
-from cubek.kernels.cpu.panels import STRIP
 from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.kernels.launch import BY_ADDRESS, Launch, out_strides_of
 
 # The struct of team.h. ctypes passes bytes as a pointer faster than it converts integers.
 _CALL = struct.Struct("PPPqP")
-_PACKED_CALL = struct.Struct("PPPqP PPPq").pack  # and then the weight of panels.h
 
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags of /proc/PID/stat
 _keeps_threads: int | None = None  # a process id, so that it says nothing of a later fork
@@ -62,7 +60,9 @@ def bind(library: Path, plan: bytes, problem: GemmProblem, geometry: Geometry) -
     allocate = torch_private.allocator("cpu")
     dtype = TORCH_DTYPES[problem.out_dtype]
 
-    def launch(a: Tensor, b: Tensor, bias: Any = None, *, out: Tensor | None = None) -> Tensor:
+    def launch(
+        a: Tensor, b: Tensor, bias: Any = None, *absent: None, out: Tensor | None = None
+    ) -> Tensor:
         if out is None:
             out = allocate(out_shape, out_strides, dtype)
         added = bias.data_ptr() if has_bias else 0
@@ -70,21 +70,5 @@ def bind(library: Path, plan: bytes, problem: GemmProblem, geometry: Geometry) -
             raise MemoryError("a CPU kernel could not allocate its packing buffers")
         return out
 
-    def with_panels(
-        a: Tensor, b: Tensor, bias: Any, _: None, scales: Any, zeros: Any, out: Tensor | None = None
-    ) -> Tensor:
-        if out is None:
-            out = allocate(out_shape, out_strides, dtype)
-        fields = _PACKED_CALL(
-            a.data_ptr(), 0, out.data_ptr(), threads(), bias.data_ptr() if has_bias else 0,
-            b.data_ptr(), 0 if scales is None else scales.data_ptr(),
-            0 if zeros is None else zeros.data_ptr(), b.shape[2] * STRIP,
-        )  # fmt: skip
-        if run(plan, fields):
-            raise MemoryError("a CPU kernel could not allocate its packing buffers")
-        return out
-
-    if problem.gemm.weight_format:
-        return with_panels
     BY_ADDRESS.add(launch)
     return launch

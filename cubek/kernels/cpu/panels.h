@@ -28,11 +28,16 @@
 #define UNIT_BYTES (BITS * PER_UNIT / 8)
 #define STRIP_BYTES (STRIP * CHUNK * BITS / 8)
 
+// The panels follow it. Scales and zero points lie by 16 columns, each group in turn.
 struct weight {
-    const char *values;
-    const float *scales, *zero_points;  // for each 16 columns, each group in turn
-    i64 panel;                          // columns: a power of two
+    i64 panel;                // columns: a power of two
+    i64 scales, zero_points;  // bytes from its own start
+    i64 for_unpacking[5];
 };
+
+INLINE const float *scale_at(const struct weight *weight, i64 start, i64 at) {
+    return (const float *)((const char *)weight + start) + at;
+}
 
 // Where a vector of columns starts.
 struct columns {
@@ -43,12 +48,14 @@ struct columns {
 INLINE struct columns columns_at(const struct weight *weight, i64 depth, i64 groups, uint64_t col) {
     uint64_t within = col & (weight->panel - 1);
     i64 bytes = (col - within) * depth * BITS / 8 + within / STRIP * STRIP_BYTES;
-    return (struct columns){weight->values + bytes + col % STRIP * UNIT_BYTES,
+    return (struct columns){(const char *)(weight + 1) + bytes + col % STRIP * UNIT_BYTES,
                             col / STRIP * groups * STRIP + col % STRIP};
 }
 
 INLINE vec load_units(const char *strip, int k) {
-    return load((const float *)(strip + k / PER_UNIT * STRIP * UNIT_BYTES));
+    vec units;
+    memcpy(&units, strip + k / PER_UNIT * STRIP * UNIT_BYTES, sizeof units);
+    return units;
 }
 
 #if LANES == 16 && defined(__AVX512F__)
@@ -58,21 +65,27 @@ INLINE vec look_up(vec table, uvec codes) {
     __asm__("vpermps %2, %1, %0" : "=v"(found) : "v"(codes), "v"(table));
     return found;
 }
-INLINE vec int4_at(vec words, int k) {
-    const vec table = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
-    return look_up(table, (uvec)words >> 4 * k);
+// Decoding binds a short tile, whose loads are idle. So it loads again from a later byte rather
+// than shift. Scales follow the last strip.
+INLINE uvec codes_at(const char *strip, int k) {
+    const int skipped = MR <= 2 ? k / 2 : 0;
+    return (uvec)load_units(strip + skipped, 0) >> (4 * k - 8 * skipped);
 }
-INLINE vec e2m1_at(vec words, int k) {
+INLINE vec int4_at(const char *strip, int k) {
+    const vec table = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+    return look_up(table, codes_at(strip, k));
+}
+INLINE vec e2m1_at(const char *strip, int k) {
     const vec table = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};
-    return look_up(table, (uvec)words >> 4 * k);
+    return look_up(table, codes_at(strip, k));
 }
 #else
-INLINE vec int4_at(vec words, int k) {
-    return __builtin_convertvector((ivec)((uvec)words << (28 - 4 * k)) >> 28, vec);
+INLINE vec int4_at(const char *strip, int k) {
+    return __builtin_convertvector((ivec)((uvec)load_units(strip, k) << (28 - 4 * k)) >> 28, vec);
 }
 // Read as a normal number, a subnormal code gives half of 1 more than itself.
-INLINE vec e2m1_at(vec words, int k) {
-    uvec top = (uvec)words << (28 - 4 * k);
+INLINE vec e2m1_at(const char *strip, int k) {
+    uvec top = (uvec)load_units(strip, k) << (28 - 4 * k);
     vec normal = (vec)((top >> 6 & 7 << 22) + (126 << 23));
     vec size = normal + (vec)((normal < 1.f) & (ivec)(normal - 1.f));
     return (vec)((uvec)size | (top & 1u << 31));
@@ -94,11 +107,11 @@ INLINE vec decode_weight(const char *strip, int k) {
 #if FORMAT == 1
     return __builtin_convertvector(load_int8(strip + k * STRIP), vec);
 #elif FORMAT == 2
-    return int4_at(load_units(strip, k), k);
+    return int4_at(strip, k);
 #elif FORMAT == 3
     return e4m3_at(strip + k * STRIP);
 #elif FORMAT == 4
-    return e2m1_at(load_units(strip, k), k);
+    return e2m1_at(strip, k);
 #elif ELEMENT == 1
     return k % 2 ? second_of_pairs(load_units(strip, k)) : first_of_pairs(load_units(strip, k));
 #else
@@ -107,9 +120,9 @@ INLINE vec decode_weight(const char *strip, int k) {
 }
 
 INLINE vec load_scales(const struct weight *weight, i64 at) {
-    return FORMAT ? load(weight->scales + at) * (FORMAT == 3 ? 256.f : 1.f) : splat(1);
+    return FORMAT ? load(scale_at(weight, weight->scales, at)) * (FORMAT == 3 ? 256.f : 1.f) : splat(1);
 }
 
 INLINE vec load_zero_points(const struct weight *weight, i64 at) {
-    return ZEROS ? load(weight->zero_points + at) - (FORMAT == 2 ? 8.f : 0.f) : splat(0);
+    return ZEROS ? load(scale_at(weight, weight->zero_points, at)) - (FORMAT == 2 ? 8.f : 0.f) : splat(0);
 }

@@ -1,6 +1,7 @@
 """The order in which the CPU's kernels read a constant weight. `panels.h` describes it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,9 +9,20 @@ from torch import Tensor
 from cubek.core.tiling import ceil_div, round_up
 from cubek.kernels.layouts import Layout, Weight, join_nibbles, split_nibbles
 
-STRIP, CHUNK = 16, 8
+_STRIP, _CHUNK = 16, 8
+_HEADER_BYTES = 64
 _BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _INT4_SIGNS = 0x88
+
+
+class _Header(NamedTuple):
+    """As `struct weight`. Its parts start at these bytes; one that is absent starts at `end`."""
+
+    width: int
+    scales: int
+    zero_points: int
+    end: int
+    rows: int
 
 
 def _padded(matrix: Tensor, rows: int, cols: int) -> Tensor:
@@ -23,7 +35,7 @@ def _padded(matrix: Tensor, rows: int, cols: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Panels:
-    """The values are [panels, chunks, strips, units of a chunk, 16, what a unit holds]."""
+    """It is all one tensor that describes itself, so that a launch needs only one address."""
 
     format: str
     width: int
@@ -32,41 +44,52 @@ class Panels:
     def _has_nibbles(self) -> bool:
         return self.format in ("int4", "mxfp4")
 
+    def _unit(self, dtype: torch.dtype) -> torch.dtype:
+        """As one element, a unit is moved several times as fast as by its parts."""
+        return _BY_SIZE[4 if self._has_nibbles or dtype == torch.bfloat16 else dtype.itemsize]
+
+    def _parts(self, whole: Tensor, header: _Header, k: int) -> tuple[Tensor, ...]:
+        """The units, scales and zero points, as views in the order of [N, K] and [N, groups]."""
+        width, *starts, rows = header
+        values, *others = whole.view(torch.uint8).tensor_split([_HEADER_BYTES, *starts])[1:4]
+        shape = (rows // width, ceil_div(k, _CHUNK), width // _STRIP, -1, _STRIP)
+        units = values.view(self._unit(whole.dtype)).view(shape).permute(0, 2, 4, 1, 3)
+        by_strip = (
+            t.view(torch.float32).view(rows // _STRIP, -1, _STRIP) for t in others if len(t)
+        )
+        return units, *(each.mT for each in by_strip)
+
     def pack(self, weight: Weight) -> Weight:
         (n, k), dtype = weight.values.shape, weight.values.dtype
-        rows, depth = round_up(n, self.width), round_up(k, CHUNK)
-        values = _padded(weight.values.view(_BY_SIZE[dtype.itemsize]), rows, depth)
-        per_unit = 2 if dtype == torch.bfloat16 else 1
+        rows = round_up(n, self.width)
+        values = _padded(weight.values.view(_BY_SIZE[dtype.itemsize]), rows, round_up(k, _CHUNK))
         if self._has_nibbles:
-            values, per_unit = join_nibbles(values), 4
-            values ^= _INT4_SIGNS * (self.format == "int4")
-        # As one element, a unit is moved several times as fast.
-        units = values.contiguous().clone() if values.storage_offset() % per_unit else values
-        units = units.contiguous().view(-1).view(_BY_SIZE[dtype.itemsize * per_unit])
-        strips = units.view(rows // self.width, self.width // STRIP, STRIP, depth // CHUNK, -1)
-        moved = strips.permute(0, 3, 1, 4, 2).clone(memory_format=torch.contiguous_format)
-
-        def by_strip(scales: Tensor) -> Tensor:
-            groups = scales.shape[1]
-            return _padded(scales, rows, groups).reshape(-1, STRIP, groups).mT.contiguous()
-
-        others = (None if each is None else by_strip(each) for each in weight[1:])
-        return Weight(moved[..., None].view(dtype), *others)
+            values = join_nibbles(values) ^ _INT4_SIGNS * (self.format == "int4")
+        values = values.reshape(-1).clone() if values.storage_offset() % 2 else values.reshape(-1)
+        others = [_padded(each, rows, each.shape[1]) for each in weight[1:] if each is not None]
+        sizes = [values.nbytes, *(each.nbytes for each in others), 0, 0]
+        scales, zero_points, end = (_HEADER_BYTES + sum(sizes[:count]) for count in (1, 2, 3))
+        header = _Header(self.width, scales, zero_points, end, rows)
+        whole = values.new_empty(end // dtype.itemsize, dtype=dtype)
+        fields = whole.view(torch.int64)[: _HEADER_BYTES // 8].zero_()
+        fields[: len(header)] = torch.tensor(header, device=whole.device)
+        sources = values.view(self._unit(dtype)), *others
+        for place, source in zip(self._parts(whole, header, k), sources, strict=True):
+            place.copy_(source.reshape(place.shape))
+        return Weight(whole)
 
     def unpack(self, packed: Weight, start: int, stop: int, k: int) -> Weight:
-        panels, dtype = slice(start // self.width, ceil_div(stop, self.width)), packed.values.dtype
-        units = packed.values[panels].view(_BY_SIZE[dtype.itemsize * packed.values.shape[-1]])
-        values = units[..., 0].permute(0, 2, 4, 1, 3).contiguous().view(-1).view(dtype)
+        whole = packed.values
+        header = _Header(*whole.view(torch.int64)[: len(_Header._fields)].tolist())
+        units, *others = self._parts(whole, header, k)
+        units = units[start // self.width : ceil_div(stop, self.width)]
+        values = units.clone(memory_format=torch.contiguous_format).view(-1).view(whole.dtype)
         values = values.view(len(units) * self.width, -1)[: stop - start]
         if self._has_nibbles:
             values = split_nibbles(values ^ _INT4_SIGNS * (self.format == "int4"))
-        strips = slice(start // STRIP, ceil_div(stop, STRIP))
-        others = (
-            None if each is None else each[strips].mT.flatten(0, 1)[: stop - start]
-            for each in packed[1:]
-        )
-        return Weight(values[:, :k], *others)
+        strips = slice(start // _STRIP, ceil_div(stop, _STRIP))
+        return Weight(values[:, :k], *(t[strips].flatten(0, 1)[: stop - start] for t in others))
 
     def accepts(self, held: Layout) -> bool:
-        """A launch is told the width, so a weight that several winners read is held once."""
+        """A launch reads the width, so a weight that several winners read is held once."""
         return isinstance(held, Panels)

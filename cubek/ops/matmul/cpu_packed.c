@@ -24,12 +24,6 @@ struct plan {
     i64 activation;
 };
 
-// launcher.py packs this.
-struct packed_call {
-    struct call call;
-    struct weight weight;
-};
-
 // Where a block of B starts: each vector of its columns, and how far down them.
 struct corner {
     const struct columns *columns;
@@ -73,8 +67,9 @@ INLINE void fetch(const void *line) { __builtin_prefetch(line, 0, 2); }
 
 INLINE void fetch_scales(const struct step *step, i64 at, i64 later) {
     if (!FORMAT || step->line) return;
-    fetch(step->weight->scales + scales_at(&step->next, at, later));
-    if (ZEROS) fetch(step->weight->zero_points + scales_at(&step->next, at, later));
+    const struct weight *weight = step->weight;
+    fetch(scale_at(weight, weight->scales, scales_at(&step->next, at, later)));
+    if (ZEROS) fetch(scale_at(weight, weight->zero_points, scales_at(&step->next, at, later)));
 }
 
 // One vector of columns, dequantized into its place in a tile that is `width` floats wide.
@@ -251,7 +246,7 @@ static int multiply_share(const struct plan *plan, const struct call *call, floa
     _Alignas(64) float little[4096];  // the heap would cost a small product a twentieth of its time
     float *scratch = floats <= 4096 ? little : reserve(own, floats);
     if (!scratch) return 1;
-    const struct weight *weight = &((const struct packed_call *)call)->weight;
+    const struct weight *weight = (const struct weight *)call->b;
     struct step step = {
         .weight = weight, .group_size = plan->group, .chunk_bytes = weight->panel / STRIP * STRIP_BYTES,
         .sums = scratch + a_floats, .stage = scratch + a_floats + sums_floats,
