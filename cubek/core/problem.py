@@ -202,6 +202,11 @@ class GemmProblem(Problem):
         return self.epilogue != "none"
 
     @property
+    def is_laid_out(self) -> bool:
+        """Whether B is a constant weight that lies in the order which its kernel reads."""
+        return False
+
+    @property
     def has_cold_weight(self) -> bool:
         """Whether B is a weight of a model that is too large for a CPU's caches."""
         return False

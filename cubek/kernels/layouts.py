@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from cubek.core.tiling import ceil_div, round_up
 from cubek.core.types import E2M1_MAGNITUDES, INT4_ZERO_POINT, WEIGHT_TYPES
+from cubek.kernels import torch_private
 from cubek.kernels.launch import Launch
 
 ROWS_TOGETHER = 64  # no layout mixes rows across a multiple of this
@@ -70,7 +71,9 @@ def row_blocks(layout: Layout, packed: Weight, n: int, k: int) -> Iterator[tuple
     elements = _CPU_ELEMENTS if packed.values.is_cpu else _GPU_ELEMENTS
     rows = round_up(min(ceil_div(elements, k), ceil_div(n, 2)), ROWS_TOGETHER)
     for start in range(0, n, rows):
-        yield slice(start, start + rows), layout.unpack(packed, start, min(start + rows, n), k)
+        with torch_private.untraced():  # TorchScript cannot follow a view as another dtype
+            part = layout.unpack(packed, start, min(start + rows, n), k)
+        yield slice(start, start + rows), part
 
 
 def join_nibbles(codes: Tensor) -> Tensor:

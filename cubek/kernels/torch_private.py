@@ -1,5 +1,6 @@
 """Every name of torch's that is not public. Look here first when a new torch breaks something."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -52,9 +53,12 @@ map_tensors: Callable[..., Any] = tree_map_only
 
 
 def storage_users(tensor: Tensor) -> int:
-    """The tensors that lie in its storage. The storage's Python object is counted too."""
-    storage = tensor.untyped_storage()
-    return int(_c._storage_Use_Count(storage._cdata)) - 1
+    """The tensors that lie in its storage, and whatever holds the storage's Python object."""
+    tensors = int(_c._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1
+    with unobserved():
+        unheld = torch.empty(0, device="cpu")
+    holders = sys.getrefcount(tensor.untyped_storage()) - sys.getrefcount(unheld.untyped_storage())
+    return tensors + holders
 
 
 def is_only_pythons(tensor: Tensor) -> bool:
@@ -238,6 +242,13 @@ def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
 
 
 # Dynamo.
+def dynamic_int(number: int) -> int:
+    """One whose value a compiled graph takes as an input."""
+    from torch.fx.experimental.sym_node import DynamicInt
+
+    return DynamicInt(number)
+
+
 def have_guards_look_into(holder: dict[str, Any]) -> None:
     """They skip the tensors of a dictionary that has not been written to since they were made."""
     holder[__name__] = None

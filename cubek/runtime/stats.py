@@ -4,10 +4,10 @@ import os
 import reprlib
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from cubek.core.blueprint import Blueprint
+from cubek.core.blueprint import VENDORS, Blueprint
 from cubek.core.errors import InputError
 from cubek.core.problem import GemmProblem, Problem
 from cubek.core.result import Result
@@ -89,6 +89,10 @@ def explain(problem: Problem, device: str | None = None) -> Explanation:
 
 def reason(planner: Planner, device: Device, problem: GemmProblem, plan: Plan) -> str:
     """Why the table gave `plan`."""
+    if plan.is_next_best:
+        without = replace(plan, blueprint=VENDORS[problem.op], is_next_best=False)
+        why = reason(planner, device, problem, without)
+        return f"torch serves a packed weight only where it plainly won; {why}"
     deterministic = is_deterministic(device, problem)
     if is_disabled():
         return "CUBEK_DISABLE is set"

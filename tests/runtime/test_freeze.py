@@ -142,6 +142,13 @@ def test_a_weight_stays_plain_while_another_tensor_can_write_to_it(model):
     assert_served_as(model, plain)
 
 
+def test_a_weight_stays_plain_while_its_storage_is_held(model):
+    storage = model[0].weight.untyped_storage()
+    infer(model)
+    storage.fill_(0)
+    assert not model[0].weight.any()
+
+
 def test_tied_and_shared_weights_stay_plain(model):
     tied = net()
     tied[2].weight = tied[0].weight

@@ -117,6 +117,19 @@ def test_a_write_through_an_older_alias_is_seen_by_each_layer_that_shares_the_we
     assert_served(other, plain)
 
 
+def test_a_weights_memory_can_be_freed_and_grown_again_as_offloaders_do():
+    model, other = by_torchao("int8"), by_torchao("int8")
+    cubek.use(table_winning(captured(model)))
+    assert_served(cubek.optimize(model), other)
+    values, storage = (
+        other[0].weight.qdata.div_(2, rounding_mode="trunc"),
+        model[0].weight.qdata.untyped_storage(),
+    )
+    storage.resize_(0).resize_(values.nbytes)
+    model[0].weight.qdata.copy_(values)
+    assert_served(model, other)
+
+
 def test_a_weight_that_numpy_can_write_to_is_left_to_its_layer():
     model, plain = cubek.optimize(by_torchao("int8")), by_torchao("int8")
     cubek.use(table_winning(captured(plain)))

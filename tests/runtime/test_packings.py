@@ -13,10 +13,10 @@ def words(*rows):
 
 
 def gptq(k=16, groups=2):
-    """Column 1 holds 0 to 15 along K, and its stored zero points are 2 and then 15."""
+    """Column 1 holds 0 to 15 along K, and its stored zero points are 2 and then 14."""
     qweight = torch.zeros(k // 8, 8, dtype=torch.int32)
     qweight[:2, 1] = words(0x76543210, 0xFEDCBA98)
-    qzeros = words([0x00000020], *[[0x000000F0]] * (groups - 1))
+    qzeros = words([0x00000020], *[[0x000000E0]] * (groups - 1))
     return qweight, qzeros, torch.arange(1.0, 1 + 8 * groups).view(groups, 8).half()
 
 
@@ -25,8 +25,15 @@ def gptq(k=16, groups=2):
 def test_gptq_words_run_along_the_inputs(checkpoint_format, more, g_idx):
     weight = QuantizedWeight.from_gptq(*gptq(), g_idx, checkpoint_format=checkpoint_format)
     first = [(q - 2 - more) * 2 for q in range(8)]
-    assert weight.dequantize()[1].tolist() == first + [(q - 15 - more) * 10 for q in range(8, 16)]
+    assert weight.dequantize()[1].tolist() == first + [(q - 14 - more) * 10 for q in range(8, 16)]
     assert weight.dequantize()[7].tolist() == [-more * 8] * 8 + [-more * 16] * 8
+
+
+def test_a_gptq_zero_point_of_0_has_borrowed_from_its_neighbour():
+    stored = words([0x55555550 - 0x11111111])
+    arguments = torch.zeros(2, 8, dtype=torch.int32), stored, torch.ones(1, 8), torch.zeros(16)
+    weight = QuantizedWeight.from_gptq(*arguments, group_size=-1)
+    assert weight.dequantize()[:, 0].tolist() == [0] + [-5] * 7
 
 
 def test_a_symmetric_gptq_weight_has_no_zero_points():

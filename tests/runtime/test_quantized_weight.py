@@ -89,6 +89,7 @@ def test_any_input_that_torch_takes_will_do():
     assert cubek.linear(x, weight, out=out) is out
     assert_near(out, x.double() @ dense.t())
     assert_near(torch.vmap(lambda row: cubek.linear(row, weight))(x[None])[0], out.double())
+    assert_near(torch.jit.trace(lambda row: cubek.linear(row, weight), -x)(x), out.double())
     with torch.autocast("cpu"):
         assert_near(cubek.linear(x, weight), x.bfloat16().double() @ dense.t())
 
@@ -201,3 +202,28 @@ def test_a_dense_weight_is_packed_on_the_evidence_of_the_unpacked_problem():
     assert (
         torch.equal(weight.unpacked(), dense) and weight.unpacked().data_ptr() != dense.data_ptr()
     )
+
+
+def test_explain_names_the_kernel_that_serves_an_untuned_weight():
+    said = cubek.explain(INT4)
+    assert (said.served, said.blueprint.strategy) == ("nearest", "cpu_packed")
+    assert "plainly won; the table is empty" in said.reason
+
+
+def test_like_layers_share_one_compiled_graph_and_keep_their_own_weights():
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            return cubek.linear(x, self.weight)
+
+    graphs, x = [], torch.randn(1, K)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for _ in range(3):
+        block = Block()
+        block.weight, dense = made()
+        got = torch.compile(block, backend=backend, fullgraph=True)(x)
+        assert_near(got, x.double() @ dense.t())
+    assert len(graphs) == 1

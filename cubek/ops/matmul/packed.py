@@ -1,20 +1,17 @@
 """Serving a linear layer whose weight is laid out ahead."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from cubek.core.blueprint import Blueprint
-from cubek.core.errors import CubekError, InputError, Refusal
+from cubek.core.errors import InputError, Refusal
 from cubek.core.fields import FULL_ALIGN_BYTES, epilogue_name
-from cubek.core.tiling import next_power_of_two
-from cubek.kernels import selection, torch_private
+from cubek.kernels import torch_private
 from cubek.kernels.device import Device
 from cubek.kernels.dtypes import DTYPE_NAMES
 from cubek.kernels.launch import Launch
@@ -39,7 +36,6 @@ from cubek.runtime.dispatch.planner import (
 from cubek.runtime.dispatch.shortcuts import take
 
 _INPUTS = (torch.float32, torch.bfloat16, torch.float16)
-_MOST_ROWS = 512  # past which an estimate picks the same blueprint
 
 
 def linear(
@@ -132,45 +128,20 @@ def _plan(
         group_size=weight.group_size, zero_points=weight.has_zero_points,
     )  # fmt: skip
     geometry = replace(problem.geometry, out_shape=(*x.shape[:-1], n))
-    plan = planner.choose(device, problem, geometry, strategy)
-    torch_won = False
-    if strategy is None and not plan.is_ours:
-        with suppress(CubekError):  # we have no kernel for it here, or no compiler
-            if blueprint := _next_best(planner, device, problem, plan, must_serve):
-                ours = planner.choose(device, problem, geometry, blueprint)
-                plan = replace(plan, launch=ours.launch, blueprint=ours.blueprint)
-            torch_won = must_serve and not blueprint
-    if not (plan.is_ours or torch_won):
-        return fallback, [plan]
-    return _with_weight(plan, x, bias), [plan]
+    guesses = must_serve or _wins_unpacked(planner, device, problem)
+    plan = planner.choose(device, problem, geometry, strategy, guesses)
+    if plan.is_ours or (plan.has_won and must_serve):
+        return _with_weight(plan, x, bias), [plan]
+    return fallback, [plan]
 
 
-def _next_best(
-    planner: Planner, device: Device, problem: MatmulProblem, plan: Plan, must_serve: bool
-) -> Blueprint | None:
-    """Torch needs the weight in an order of its own, so it serves only where it plainly won."""
-    lookup = partial(planner.table.lookup, device=device.hardware.id)
-    if plan.source and not plan.stale and (entry := lookup(plan.source).entry):
-        own = entry.own(deterministic=True)
-        if own is None or entry.vendor.beats(own.timing, False):
-            return None
-        with suppress(Refusal):
-            return selection.force(device, problem, own.blueprint)
-    elif not must_serve:
-        # Where ours wins even though it must pack the weight at each call, it wins without.
-        hit = lookup(replace(problem, weight_format="", group_size=0, zero_points=False))
-        is_won = hit.entry and not (
-            hit.blueprint.is_vendor or staleness.changes(planner.table, hit.entry)
-        )
-        if not is_won or problem.has_quantized_weight:
-            return None
-    # By doublings, which bounds the compiles.
-    return _estimated(device, problem.with_length(min(next_power_of_two(problem.m), _MOST_ROWS)))
-
-
-@lru_cache(maxsize=1024)
-def _estimated(device: Device, problem: MatmulProblem) -> Blueprint:
-    return selection.infer(device, problem, "matmul_auto")
+def _wins_unpacked(planner: Planner, device: Device, problem: MatmulProblem) -> bool:
+    """Where ours wins though it must pack a dense weight at each call, it wins without."""
+    if problem.has_quantized_weight:
+        return False
+    hit = planner.table.lookup(replace(problem, weight_format=""), device.hardware.id)
+    is_fresh = hit.entry is not None and not staleness.changes(planner.table, hit.entry)
+    return is_fresh and not hit.blueprint.is_vendor
 
 
 def _is_ready(tensor: Tensor | None) -> bool:

@@ -13,6 +13,7 @@ from cubek.core.types import INT4_ZERO_POINT
 from cubek.kernels.layouts import split_nibbles
 
 _PER_WORD = 8
+_ONE_EACH = 0x11111111
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's columns
 
 
@@ -37,19 +38,20 @@ def read_gptq(
     version = parse_choice("checkpoint_format", checkpoint_format, ("gptq", "gptq_v2"))
     groups, n = _matrix("scales", scales).shape
     values = _codes(_words("qweight", qweight, None, n).t())
-    zeros = _codes(_words("qzeros", qzeros, groups, ceil_div(n, _PER_WORD)))[:, :n]
+    words = _words("qzeros", qzeros, groups, ceil_div(n, _PER_WORD))
+    # The first format takes one from each zero point, by whole words: a 0 borrows from the next.
+    zeros = _codes(words + _ONE_EACH * (version == "gptq"))[:, :n]
     k = values.shape[1]
     if g_idx is not None:
         if not isinstance(g_idx, Tensor) or g_idx.shape != (k,):
             raise InputError(f"g_idx must be a tensor with a group for each of the {k} inputs")
-        group_size = group_size or max(int((g_idx == 0).sum()), 1)
+        group_size = _size(group_size or max(int((g_idx == 0).sum()), 1), k)
         if not torch.equal(g_idx.long(), torch.arange(k, device=g_idx.device) // group_size):
             raise InputError(
                 f"g_idx does not put each run of {group_size} inputs in one group, as happens "
                 "with desc_act; use a checkpoint made with desc_act=False or static groups"
             )
-    # The first format stores each zero point less one.
-    return _unpacked(values, scales.t(), zeros.t() + int(version == "gptq"), group_size)
+    return _unpacked(values, scales.t(), zeros.t(), group_size)
 
 
 def read_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor, group_size: int | None) -> Unpacked:
@@ -105,6 +107,10 @@ def _codes(words: Tensor) -> Tensor:
     return split_nibbles(words.contiguous().flatten().view(torch.uint8)).view(len(words), -1)
 
 
+def _size(group_size: int, k: int) -> int:
+    return k if group_size == -1 else parse_extent("group_size", group_size)  # as configs write it
+
+
 def _unpacked(values: Tensor, scales: Tensor, zeros: Tensor | None, size: int | None) -> Unpacked:
     k, groups = values.shape[1], scales.shape[1]
     if size is None:
@@ -114,7 +120,7 @@ def _unpacked(values: Tensor, scales: Tensor, zeros: Tensor | None, size: int | 
             raise InputError(
                 f"{k} inputs can make {groups} groups in several ways; give group_size"
             )
-    size = k if size == -1 else parse_extent("group_size", size)  # as those configs write it
+    size = _size(size, k)
     if ceil_div(k, size) != groups:
         raise InputError(
             f"{k} inputs in groups of {size} need {ceil_div(k, size)} scales for each output, "

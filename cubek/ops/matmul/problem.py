@@ -149,6 +149,10 @@ class MatmulProblem(_Keyed):
         return self.weight_format in WEIGHT_TYPES
 
     @property
+    def is_laid_out(self) -> bool:
+        return bool(self.weight_format)
+
+    @property
     def has_cold_weight(self) -> bool:
         is_layer = self.batch == 1 and (self.b_layout == "col" or self.has_bias)
         return is_layer and self.n * self.k >= _COLD_WEIGHTS

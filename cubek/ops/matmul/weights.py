@@ -73,8 +73,8 @@ class PackedWeight:
         self.served: dict[str, Weight] = {}  # by the `repr` of the layout that was asked for
         self._is_settled = False
         self._lock = threading.Lock()
-        self.handle = next(_handles)  # by which a compiled graph names it
-        by_handle[self.handle] = self
+        by_handle[number := next(_handles)] = self
+        self.handle = torch_private.dynamic_int(number)  # so that like layers share one graph
 
     @property
     def nbytes(self) -> int:

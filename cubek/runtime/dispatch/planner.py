@@ -5,6 +5,7 @@ import os
 import traceback
 import warnings
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -30,6 +31,7 @@ from cubek.lookup.bundle import binaries_of
 from cubek.lookup.table import Hit, Table
 from cubek.runtime.dispatch import first_check, guards, staleness
 from cubek.runtime.dispatch.first_check import Obstacle
+from cubek.runtime.dispatch.next_best import next_best, torch_plainly_won
 from cubek.runtime.dispatch.tally import Kind, Ledger, Outcome
 
 Strategy = str | Blueprint | None
@@ -51,6 +53,9 @@ class Plan:
     asks_again: bool = False  # its entry cannot serve, and a service is to be told
     is_deferred: bool = False  # a gradient, counted with its forward call and left to autograd
     obstacle: str = ""  # torch serves because our binary has not passed its check
+    # For a weight that is laid out ahead: torch plainly won, or ours serves though it did not win.
+    has_won: bool = False
+    is_next_best: bool = False
 
     @property
     def is_ours(self) -> bool:
@@ -131,11 +136,35 @@ class Planner:
 
     @forks.uninterrupted()
     def choose(
-        self, device: Device, problem: GemmProblem, geometry: Geometry, strategy: Strategy
+        self,
+        device: Device,
+        problem: GemmProblem,
+        geometry: Geometry,
+        strategy: Strategy,
+        guesses: bool = True,
     ) -> Plan:
-        """Under torch's settings of the moment. Raises a Refusal only for a named `strategy`."""
+        """Under torch's settings of the moment. Raises a Refusal only for a named `strategy`.
+
+        `guesses` lets a kernel of ours serve a laid-out weight that no entry speaks for.
+        """
         plan = self._choose(device, problem, geometry, strategy)
+        if problem.is_laid_out and strategy is None and not (plan.is_ours or is_disabled()):
+            plan = self._rather_than_torch(device, problem, geometry, plan, guesses)
         return replace(plan, problem=problem, device=device.hardware.id)
+
+    def _rather_than_torch(
+        self, device: Device, problem: GemmProblem, geometry: Geometry, plan: Plan, guesses: bool
+    ) -> Plan:
+        is_fresh = plan.source and not plan.stale
+        entry = self.table.lookup(problem, device.hardware.id).entry if is_fresh else None
+        if entry and torch_plainly_won(entry):
+            return replace(plan, has_won=True)
+        if entry or guesses:
+            with suppress(Exception):  # no kernel of ours runs it here; compilers raise anything
+                ours = self._choose(device, problem, geometry, next_best(device, problem, entry))
+                found = replace(plan, launch=ours.launch, blueprint=ours.blueprint)
+                return replace(found, is_next_best=ours.is_ours)
+        return plan
 
     def _choose(
         self, device: Device, problem: GemmProblem, geometry: Geometry, strategy: Strategy
@@ -147,7 +176,7 @@ class Planner:
             return _by_torch(problem, match)
         device = self._with_binaries(device)
         if strategy is None:
-            if device.hardware.id not in self.table.devices:
+            if device.hardware.id not in self.table.devices and not problem.is_laid_out:
                 self._mention_untuned(device)
             find = partial(self._find, device, problem, deterministic)
             hit, in_a_graph = find(captured), find(True)

@@ -12,6 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -211,6 +212,12 @@ def _exchange(one: Tensor, other: Tensor) -> bool:
     return True
 
 
+def _resize(storage: Any, size: int) -> Any:
+    """Torch would keep the mark on the new memory, and fail at its next write."""
+    storage().data_ptr()
+    return torch.UntypedStorage.resize_(storage(), size)
+
+
 class Seal:
     """Shows whether a tensor has been written to, by any alias, at no cost to the writer.
 
@@ -224,6 +231,7 @@ class Seal:
         if not torch_private.is_copy_on_write(tensor):  # or another seal would seem unbroken
             self._shared[_HUSK] = object()
             torch_private.lazy_clone(self._alias)
+            self._shared["resize_"] = partial(_resize, weakref.ref(tensor.untyped_storage()))
         self._token = self._shared.get(_HUSK)
 
     @classmethod
