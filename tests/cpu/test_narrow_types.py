@@ -200,9 +200,9 @@ def test_the_bf16_instruction_makes_every_sum_of_its_tile():
 
 
 @pytest.mark.parametrize("features", [("avx512", "avx2"), ("avx2",)], ids="+".join)
-def test_a_few_rows_read_a_layers_weight_once_in_place_and_in_short_blocks(features):
+def test_a_few_rows_read_a_layers_weight_once_in_place_in_streams_or_short_blocks(features):
     for m, (n, k) in product((1, 8), ((576, 576), (8192, 2048))):
         best = offered(features, MatmulProblem(m, n, k, "bf16", b_layout="col"))[0]
         block = best.tiling.elements(Level.PARTITION)
         assert (best.knobs["pack"], best.tiling.stage.m) == ("a", 1)
-        assert block.n <= n / 8
+        assert block.k >= k if m <= best.tiling.tile.m else block.n <= n / 8

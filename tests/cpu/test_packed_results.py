@@ -40,8 +40,7 @@ BUILDS.append(("avx512bf16", KINDS[1]))
 
 
 def sketch(isa, decode="registers", partition=(2, 2, 4), shares=(1, 2), panel=16):
-    rows = 2 + (decode == "cache")  # which decode 4-bit codes differently
-    tiling = TilingScheme(Size(rows, 2 * ISAS[isa].lanes, 8), Size(*partition), Size(*shares, 1))
+    tiling = TilingScheme(Size(3, 2 * ISAS[isa].lanes, 8), Size(*partition), Size(*shares, 1))
     knobs = {"isa": isa, "decode": decode, "fetch": 1, "panel": panel}
     return Blueprint(strategy="cpu_packed", tiling=tiling, knobs=knobs)
 

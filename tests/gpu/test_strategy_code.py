@@ -37,6 +37,7 @@ def test_our_names_are_cubeks_and_a_few_more():
     more = {
         "matmul_pipelined",
         "cpu_gemm",
+        "cpu_packed",
         "cpu_conv",
         "cpu_conv_phases",
         "cpu_depthwise",

@@ -196,6 +196,13 @@ def test_a_weights_options_win_over_the_config(kinds, options, o_proj, head):
     assert (found["o_proj"], found["lm_head"]) == (o_proj, head)
 
 
+def test_a_tied_head_is_not_packed_since_freezing_leaves_it_alone(read_any):
+    config = BF16 | {"model_type": "llama", "num_hidden_layers": 1, "tie_word_embeddings": True}
+    works, _ = read_any(json.dumps(config), [4], weight_format="packed")
+    formats = {label: work.problem.weight_format for work in works for label in work.labels}
+    assert (formats["o_proj"], formats["lm_head"]) == ("packed", "")
+
+
 @pytest.mark.parametrize(
     ("shape", "scaling"), [([256, 1], "row"), ([2, 2], "block"), ([256, 8], "")]
 )

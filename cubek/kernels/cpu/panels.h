@@ -53,9 +53,7 @@ INLINE struct columns columns_at(const struct weight *weight, i64 depth, i64 gro
 }
 
 INLINE vec load_units(const char *strip, int k) {
-    vec units;
-    memcpy(&units, strip + k / PER_UNIT * STRIP * UNIT_BYTES, sizeof units);
-    return units;
+    return load((const float *)(strip + k / PER_UNIT * STRIP * UNIT_BYTES));
 }
 
 #if LANES == 16 && defined(__AVX512F__)
@@ -65,19 +63,13 @@ INLINE vec look_up(vec table, uvec codes) {
     __asm__("vpermps %2, %1, %0" : "=v"(found) : "v"(codes), "v"(table));
     return found;
 }
-// Decoding binds a short tile, whose loads are idle. So it loads again from a later byte rather
-// than shift. Scales follow the last strip.
-INLINE uvec codes_at(const char *strip, int k) {
-    const int skipped = MR <= 2 ? k / 2 : 0;
-    return (uvec)load_units(strip + skipped, 0) >> (4 * k - 8 * skipped);
-}
 INLINE vec int4_at(const char *strip, int k) {
     const vec table = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
-    return look_up(table, codes_at(strip, k));
+    return look_up(table, (uvec)load_units(strip, k) >> 4 * k);
 }
 INLINE vec e2m1_at(const char *strip, int k) {
     const vec table = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};
-    return look_up(table, codes_at(strip, k));
+    return look_up(table, (uvec)load_units(strip, k) >> 4 * k);
 }
 #else
 INLINE vec int4_at(const char *strip, int k) {

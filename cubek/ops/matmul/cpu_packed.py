@@ -37,7 +37,7 @@ _KNOBS = {"isa": tuple(ISAS), "decode": _DECODES, "fetch": (1, 2, 4, 8), "panel"
 # (rows, vectors across), by the number of vector registers.
 _TILES = {
     32: ((6, 4), (8, 3), (8, 2), (12, 2), (4, 4), (2, 6), (1, 8), (1, 6), (1, 4)),
-    16: ((6, 2), (4, 3), (4, 2), (2, 4), (1, 6), (1, 4)),
+    16: ((6, 2), (4, 3), (8, 1), (4, 2), (2, 4), (1, 6), (1, 4)),
 }
 _DEPTHS = (256, 128, 512)
 # With one sliver, memory is fastest if each strip is fetched only this many cache lines ahead.
