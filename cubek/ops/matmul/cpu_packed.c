@@ -151,36 +151,38 @@ OUTLINE void edge_tile(const struct step *step, i64 at) { multiply_tile(step, at
 
 // ------------------------------------------------------------------ one block
 
-// For each block of K, slivers of MR rows; in a sliver, each row has a chunk in turn. Zeros pad it.
-static void pack_rows(float *to, const element *a, i64 rows, i64 k, i64 kc) {
-    const i64 apart = MR * A_CHUNK;
-    for (i64 front = 0; front < k; front += kc) {
-        i64 depth = min(kc, k - front), chunks = ceil_div(depth, CHUNK);
-        for (i64 row = 0; row < round_up(rows, MR); row++) {
-            float *into = to + row / MR * chunks * apart + row % MR * A_CHUNK;
-            const element *from = a + row * k + front;
-            i64 chunk = 0, real = row < rows ? depth : 0;
-#if BF16_DOT
-            for (; (chunk + 1) * CHUNK <= real; chunk++)
-                memcpy(into + chunk * apart, from + chunk * CHUNK, CHUNK * sizeof(element));
-#else
-            enum { PIECE = LANES < CHUNK ? LANES : CHUNK };
-            for (; (chunk + 2) * CHUNK <= real; chunk += 2)
-                UNROLL for (int at = 0; at < 2 * CHUNK; at += PIECE) {
-                    vec value = DECODE(from + chunk * CHUNK + at / LANES * LANES);
-                    memcpy(into + (chunk + at / CHUNK) * apart + at % CHUNK,
-                           (float *)&value + at % LANES, PIECE * sizeof(float));
-                }
-#endif
-            for (; chunk < chunks; chunk++) {
-                float *piece = memset(into + chunk * apart, 0, A_CHUNK * sizeof(float));
-                for (i64 i = 0; i < min(CHUNK, real - chunk * CHUNK); i++)
-                    if (BF16_DOT) memcpy((element *)piece + i, from + chunk * CHUNK + i, sizeof(element));
-                    else piece[i] = DECODE_ONE(from + chunk * CHUNK + i);
-            }
-        }
-        to += ceil_div(rows, MR) * chunks * apart;
+// Two chunks of one row.
+INLINE void pack_chunks(float *to, const element *from) {
+    enum { PIECE = LANES < CHUNK ? LANES : CHUNK };
+    UNROLL for (int at = 0; at < 2 * CHUNK; at += BF16_DOT ? CHUNK : PIECE) {
+        float *into = to + at / CHUNK * MR * A_CHUNK + at % CHUNK;
+        vec value = DECODE(from + at / LANES * LANES);
+        if (BF16_DOT) memcpy(into, from + at, CHUNK * sizeof(element));
+        else memcpy(into, (float *)&value + at % LANES, PIECE * sizeof(float));
     }
+}
+
+OUTLINE void pack_last(float *to, const element *from, i64 count) {
+    memset(to, 0, A_CHUNK * sizeof(float));
+    for (i64 i = 0; i < count; i++)
+        if (BF16_DOT) memcpy((element *)to + i, from + i, sizeof(element));
+        else to[i] = DECODE_ONE(from + i);
+}
+
+// For each block of K, slivers of MR rows; in a sliver, each row has a chunk in turn. Past the edge
+// the last row repeats, and its results are dropped.
+OUTLINE void pack_rows(float *to, const element *a, i64 rows, i64 k, i64 kc) {
+    for (i64 front = 0; front < k; front += kc)
+        for (i64 top = 0; top < rows; top += MR) {
+            const element *from[MR];
+            UNROLL for (int i = 0; i < MR; i++) from[i] = a + min(top + i, rows - 1) * k;
+            i64 at = front, back = min(front + kc, k);
+            for (; at + 2 * CHUNK <= back; at += 2 * CHUNK, to += 2 * MR * A_CHUNK)
+                UNROLL for (int i = 0; i < MR; i++) pack_chunks(to + i * A_CHUNK, from[i] + at);
+            for (; at < back; at += CHUNK, to += MR * A_CHUNK)
+                for (int i = 0; i < MR; i++)
+                    pack_last(to + i * A_CHUNK, from[i] + at, min(CHUNK, back - at));
+        }
 }
 
 // Some rows by some columns of C, for all of K. One thread sums it, so any thread may.
@@ -256,15 +258,15 @@ static int multiply_share(const struct plan *plan, const struct call *call, floa
          index = claim_after(progress, index)) {
         i64 row = top + index / across * mc, col = left + index % across * nc;
         struct piece piece = {row, col, min(mc, bottom - row), min(nc, right - col)};
-        if (packed != row) pack_rows(scratch, call->a + row * plan->k, piece.rows, plan->k, kc);
+        // One sliver reads no block twice. So it walks all but the last as one, still a block behind
+        // what it fetches.
+        const int is_stream = !STAGED && piece.rows <= MR;
+        if (packed != row) pack_rows(scratch, call->a + row * plan->k, piece.rows, plan->k, is_stream ? depth : kc);
         packed = row;
         for (i64 at = 0, next = col + nc < right ? col + nc : left; at < nc / LANES; at++) {
             columns[at] = columns_at(weight, depth, plan->groups, col + at * LANES);
             following[at] = columns_at(weight, depth, plan->groups, next + at * LANES);
         }
-        // One sliver reads no block twice. So it walks all but the last as one, still a block behind
-        // what it fetches.
-        const int is_stream = !STAGED && piece.rows <= MR;
         for (step.front = 0; step.front < depth; step.front += step.depth) {
             i64 back = is_stream ? max(step.front + kc, depth - kc) : step.front + kc;
             step.at = corner_at(&step, columns, step.front);

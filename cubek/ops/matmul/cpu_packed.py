@@ -245,7 +245,7 @@ class CpuPacked(CpuRoutine[MatmulProblem, PackedGemm]):
         block, tile, depth = kernel.block, kernel.tile, round_up(problem.k, _CHUNK)
         rows = min(block.m, round_up(ceil_div(max(_A_BYTES), depth), tile.rows))  # for a long K
         # Blocks of near-equal depth, which end where groups do if they can.
-        unit = problem.group_size if 0 < problem.group_size <= block.k else _CHUNK
+        unit = problem.group_size if 0 < problem.group_size <= block.k else 2 * _CHUNK
         even = round_up(ceil_div(depth, ceil_div(depth, block.k)), unit)
         return packed(
             *(problem.m, problem.n, problem.k, problem.group_size or depth, problem.groups),
