@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -89,7 +90,9 @@ def test_any_input_that_torch_takes_will_do():
     assert cubek.linear(x, weight, out=out) is out
     assert_near(out, x.double() @ dense.t())
     assert_near(torch.vmap(lambda row: cubek.linear(row, weight))(x[None])[0], out.double())
-    assert_near(torch.jit.trace(lambda row: cubek.linear(row, weight), -x)(x), out.double())
+    with warnings.catch_warnings(action="ignore"):  # that TorchScript is old, and rounds otherwise
+        traced = torch.jit.trace(lambda row: cubek.linear(row, weight), -x)
+    assert_near(traced(x), out.double())
     with torch.autocast("cpu"):
         assert_near(cubek.linear(x, weight), x.bfloat16().double() @ dense.t())
 

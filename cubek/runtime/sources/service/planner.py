@@ -104,13 +104,18 @@ class FleetPlanner(Planner):
         return False
 
     def choose(
-        self, device: Device, problem: GemmProblem, geometry: Geometry, strategy: Strategy
+        self,
+        device: Device,
+        problem: GemmProblem,
+        geometry: Geometry,
+        strategy: Strategy,
+        guesses: bool = True,
     ) -> Plan:
         if strategy is None:
             if len(self.calls) >= _MOST_CALLS:
                 self.calls.clear()
             self.calls.add(Call(device, problem, geometry, is_deterministic(device, problem)))
-        return super().choose(device, problem, geometry, strategy)
+        return super().choose(device, problem, geometry, strategy, guesses)
 
 
 def _compile(call: Call, blueprint: Blueprint, built: set[Hashable]) -> None:
