@@ -5,12 +5,12 @@
 
 The rows are the linear layers of SmolLM2-135M and Llama-3.2-1B, at M of 1, 8, 64 and 512. It tunes
 them, then takes fresh timings of our own kernels, with the sides alternating. The bandwidth rows
-rotate over copies of the weight; in the others every side repeats a call on one weight.
+rotate over copies of the weight, beside torch's fastest way to read as many bytes from memory. In
+the others every side repeats a call on one weight.
 """
 
 import argparse
 import copy
-import statistics
 import tempfile
 import time
 from collections import defaultdict
@@ -27,7 +27,7 @@ from torch.nn import functional
 
 import cubek
 from benchmarks.cpu import peers
-from benchmarks.cpu.race import PAUSE_S, Side, Tuned, race, summary, time_us, tune
+from benchmarks.cpu.race import PAUSE_S, Side, Tuned, race, summary, tune
 from cubek.autotune.measure.operands import cold_bytes
 from cubek.cli.display import print_table
 from cubek.kernels.dtypes import TORCH_DTYPES
@@ -95,13 +95,10 @@ def rivals(problem: MatmulProblem, x: Tensor, values: Tensor, scales: Any) -> di
 
 
 @cache
-def read_gb_per_s() -> float:
-    """The best of three of torch's ways to read far more than the caches hold."""
-    matrix, vector = torch.ones(4 * cold_bytes() // 4096 // 4, 4096), torch.ones(4096)
-    ways = (matrix.sum, matrix.max, partial(torch.mv, matrix, vector))
-    return (
-        matrix.nbytes / 1e3 / min(statistics.median(time_us(f, ()) for _ in range(3)) for f in ways)
-    )
+def readers() -> tuple[int, list[Call]]:
+    """Far more bytes than the caches hold, and three of torch's ways to read them."""
+    matrix, vector = torch.ones(cold_bytes() // 4096, 4096), torch.ones(4096)
+    return matrix.nbytes, [matrix.sum, matrix.max, partial(torch.mv, matrix, vector)]
 
 
 def compare(
@@ -133,8 +130,12 @@ def compare(
         for each in copies:
             cubek.linear(x, each)
         turns = cycle(copies)
-        cold = race({_OURS: Side(tuned.ours, lambda: cubek.linear(x, next(turns)), ())}, rounds, 0)
-        yield "read bandwidth", values.nbytes / 1e3 / read_gb_per_s(), cold[_OURS]
+        size, ways = readers()
+        sides = {str(at): Side(tuned.ours, way, ()) for at, way in enumerate(ways)}
+        sides[_OURS] = Side(tuned.ours, lambda: cubek.linear(x, next(turns)), ())
+        times = race(sides, rounds, 0)
+        ours_us = times.pop(_OURS)
+        yield "read bandwidth", min(times.values()) * values.nbytes / size, ours_us
 
 
 def main() -> None:
@@ -165,7 +166,7 @@ def main() -> None:
             for peer, peer_us, ours_us in compare(problem, tuned, given.rounds):
                 ratios[name, peer][problem] = ratio = peer_us / ours_us
                 lines.append([problem, peer, f"{peer_us:,.1f}", f"{ours_us:,.1f}", f"{ratio:.2f}x"])
-    print(tuned.heading(f"read bandwidth {read_gb_per_s():.1f} GB/s"), end="\n\n")
+    print(tuned.heading(), end="\n\n")
     print_table(("problem", "peer", ">peer us", ">ours us", ">speed"), lines)
     print()
     for (name, peer), by_problem in ratios.items():
