@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -30,8 +31,13 @@ no_function_modes = _c.DisableTorchFunction
 no_autocast = _c._DisableAutocast
 
 
+# -1 outside forward-mode differentiation. Reading it enters no Python.
+forward_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level")
+is_deterministic = _c._get_deterministic_algorithms
+
+
 def in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+    return forward_level() >= 0
 
 
 def function_modes() -> list[Any]:

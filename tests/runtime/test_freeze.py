@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -293,8 +294,15 @@ def test_what_takes_its_address_unseen_gets_an_error_and_no_null_pointer(model):
         other.sum()
 
 
-def test_a_mapped_weight_is_let_go_and_its_file_is_not_harmed(model, tmp_path):
-    torch.save(net().state_dict(), file := tmp_path / "net.pt")
-    model.load_state_dict(torch.load(file, mmap=True), assign=True)
+def test_a_mapped_weight_is_let_go_and_its_file_is_not_harmed(model, tmp_path, monkeypatch):
+    files = pytest.importorskip("safetensors.torch")
+    files.save_file(net().state_dict(), file := tmp_path / "net.safetensors")
+    model.load_state_dict(files.load_file(file), assign=True)
+    addresses, paged_out = [layer.weight.data_ptr() for layer in model[::2]], []
+    libc = sys.modules[is_hollow.__module__]._libc
+    advise = libc.madvise
+    monkeypatch.setattr(libc, "madvise", lambda *given: paged_out.append(given) or advise(*given))
     assert_served_as(model, net())
-    assert_close(model.state_dict(), torch.load(file))
+    for address, (start, size, _) in zip(addresses, paged_out, strict=True):
+        assert start.value <= address < start.value + size.value
+    assert_close(model.state_dict(), files.load_file(file))

@@ -158,7 +158,6 @@ def bind(
         a_scale: Any = None,
         b_scale: Any = None,
         zero_points: Any = None,
-        *,
         out: Tensor | None = None,
     ) -> Tensor:
         if out is None:

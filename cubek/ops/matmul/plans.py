@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cubek.core.errors import Cause, Refusal
 from cubek.kernels.launch import Launch
+from cubek.kernels.torch_private import is_deterministic
 from cubek.ops.matmul import reading, vendor
 from cubek.ops.matmul.vendor import PLAIN, Fusion
 from cubek.runtime.dispatch import guards
@@ -29,7 +30,7 @@ def _gpu_settings(a: Tensor) -> tuple[bool, bool, str]:
     precision = vendor.precision() if a.dtype is torch.float32 else "ieee"
     return (
         guards.is_capturing(a.is_cuda),
-        torch.are_deterministic_algorithms_enabled(),
+        is_deterministic(),
         precision,
     )
 

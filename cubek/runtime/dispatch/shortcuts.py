@@ -13,8 +13,8 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 
 from cubek.kernels.torch_private import (
     dispatch_modes,
+    forward_level,
     has_function_mode,
-    in_forward_mode,
     in_functorch,
     tensor_guard,
 )
@@ -38,7 +38,7 @@ def take(known: Shortcuts, form: Hashable, a: Any, b: Any, bias: Any = None) -> 
         or has_function_mode()
         or dispatch_modes()  # Dynamo's guard looks past these
         or in_functorch()
-        or in_forward_mode()
+        or forward_level() >= 0
     ):
         return None
     try:

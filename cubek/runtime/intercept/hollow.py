@@ -167,9 +167,9 @@ def _trim_heap() -> None:
 
 def replace_memory(tensor: Tensor, memory: Tensor) -> None:
     """A mapped file stays in memory while any of its tensors lives, unless it is paged out."""
-    storage = tensor.untyped_storage()
-    is_mapped = tensor.is_cpu and not storage.resizable() and _libc
+    is_mapped = tensor.is_cpu and not tensor.untyped_storage().resizable() and _libc
     if is_mapped and owns_its_memory(tensor):
+        storage = tensor.untyped_storage()  # held any sooner, it would count as another's
         start = storage.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         size = storage.data_ptr() + storage.nbytes() - start
         _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_PAGEOUT)
