@@ -16,7 +16,7 @@ from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.ops.matmul import packed
 from cubek.ops.matmul.weights import PackedWeight
-from tests.runtime.tables import cpu_table_for_any_shape, result, table_of
+from tests.runtime.tables import cpu_blueprint, result, table_of
 
 pytestmark = pytest.mark.torch
 
@@ -196,11 +196,12 @@ def test_torch_serves_only_where_it_plainly_won(vendor_us, torch_serves):
     assert (cubek.stats().vendor, cubek.stats().exact) == ((2, 0) if torch_serves else (0, 2))
 
 
-def test_a_dense_weight_is_packed_on_the_evidence_of_the_unpacked_problem():
+@pytest.mark.parametrize("layout", ["col", "row"])
+def test_a_dense_weight_is_packed_on_the_evidence_of_the_unpacked_problem(layout):
     dense, x = torch.randn(N, K), torch.randn(1, K)
     weight = PackedWeight.of(dense)
     assert packed.offer(x, weight, None) is None
-    cubek.use(cpu_table_for_any_shape())
+    cubek.use(table_of("cpu", MatmulProblem(1, N, K, b_layout=layout), cpu_blueprint()))
     assert_near(packed.offer(x, weight, None), x.double() @ dense.double().t())
     assert (
         torch.equal(weight.unpacked(), dense) and weight.unpacked().data_ptr() != dense.data_ptr()

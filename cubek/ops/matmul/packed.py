@@ -139,9 +139,12 @@ def _wins_unpacked(planner: Planner, device: Device, problem: MatmulProblem) -> 
     """Where ours wins though it must pack a dense weight at each call, it wins without."""
     if problem.has_quantized_weight:
         return False
-    hit = planner.table.lookup(replace(problem, weight_format=""), device.hardware.id)
-    is_fresh = hit.entry is not None and not staleness.changes(planner.table, hit.entry)
-    return is_fresh and not hit.blueprint.is_vendor
+    for layout in ("col", "row"):  # as in nn.Linear, and in transformers' Conv1D
+        unpacked = replace(problem, weight_format="", b_layout=layout)
+        hit = planner.table.lookup(unpacked, device.hardware.id)
+        if hit.entry:
+            return not (hit.blueprint.is_vendor or staleness.changes(planner.table, hit.entry))
+    return False
 
 
 def _is_ready(tensor: Tensor | None) -> bool:
