@@ -14,7 +14,7 @@ import copy
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 from itertools import cycle
@@ -27,6 +27,7 @@ from torch.nn import functional
 
 import cubek
 from benchmarks.cpu import peers
+from benchmarks.cpu.peers import Call
 from benchmarks.cpu.race import PAUSE_S, Side, Tuned, race, summary, tune
 from cubek.autotune.measure.operands import cold_bytes
 from cubek.cli.display import print_table
@@ -53,8 +54,6 @@ FORMATS: dict[str, dict[str, Any]] = {
 }
 _AGAINST_OUR_FP32 = 64  # rows, from which bf16 should cost no more than fp32
 _OURS = "ours"
-
-Call = Callable[[], Any]
 
 
 def in_fp32(problem: MatmulProblem) -> list[MatmulProblem]:

@@ -48,18 +48,14 @@ class Rows:
 
     format: str
 
-    @property
-    def _has_nibbles(self) -> bool:
-        return self.format in WEIGHT_TYPES and WEIGHT_TYPES[self.format].bits == 4
-
     def pack(self, weight: Weight) -> Weight:
-        if self._has_nibbles:
+        if has_nibbles(self.format):
             weight = weight._replace(values=join_nibbles(weight.values))
         return weight.each(Tensor.contiguous)
 
     def unpack(self, packed: Weight, start: int, stop: int, k: int) -> Weight:
         rows = packed.each(lambda tensor: tensor[start:stop])
-        if self._has_nibbles:
+        if has_nibbles(self.format):
             return rows._replace(values=split_nibbles(rows.values)[:, :k])
         return rows
 
@@ -74,6 +70,10 @@ def row_blocks(layout: Layout, packed: Weight, n: int, k: int) -> Iterator[tuple
         with torch_private.untraced():  # TorchScript cannot follow a view as another dtype
             part = layout.unpack(packed, start, min(start + rows, n), k)
         yield slice(start, start + rows), part
+
+
+def has_nibbles(weight_format: str) -> bool:
+    return weight_format in WEIGHT_TYPES and WEIGHT_TYPES[weight_format].bits == 4
 
 
 def join_nibbles(codes: Tensor) -> Tensor:

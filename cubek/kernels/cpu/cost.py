@@ -20,7 +20,7 @@ SCALAR_RATE = 6e3
 _TEAM_US = 4.0  # to wake and join OpenMP's threads
 _TILE_US = 0.008  # to enter and leave the microkernel
 _LANE_SUM_US = 0.002  # to reduce one vector to a float
-_SUMS_IN_FLIGHT = 8  # two FMA units, four cycles deep
+SUMS_IN_FLIGHT = 8  # two FMA units, four cycles deep
 _NARROW_VECTOR_COST = 1.1  # nothing on cores that split wide vectors, 2 on those that do not
 _PREFETCH_STREAMS = 32  # pages that the L2 prefetcher follows at once
 _PREFETCH_BYTES = 512
@@ -43,7 +43,7 @@ def time_us(
     )
     sums = tile.rows * across
     multiply = counts.operations / (hardware.vector_tflops * 1e6 / hardware.workers)
-    multiply *= max(1, _SUMS_IN_FLIGHT / sums) * (1 + 0.25 * (tile.rows + across) / sums)
+    multiply *= max(1, SUMS_IN_FLIGHT / sums) * (1 + 0.25 * (tile.rows + across) / sums)
     multiply *= narrowness(hardware, tile.isa) * _element_cost(hardware, problem, kernel)
     depth = min(kernel.block.k, share.k)
     if tile.rows * depth * FLOAT_BYTES > hardware.l1_bytes * 0.75 and share.n > tile.cols:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cubek.core.tiling import ceil_div, round_up
-from cubek.kernels.layouts import Layout, Weight, join_nibbles, split_nibbles
+from cubek.kernels.layouts import Layout, Weight, has_nibbles, join_nibbles, split_nibbles
 
 _STRIP, _CHUNK = 16, 8
 _HEADER_BYTES = 64
@@ -40,13 +40,11 @@ class Panels:
     format: str
     width: int
 
-    @property
-    def _has_nibbles(self) -> bool:
-        return self.format in ("int4", "mxfp4")
-
     def _unit(self, dtype: torch.dtype) -> torch.dtype:
         """As one element, a unit is moved several times as fast as by its parts."""
-        return _BY_SIZE[4 if self._has_nibbles or dtype == torch.bfloat16 else dtype.itemsize]
+        return _BY_SIZE[
+            4 if has_nibbles(self.format) or dtype == torch.bfloat16 else dtype.itemsize
+        ]
 
     def _parts(self, whole: Tensor, header: _Header, k: int) -> tuple[Tensor, ...]:
         """The units, scales and zero points, as views in the order of [N, K] and [N, groups]."""
@@ -63,7 +61,7 @@ class Panels:
         (n, k), dtype = weight.values.shape, weight.values.dtype
         rows = round_up(n, self.width)
         values = _padded(weight.values.view(_BY_SIZE[dtype.itemsize]), rows, round_up(k, _CHUNK))
-        if self._has_nibbles:
+        if has_nibbles(self.format):
             values = join_nibbles(values) ^ _INT4_SIGNS * (self.format == "int4")
         values = values.reshape(-1).clone() if values.storage_offset() % 2 else values.reshape(-1)
         others = [_padded(each, rows, each.shape[1]) for each in weight[1:] if each is not None]
@@ -85,7 +83,7 @@ class Panels:
         units = units[start // self.width : ceil_div(stop, self.width)]
         values = units.clone(memory_format=torch.contiguous_format).view(-1).view(whole.dtype)
         values = values.view(len(units) * self.width, -1)[: stop - start]
-        if self._has_nibbles:
+        if has_nibbles(self.format):
             values = split_nibbles(values ^ _INT4_SIGNS * (self.format == "int4"))
         strips = slice(start // _STRIP, ceil_div(stop, _STRIP))
         return Weight(values[:, :k], *(t[strips].flatten(0, 1)[: stop - start] for t in others))

@@ -43,7 +43,6 @@ _DEPTHS = (256, 128, 512)
 # With one sliver, memory is fastest if each strip is fetched only this many cache lines ahead.
 _LINES_AHEAD = (16, 32, 64)
 _WIDTHS = (1, 3, 6)  # tiles
-_SUMS_IN_FLIGHT = 8
 _WIDEST_BLOCK = 4096  # its columns' addresses are kept on the stack
 _A_BYTES = (2**22, 2**19)  # that a thread packs at a time: for the last cache, or for its L2
 # Vector instructions for each vector of weights.
@@ -181,7 +180,7 @@ def _time_us(
         held = block.n * block.k * (problem.b_type.bits / 4 + FLOAT_BYTES * tile.staged)
         extra += 0.3 * (held / hardware.l2_bytes) ** 2
     edge = share.n % tile.cols / share.n  # its vectors go one at a time
-    extra += edge * (max(_SUMS_IN_FLIGHT / tile.rows, 1.4) - 1)
+    extra += edge * (max(cost.SUMS_IN_FLIGHT / tile.rows, 1.4) - 1)
     core_rate = hardware.vector_tflops * 1e6 / hardware.workers * (1 + 0.5 * tile.isa.bf16_dot)
     multiply = counts.operations / core_rate * (1 + extra) * cost.narrowness(hardware, tile.isa)
     a_stays = rows * share.k * FLOAT_BYTES <= hardware.l2_bytes / 2

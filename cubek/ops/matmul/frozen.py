@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.nn import functional
 
 from cubek.core.fields import epilogue_name
 from cubek.kernels import torch_private
+from cubek.kernels.dtypes import DTYPE_NAMES
 from cubek.kernels.torch_private import own_parameters, runs_its_class
 from cubek.ops.matmul import vendor
-from cubek.ops.matmul.packed import offer
+from cubek.ops.matmul.packed import INPUTS, offer
 from cubek.ops.matmul.problem import PACKED, MatmulProblem
 from cubek.ops.matmul.weights import PackedWeight
 from cubek.runtime.dispatch import guards, serving
@@ -19,7 +19,6 @@ from cubek.runtime.intercept.keepers import Keeper
 
 ABSENT: Any = ...  # a bias that is computed, or is otherwise no parameter of its layer
 _LINEAR = nn.Linear.__module__
-_INPUTS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 def is_named(kind: type, package: str, name: str) -> bool:
@@ -47,12 +46,12 @@ def layer_problem(
     n, k = shape
     if guards.obstacle(x, x, bias) or guards.gradients_wanted(x, bias) or x.device != w.device:
         return None
-    if x.dtype not in _INPUTS or x.shape[-1:] != (k,) or not x.numel() * n:
+    if x.dtype not in INPUTS or x.shape[-1:] != (k,) or not x.numel() * n:
         return None
     if bias is not None and (bias.shape, bias.dtype, bias.device) != ((n,), x.dtype, x.device):
         return None
     on_gpu = not x.is_cpu or serving.current.planner.host is not None
-    dtype, epilogue = _INPUTS[x.dtype], epilogue_name(bias is not None)
+    dtype, epilogue = DTYPE_NAMES[x.dtype], epilogue_name(bias is not None)
     fields = {"dtype": dtype, "precision": vendor.precision() if on_gpu else "ieee", **fields}
     return MatmulProblem(x.numel() // k, n, k, out_dtype=dtype, epilogue=epilogue, **fields)
 

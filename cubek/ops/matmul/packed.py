@@ -35,7 +35,7 @@ from cubek.runtime.dispatch.planner import (
 )
 from cubek.runtime.dispatch.shortcuts import take
 
-_INPUTS = (torch.float32, torch.bfloat16, torch.float16)
+INPUTS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def linear(
@@ -83,7 +83,7 @@ def _fault(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> str | None:
     if not isinstance(x, Tensor) or not (bias is None or isinstance(bias, Tensor)):
         return "x and any bias must be tensors"
     n, k = weight.shape
-    if x.dtype not in _INPUTS or (weight.format == PACKED and x.dtype != weight.dtype):
+    if x.dtype not in INPUTS or (weight.format == PACKED and x.dtype != weight.dtype):
         return f"x is {x.dtype}; give torch.float32, torch.bfloat16 or torch.float16"
     if not x.dim() or x.shape[-1] != k:
         return (
