@@ -11,6 +11,7 @@ from cubek.core.blueprint import VENDORS
 from cubek.core.errors import InputError
 from cubek.core.operation import OPS, part
 from cubek.core.problem import GemmProblem, Problem, problem_from_json
+from cubek.ops.engine.problem import EngineProblem
 from cubek.ops.user.problem import KernelProblem
 from cubek.workloads.sources import read_source
 from cubek.workloads.toml_file import write_sweep_file
@@ -26,6 +27,8 @@ SAMPLES = [
     ConvProblem((2, 16, 9, 9), (32, 16, 3, 3), padding=1, epilogue="bias"),
     ConvProblem((2, 16, 12), (16, 8, 3), "fp16", stride=2, groups=2, pass_="data_grad"),
     KernelProblem("softmax", ("rows", "cols"), (64, 100), ("x=fp16",)),
+    EngineProblem("vllm", "moe", 16, 256, 512, experts=8, top_k=2),
+    EngineProblem("sglang", "dense", 4, 256, 512, 0, 0, "fp16", "fp8_w8a8", 128, 128),
 ]
 every_problem = pytest.mark.parametrize("problem", SAMPLES, ids=str)
 every_product = pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""The matmul kernels of vLLM and SGLang, and the files that configure them."""
