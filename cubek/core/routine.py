@@ -33,6 +33,8 @@ class Offer:
 
     candidates: tuple[Candidate, ...]
     refusals: tuple[tuple[str, Refusal], ...]
+    # What the user runs today, beside the vendor. Each is checked and raced, whatever the budget.
+    incumbents: tuple[Blueprint, ...] = ()
 
 
 class Routine(ABC, Generic[Op, Kernel]):

@@ -90,6 +90,11 @@ def offer(
     return gather([routine], device.hardware, problem.product, atomics=atomics)
 
 
+def incumbents(device: Device, problem: Problem) -> tuple[Blueprint, ...]:
+    """Those of its offer, without the wait to list our own candidates."""
+    return () if problem.product else offer(device, problem).incumbents
+
+
 def infer(device: Device, problem: Problem, strategy: str) -> Blueprint:
     """The blueprint that `strategy` picks for itself, by estimate. Raises its refusal."""
     if strategy == VENDOR.strategy:

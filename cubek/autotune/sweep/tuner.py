@@ -15,6 +15,7 @@ from cubek.autotune.search.screen import Screen
 from cubek.autotune.sweep.carry_over import carry_over
 from cubek.autotune.sweep.neighbours import lent_by
 from cubek.core.blueprint import Blueprint
+from cubek.core.cached import cached_property
 from cubek.core.errors import Refusal
 from cubek.core.problem import Problem
 from cubek.core.result import Finding, Result
@@ -205,6 +206,15 @@ class Tuner:
             self._observer.note(f"{offer.refusals[0][1]}. Only the vendor is timed for it")
         return offer.candidates
 
+    @cached_property
+    def _incumbents(self) -> tuple[Blueprint, ...]:
+        return selection.incumbents(self._device, self.problem)
+
+    def _has_raced_incumbents(self, result: Result) -> bool:
+        absent = [each for each in self._incumbents if not result.timing_of(each)]
+        trials = self._trials() if absent else {}
+        return all(each in trials and trials[each].state != State.OK for each in absent)
+
     def _flagged(self, result: Result) -> Result:
         options = self._options
         return replace(result, no_vendor=options.no_vendor, allow_atomics=options.allow_atomics)
@@ -214,6 +224,8 @@ class Tuner:
         for age, stored in enumerate(results := self._results()):
             if stored.toolchain == self._toolchain and stored.trials >= wanted:
                 if stored.contended or any(trial.contended for trial in self._trials().values()):
+                    return None
+                if not self._has_raced_incumbents(stored):
                     return None
                 # Among sources the newest result serves, and an edit may have been undone.
                 newer = (each.toolchain.changed_parts(self._toolchain) for each in results[:age])
@@ -295,7 +307,8 @@ class Tuner:
             run(lambda: [each for each, old in before.items() if search.trials[each] is old])
 
         def entrants() -> list[Trial]:
-            timed = [search.trials[guest] for guest in guests if guest in search.trials]
+            invited = (*self._incumbents, *guests)
+            timed = [search.trials[each] for each in invited if each in search.trials]
             passed = [trial for trial in timed if trial.state == State.OK]
             return list(dict.fromkeys([*search.finalists(), *passed]))
 
@@ -304,6 +317,7 @@ class Tuner:
                 search.promote(race_of_survivors(executor, problem, search.heat, record).finalists)
             return race_of_survivors(executor, problem, entrants, record)
 
+        run(lambda: [each for each in self._incumbents if each not in search.trials], math.inf)
         if self._options.retry_failed:
             repeat(search.unlucky())
         # The first shows whether the device is quiet now. The search learns from the new times.
