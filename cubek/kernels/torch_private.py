@@ -1,6 +1,7 @@
 """Every name of torch's that is not public. Look here first when a new torch breaks something."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -240,6 +241,13 @@ def runs_its_class(module: Any, but_for_forward: bool = False) -> bool:
         or everyones._global_backward_hooks
         or everyones._global_backward_pre_hooks
     )
+
+
+def tied_modules(model: torch.nn.Module) -> set[int]:
+    """The ids of those that share a parameter. One module that is used twice shares none."""
+    held = [(id(each), id(p)) for each in model.modules() for p in each.parameters(recurse=False)]
+    owners = Counter(parameter for _, parameter in held)
+    return {module for module, parameter in held if owners[parameter] > 1}
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:

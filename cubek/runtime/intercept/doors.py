@@ -3,7 +3,6 @@
 import inspect
 import sys
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import cache, partial
@@ -153,7 +152,7 @@ class Door:
         """Start afresh with the table that now serves."""
         self._planner, self._watched = weakref.ref(serving.current.planner), set()
         self.is_open = False
-        tied = _tied(model) if self.freezes else set()
+        tied = torch_private.tied_modules(model) if self.freezes else set()
         for layer, is_won in _layers(model):
             freezes = self.freezes and id(layer) not in tied
             keeper = next(filter(None, (make(layer, freezes) for make in _MAKERS)), None)
@@ -237,13 +236,6 @@ def remake(make: Callable[..., Module], arguments: Any, *settings: bool) -> Modu
     """Saved models name this function, so it must stay where it is."""
     attach(module := make(*arguments), *settings)
     return module
-
-
-def _tied(model: Module) -> set[int]:
-    """The ids of the modules that share a parameter with another."""
-    held = [(id(each), id(p)) for each in model.modules() for p in each.parameters(recurse=False)]
-    owners = Counter(parameter for _, parameter in held)
-    return {module for module, parameter in held if owners[parameter] > 1}
 
 
 def _layers(model: Module) -> Iterator[tuple[Module, bool]]:

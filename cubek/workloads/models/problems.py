@@ -119,14 +119,14 @@ def _layers(
     reading: Reading,
 ) -> list["Layer"]:
     # These import torch, which takes seconds that no other file should cost.
+    from cubek.kernels.torch_private import tied_modules
     from cubek.workloads.models.deployment import on_one_rank, with_fused
     from cubek.workloads.models.layers import layers_of
     from cubek.workloads.models.meta_model import built_model, checkpoint_namer
 
     with built_model(config, dtype, reading.note) as model:
-        held = dict(model.named_parameters(remove_duplicate=False))
-        owners = Counter(map(id, held.values()))
-        tied = {path for path, weight in held.items() if owners[id(weight)] > 1}
+        owners = tied_modules(model)
+        tied = {path for path, each in model.named_modules() if id(each) in owners}
         whole = layers_of(model, reading.note)
         layers = on_one_rank(model, whole, reading.tp, reading.note)
         name_of = checkpoint_namer(model)
@@ -142,7 +142,7 @@ def _layers(
         else:
             names = [*layer.names(name_of(layer.path)), *[LINEAR] * is_linear]
             found = quantization.format_of(names, is_usual=is_usual)
-        if freezes and layer.is_linear and layer.path not in tied and not layer.experts:
+        if freezes and layer.is_linear and layer.module not in tied and not layer.experts:
             found = found or Format(PACKED)
         layers[index] = replace(layer, format=found)
     if scheme and not is_replaced and all(x.format in (None, Format(PACKED)) for x in layers):
