@@ -123,3 +123,13 @@ def test_only_operators_that_the_table_can_win_get_a_hook():
     assert not hooked(lost)
     won = hooked(table_of("cpu", MatmulProblem(8, 24, 16), cpu_blueprint()))
     assert "mm" in won and not {"addmm", "_convolution", "_scaled_mm"} & won
+
+
+@pytest.mark.parametrize(
+    "fields, is_met",
+    [({}, False), ({"weight_format": "packed"}, False), ({"weight_format": "int8"}, True)],
+)
+def test_linear_layers_are_met_only_where_a_keeper_could_serve_one(fields, is_met):
+    with applied(table_of("cpu", MatmulProblem(8, 24, 16, **fields), cpu_blueprint())):
+        assert ("_call_impl" in vars(nn.Linear)) == is_met
+    assert "_call_impl" not in vars(nn.Linear)

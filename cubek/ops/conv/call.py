@@ -176,7 +176,7 @@ def _call_layer(rank: int, name: str, layer: Any, x: Tensor) -> Tensor | None:
     return traced.convolve(x, layer.weight, layer.bias, rank, window, "none", None)
 
 
-KEEPERS: dict[type, Any] = {}
+KEEPERS = ()
 LAYERS = {
     kind: partial(_call_layer, rank, f"conv{rank}d")
     for rank, kind in enumerate((nn.Conv1d, nn.Conv2d, nn.Conv3d), start=1)

@@ -158,4 +158,4 @@ def _call_linear(layer: Any, x: Tensor) -> Tensor | None:
     return traced.linear(x, layer.weight, layer.bias) if are_plain(layer.weight) else None
 
 
-LAYERS, KEEPERS = {nn.Linear: _call_linear}, {nn.Linear: layers.keeper_for}
+LAYERS, KEEPERS = {nn.Linear: _call_linear}, (layers.MEETING,)

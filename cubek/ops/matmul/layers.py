@@ -27,7 +27,7 @@ from cubek.ops.matmul.weights import QuantizedWeight
 from cubek.runtime.dispatch import guards, serving
 from cubek.runtime.dispatch.coverage import Sketch, may_win
 from cubek.runtime.intercept import hollow
-from cubek.runtime.intercept.keepers import Keeper
+from cubek.runtime.intercept.keepers import ClassMeeting, Keeper
 
 _FP8 = torch.float8_e4m3fn
 
@@ -39,6 +39,15 @@ def keeper_for(layer: Any, freezes: bool) -> Keeper | None:
         return WeightOnlyLayer(freezes)
     is_dense = freezes and (isinstance(layer, nn.Linear) or is_conv1d(layer))
     return FrozenLayer(layer) if is_dense else None
+
+
+def _is_of_a_quantized_layer(problem: object) -> bool:
+    return isinstance(problem, MatmulProblem) and (
+        problem.has_quantized_weight or problem.scaling == "block"
+    )
+
+
+MEETING = ClassMeeting(nn.Linear, keeper_for, _is_of_a_quantized_layer)
 
 
 def _could_win(problem: MatmulProblem, x: Tensor) -> bool:

@@ -40,6 +40,11 @@ def is_capturing(on_card: bool) -> bool:
     return on_card and cuda.is_capturing()
 
 
+def are_modes_harmless() -> bool:
+    harmless = (torch_private.DeviceContext, HarmlessMode)
+    return all(isinstance(mode, harmless) for mode in torch_private.function_modes())
+
+
 def obstacle(a: Any, b: Any, *others: Any) -> str | None:
     """What about a call only torch can honour. Any of `others` may be None."""
     tensors = [a, b, *(each for each in others if each is not None)]
@@ -47,9 +52,7 @@ def obstacle(a: Any, b: Any, *others: Any) -> str | None:
         are_tensors = all(isinstance(each, Tensor) for each in tensors)
         return "tensor subclasses" if are_tensors else "arguments that are not tensors"
     if torch_private.has_function_mode():
-        harmless = (torch_private.DeviceContext, HarmlessMode)
-        modes = torch_private.function_modes()
-        return HARMLESS_MODE if all(isinstance(mode, harmless) for mode in modes) else _MODES
+        return HARMLESS_MODE if are_modes_harmless() else _MODES
     if torch_private.in_forward_mode():
         return "forward-mode gradients"
     if torch_private.is_tracing() or torch_private.dispatch_modes() or torch_private.in_functorch():

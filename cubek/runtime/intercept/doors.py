@@ -45,7 +45,7 @@ _LAYERS: dict[type, tuple[Any, Any]] = {
     for kind, call in each.LAYERS.items()
     if all(inspect.getfile(code.__code__) == inspect.getfile(kind) for code in class_code(kind))
 }
-_MAKERS = tuple(hooks.KEEPERS.values())
+_MAKERS = tuple(meeting.make for meeting in hooks.KEEPERS)
 _ONWARD = object()  # the last argument of a call that a keeper has passed on
 _roots: "weakref.WeakSet[Door]" = weakref.WeakSet()
 

@@ -63,8 +63,7 @@ class Calls(Protocol):
     # By the class of one of torch's layers: its call, made or traced with none of its Python.
     # None leaves that call to the layer.
     LAYERS: dict[Any, Callable[[Any, Tensor], Tensor | None]]
-    # What makes the keeper of any layer that has one, by the class that `capture` looks at.
-    KEEPERS: dict[Any, keepers.Maker]
+    KEEPERS: Iterable[keepers.Meeting]  # one for each kind of layer that may have a keeper
 
     def operators_for(self, problem: Any) -> Iterable[str]: ...
 
@@ -74,12 +73,13 @@ class Calls(Protocol):
 
 OPERATIONS: list[Calls] = parts("call")
 READERS = {name: (read, each.RULES) for each in OPERATIONS for name, read in each.READERS.items()}
-KEEPERS = {kind: make for each in OPERATIONS for kind, make in each.KEEPERS.items()}
+KEEPERS = [meeting for each in OPERATIONS for meeting in each.KEEPERS]
 
 _lock = threading.Lock()
 _libraries: dict[tuple[str, str], Library] = {}  # by operator and key
 _served: set[str] = set()
-_watching = _scoped = _serves_layers = False
+_kept: list[keepers.Meeting] = []
+_watching = _scoped = False
 
 
 def watch(watching: bool) -> None:
@@ -90,10 +90,10 @@ def watch(watching: bool) -> None:
 
 
 def serve(table: Table) -> None:
-    """On every thread. The operators that nothing in the table can win are left without a hook."""
-    global _served, _serves_layers
+    """On every thread. Operators and layers that the table cannot win are left alone."""
+    global _served, _kept
     won = [entry.problem for entry in table.entries if entry.problem.product and entry.served()]
-    _serves_layers = bool(won)
+    _kept = [meeting for meeting in KEEPERS if any(map(meeting.could_serve, won))]
     _served = {name for each in won for name in part(each.op, "call").operators_for(each)}
     _update()
 
@@ -113,7 +113,8 @@ def _update() -> None:
         wanted |= {(name, SPARE_KEY_NAME) for name in (*READERS, "") if _scoped}
         calls.watch = _marked if wanted else calls.unwatched
         serving.current.forget()
-        keepers.meet_everywhere(KEEPERS, _watching or _serves_layers, _serves_layers)
+        for meeting in KEEPERS:
+            meeting.update(_watching, meeting in _kept, _scoped)
         for unwanted in _libraries.keys() - wanted:
             torch_private.unregister(_libraries.pop(unwanted))
         for name, key in wanted - _libraries.keys():

@@ -1,10 +1,10 @@
-"""Layers whose weight is kept in a form of ours: frozen ones, and other packages' quantized ones.
+"""Layers whose problem is not one that torch's dispatcher would see, so it is read at the layer.
 
-Such a layer's problem is not the one that torch's dispatcher would see, so it is read at the layer.
+They are frozen ones, other packages' quantized ones, and those that torch runs as many calls.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,11 +22,14 @@ from cubek.runtime.intercept import hollow, recorder
 # Packing costs some tens of calls, so a weight that is wanted back again and again is left plain.
 _FREE_PACKS, _CALLS_FOR_A_PACK = 16, 1024
 
-_Run = Callable[[Any, Tensor], Any]
+_Run = Callable[[Any, Any], Any]
 
 
 class Keeper(ABC):
-    """Serves one layer's calls under one table. It must not refer to the layer."""
+    """Serves one layer's calls under one table. It must not refer to the layer.
+
+    `x` is the layer's input, or a tuple where it takes several.
+    """
 
     def __init__(self, freezes: bool) -> None:
         self.freezes = freezes
@@ -41,21 +44,21 @@ class Keeper(ABC):
         """Whether a call of the layer is its product and no more."""
 
     @abstractmethod
-    def problem(self, layer: Any, x: Tensor) -> Problem | None:
+    def problem(self, layer: Any, x: Any) -> Problem | None:
         """What `serve` would ask for."""
 
     @abstractmethod
-    def serve(self, layer: Any, x: Tensor) -> Tensor | None:
+    def serve(self, layer: Any, x: Any) -> Tensor | None:
         """None leaves the call to the layer."""
 
     @never_compiled
-    def call(self, layer: Any, x: Tensor, onward: _Run, serves: bool = True) -> Any:
+    def call(self, layer: Any, x: Any, onward: _Run, serves: bool = True) -> Any:
         self.calls += 1
         self._inside.append(None)
         try:
             if not self.is_stock(layer):
                 return onward(layer, x)
-            if has_function_mode() and guards.obstacle(x, x) is guards.HARMLESS_MODE:
+            if has_function_mode() and guards.are_modes_harmless():
                 with no_function_modes():
                     return self._recorded(layer, x, onward, serves)
             if recorder.writers or not serves:
@@ -65,7 +68,7 @@ class Keeper(ABC):
         finally:
             self._inside.pop()
 
-    def _recorded(self, layer: Any, x: Tensor, onward: _Run, serves: bool) -> Any:
+    def _recorded(self, layer: Any, x: Any, onward: _Run, serves: bool) -> Any:
         """A capture gets the layer's problem, in place of whatever is run for it."""
         was_counted, started_ns = thread.counted, monotonic_ns()
         problem = self.problem(layer, x) if recorder.writers and not was_counted else None
@@ -97,29 +100,56 @@ class Keeper(ABC):
 # It takes a layer, and whether that is to be frozen.
 Maker = Callable[[Any, bool], Keeper | None]
 
-_unoptimized: WeakKeyDictionary[Module, Keeper] = WeakKeyDictionary()
+
+class Meeting(ABC):
+    """Where the calls of one kind of layer reach a keeper, though the layer has no door."""
+
+    def __init__(self, make: Maker, could_serve: Callable[[Any], bool]) -> None:
+        self.make = make
+        self.could_serve = could_serve  # whether such a keeper could ask for a given problem
+        self.is_everywhere = self.serves = False
+        self._unoptimized: WeakKeyDictionary[Module, Keeper] = WeakKeyDictionary()
+
+    def update(self, captures: bool, serves: bool, has_doors: bool) -> None:
+        self._unoptimized.clear()
+        self.is_everywhere, self.serves = captures or serves, serves
+        self.arrange(has_doors)
+
+    @abstractmethod
+    def arrange(self, has_doors: bool) -> None:
+        """Start or stop taking calls."""
+
+    def call_unoptimized(self, layer: Any, x: Any, onward: _Run) -> Any:
+        if not (keeper := self.make(layer, False)):
+            return onward(layer, x)
+        return self._unoptimized.setdefault(layer, keeper).call(layer, x, onward, self.serves)
 
 
-def meet_everywhere(makers: Mapping[type, Maker], is_wanted: bool, serves: bool) -> None:
-    """For `capture` and `exec`: start or stop passing every call of these classes to a keeper."""
-    _unoptimized.clear()
-    for kind, make in makers.items():
-        if is_wanted:
-            setattr(kind, CALL, _class_call(kind, make, serves))
+def keeper_at(layer: Any) -> Keeper | None:
+    """The one that its door has."""
+    return getattr(vars(layer).get(CALL), "keeper", None)
+
+
+class ClassMeeting(Meeting):
+    """In the call of a class whose layers take one tensor."""
+
+    def __init__(self, kind: Any, make: Maker, could_serve: Callable[[Any], bool]) -> None:
+        super().__init__(make, could_serve)
+        self._kind = kind
+
+    def arrange(self, has_doors: bool) -> None:
+        kind = self._kind
+
+        def onward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+            return getattr(super(kind, layer), CALL)(*args, **kwargs)
+
+        def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+            is_plain = not (is_dynamo_compiling() or kwargs) and len(args) == 1
+            if is_plain and type(args[0]) is Tensor and not keeper_at(layer):
+                return self.call_unoptimized(layer, args[0], onward)
+            return onward(layer, *args, **kwargs)
+
+        if self.is_everywhere:
+            setattr(kind, CALL, call)
         elif CALL in vars(kind):
             delattr(kind, CALL)
-
-
-def _class_call(kind: Any, make: Maker, serves: bool) -> Callable[..., Any]:
-    def onward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        return getattr(super(kind, layer), CALL)(*args, **kwargs)
-
-    def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or kwargs or len(args) != 1 or type(args[0]) is not Tensor:
-            return onward(layer, *args, **kwargs)
-        has_its_own = getattr(vars(layer).get(CALL), "keeper", None)
-        if has_its_own or not (keeper := make(layer, False)):
-            return onward(layer, *args)
-        return _unoptimized.setdefault(layer, keeper).call(layer, args[0], onward, serves)
-
-    return call
