@@ -69,22 +69,13 @@ class WeightProduct(NamedTuple):
 
     x: Tensor
     n: int
-    format: str
-    group_size: int = 0
-    zero_points: bool = False
+    fields: dict[str, Any]  # the problem's, which describe the weight
 
     def problems(self, on_gpu: bool) -> list[Problem]:
-        (m, k), dtype = self.x.shape, DTYPE_NAMES.get(self.x.dtype)
-        if dtype is None:
-            raise Refusal(Cause.DTYPE, f"our kernels do not take {self.x.dtype}")
-        if not m * self.n * k:
-            return []
-        precision = vendor.precision() if on_gpu else "ieee"
-        problem = MatmulProblem(
-            m, self.n, k, dtype, precision=precision,
-            weight_format=self.format, group_size=self.group_size, zero_points=self.zero_points,
-        )  # fmt: skip
-        return [problem]
+        x, n, fields = self
+        if x.dtype not in DTYPE_NAMES:
+            raise Refusal(Cause.DTYPE, f"our kernels do not take {x.dtype}")
+        return [reading.weight_problem(x, n, on_gpu, **fields)] if x.numel() * n else []
 
     def plan(self, planner: Planner, out: None) -> tuple[None, list[Plan]]:
         return None, []
@@ -187,14 +178,16 @@ def _scaled_mm_v2(a: Tensor, b: Tensor, *arguments: Any) -> Any:
 
 
 def _int8_weight(x: Tensor, weight: Tensor, scales: Tensor) -> _Read:
-    return WeightProduct(x, len(weight), "int8") if x.dim() == weight.dim() == 2 else None
+    fields = {"weight_format": "int8"}
+    return WeightProduct(x, len(weight), fields) if x.dim() == weight.dim() == 2 else None
 
 
 def _int4_weight(x: Tensor, weight: Tensor, group_size: int, scales_and_zeros: Tensor) -> _Read:
     """Each back end packs the weight in its own shape, but has [groups, N, 2] beside it."""
     if (x.dim(), scales_and_zeros.dim()) != (2, 3):
         return None
-    return WeightProduct(x, scales_and_zeros.shape[1], "int4", group_size, zero_points=True)
+    fields = {"weight_format": "int4", "group_size": group_size, "zero_points": True}
+    return WeightProduct(x, scales_and_zeros.shape[1], fields)
 
 
 def _with_out(**readers: Callable[..., _Read]) -> dict[str, Callable[..., _Read]]:

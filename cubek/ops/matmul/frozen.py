@@ -7,11 +7,10 @@ from torch.nn import functional
 
 from cubek.core.fields import epilogue_name
 from cubek.kernels import torch_private
-from cubek.kernels.dtypes import DTYPE_NAMES
 from cubek.kernels.torch_private import own_parameters, runs_its_class
-from cubek.ops.matmul import vendor
 from cubek.ops.matmul.packed import INPUTS, offer
 from cubek.ops.matmul.problem import PACKED, MatmulProblem
+from cubek.ops.matmul.reading import weight_problem
 from cubek.ops.matmul.weights import PackedWeight
 from cubek.runtime.dispatch import guards, serving
 from cubek.runtime.intercept import hollow
@@ -51,9 +50,7 @@ def layer_problem(
     if bias is not None and (bias.shape, bias.dtype, bias.device) != ((n,), x.dtype, x.device):
         return None
     on_gpu = not x.is_cpu or serving.current.planner.host is not None
-    dtype, epilogue = DTYPE_NAMES[x.dtype], epilogue_name(bias is not None)
-    fields = {"dtype": dtype, "precision": vendor.precision() if on_gpu else "ieee", **fields}
-    return MatmulProblem(x.numel() // k, n, k, out_dtype=dtype, epilogue=epilogue, **fields)
+    return weight_problem(x, n, on_gpu, epilogue=epilogue_name(bias is not None), **fields)
 
 
 class FrozenLayer(Keeper):

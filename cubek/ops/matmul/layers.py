@@ -9,9 +9,9 @@ from torch import Tensor, is_grad_enabled, nn
 
 import cubek
 from cubek.core.errors import InputError
-from cubek.core.tiling import ceil_div
 from cubek.kernels.torch_private import own_parameters, runs_its_class
 from cubek.ops.matmul import sources
+from cubek.ops.matmul.arguments import scale_blocks
 from cubek.ops.matmul.frozen import (
     ABSENT,
     FrozenLayer,
@@ -152,8 +152,7 @@ class BlockScaledLayer(Keeper):
         # A fixed scale for the input, or scales that are powers of two, round it another way.
         if layer.activation_scale is not None or guards.obstacle(w, scales):
             return None
-        blocks = tuple(ceil_div(size, SCALE_BLOCK) for size in w.shape)
-        is_ours = (w.dtype, scales.dtype, scales.shape) == (_FP8, torch.float32, blocks)
+        is_ours = (w.dtype, scales.dtype, scales.shape) == (_FP8, torch.float32, scale_blocks(w))
         if not is_ours or tuple(layer.block_size or ()) != (SCALE_BLOCK, SCALE_BLOCK):
             return None
         fields = {"dtype": "fp8", "precision": "ieee", "b_layout": "col", "scaling": "block"}

@@ -13,13 +13,12 @@ from cubek.core.errors import InputError, Refusal
 from cubek.core.fields import FULL_ALIGN_BYTES, epilogue_name
 from cubek.kernels import torch_private
 from cubek.kernels.device import Device
-from cubek.kernels.dtypes import DTYPE_NAMES
 from cubek.kernels.launch import Launch
 from cubek.kernels.layouts import dequantized, layout_of
 from cubek.kernels.vendor import ACTIVATIONS
-from cubek.ops.matmul import vendor
 from cubek.ops.matmul.plans import RULES
 from cubek.ops.matmul.problem import PACKED, MatmulProblem
+from cubek.ops.matmul.reading import weight_problem
 from cubek.ops.matmul.weight_vendor import blockwise_linear
 from cubek.ops.matmul.weights import PackedWeight, by_handle
 from cubek.runtime import compile as graphs
@@ -120,10 +119,9 @@ def _plan(
     device = planner.device(x)
     if isinstance(device, Refusal) or not x.numel() or names_vendor(strategy) or is_disabled():
         return fallback, [Plan(fallback)]
-    n, k = weight.shape
-    problem = MatmulProblem(
-        x.numel() // k, n, k, DTYPE_NAMES[x.dtype],
-        precision=vendor.precision() if device.hardware.kind == "gpu" else "ieee",
+    n = weight.shape[0]
+    problem = weight_problem(
+        x, n, device.hardware.kind == "gpu",
         epilogue=epilogue_name(bias is not None, activation), weight_format=weight.format,
         group_size=weight.group_size, zero_points=weight.has_zero_points,
     )  # fmt: skip

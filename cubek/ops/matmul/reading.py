@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import zip_longest
 from math import gcd, prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from cubek.core.fields import FULL_ALIGN_BYTES, MAX_EXTENT
 from cubek.core.operand import Geometry
 from cubek.core.types import INPUT_DTYPES, TYPES
 from cubek.kernels.dtypes import DTYPE_NAMES
+from cubek.ops.matmul import vendor
 from cubek.ops.matmul.problem import MatmulProblem
 from cubek.ops.matmul.vendor import PLAIN, Fusion
 
@@ -153,3 +155,10 @@ def describe(
         epilogue=fusion.epilogue, scaling=fusion.scaling, out_dtype=fusion.out_dtype,
     )  # fmt: skip
     return problem, Geometry(a_batch, a_lead, b_batch, b_lead, product_shape(a, b))
+
+
+def weight_problem(x: Tensor, n: int, on_gpu: bool, **fields: Any) -> MatmulProblem:
+    """That of a layer with `n` outputs on `x`. `fields` describe its weight and epilogue."""
+    k, dtype = x.shape[-1], DTYPE_NAMES[x.dtype]
+    usual = {"dtype": dtype, "precision": vendor.precision() if on_gpu else "ieee"}
+    return MatmulProblem(x.numel() // k, n, k, out_dtype=dtype, **usual | fields)
