@@ -77,6 +77,8 @@ def read_workload(
             f"{typed_flags()}"
         )
     check_options_apply(options, works, flag)
+    for product in filter(None, (work.problem.product for work in works)):
+        product.require_possible()
     times = [each.captured_us for each in readings]
     return Workload(merge(works), readings, sum(times) if all(times) and not typed else None)
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from cubek.core.codec import Coded, decode
-from cubek.core.errors import Refusal
+from cubek.core.errors import InputError, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.operand import Geometry, Operand
 from cubek.core.operation import OPS, part
@@ -137,6 +137,12 @@ class GemmProblem(Problem):
     def impossibility(self) -> Refusal | None:
         """What a problem can describe but nothing here runs, the vendor included."""
         return None
+
+    def require_possible(self) -> None:
+        if refusal := self.impossibility():
+            raise InputError(
+                f"{self}: {refusal}; change the dtype, or leave that field at its default"
+            )
 
     @property
     def geometry(self) -> Geometry:

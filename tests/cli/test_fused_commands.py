@@ -47,7 +47,14 @@ def test_a_column_that_looks_like_scaling_is_not_ignored(tmp_path):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("command", ["cubek-run matmul", "cubek-tune sweep --matmul"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "cubek-run matmul --device cpu",
+        "cubek-tune sweep --device cpu --matmul",
+        "cubek-tune problems --matmul",
+    ],
+)
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -62,7 +69,7 @@ def test_a_column_that_looks_like_scaling_is_not_ignored(tmp_path):
     ],
 )
 def test_a_bad_option_is_explained(command, options, message):
-    done = call(f"{command} 4x4x4 --device cpu {options}")
+    done = call(f"{command} 4x4x4 {options}")
     assert done.status == 2
     assert message in done.err
 

@@ -56,10 +56,7 @@ def require_runnable(device: Device, problems: list[Problem]) -> None:
         if not (problem := each.product):
             selection.own_code(device, each)
             continue
-        if refusal := problem.impossibility():
-            raise InputError(
-                f"{problem}: {refusal}; change the dtype, or leave that field at its default"
-            )
+        problem.require_possible()
         if problem.precision == "tf32" and device.hardware.kind == "cpu":
             raise InputError(f"{problem}: a CPU has no TF32; leave the precision at ieee")
         if (needed := needed_bytes(problem)) > available:
