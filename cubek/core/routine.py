@@ -25,6 +25,7 @@ _NEEDS_ATOMICS = Refusal(Cause.CALL, "needs atomics, which are opt-in")
 class Candidate:
     blueprint: Blueprint
     estimate_us: float
+    opens: bool = False  # a search tries it before it trusts its model
 
 
 @dataclass(frozen=True)

@@ -35,9 +35,9 @@ def best_of_each_strategy(candidates: Iterable[Candidate]) -> list[Candidate]:
 
 
 def openers(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """The best estimate, then the baseline's best."""
+    """The best estimate, the baseline's best, and any that are offered to open with."""
     baseline = (c for c in best_of_each_strategy(candidates) if c.blueprint.strategy in _BASELINES)
-    return list(dict.fromkeys([*candidates[:1], *baseline]))
+    return list(dict.fromkeys([*candidates[:1], *baseline, *(c for c in candidates if c.opens)]))
 
 
 def within_reach(candidates: Sequence[Candidate]) -> list[Candidate]:
