@@ -58,7 +58,8 @@ def parse_tokens(texts: Iterable[str]) -> list[int | Span]:
     return list(dict.fromkeys(tokens))
 
 
-def read_model(text: str, folder: Path, reading: Reading) -> list[Work]:
+def model_layers(text: str, folder: Path, reading: Reading) -> list["Layer"]:
+    """On one rank, each with its format. Fused ones follow their parts."""
     reading.is_model = True
     config = parse_json(text)
     if not config.get("model_type"):
@@ -67,12 +68,16 @@ def read_model(text: str, folder: Path, reading: Reading) -> list[Work]:
             f"list shapes in a TOML or CSV file, or {USE_CAPTURE}"
         )
     scheme, stored = stated_scheme(config, folder), stored_tensors(folder, reading.note)
-    dtype = _dtype(config, scheme, stored, reading)
+    return _layers(config, _dtype(config, scheme, stored, reading), scheme, stored, reading)
+
+
+def read_model(text: str, folder: Path, reading: Reading) -> list[Work]:
+    layers = model_layers(text, folder, reading)
     for option in sorted(reading.defaults.keys() & {"batch", "epilogue"}):
         reading.note(f"--{option} does not apply to a model's config")
 
     calls: Counter[Layer] = Counter()
-    for layer in _layers(config, dtype, scheme, stored, reading):
+    for layer in layers:
         calls[replace(layer, path="", calls=0)] += layer.calls
     works: list[Work] = []
     for layer, count in calls.items():
