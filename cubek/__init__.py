@@ -21,6 +21,10 @@ if TYPE_CHECKING:
         conv_transpose3d,
     )
     from cubek.ops.conv.problem import ConvProblem
+    from cubek.ops.grouped.call import grouped_matmul
+    from cubek.ops.grouped.experts.call import experts
+    from cubek.ops.grouped.experts.problem import ExpertsProblem
+    from cubek.ops.grouped.problem import GroupedProblem
     from cubek.ops.matmul.call import linear, matmul, scaled_matmul
     from cubek.ops.matmul.problem import MatmulProblem
     from cubek.ops.matmul.weights import QuantizedWeight
@@ -36,7 +40,9 @@ __all__ = [
     "ConvProblem",
     "CubekError",
     "CubekWarning",
+    "ExpertsProblem",
     "Explanation",
+    "GroupedProblem",
     "Hit",
     "InputError",
     "MatmulProblem",
@@ -51,7 +57,9 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "experts",
     "explain",
+    "grouped_matmul",
     "linear",
     "load",
     "matmul",
@@ -70,7 +78,9 @@ _HOMES = {
     "ConvProblem": "ops.conv.problem",
     "CubekError": "core.errors",
     "CubekWarning": "core.errors",
+    "ExpertsProblem": "ops.grouped.experts.problem",
     "Explanation": "runtime.stats",
+    "GroupedProblem": "ops.grouped.problem",
     "Hit": "lookup.table",
     "InputError": "core.errors",
     "MatmulProblem": "ops.matmul.problem",
@@ -85,7 +95,9 @@ _HOMES = {
     "conv_transpose1d": "ops.conv.call",
     "conv_transpose2d": "ops.conv.call",
     "conv_transpose3d": "ops.conv.call",
+    "experts": "ops.grouped.experts.call",
     "explain": "runtime.stats",
+    "grouped_matmul": "ops.grouped.call",
     "linear": "ops.matmul.call",
     "load": "lookup.loader",
     "matmul": "ops.matmul.call",

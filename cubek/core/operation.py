@@ -5,7 +5,14 @@ from importlib import import_module
 from typing import Any, Literal
 
 # By the `op` tag of problems and blueprints. Tables list their entries in this order.
-_FOLDERS = {"matmul": "matmul", "conv": "conv", "kernel": "user", "engine": "engine"}
+_FOLDERS = {
+    "matmul": "matmul",
+    "conv": "conv",
+    "grouped": "grouped",
+    "experts": "grouped.experts",
+    "kernel": "user",
+    "engine": "engine",
+}
 OPS = tuple(_FOLDERS)
 
 Part = Literal["problem", "spelling", "check", "vendor", "call", "gpu", "cpu", "recording"]

@@ -82,6 +82,8 @@ class GemmProblem(Problem):
     # What halving an operand's alignment counts for on a GPU, in doublings of size.
     GPU_ALIGNMENT_WEIGHT: ClassVar[float] = 0.05
     LENGTH: ClassVar[str]  # the name of the size that varies from call to call of one layer
+    # Among the operands, of each weight: its values, scales and zero points.
+    WEIGHT_PLACES: ClassVar[tuple[tuple[int, int, int], ...]] = ((1, 4, 5),)
 
     if TYPE_CHECKING:
 
@@ -101,9 +103,10 @@ class GemmProblem(Problem):
     @property
     @abstractmethod
     def operands(self) -> tuple[Operand | None, ...]:
-        """What a launch takes, in order: A, B, the bias, A's and B's scales, B's zero points.
+        """What a launch takes, in order. It starts with A and B.
 
-        One that the problem lacks is None, or is left off the end.
+        A single product's go on with the bias, A's and B's scales, and B's zero points. One
+        that the problem lacks is None, or is left off the end.
         """
 
     @property

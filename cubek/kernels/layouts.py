@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cubek.core.problem import GemmProblem
 from cubek.core.tiling import ceil_div, round_up
 from cubek.core.types import E2M1_MAGNITUDES, INT4_ZERO_POINT, WEIGHT_TYPES
 from cubek.kernels import torch_private
@@ -63,13 +64,17 @@ class Rows:
         return held == self
 
 
-def row_blocks(layout: Layout, packed: Weight, n: int, k: int) -> Iterator[tuple[slice, Weight]]:
+def row_blocks(
+    layout: Layout, packed: Weight, n: int, k: int, first: int = 0
+) -> Iterator[tuple[slice, Weight]]:
+    """`n` rows from `first`, which the slices count from."""
     elements = _CPU_ELEMENTS if packed.values.is_cpu else _GPU_ELEMENTS
     rows = round_up(min(ceil_div(elements, k), ceil_div(n, 2)), ROWS_TOGETHER)
+    early = first % ROWS_TOGETHER
     for start in range(0, n, rows):
         with torch_private.untraced():  # TorchScript cannot follow a view as another dtype
-            part = layout.unpack(packed, start, min(start + rows, n), k)
-        yield slice(start, start + rows), part
+            part = layout.unpack(packed, first + start - early, first + min(start + rows, n), k)
+        yield slice(start, start + rows), part.each(lambda t: t[early:]) if early else part
 
 
 def has_nibbles(weight_format: str) -> bool:
@@ -118,10 +123,17 @@ def layout_of(launch: Launch) -> Layout | None:
     return layout
 
 
-def arranged(layout: Layout | None, operands: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A problem's operands, as a launch that reads `layout` takes them."""
+def arranged(
+    layout: Layout | None,
+    operands: tuple[Any, ...],
+    weights: tuple[tuple[int, int, int], ...] = GemmProblem.WEIGHT_PLACES,
+) -> tuple[Any, ...]:
+    """A problem's operands, as a launch that reads `layout` takes them. A stack is one weight."""
     if layout is None:
         return operands
-    a, b, bias, a_scale, *of_b = operands
-    values, scales, zero_points = layout.pack(Weight(b.t(), *of_b))
-    return a, values, bias, a_scale, scales, zero_points
+    changed = dict(enumerate(operands))
+    for places in weights:
+        b, *of_b = map(changed.get, places)
+        assert b is not None
+        changed.update(zip(places, layout.pack(Weight(b.mT.flatten(0, -2), *of_b)), strict=True))
+    return tuple(changed.values())

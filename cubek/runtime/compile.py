@@ -48,7 +48,9 @@ def register(name: str, parameters: str, run: Launch, fake: Launch, keywords: st
     register_fake(f"cubek::{name}", lambda *arguments, **_: fake(*arguments[:-1]), lib=_library)
 
 
-def differentiable(name: str, saved: int, backward: Callable[..., Sequence[Tensor | None]]) -> None:
+def differentiable(
+    name: str, saved: int, backward: Callable[..., Sequence[Tensor | None]], autocasts: bool = True
+) -> None:
     """The first `saved` arguments are tensors. `backward` gets dy, y, the needs and them all."""
     registered = getattr(ops, name).default
 
@@ -69,7 +71,7 @@ def differentiable(name: str, saved: int, backward: Callable[..., Sequence[Tenso
         return result
 
     register_autograd(registered, differentiate, setup_context=keep, lib=_library)
-    for key in ("AutocastCPU", "AutocastCUDA"):
+    for key in ("AutocastCPU", "AutocastCUDA") * autocasts:
         _library.impl(name, under_autocast, key)
 
 

@@ -75,7 +75,7 @@ def explain(problem: Problem, device: str | None = None) -> Explanation:
     """
     if not isinstance(problem, GemmProblem):
         raise InputError(
-            f"explain takes a MatmulProblem or a ConvProblem, not {reprlib.repr(problem)}"
+            f"explain takes a problem, such as a MatmulProblem, not {reprlib.repr(problem)}"
         )
     planner = serving.current.planner
     name = str(device or ("cuda:0" if cuda.count() and not planner.host else "cpu"))

@@ -3,10 +3,11 @@
 import copy
 import pickle
 from dataclasses import replace
+from functools import wraps
 
 import pytest
 
-from cubek import ConvProblem, MatmulProblem, Table
+from cubek import ConvProblem, ExpertsProblem, GroupedProblem, MatmulProblem, Table
 from cubek.core.blueprint import VENDORS
 from cubek.core.errors import InputError
 from cubek.core.operation import OPS, part
@@ -26,6 +27,12 @@ SAMPLES = [
     MatmulProblem(3, 48, 96, weight_format="mxfp4"),
     ConvProblem((2, 16, 9, 9), (32, 16, 3, 3), padding=1, epilogue="bias"),
     ConvProblem((2, 16, 12), (16, 8, 3), "fp16", stride=2, groups=2, pass_="data_grad"),
+    GroupedProblem(37, 48, 64, 5, b_layout="col"),
+    GroupedProblem(37, 48, 64, 5, "bf16", pass_="weight_grad", skew=1.2),
+    GroupedProblem(9, 48, 96, 3, weight_format="int4", group_size=32, zero_points=True),
+    ExpertsProblem(11, 64, 48, 6, 2),
+    ExpertsProblem(11, 64, 48, 6, 3, epilogue="bias_swigluoai", b_layout="row", interleaved=True),
+    ExpertsProblem(5, 64, 32, 4, 2, weight_format="mxfp4", group_size=32),
     KernelProblem("softmax", ("rows", "cols"), (64, 100), ("x=fp16",)),
     EngineProblem("vllm", "moe", 16, 256, 512, experts=8, top_k=2),
     EngineProblem("sglang", "dense", 4, 256, 512, 0, 0, "fp16", "fp8_w8a8", 128, 128),
@@ -68,10 +75,8 @@ def test_a_longer_one_is_of_its_family_and_one_unit_away(problem):
     longer = problem.with_length(2 * problem.extents[0])
     assert (longer.family, longer.size_ratio(problem)) == (problem.family, 2)
     assert longer.point("cpu")[0] - problem.point("cpu")[0] == pytest.approx(1)
-    assert (longer.operations, longer.result.elements) == (
-        2 * problem.operations,
-        2 * problem.result.elements,
-    )
+    assert longer.operations == 2 * problem.operations
+    assert longer.operand_bytes > problem.operand_bytes
     assert problem.with_extents(problem.extents) == problem
     with pytest.raises(InputError):
         problem.with_length(0)
@@ -82,7 +87,7 @@ def test_it_can_be_cut_down_and_grown_for_a_check(problem):
     _, fields = max(
         problem.cuts(), key=lambda cut: cut[0] * (replace(problem, **cut[1]) != problem)
     )
-    assert replace(problem, **fields).operations < problem.operations
+    assert replace(problem, **fields).operand_bytes < problem.operand_bytes
     assert all(each.operations > problem.operations for each in problem.grown(64))
 
 
@@ -94,7 +99,8 @@ def test_the_vendor_passes_the_check_and_a_wrong_launch_does_not(problem):
     with part(problem.op, "check").rig(find_device("cpu"), problem) as rig:
         if problem.element_bytes != 2:  # torch's CPU sums 16-bit convolutions in 16 bits
             assert rig.check(rig.vendor).fault is None
-        assert rig.check(lambda *operands, out: rig.vendor(*operands, out=out).neg_()).fault
+        negated = wraps(rig.vendor)(lambda *operands, out: rig.vendor(*operands, out=out).neg_())
+        assert rig.check(negated).fault
 
 
 @pytest.mark.torch
@@ -116,6 +122,9 @@ def test_a_back_end_runs_it_rightly_or_says_why_not(problem, name):
 @pytest.mark.torch
 @every_product
 def test_torchs_own_call_of_it_is_read_as_it(problem):
+    if not part(problem.op, "call").READERS:  # torch runs it as many calls, so it is met at a layer
+        assert not part(problem.op, "call").operators_for(problem)
+        return
     import cubek
     from cubek.autotune.measure.operands import random_operands
     from cubek.kernels.vendor import vendor_for
@@ -126,8 +135,13 @@ def test_torchs_own_call_of_it_is_read_as_it(problem):
         problem = replace(problem, weight_format="", group_size=0, zero_points=False)
     with cubek.capture() as seen:
         vendor_for(problem)(*random_operands(problem, "cpu"))
-    unfused = replace(problem, epilogue="bias" if problem.has_bias else "none")
-    assert seen.calls == {unfused: 1}
+    unfused = problem
+    if problem.is_fused:
+        unfused = replace(problem, epilogue="bias" if problem.has_bias else "none")
+    assert [(each.family, each.extents) for each in seen.calls] == [
+        (unfused.family, unfused.extents)
+    ]
+    assert list(seen.calls.values()) == [1]
     assert set(part(problem.op, "call").operators_for(unfused)) <= set(
         part(problem.op, "call").READERS
     )

@@ -31,7 +31,7 @@ def branches_on_kinds(source):
             "isinstance",
             "issubclass",
         )
-        if (tests or asks) and names_a_kind(node):
+        if (tests and names_a_kind(node)) or (asks and names_a_kind(node.args[1])):
             yield node.lineno
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cubek.autotune.measure.operands import CHUNK, allocate
-from cubek.autotune.measure.reference import EXACT, Bound, check_of, epilogue_bound, error_bound
+from cubek.autotune.measure.reference import EXACT, Bound, check_of
 from cubek.core.problem import GemmProblem
 from cubek.kernels.launch import Launch
 from cubek.kernels.layouts import arranged, layout_of
@@ -33,7 +33,7 @@ class _Case:
 
 
 def _bits(tensor: Tensor) -> Tensor:
-    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
+    return tensor.view({1: torch.int8, 2: torch.int16}.get(tensor.element_size(), torch.int32))
 
 
 def _misses(got: Tensor, wanted: Tensor, bound: Bound) -> int:
@@ -59,11 +59,8 @@ class Checker:
             buffer.fill_(math.nan if buffer.is_floating_point() else _INT8_POISON)
         operands: Any = (torch.Generator(device).manual_seed(1), a, b, *self._operands[2:])
         inputs = check_of(problem).inputs_for(problem)
-        inputs.write_integers(problem, *operands)
-        smooth = problem.activation in ("gelu", "silu")
-        self._integers = self._snapshot(epilogue_bound(problem) if smooth else EXACT)
-        gain = inputs.write_random(problem, *operands)
-        self._random = self._snapshot(error_bound(problem, gain))
+        self._integers = self._snapshot(inputs.write_integers(problem, *operands))
+        self._random = self._snapshot(inputs.write_random(problem, *operands))
 
     def _snapshot(self, bound: Bound) -> _Case:
         dtype = self._out.buffer.dtype if bound == EXACT else torch.float32
@@ -78,7 +75,8 @@ class Checker:
             buffer.copy_(original)
         self._out.buffer.fill_(_GUARD)
         self._out.flat().fill_(math.nan if self._out.buffer.is_floating_point() else _INT32_POISON)
-        launch(*arranged(layout_of(launch), tuple(self._operands)), out=self._out.view())
+        operands = arranged(layout_of(launch), tuple(self._operands), self._problem.WEIGHT_PLACES)
+        launch(*operands, out=self._out.view())
         if not all(bool((guard == _GUARD).all()) for guard in self._out.guards()):
             return "it wrote outside the output"
         if not all(torch.equal(_bits(buffer), _bits(original)) for buffer, original in inputs):

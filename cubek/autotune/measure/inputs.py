@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cubek.autotune.measure.operands import CHUNK, Slots, fill
-from cubek.autotune.measure.reference import check_of
+from cubek.autotune.measure.reference import Bound, check_of, error_bound, integer_bound
 from cubek.core.problem import GemmProblem
 
 BEYOND_TF32 = 2049  # the first integer that TF32 cannot hold
@@ -40,7 +40,7 @@ def write_integers(
     b: Slots,
     bias: Tensor | None = None,
     *scales: Tensor,
-) -> None:
+) -> Bound:
     """Inputs on which every step before the activation is exact."""
     for operand in (a, b):
         fill(operand.flat(), lambda part: part.bernoulli_(0.5, generator=generator) * 2 - 1)
@@ -58,6 +58,7 @@ def write_integers(
         a_scale, b_scale = scales
         a_scale.copy_((1 << (wander(a_scale, 3, generator) + 1) % 3) / 8)
         b_scale.copy_(2 << wander(b_scale, 3, generator))
+    return integer_bound(problem)
 
 
 def _thin(flat: Tensor, share: float, generator: torch.Generator) -> None:
@@ -106,8 +107,7 @@ def write_random(
     b: Slots,
     bias: Tensor | None = None,
     *scales: Tensor,
-) -> float:
-    """Random inputs. Returns the most that a scaled product's deviation can be."""
+) -> Bound:
     # Sums near 1 are where the activations differ.
     deviation = 1.0 if problem.activation == "none" else 1 / math.sqrt(math.sqrt(problem.gemm.k))
     scale_unit = 1.0
@@ -126,7 +126,7 @@ def write_random(
     check_of(problem).edit_first_output(
         problem, a.view(), b.view(), partial(_sign_first_output, sign=-1)
     )
-    return deviation**2
+    return error_bound(problem, deviation**2)
 
 
 def _write_random_int8(

@@ -1,6 +1,6 @@
 """Private tensors for a problem, laid out as it says and fenced with guard bands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cubek.autotune.measure.reference import check_of
 from cubek.core.operand import Operand
 from cubek.core.problem import GemmProblem
 from cubek.core.tiling import ceil_div, round_up
+from cubek.kernels.layouts import Layout, arranged
 
 CHUNK = 2**22  # elements worked on at a time, so that scratch tensors add little memory
 
@@ -19,7 +21,6 @@ _GUARD_ELEMENTS = 16384
 _SLOT_BYTES = 256  # copies start this far apart or more, as a GPU's allocator would put them
 _COLD_BYTES = (2**26, 2**28)  # at least and at most; a virtual machine names a cache that it shares
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
-_OF_THE_WEIGHT = (1, 4, 5)  # places among the operands
 
 
 @dataclass(frozen=True)
@@ -62,13 +63,16 @@ def fill(flat: Tensor, draw: Callable[[Tensor], Tensor]) -> None:
 def random_calls(
     problem: GemmProblem, device: str, copies: int = 1
 ) -> list[tuple[tuple[Any, ...], Tensor]]:
-    """`copies` of the operands and an output. Random, since zeros would run faster."""
+    """`copies` of the operands and an output, in a call for each of those or of its routings.
+
+    They are random, since zeros would run faster.
+    """
     generator = torch.Generator(device).manual_seed(0)
     unit = 1.0 if problem.in_type.is_float else 2.0**-7
 
     def drawn(place: int, operand: Operand) -> Slots:
         slots = allocate(operand, device, copies)
-        if place > 2:
+        if place > 2 and operand.type.is_float:
             slots.buffer.uniform_(unit / 2, unit, generator=generator)
         elif operand.type.bits == 4:
             slots.buffer.random_(0, 16, generator=generator)
@@ -80,10 +84,17 @@ def random_calls(
 
     inputs = [each and drawn(place, each) for place, each in enumerate(problem.operands)]
     out = allocate(problem.result, device, copies)
+    calls = [tuple(slots and slots.view(copy) for slots in inputs) for copy in range(copies)]
+    routings = check_of(problem).routings(problem, calls[0])
+    turns = range(max(copies, len(routings)))
     return [
-        (tuple(slots and slots.view(copy) for slots in inputs), out.view(copy))
-        for copy in range(copies)
+        (_with(calls[turn % copies], routings[turn % len(routings)]), out.view(turn % copies))
+        for turn in turns
     ]
+
+
+def _with(operands: tuple[Any, ...], others: Mapping[int, Tensor]) -> tuple[Any, ...]:
+    return tuple(others.get(place, each) for place, each in enumerate(operands))
 
 
 def random_operands(problem: GemmProblem, device: str) -> tuple[Any, ...]:
@@ -97,11 +108,24 @@ def cold_bytes() -> int:
     return min(max(2 * last_cache, _COLD_BYTES[0]), _COLD_BYTES[1])
 
 
-def cold_copies(operands: tuple[Any, ...]) -> list[tuple[Any, ...]]:
-    """With enough copies of B, and of its scales, that each has left the caches by its turn."""
-    weight = {at: t for at, t in enumerate(operands) if at in _OF_THE_WEIGHT and t is not None}
-    copies = ceil_div(cold_bytes(), sum(tensor.nbytes for tensor in weight.values()))
-    return [operands] + [
-        tuple(each.clone() if at in weight else each for at, each in enumerate(operands))
-        for _ in range(copies - 1)
-    ]
+def arranged_calls(
+    problem: GemmProblem, layout: Layout | None, calls: list[tuple[Any, ...]], is_cold: bool = False
+) -> list[tuple[Any, ...]]:
+    """As a launch that reads `layout` takes them. Calls that share a weight go on doing so.
+
+    Cold ones have enough copies of it that each has left a CPU's caches by its turn.
+    """
+    places = [place for weight in problem.WEIGHT_PLACES for place in weight]
+    held: dict[int, dict[int, Tensor]] = {}
+    for call in calls:
+        if id(call[1]) not in held:
+            ready = enumerate(arranged(layout, call, problem.WEIGHT_PLACES))
+            held[id(call[1])] = {at: each for at, each in ready if at in places}
+    weights = [held[id(call[1])] for call in calls]
+    if is_cold:
+        first = {at: each for at, each in weights[0].items() if each is not None}
+        copies = ceil_div(cold_bytes(), sum(each.nbytes for each in first.values()))
+        clones = ({at: each.clone() for at, each in first.items()} for _ in range(copies - 1))
+        weights = [weights[0], *(weights[0] | each for each in clones)]
+    turns = range(max(len(calls), len(weights)))
+    return [_with(calls[turn % len(calls)], weights[turn % len(weights)]) for turn in turns]

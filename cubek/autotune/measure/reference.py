@@ -39,6 +39,10 @@ def epilogue_bound(problem: GemmProblem) -> Bound:
     return Bound(problem.out_type.roundoff + 8 * _ULP, 64 * _ULP)
 
 
+def integer_bound(problem: GemmProblem) -> Bound:
+    return epilogue_bound(problem) if problem.activation in ("gelu", "silu") else EXACT
+
+
 def _sum_error(problem: GemmProblem) -> float:
     """K roundings of a sum of about sqrt(K), from standard normal inputs.
 
@@ -93,13 +97,20 @@ class Check(Protocol):
     def edit_first_output(
         self, problem: Any, a: Tensor, b: Tensor, edit: Callable[[Tensor, Tensor], None]
     ) -> None:
-        """Call `edit` on matrices whose first row and first column are that output's terms."""
+        """For `inputs`: call `edit` on matrices whose first row and column are its terms."""
 
     def inputs_for(self, problem: Any) -> Any:
-        """What has its `write_integers` and `write_random`: `inputs`, or a module like it."""
+        """`inputs`, or a module like it: `write_integers` and `write_random` each give a Bound."""
+
+    def routings(self, problem: Any, operands: tuple[Any, ...]) -> list[dict[int, Tensor]]:
+        """Operands, by their place, that timed calls take in turn in place of random ones."""
 
     def scratch_bytes(self, problem: Any) -> int:
         """What the reference, torch and our kernels may allocate besides the operands."""
+
+
+def no_routings(problem: Any, operands: tuple[Any, ...]) -> list[dict[int, Tensor]]:
+    return [{}]
 
 
 def check_of(problem: GemmProblem) -> Check:

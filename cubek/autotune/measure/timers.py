@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from cubek.autotune.measure import sampling
-from cubek.autotune.measure.operands import cold_copies, random_calls, random_operands
+from cubek.autotune.measure.operands import arranged_calls, random_calls
 from cubek.autotune.measure.sampling import Sampler
 from cubek.core.hardware import Origin
 from cubek.core.problem import GemmProblem
@@ -21,7 +21,7 @@ from cubek.core.result import Timing
 from cubek.core.tiling import ceil_div
 from cubek.kernels.device import Card, Device
 from cubek.kernels.launch import Launch
-from cubek.kernels.layouts import Layout, arranged, layout_of
+from cubek.kernels.layouts import Layout, layout_of
 
 # Rounds: at least, at most, and the seconds after which the least will do.
 TRIAL_ROUNDS = (3, 7, 0.1)
@@ -91,15 +91,16 @@ class WallTimer(Timer):
 
     def __init__(self, device: Device, problem: GemmProblem) -> None:
         super().__init__(device)
-        self._operands = random_operands(problem, device.torch_device)
+        self._problem = problem
+        self._calls = [operands for operands, _ in random_calls(problem, device.torch_device)]
         self._is_cold = problem.has_cold_weight and not self._simulated
         self._rotations: dict[Layout | None, Iterator[tuple[Any, ...]]] = {}
 
     def _rotation(self, layout: Layout | None) -> Iterator[tuple[Any, ...]]:
         """Rivals share one, so that none finds the copies that another has just read."""
         if layout not in self._rotations:
-            operands = arranged(layout, self._operands)
-            self._rotations[layout] = cycle(cold_copies(operands) if self._is_cold else [operands])
+            calls = arranged_calls(self._problem, layout, self._calls, self._is_cold)
+            self._rotations[layout] = cycle(calls)
         return self._rotations[layout]
 
     def sampler(self, launch: Launch) -> Sampler:
@@ -163,14 +164,16 @@ class GraphTimer(Timer):
         super().__init__(device)
         self._card = card
         copies = min(ceil_div(2 * device.hardware.l2_bytes, problem.operand_bytes), _MAX_COPIES)
-        short = problem.operations < _SHORT_KERNEL_OPERATIONS
-        passes = ceil_div(_MIN_GRAPH_LAUNCHES, copies) if short else 1
-        if self._simulated:
-            copies, passes = min(copies, 2), 1
-        self._copies = copies
+        self._copies = copies = min(copies, 2) if self._simulated else copies
+        self._place = device.torch_device
         calls = random_calls(problem, device.torch_device, copies)
+        if problem.operations < _SHORT_KERNEL_OPERATIONS and not self._simulated:
+            calls *= ceil_div(_MIN_GRAPH_LAUNCHES, len(calls))
+        else:
+            del calls[copies:]  # routings of so many rows are all alike
+        operands, outs = map(list, zip(*calls, strict=True))
         self._calls_in: Callable[[Layout | None], list[tuple[Any, Any]]] = cache(
-            lambda layout: [(arranged(layout, operands), out) for operands, out in calls] * passes
+            lambda layout: list(zip(arranged_calls(problem, layout, operands), outs, strict=True))
         )
 
     def sampler(self, launch: Launch) -> Sampler:
@@ -188,8 +191,17 @@ class GraphTimer(Timer):
         # Libraries set themselves up on a first call, and cuDNN searches: neither can be captured.
         launch(*calls[0][0], out=calls[0][1])
         self._card.synchronize()
+        if (waits := getattr(launch, "waits_for_host", None)) and waits(self._place):
+            return lambda: self._wall_us(rotation) / len(calls)
         replay_us = self._card.capture(rotation)
         return lambda: replay_us() / len(calls)
+
+    def _wall_us(self, work: Callable[[], None]) -> float:
+        """For a launch that reads from the card as it goes, which no graph can hold."""
+        start = time.perf_counter()
+        work()
+        self._card.synchronize()
+        return (time.perf_counter() - start) * 1e6
 
     def host_us(self, launch: Launch) -> float:
         self._card.synchronize()  # an empty queue, so that no launch waits for room in it

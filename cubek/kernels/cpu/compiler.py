@@ -38,6 +38,7 @@ class Isa:
 
 
 ELEMENTS = ("fp32", "bf16", "fp16")  # as element.h numbers them
+STRIP, CHUNK = 16, 8  # the columns and the depth of a packed weight's unit, as in panels.h
 _AVX512 = ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mfma", "-mf16c")
 
 # Widest first.
@@ -73,6 +74,7 @@ class Library:
     tile: Tile
     fused: bool = False
     dtype: str = "fp32"
+    lists_operands: bool = False  # its call is the threads, the result and every operand's address
 
     @property
     def defines(self) -> dict[str, int]:

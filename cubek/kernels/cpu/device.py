@@ -120,14 +120,15 @@ class CpuDevice(Device):
     ) -> Launch:
         from cubek.kernels.cpu import launcher
 
+        bind = launcher.bind_listing if library.lists_operands else launcher.bind
         if self.binaries:
             key = self._bundle_key(library.name, library.digest)
             try:
                 if bundled := self.binaries.find(key):
-                    return launcher.bind(bundled[0], plan, problem, geometry)
+                    return bind(bundled[0], plan, problem, geometry)
             except OSError as error:
                 self.binaries.reject(key, error)
-        return launcher.bind(_compiler().library(library), plan, problem, geometry)
+        return bind(_compiler().library(library), plan, problem, geometry)
 
     def code_key(self, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry) -> str:
         return library_of(problem, blueprint).name

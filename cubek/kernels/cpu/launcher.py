@@ -20,6 +20,8 @@ from cubek.kernels.launch import BY_ADDRESS, Launch, out_strides_of
 # The struct of team.h. ctypes passes bytes as a pointer faster than it converts integers.
 _CALL = struct.Struct("PPPqP")
 
+_NO_SCRATCH = "a CPU kernel could not allocate its packing buffers"
+
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags of /proc/PID/stat
 _keeps_threads: int | None = None  # a process id, so that it says nothing of a later fork
 
@@ -67,8 +69,25 @@ def bind(library: Path, plan: bytes, problem: GemmProblem, geometry: Geometry) -
             out = allocate(out_shape, out_strides, dtype)
         added = bias.data_ptr() if has_bias else 0
         if run(plan, call(a.data_ptr(), b.data_ptr(), out.data_ptr(), threads(), added)):
-            raise MemoryError("a CPU kernel could not allocate its packing buffers")
+            raise MemoryError(_NO_SCRATCH)
         return out
+
+    BY_ADDRESS.add(launch)
+    return launch
+
+
+def bind_listing(library: Path, plan: bytes, problem: GemmProblem, geometry: Geometry) -> Launch:
+    """For a library that takes any number of operands."""
+    run, call = _entry_point(library), struct.Struct(f"qP{len(problem.operands)}P").pack
+    form = problem.result.shape, problem.result.strides, TORCH_DTYPES[problem.out_dtype]
+    allocate = torch_private.allocator("cpu")
+
+    def launch(*operands: Tensor | None, out: Tensor | None = None) -> Tensor:
+        result: Tensor = allocate(*form) if out is None else out
+        addresses = [0 if each is None else each.data_ptr() for each in operands]
+        if run(plan, call(torch.get_num_threads(), result.data_ptr(), *addresses)):
+            raise MemoryError(_NO_SCRATCH)
+        return result
 
     BY_ADDRESS.add(launch)
     return launch

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from cubek.core.tiling import ceil_div, round_up
+from cubek.kernels.cpu.compiler import CHUNK, STRIP
 from cubek.kernels.layouts import Layout, Weight, has_nibbles, join_nibbles, split_nibbles
 
-_STRIP, _CHUNK = 16, 8
 _HEADER_BYTES = 64
 _BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _INT4_SIGNS = 0x88
@@ -50,17 +50,15 @@ class Panels:
         """The units, scales and zero points, as views in the order of [N, K] and [N, groups]."""
         width, *starts, rows = header
         values, *others = whole.view(torch.uint8).tensor_split([_HEADER_BYTES, *starts])[1:4]
-        shape = (rows // width, ceil_div(k, _CHUNK), width // _STRIP, -1, _STRIP)
+        shape = (rows // width, ceil_div(k, CHUNK), width // STRIP, -1, STRIP)
         units = values.view(self._unit(whole.dtype)).view(shape).permute(0, 2, 4, 1, 3)
-        by_strip = (
-            t.view(torch.float32).view(rows // _STRIP, -1, _STRIP) for t in others if len(t)
-        )
+        by_strip = (t.view(torch.float32).view(rows // STRIP, -1, STRIP) for t in others if len(t))
         return units, *(each.mT for each in by_strip)
 
     def pack(self, weight: Weight) -> Weight:
         (n, k), dtype = weight.values.shape, weight.values.dtype
         rows = round_up(n, self.width)
-        values = _padded(weight.values.view(_BY_SIZE[dtype.itemsize]), rows, round_up(k, _CHUNK))
+        values = _padded(weight.values.view(_BY_SIZE[dtype.itemsize]), rows, round_up(k, CHUNK))
         if has_nibbles(self.format):
             values = join_nibbles(values) ^ _INT4_SIGNS * (self.format == "int4")
         values = values.reshape(-1).clone() if values.storage_offset() % 2 else values.reshape(-1)
@@ -85,7 +83,7 @@ class Panels:
         values = values.view(len(units) * self.width, -1)[: stop - start]
         if has_nibbles(self.format):
             values = split_nibbles(values ^ _INT4_SIGNS * (self.format == "int4"))
-        strips = slice(start // _STRIP, ceil_div(stop, _STRIP))
+        strips = slice(start // STRIP, ceil_div(stop, STRIP))
         return Weight(values[:, :k], *(t[strips].flatten(0, 1)[: stop - start] for t in others))
 
     def accepts(self, held: Layout) -> bool:

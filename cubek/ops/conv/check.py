@@ -16,7 +16,7 @@ from torch import Tensor
 from cubek.autotune.measure import inputs as usual_inputs
 from cubek.autotune.measure.bench import product_rig
 from cubek.autotune.measure.operands import CHUNK
-from cubek.autotune.measure.reference import activate
+from cubek.autotune.measure.reference import activate, no_routings
 from cubek.core.tiling import ceil_div
 from cubek.ops.conv.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem
 from cubek.ops.conv.window import Axis
@@ -213,4 +213,4 @@ def reference(
     return out
 
 
-rig = product_rig
+rig, routings = product_rig, no_routings

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cubek.autotune.measure import inputs
 from cubek.autotune.measure.bench import product_rig
-from cubek.autotune.measure.reference import activate
+from cubek.autotune.measure.reference import activate, no_routings
 from cubek.kernels.layouts import Weight, dequantized
 from cubek.ops.matmul import weight_inputs
 from cubek.ops.matmul.problem import SCALE_BLOCK, MatmulProblem
@@ -84,4 +84,4 @@ def reference(
     return out
 
 
-rig = product_rig
+rig, routings = product_rig, no_routings

@@ -15,7 +15,7 @@ from cubek.core.routine import Candidate, accepted, refuse
 from cubek.core.tiling import Level, Size, TilingScheme, ceil_div, next_power_of_two, round_up
 from cubek.core.types import WEIGHT_TYPES
 from cubek.kernels.cpu import cost
-from cubek.kernels.cpu.compiler import ISAS, Isa, Library
+from cubek.kernels.cpu.compiler import CHUNK, ISAS, STRIP, Isa, Library
 from cubek.kernels.cpu.microkernel import FLOAT_BYTES
 from cubek.kernels.cpu.routine import (
     MAX_SCRATCH_BYTES,
@@ -28,8 +28,7 @@ from cubek.kernels.cpu.routine import (
 )
 from cubek.ops.matmul.problem import PACKED, MatmulProblem
 
-_STRIP, _CHUNK = 16, 8  # as in panels.h
-_FORMATS = (PACKED, *WEIGHT_TYPES)  # likewise
+_FORMATS = (PACKED, *WEIGHT_TYPES)  # as in panels.h
 _PANELS = (16, 32, 64)
 _DECODES = ("registers", "cache")
 _KNOBS = {"isa": tuple(ISAS), "decode": _DECODES, "fetch": (1, 2, 4, 8), "panel": _PANELS}
@@ -50,7 +49,7 @@ _DECODE_COST = {"fp32": 0, "bf16": 1, "fp16": 1.5, "int8": 2, "int4": 2.5, "fp8"
 
 
 def _strip_lines(problem: MatmulProblem) -> int:
-    return _STRIP * _CHUNK * problem.b_type.bits // 8 // 64
+    return STRIP * CHUNK * problem.b_type.bits // 8 // 64
 
 
 @dataclass(frozen=True)
@@ -119,8 +118,8 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
     def admits(cls, item: MatmulProblem) -> Refusal | None:
         if not item.weight_format:
             return Refusal(Cause.CALL, "needs a weight that is laid out ahead")
-        if item.group_size % _CHUNK:
-            return Refusal(Cause.ALIGNMENT, f"needs groups in multiples of {_CHUNK}")
+        if item.group_size % CHUNK:
+            return Refusal(Cause.ALIGNMENT, f"needs groups in multiples of {CHUNK}")
         return None
 
     @classmethod
@@ -134,8 +133,8 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
         # The slivers share out the fetching, so that it overlaps as much arithmetic as it can.
         slivers = ceil_div(item.m, tile.rows)
         tile = replace(tile, fetches=next_power_of_two(ceil_div(_strip_lines(item), slivers)))
-        short = [lines // _strip_lines(item) * _CHUNK for lines in _LINES_AHEAD]
-        longest = Size(*(next_power_of_two(size) for size in (item.m, item.n, max(item.k, _CHUNK))))
+        short = [lines // _strip_lines(item) * CHUNK for lines in _LINES_AHEAD]
+        longest = Size(*(next_power_of_two(size) for size in (item.m, item.n, max(item.k, CHUNK))))
         blocks = (
             Size(
                 round_up(min(max(a_bytes // FLOAT_BYTES // longest.k, 32), longest.m), tile.rows),
@@ -147,8 +146,17 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
             for a_bytes in _A_BYTES
         )
         for block in dict.fromkeys(blocks):
-            for panel in (each for each in _PANELS if each in (_STRIP, tile.cols)):
+            for panel in (each for each in _PANELS if each in (STRIP, tile.cols)):
                 yield cls(tile, block, panel)
+
+    def walk(self, item: MatmulProblem) -> tuple[int, ...]:
+        """The depth that shares a scale, how many such there are, and the block as it runs."""
+        block, depth = self.block, round_up(item.k, CHUNK)
+        rows = min(block.m, round_up(ceil_div(max(_A_BYTES), depth), self.tile.rows))  # a long K
+        # Blocks of near-equal depth, which end where groups do if they can.
+        unit = item.group_size if 0 < item.group_size <= block.k else 2 * CHUNK
+        even = round_up(ceil_div(depth, ceil_div(depth, block.k)), unit)
+        return item.group_size or depth, item.groups, rows, block.n, even
 
     def estimate(
         self, item: MatmulProblem, cube_space: Size, planes: CubePlanes, estimate: KernelEstimate
@@ -187,8 +195,8 @@ def _time_us(
     multiply += counts.fetched_bytes / (cost.L1_RATE * (2 if a_stays else 0.5))
     fetch = counts.loaded_bytes / (hardware.memory_gb_per_s * 1e3 / hardware.workers)
     if rows <= tile.rows:  # each strip is a stream, and memory serves many best
-        ahead = block.k // _CHUNK * _strip_lines(problem)
-        fetch *= 1 + 0.5 * _STRIP / tile.cols + 0.02 * abs(math.log2(ahead / _LINES_AHEAD[0]))
+        ahead = block.k // CHUNK * _strip_lines(problem)
+        fetch *= 1 + 0.5 * STRIP / tile.cols + 0.02 * abs(math.log2(ahead / _LINES_AHEAD[0]))
     else:
         fetch *= 1.4
     each = float((multiply**3 + fetch**3) ** (1 / 3)) + counts.packed_bytes / cost.TRANSPOSE_RATE
@@ -204,33 +212,33 @@ class CpuPacked(CpuRoutine[MatmulProblem, PackedGemm]):
     def place(
         self, hardware: Hardware, problem: MatmulProblem, kernel: PackedGemm
     ) -> Iterator[Candidate]:
-        rows, cols = ceil_div(problem.m, kernel.tile.rows), ceil_div(problem.n, _STRIP)
+        rows, cols = ceil_div(problem.m, kernel.tile.rows), ceil_div(problem.n, STRIP)
         for shares in thread_grids(hardware.workers, 1, rows, cols):
-            yield self._candidate(hardware, problem, kernel, shares)
+            yield self.candidate(hardware, problem, kernel, shares)
 
-    def _candidate(
+    def candidate(
         self, hardware: Hardware, problem: MatmulProblem, kernel: PackedGemm, shares: Size
     ) -> Candidate:
         tile, block = kernel.tile, kernel.block
-        partition = Size(block.m // tile.rows, block.n // tile.cols, block.k // _CHUNK)
+        partition = Size(block.m // tile.rows, block.n // tile.cols, block.k // CHUNK)
         blueprint = self.blueprint(
             problem,
             tile,
             {"decode": _DECODES[tile.staged], "fetch": tile.fetches, "panel": kernel.panel},
             {"weight_format": problem.weight_format},
-            tiling=TilingScheme(Size(tile.rows, tile.cols, _CHUNK), partition, shares),
+            tiling=TilingScheme(Size(tile.rows, tile.cols, CHUNK), partition, shares),
         )
-        cols = round_up(ceil_div(problem.n, shares.n), _STRIP)
+        cols = round_up(ceil_div(problem.n, shares.n), STRIP)
         share = Size(ceil_div(problem.m, shares.m), cols, problem.k)
         return Candidate(blueprint, _time_us(hardware, problem, kernel, share, shares.m * shares.n))
 
     def _adopt(self, hardware: Hardware, problem: MatmulProblem, blueprint: Blueprint) -> Candidate:
-        kernel, shares = _read(blueprint)
-        adopted = self._candidate(hardware, problem, kernel, shares)
+        kernel, shares = self.read(blueprint)
+        adopted = self.candidate(hardware, problem, kernel, shares)
         return with_no_other_fields(accepted(kernel.tile.refusal(problem) or adopted), blueprint)
 
     def tile(self, blueprint: Blueprint) -> PackedTile:
-        return _read(blueprint)[0].tile
+        return self.read(blueprint)[0].tile
 
     def library(self, problem: MatmulProblem, blueprint: Blueprint) -> Library:
         format, tile = _FORMATS.index(problem.weight_format), self.tile(blueprint)
@@ -240,33 +248,27 @@ class CpuPacked(CpuRoutine[MatmulProblem, PackedGemm]):
     def plan(
         self, problem: MatmulProblem, blueprint: Blueprint, geometry: Geometry, threads: int
     ) -> bytes:
-        kernel, shares = _read(blueprint)
-        block, tile, depth = kernel.block, kernel.tile, round_up(problem.k, _CHUNK)
-        rows = min(block.m, round_up(ceil_div(max(_A_BYTES), depth), tile.rows))  # for a long K
-        # Blocks of near-equal depth, which end where groups do if they can.
-        unit = problem.group_size if 0 < problem.group_size <= block.k else 2 * _CHUNK
-        even = round_up(ceil_div(depth, ceil_div(depth, block.k)), unit)
-        return packed(
-            *(problem.m, problem.n, problem.k, problem.group_size or depth, problem.groups),
-            *(rows, block.n, even, shares.m, shares.n, activation_number(problem)),
-        )
+        kernel, shares = self.read(blueprint)
+        sizes = (problem.m, problem.n, problem.k, *kernel.walk(problem))
+        return packed(*sizes, shares.m, shares.n, activation_number(problem))
 
     def panel(self, blueprint: Blueprint) -> int:
-        return _read(blueprint)[0].panel
+        return self.read(blueprint)[0].panel
 
-
-def _read(blueprint: Blueprint) -> tuple[PackedGemm, Size]:
-    """Its kernel and its grid of threads. Raises a Refusal."""
-    tiling, knobs = blueprint.tiling, blueprint.knobs
-    if not (tiling and all(knobs.get(name) in values for name, values in _KNOBS.items())):
-        wanted = (f"{name} ({', '.join(map(str, values))})" for name, values in _KNOBS.items())
-        raise refuse(f"needs a tiling and these knobs: {'; '.join(wanted)}")
-    if tiling.tile.k != _CHUNK:
-        raise refuse(f"tile.k must be {_CHUNK}")
-    block = tiling.elements(Level.PARTITION)
-    if (block.m + block.k) * block.n * FLOAT_BYTES > MAX_SCRATCH_BYTES or block.n > _WIDEST_BLOCK:
-        raise refuse(f"a cache block of {block} is larger than any cache")
-    isa, staged = ISAS[str(knobs["isa"])], knobs["decode"] == "cache"
-    tile = PackedTile(isa, tiling.tile.m, tiling.tile.n, staged, int(knobs["fetch"]))
-    kernel = PackedGemm(tile, block, int(knobs["panel"]))
-    return accepted(shares_refusal(tiling.stage) or (kernel, tiling.stage))
+    def read(self, blueprint: Blueprint) -> tuple[PackedGemm, Size]:
+        """Its kernel and its grid of threads. Raises a Refusal."""
+        tiling, knobs = blueprint.tiling, blueprint.knobs
+        if not (tiling and all(knobs.get(name) in values for name, values in _KNOBS.items())):
+            wanted = (f"{name} ({', '.join(map(str, values))})" for name, values in _KNOBS.items())
+            raise refuse(f"needs a tiling and these knobs: {'; '.join(wanted)}")
+        if tiling.tile.k != CHUNK:
+            raise refuse(f"tile.k must be {CHUNK}")
+        block = tiling.elements(Level.PARTITION)
+        if (
+            block.m + block.k
+        ) * block.n * FLOAT_BYTES > MAX_SCRATCH_BYTES or block.n > _WIDEST_BLOCK:
+            raise refuse(f"a cache block of {block} is larger than any cache")
+        isa, staged = ISAS[str(knobs["isa"])], knobs["decode"] == "cache"
+        tile = PackedTile(isa, tiling.tile.m, tiling.tile.n, staged, int(knobs["fetch"]))
+        kernel = PackedGemm(tile, block, int(knobs["panel"]))
+        return accepted(shares_refusal(tiling.stage) or (kernel, tiling.stage))

@@ -59,6 +59,45 @@ def _weight_format(values: Values) -> str:
     return parse_choice("weight_format", values.get("weight_format") or "none", WEIGHT_FORMATS)
 
 
+WEIGHT_FIELDS = (
+    Field(
+        "weight_format",
+        option="none (the default); packed, for a frozen layer; int8, int4, fp8 or mxfp4.",
+    ),
+    Field(
+        "group_size",
+        parse_group_size,
+        option="how much of K shares a quantized weight's scale; all by default, 32 in mxfp4.",
+    ),
+    Field(
+        "zero_points",
+        parse_switch,
+        option="true if an int8 or int4 weight has them.",
+        columns=("zero_point",),
+    ),
+)
+WEIGHT_LOOKALIKES = {
+    "(w|weights?)(d|data)?type": "dtype, or weight_format where the input has another",
+    "(w|weights?)(bits|format|fmt|quant)|(n|num)?bits|q(type|scheme)"
+    "|quant(i[sz]ation|i[sz]ed)?(type|method|scheme|format|mode|algo)?": "weight_format",
+    "(q|quant|w|weight)group(size)?|groupk|gs": "group_size",
+    "groupsize[mn]": "",  # knobs of Triton's kernels
+    "(has|use)?(zp|q?zeros|zeropoints?)|(is)?a?sym(metric)?": "zero_points (true or false)",
+}
+
+
+def settle_weight(values: Values, given: Values, defaults: Values) -> Values:
+    """`values`, less the defaults that its format cannot have."""
+    name = _weight_format(values)
+    for field in _OF_FORMATS.keys() - given.keys():
+        if name not in _OF_FORMATS[field]:
+            values.pop(field, None)
+    if name == "mxfp4" and "group_size" not in given:
+        is_own = _weight_format(defaults) in ("none", name)
+        values["group_size"] = values.get("group_size", MX_GROUP) if is_own else MX_GROUP
+    return values
+
+
 def _could_be_a_layer(values: Values) -> bool:
     return (
         as_list(values.get("batch", 1)) == [1]
@@ -91,21 +130,7 @@ class _Matmul(Spelling):
             option="for fp8 and int8, none (the default), tensor, or row (of A, and column of B); "
             "for fp8 also block (1x128 by 128x128).",
         ),
-        Field(
-            "weight_format",
-            option="none (the default); packed, for a frozen layer; int8, int4, fp8 or mxfp4.",
-        ),
-        Field(
-            "group_size",
-            parse_group_size,
-            option="how much of K shares a quantized weight's scale; all by default, 32 in mxfp4.",
-        ),
-        Field(
-            "zero_points",
-            parse_switch,
-            option="true if an int8 or int4 weight has them.",
-            columns=("zero_point",),
-        ),
+        *WEIGHT_FIELDS,
         Field(
             "out_dtype",
             option="for fp8 and int8, bf16 (the default), fp16, fp32; int32 for plain int8 sums.",
@@ -133,12 +158,7 @@ class _Matmul(Spelling):
         "align(ment)?[ab]?": "align_bytes",
         "[ab]?scale[sd]?|scal(e|ing)(a|b|mode|type)|rowwise": "scaling (tensor, row or block)",
         "(is|use)?block(wise|scal(e[sd]?|ing))|weightblock(size|shape)": "scaling (block, for fp8)",
-        "(w|weights?)(d|data)?type": "dtype, or weight_format where the input has another",
-        "(w|weights?)(bits|format|fmt|quant)|(n|num)?bits|q(type|scheme)"
-        "|quant(i[sz]ation|i[sz]ed)?(type|method|scheme|format|mode|algo)?": "weight_format",
-        "(q|quant|w|weight)group(size)?|groupk|gs": "group_size",
-        "groupsize[mn]": "",  # knobs of Triton's kernels
-        "(has|use)?(zp|q?zeros|zeropoints?)|(is)?a?sym(metric)?": "zero_points (true or false)",
+        **WEIGHT_LOOKALIKES,
         "(use|is)?(fp8)?fast(fp8)?acc(um(ulat(e|ion))?)?": "precision (ieee, or fast)",
         **LOOKALIKES,
     }
@@ -173,14 +193,7 @@ class _Matmul(Spelling):
         # A weight's defaults pass over the entries that cannot have them, such as attention's.
         if "weight_format" not in given and not _could_be_a_layer(values):
             values.pop("weight_format", None)
-        name = _weight_format(values)
-        for field in _OF_FORMATS.keys() - given.keys():
-            if name not in _OF_FORMATS[field]:
-                values.pop(field, None)
-        if name == "mxfp4" and "group_size" not in given:
-            is_own = _weight_format(defaults) in ("none", name)
-            values["group_size"] = values.get("group_size", MX_GROUP) if is_own else MX_GROUP
-        return values
+        return settle_weight(values, given, defaults)
 
     def objection(self, option: str, value: object, problems: Sequence[MatmulProblem]) -> str:
         held = {problem.weight_format for problem in problems} - {""}

@@ -125,6 +125,10 @@ def precision() -> str:
     return "tf32" if torch_private.fp32_precision("cuda", "matmul") == "tf32" else "ieee"
 
 
+def is_racing() -> bool:
+    return _racing
+
+
 def is_deterministic() -> bool:
     return torch.are_deterministic_algorithms_enabled()
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cubek.autotune.measure.inputs import BEYOND_TF32, wander, write_integer_bias
 from cubek.autotune.measure.operands import Slots, fill
+from cubek.autotune.measure.reference import Bound, error_bound, integer_bound
 from cubek.core.types import INT4_ZERO_POINT
 from cubek.kernels.layouts import Weight, dequantized
 from cubek.ops.matmul.problem import MatmulProblem
@@ -22,14 +23,6 @@ _RANGES = {
 }
 
 
-def _draw_values(problem: MatmulProblem, b: Slots, generator: torch.Generator) -> None:
-    values = _RANGES[problem.weight_format][0]
-    if problem.weight_format == "fp8":
-        fill(b.flat(), lambda part: part.random_(*values, generator=generator))
-    else:
-        b.flat().random_(*values, generator=generator)
-
-
 def write_integers(
     problem: MatmulProblem,
     generator: torch.Generator,
@@ -39,13 +32,14 @@ def write_integers(
     _: None,
     scales: Tensor,
     zero_points: Tensor | None,
-) -> None:
+) -> Bound:
     """In the first row of the result, each group's terms cancel but for its scale.
 
     Those outputs are then so small that one wrong value, scale or zero point shows in any dtype.
     """
     fill(a.flat(), lambda part: part.bernoulli_(0.5, generator=generator) * 2 - 1)
-    _draw_values(problem, b, generator)
+    codes = _RANGES[problem.weight_format][0]
+    fill(b.flat(), lambda part: part.random_(*codes, generator=generator))
     signs = torch.empty_like(scales).bernoulli_(0.5, generator=generator) * 2 - 1
     scales.copy_((wander(scales, _SCALES, generator) + 1) * signs)
     scales.mul_(torch.where(scales.sum(1, keepdim=True) < 0, -1, 1))  # or a ReLU would hide it
@@ -68,6 +62,25 @@ def write_integers(
         a.view()[:, 0] *= BEYOND_TF32
     if bias is not None:
         write_integer_bias(bias, generator)
+    return integer_bound(problem)
+
+
+def write_random_weight(
+    format: str, weight: Weight, deviation: float, generator: torch.Generator
+) -> None:
+    """No two scales are equal, nor two zero points."""
+    (values, scales, zero_points), (zeros, spread) = weight, _RANGES[format][1:]
+    assert scales is not None
+    scales.uniform_(deviation / spread / 4, deviation / spread, generator=generator)
+    if format == "fp8":
+        fill(values.view(-1), lambda part: part.normal_(0, spread, generator=generator))
+        # Subnormal values are too small to show among others, so the last row has no others.
+        fill(values[-1], lambda part: part.random_(-7, 8, generator=generator) / 2**9)
+        scales[-1] *= spread * 2**7
+    else:
+        values.random_(*_RANGES[format][0], generator=generator)
+    if zero_points is not None:
+        zero_points.uniform_(*zeros, generator=generator)
 
 
 def write_random(
@@ -79,28 +92,17 @@ def write_random(
     _: None,
     scales: Tensor,
     zero_points: Tensor | None,
-) -> float:
-    """No two scales are equal, nor two zero points."""
+) -> Bound:
     format = problem.weight_format
     deviation = 1.0 if problem.activation == "none" else 1 / math.sqrt(math.sqrt(problem.k))
     fill(a.flat(), lambda part: part.normal_(0, deviation, generator=generator))
-    zeros, spread = _RANGES[format][1:]
-    if format == "fp8":
-        fill(b.flat(), lambda part: part.normal_(0, spread, generator=generator))
-        # Subnormal values are too small to show among others, so the last column has no others.
-        fill(b.view()[:, -1], lambda part: part.random_(-7, 8, generator=generator) / 2**9)
-    else:
-        _draw_values(problem, b, generator)
-    scales.uniform_(deviation / spread / 4, deviation / spread, generator=generator)
-    if format == "fp8":
-        scales[-1] *= spread * 2**7
-    if zero_points is not None:
-        zero_points.uniform_(*zeros, generator=generator)
+    weight = Weight(b.view().t(), scales, zero_points)
+    write_random_weight(format, weight, deviation, generator)
     if bias is not None:
         bias.normal_(generator=generator)
         bias[:1].abs_().neg_()
     # However few the outputs, one shows a ReLU.
-    first = Weight(b.view().t(), scales, zero_points).each(lambda tensor: tensor[:1])
+    first = weight.each(lambda tensor: tensor[:1])
     if dequantized(first, format, problem.group_size, torch.float32)[0] @ a.view()[0].float() > 0:
         scales[0].neg_()
-    return deviation**2
+    return error_bound(problem, deviation**2)

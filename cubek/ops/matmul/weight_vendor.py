@@ -76,6 +76,11 @@ def _multiplies_narrow(device_type: str, dtype: torch.dtype) -> bool:
     return device_type != "cpu" or bool(native)
 
 
+def wide_type(x: Tensor) -> torch.dtype:
+    """The one that a dequantized weight is best multiplied in."""
+    return x.dtype if _multiplies_narrow(x.device.type, x.dtype) else torch.float32
+
+
 def launch_for(problem: MatmulProblem) -> Launch:
     """Torch at its best, which with 16-bit inputs may round the scales or the weight likewise."""
     n, k, format, group = problem.n, problem.k, problem.weight_format, problem.group_size
@@ -97,8 +102,8 @@ def launch_for(problem: MatmulProblem) -> Launch:
         elif has_int8 and x.is_cpu:
             found = torch_private.int8_mm(x.view(-1, k), values, scales.view(n).to(x.dtype))
         else:
-            dtype = x.dtype if _multiplies_narrow(x.device.type, x.dtype) else torch.float32
-            return blockwise_linear(x, row_blocks(layout, weight, n, k), bias, format, group, dtype)
+            blocks = row_blocks(layout, weight, n, k)
+            return blockwise_linear(x, blocks, bias, format, group, wide_type(x))
         return (found if bias is None else found.add_(bias)).view(*x.shape[:-1], n)
 
     activate = IN_PLACE[problem.activation]

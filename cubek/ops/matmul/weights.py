@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import count
+from math import prod
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
@@ -33,12 +34,13 @@ def _anchor(device: torch.device) -> Tensor:
 
 
 class PackedWeight:
-    """A linear layer's weight, of `shape` (N, K)."""
+    """A linear layer's weight, of `shape` (N, K); or a stack of them, held as one of all rows."""
 
     def __init__(self, weight: Weight, format: str, group_size: int = 0) -> None:
-        n, k = weight.values.shape
+        *_, k = shape = tuple(weight.values.shape)
+        weight = weight.each(lambda tensor: tensor.flatten(0, -2))
         state = {
-            "shape": (n, k),
+            "shape": shape,
             "format": format,
             "group_size": group_size if group_size < k else 0,
             "has_zero_points": weight.zero_points is not None,
@@ -58,7 +60,7 @@ class PackedWeight:
         return {name: getattr(self, name) for name in names} | {"_home": home}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.shape: tuple[int, int] = state["shape"]
+        self.shape: tuple[int, ...] = state["shape"]
         self.format: str = state["format"]
         self.group_size: int = state["group_size"]
         self.has_zero_points: bool = state["has_zero_points"]
@@ -82,13 +84,14 @@ class PackedWeight:
         held = {id(t): t for each in (self._home[1], *self.served.values()) for t in each}
         return sum(tensor.nbytes for tensor in held.values() if tensor is not None)
 
-    def blocks(self) -> Iterator[tuple[slice, Weight]]:
-        """Its rows, unpacked a few at a time."""
-        return row_blocks(*self._home, *self.shape)
+    def blocks(self, matrix: int = 0) -> Iterator[tuple[slice, Weight]]:
+        """The rows of one matrix, unpacked a few at a time."""
+        n, k = self.shape[-2:]
+        return row_blocks(*self._home, n, k, matrix * n)
 
     def _whole(self) -> Weight:
-        (layout, packed), (n, k) = self._home, self.shape
-        return layout.unpack(packed, 0, n, k)
+        layout, packed = self._home
+        return layout.unpack(packed, 0, prod(self.shape[:-1]), self.shape[-1])
 
     def _packed_as(self, layout: Layout) -> Weight:
         return layout.pack(self._whole())
@@ -117,7 +120,8 @@ class QuantizedWeight(PackedWeight):
     and `j = k // block[1]`.
 
     `values` is [N, K], unpacked: int8 for "int8"; uint8 of 0 to 15 for "int4", whose zero point is
-    8 unless given, and for "mxfp4", as e2m1 codes; float8_e4m3fn for "fp8".
+    8 unless given, and for "mxfp4", as e2m1 codes; float8_e4m3fn for "fp8". For `cubek.experts`
+    and `cubek.grouped_matmul`, all three tensors have a first axis of experts.
     """
 
     def __init__(
@@ -194,11 +198,12 @@ class QuantizedWeight(PackedWeight):
         return f"QuantizedWeight({self.shape}, format={self.format!r}, block={self.block})"
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The [N, K] weight that it stands for."""
+        """The weight that it stands for."""
         out = torch.empty(self.shape, dtype=dtype, device=self.device)
         exact = torch.promote_types(dtype, torch.float32)
-        for rows, part in self.blocks():
-            out[rows] = dequantized(part, self.format, self.group_size, exact)
+        for index, matrix in enumerate(out.view(-1, *self.shape[-2:])):
+            for rows, part in self.blocks(index):
+                matrix[rows] = dequantized(part, self.format, self.group_size, exact)
         return out
 
     def to(self, device: torch.device | str | int) -> Self:
@@ -215,10 +220,11 @@ def _check_values(values: Tensor, format: str) -> None:
     kind = WEIGHT_TYPES[format]
     if not isinstance(values, Tensor):
         raise InputError(f"values must be a tensor, not {type(values).__name__}")
-    if values.dtype != getattr(torch, kind.torch_name) or values.dim() != 2 or not values.numel():
+    is_shaped = values.dim() in (2, 3) and values.numel()
+    if values.dtype != getattr(torch, kind.torch_name) or not is_shaped:
         raise InputError(
             f"values is {values.dtype} of shape {tuple(values.shape)}; "
-            f"for {format} give torch.{kind.torch_name} of shape [N, K], with neither 0"
+            f"for {format} give torch.{kind.torch_name} of shape [N, K] or [E, N, K], with no 0"
         )
     if kind.bits == 4 and int(values.max()) > 15:
         raise InputError(f"values holds {int(values.max())}; give {format} unpacked, as 0 to 15")
@@ -230,16 +236,18 @@ def _for_each_row(name: str, given: Tensor, values: Tensor, block: tuple[int, in
     """In fp32, with a row for each of the weight's."""
     if not isinstance(given, Tensor):
         raise InputError(f"{name} must be a tensor, not {type(given).__name__}")
-    (n, k), has = values.shape, tuple(given.shape)
-    shape = ceil_div(n, block[0]), ceil_div(k, block[1])
-    if has != shape and not (len(has) < 2 and min(shape) == 1 and given.numel() == max(shape)):
+    (*stack, n, k), has = values.shape, tuple(given.shape)
+    down, across = ceil_div(n, block[0]), ceil_div(k, block[1])
+    shape = (*stack, down, across)
+    lacks_an_axis = len(has) < len(shape) and has[: len(stack)] == tuple(stack)
+    if has != shape and not (lacks_an_axis and 1 in (down, across) and prod(has) == prod(shape)):
         raise InputError(
-            f"{name} has shape {has}, but a weight of {(n, k)} in blocks of {block} needs {shape}; "
-            "give the block that it was quantized in"
+            f"{name} has shape {has}, but a weight of {tuple(values.shape)} in blocks of {block} "
+            f"needs {shape}; give the block that it was quantized in"
         )
     if given.device != values.device:
         raise InputError(f"{name} is on {given.device}, but values is on {values.device}")
     rows = torch.arange(n, device=values.device) // block[0]
-    if not (spread := given.detach().float().reshape(shape)[rows]).isfinite().all():
+    if not (spread := given.detach().float().reshape(shape)[..., rows, :]).isfinite().all():
         raise InputError(f"{name} holds an infinity or NaN; give finite numbers")
     return spread

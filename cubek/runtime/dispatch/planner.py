@@ -142,28 +142,38 @@ class Planner:
         geometry: Geometry,
         strategy: Strategy,
         guesses: bool = True,
+        torch_waits: bool = False,
     ) -> Plan:
         """Under torch's settings of the moment. Raises a Refusal only for a named `strategy`.
 
-        `guesses` lets a kernel of ours serve a laid-out weight that no entry speaks for.
+        `guesses` lets a kernel of ours serve a laid-out weight that no entry speaks for. Ours is
+        preferred likewise where `torch_waits` for the host, since no CUDA graph can hold that.
         """
         plan = self._choose(device, problem, geometry, strategy)
-        if problem.is_laid_out and strategy is None and not (plan.is_ours or is_disabled()):
-            plan = self._rather_than_torch(device, problem, geometry, plan, guesses)
+        prefers_ours = (problem.is_laid_out or torch_waits) and strategy is None
+        if prefers_ours and not (plan.is_ours or is_disabled()):
+            plan = self._rather_than_torch(device, problem, geometry, plan, guesses, torch_waits)
         return replace(plan, problem=problem, device=device.hardware.id)
 
     def _rather_than_torch(
-        self, device: Device, problem: GemmProblem, geometry: Geometry, plan: Plan, guesses: bool
+        self,
+        device: Device,
+        problem: GemmProblem,
+        geometry: Geometry,
+        plan: Plan,
+        guesses: bool,
+        torch_waits: bool,
     ) -> Plan:
         is_fresh = plan.source and not plan.stale
         entry = self.table.lookup(problem, device.hardware.id).entry if is_fresh else None
-        if entry and torch_plainly_won(entry):
-            return replace(plan, has_won=True)
-        if entry or guesses:
+        plan = replace(plan, has_won=bool(entry and torch_plainly_won(entry)))
+        if torch_waits or ((entry or guesses) and not plan.has_won):
             with suppress(Exception):  # no kernel of ours runs it here; compilers raise anything
                 ours = self._choose(device, problem, geometry, next_best(device, problem, entry))
-                found = replace(plan, launch=ours.launch, blueprint=ours.blueprint)
-                return replace(found, is_next_best=ours.is_ours)
+                # Where torch has won, ours is only made ready for a capture.
+                if not plan.has_won or guards.is_capturing(device.torch_device != "cpu"):
+                    found = replace(plan, launch=ours.launch, blueprint=ours.blueprint)
+                    return replace(found, is_next_best=ours.is_ours)
         return plan
 
     def _choose(

@@ -110,12 +110,13 @@ class FleetPlanner(Planner):
         geometry: Geometry,
         strategy: Strategy,
         guesses: bool = True,
+        torch_waits: bool = False,
     ) -> Plan:
         if strategy is None:
             if len(self.calls) >= _MOST_CALLS:
                 self.calls.clear()
             self.calls.add(Call(device, problem, geometry, is_deterministic(device, problem)))
-        return super().choose(device, problem, geometry, strategy, guesses)
+        return super().choose(device, problem, geometry, strategy, guesses, torch_waits)
 
 
 def _compile(call: Call, blueprint: Blueprint, built: set[Hashable]) -> None:

@@ -1,0 +1,1 @@
+"""A whole layer of experts: gather, gate and up, activation, down, and the weighted sum."""
