@@ -2,7 +2,8 @@
 
 import sys
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated
@@ -17,15 +18,21 @@ from cubek.cli import app, display
 from cubek.cli.problems import Workload, read_workload
 from cubek.cli.progress import SweepProgress
 from cubek.cli.savings import Saving, savings
-from cubek.cli.sweep_devices import Timeouts, cluster_devices, local_devices, read_timeouts
-from cubek.core.codec import encode
+from cubek.cli.sweep_devices import (
+    SweepDevices,
+    Timeouts,
+    cluster_devices,
+    local_devices,
+    read_timeouts,
+)
+from cubek.core.codec import Json, encode
 from cubek.core.errors import InputError
 from cubek.core.hardware import Origin
 from cubek.kernels.discovery import find_devices
 from cubek.ops.user.seal import require_own
 from cubek.workloads.shards import parse_shard, shard
 from cubek.workloads.toml_file import attachments_of
-from cubek.workloads.work import ranges_of
+from cubek.workloads.work import Work, ranges_of
 
 
 def read_search(
@@ -75,12 +82,41 @@ def read_search(
     )
 
 
-@app.with_groups(workload=read_workload, options=read_search, timeouts=read_timeouts)
-def sweep_command(
+@dataclass(frozen=True)
+class Site:
+    """Where a sweep runs, which share of the work it takes, and where it keeps the results."""
+
+    device: str
+    part: tuple[int, int] | None
+    ray: str | None
+    ray_wait_s: float
+    timeouts: Timeouts
+    db: str | None
+
+    def share(self, works: list[Work]) -> list[Work]:
+        if self.part and not (works := shard(works, *self.part)):
+            part = "/".join(map(str, self.part))
+            display.note(
+                f"shard {part} is empty, as there are more shards than problems and ranges"
+            )
+        return works
+
+    def devices(
+        self, works: list[Work], folders: list[Path]
+    ) -> AbstractContextManager[SweepDevices]:
+        if self.ray is not None:
+            return cluster_devices(
+                self.ray, self.ray_wait_s, self.device, works, folders, self.timeouts
+            )
+        share_imports()
+        found = find_devices(self.device, display.note)
+        return nullcontext(local_devices(found, works, folders, self.timeouts))
+
+
+@app.with_groups(timeouts=read_timeouts)
+def read_site(
     *,
-    workload: Workload,
     device: app.DeviceName = "auto",
-    options: Options,
     part: Annotated[
         str | None,
         typer.Option("--shard", metavar="I/N", help="Tune only share I of N, to merge later."),
@@ -97,49 +133,32 @@ def sweep_command(
             metavar="TIME", help="For a cluster's lost node to come back.", show_default="2m"
         ),
     ] = None,
-    trust_code: Annotated[
-        bool,
-        typer.Option("--trust-code", help="Run the kernels of a capture that is not your own."),
-    ] = False,
     timeouts: Timeouts,
     db: app.Db = None,
-    as_json: app.Json = False,
-) -> None:
-    """Tune problems and store the winners. Run it again to resume."""
-    from cubek.db.store import Store
-
-    works = workload.works
+) -> Site:
     if ray_wait is not None and ray is None:
         raise InputError("--ray-wait applies to a cluster; name one with --ray, or remove it")
     wait_s = app.parse_duration("--ray-wait", ray_wait or "2m")
-    if part is not None and not (works := shard(works, *parse_shard(part))):
-        display.note(f"shard {part} is empty, as there are more shards than problems and ranges")
-    files = [Path(each.name) for each in workload.readings]
-    folders = [attachments_of(file) for file in files if file.suffix.lower() == ".toml"]
-    if not trust_code:
-        require_own(folders, [work.problem for work in works])
-    with ExitStack() as stack:
-        if ray is None:
-            share_imports()
-            chosen = local_devices(find_devices(device, display.note), works, folders, timeouts)
-        else:
-            cluster = cluster_devices(ray, wait_s, device, works, folders, timeouts)
-            chosen = stack.enter_context(cluster)
-        calls = {work.problem: work.calls for work in chosen.works}
-        store, problems, first = Store(db), list(calls), chosen.devices[0]
-        with SweepProgress(chosen.devices, problems, options.budget_s) as progress:
-            if first.hardware.origin == Origin.SIMULATED:
-                progress.note(f"{first.name} proves results; its times say nothing about a card")
-            executors, ranges = chosen.executors(progress.note), ranges_of(chosen.works)
-            report = sweep(
-                problems, executors, store, options, progress, calls, ranges, chosen.skipped
-            )
-            if not report.interrupted:
-                progress.complete()
-    # A model with two toolchains has two results for a problem, and saves its time only once.
-    results = {(done.result.device, done.result.problem): done.result for done in report.outcomes}
-    saved = savings(results.values(), works, workload.captured_us)
-    _show(report, saved, as_json)
+    return Site(device, None if part is None else parse_shard(part), ray, wait_s, timeouts, db)
+
+
+def run_sweep(chosen: SweepDevices, options: Options, db: str | None) -> Report:
+    from cubek.db.store import Store
+
+    calls = {work.problem: work.calls for work in chosen.works}
+    store, problems, first = Store(db), list(calls), chosen.devices[0]
+    with SweepProgress(chosen.devices, problems, options.budget_s) as progress:
+        if first.hardware.origin == Origin.SIMULATED:
+            progress.note(f"{first.name} proves results; its times say nothing about a card")
+        executors, ranges = chosen.executors(progress.note), ranges_of(chosen.works)
+        report = sweep(problems, executors, store, options, progress, calls, ranges, chosen.skipped)
+        if not report.interrupted:
+            progress.complete()
+    return report
+
+
+def finish(report: Report) -> None:
+    """Ends the command with the status that the sweep has earned."""
     if report.interrupted:
         display.say(f"interrupted: {RESUMES}")
         raise typer.Exit(app.INTERRUPTED)
@@ -147,25 +166,48 @@ def sweep_command(
         raise typer.Exit(app.BAD_INPUT if report.out_of_memory else app.FAILED)
 
 
+@app.with_groups(workload=read_workload, options=read_search, site=read_site)
+def sweep_command(
+    *,
+    workload: Workload,
+    options: Options,
+    site: Site,
+    trust_code: Annotated[
+        bool,
+        typer.Option("--trust-code", help="Run the kernels of a capture that is not your own."),
+    ] = False,
+    as_json: app.Json = False,
+) -> None:
+    """Tune problems and store the winners. Run it again to resume."""
+    works = site.share(workload.works)
+    files = [Path(each.name) for each in workload.readings]
+    folders = [attachments_of(file) for file in files if file.suffix.lower() == ".toml"]
+    if not trust_code:
+        require_own(folders, [work.problem for work in works])
+    with site.devices(works, folders) as chosen:
+        report = run_sweep(chosen, options, site.db)
+    # A model with two toolchains has two results for a problem, and saves its time only once.
+    results = {(done.result.device, done.result.problem): done.result for done in report.outcomes}
+    _show(report, savings(results.values(), works, workload.captured_us), as_json)
+    finish(report)
+
+
 def _software(outcome: Outcome) -> str:
     return f"{outcome.result.toolchain.compiler}, torch {outcome.result.toolchain.torch}"
 
 
+def report_document(report: Report) -> Json:
+    results = [
+        display.result_document(outcome.result)
+        | {"new_trials": outcome.new_trials, "toolchain": encode(outcome.result.toolchain)}
+        for outcome in report.outcomes
+    ]
+    return {"results": results, "errors": report.errors, "interrupted": report.interrupted}
+
+
 def _show(report: Report, saved: list[Saving], as_json: bool) -> None:
     if as_json:
-        results = [
-            display.result_document(outcome.result)
-            | {"new_trials": outcome.new_trials, "toolchain": encode(outcome.result.toolchain)}
-            for outcome in report.outcomes
-        ]
-        display.print_json(
-            {
-                "results": results,
-                "savings": [saving.to_json() for saving in saved],
-                "errors": report.errors,
-                "interrupted": report.interrupted,
-            }
-        )
+        display.print_json(report_document(report) | {"savings": [x.to_json() for x in saved]})
     else:
         kinds = {(done.result.device, _software(done)) for done in report.outcomes}
         models = Counter(device for device, _ in kinds)

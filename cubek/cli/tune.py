@@ -7,7 +7,7 @@ from cubek.cli import app
 
 _COMMANDS = (
     *("sweep", "capture", "exec", "export", "show", "report", "verify", "merge", "diff"),
-    *("serve", "worker", "rollback", "problems", "candidates", "devices"),
+    *("engine", "serve", "worker", "rollback", "problems", "candidates", "devices"),
 )
 _MODULES = {"exec": "execute", "serve": "fleet", "worker": "fleet", "rollback": "fleet"}
 # Options after the command's name are its own, even without `--`.

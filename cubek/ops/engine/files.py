@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cubek.core.errors import InputError
-from cubek.ops.engine.names import down_name
+from cubek.ops.engine.names import NAME, down_name
 from cubek.ops.engine.space import Config
 
 Entries = dict[int, Config]  # by token count
@@ -110,7 +110,7 @@ def stage(recording: Path, users: Iterable[Listing], defaults: Mapping[str, Entr
     for index, files in enumerate(users):
         (folder := recording / _USERS / f"{index:03}").mkdir(parents=True)
         for name, file in files.items():
-            if file.is_file():
+            if NAME.fullmatch(name) and file.is_file():
                 shutil.copyfile(file, folder / name)
     (recording / _DEFAULTS).mkdir()
     for name, entries in defaults.items():
