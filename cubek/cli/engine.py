@@ -183,7 +183,8 @@ def _show(report: Report, written: Sequence[Written], commands: list[str], as_js
     for each in written:
         rows = []
         for tokens, choice in sorted(each.choices.items()):
-            now, was = choice.timing.time_us, choice.before_timing and choice.before_timing.time_us
+            now = choice.timing.time_us
+            was = choice.before_timing.time_us if choice.before_timing else None
             entry = "as before" if choice.config == choice.before else _summary(choice.config)
             times = map(display.microseconds, (now, was))
             rows.append([tokens, entry, *times, was and f"{was / now:.2f}x"])

@@ -95,7 +95,7 @@ class Prior:
             blocks = _blocks_of(knobs := blueprint.knobs)
             rest = (self._of_knob(blocks, x, knobs[x]) for x in knobs if x not in BLOCKS)
             by_blocks[blocks][blueprint] = math.prod(rest)
-        found = []
+        found: list[Candidate] = []
         for place, blocks in enumerate(sorted(by_blocks, key=self._of_blocks, reverse=True)):
             best, most = max(by_blocks[blocks].items(), key=itemgetter(1))
             scale, opens = self._of_blocks(blocks) / most, place < OPENING_BLOCKS

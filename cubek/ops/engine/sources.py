@@ -73,7 +73,7 @@ def read_layers(
         raise InputError("--tp applies to a model, and a log's sizes are one rank's; remove it")
     if (given.hidden or given.top_k) and not logs:
         raise InputError("--hidden and --top-k apply to a log, and none is named; remove them")
-    problems = []
+    problems: list[EngineProblem] = []
     for model in models if tp or not logs else ():
         with located(model.reading.name):
             problems += (replace(x, dtype=given.dtype or x.dtype) for x in model.problems(engine))
