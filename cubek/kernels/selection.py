@@ -30,6 +30,9 @@ class OwnCode(Protocol):
 
     def appraise(self, blueprint: Blueprint) -> Candidate | Refusal: ...
 
+    def warm(self, device: Device) -> None:
+        """Import what `build` needs. That is part of no candidate's deadline."""
+
     def build(self, device: Device, blueprint: Blueprint) -> None: ...
 
 

@@ -42,8 +42,10 @@ def failure(error: Refusal | WorkerError, raised: State) -> Failure:
 class Builder:
     """The object that a compile worker hosts."""
 
-    def warm(self, device: Device) -> None:
+    def warm(self, device: Device, problem: Problem) -> None:
         device.compiler()
+        if not problem.product:
+            selection.own_code(device, problem).warm(device)
 
     def build(self, device: Device, problem: Problem, blueprint: Blueprint) -> Built:
         built = selection.build(device, problem, blueprint)
@@ -60,10 +62,10 @@ class Builder:
         return device.inspect(problem, blueprint)
 
 
-def _warm(worker: Worker, device: Device) -> None:
+def _warm(worker: Worker, device: Device, problem: Problem) -> None:
     worker.uses_triton = device.hardware.kind == "gpu"
     try:
-        worker.call("warm", device, timeout_s=START_TIMEOUT_S)
+        worker.call("warm", device, problem, timeout_s=START_TIMEOUT_S)
     except WorkerError as error:
         raise CubekError(f"a worker process could not load the compiler: {error}") from None
 
@@ -103,18 +105,19 @@ class BuildPool:
     ) -> Future[Failure | str]:
         return self._submit("fingerprint", device, problem, blueprint)
 
-    def _submit(self, method: str, device: Device, *arguments: object) -> Future[Any]:
+    def _submit(self, method: str, device: Device, problem: Problem, *rest: object) -> Future[Any]:
         try:
-            return self._threads.submit(self._call, method, device, *arguments)
+            return self._threads.submit(self._call, method, device, problem, *rest)
         except RuntimeError:  # shut down
             raise StoppedError from None
 
-    def _call(self, method: str, device: Device, *arguments: object) -> Any:
+    def _call(self, method: str, device: Device, problem: Problem, *arguments: object) -> Any:
         worker = self._idle.get()
         try:
-            if not worker.alive:  # importing the compiler is not part of any candidate's deadline
-                _warm(worker, device)
-            return worker.call(method, device, *arguments, timeout_s=self._timeout_s)
+            # Importing the compiler, or a problem's own code, is in no candidate's deadline.
+            if not (worker.alive and problem.product):
+                _warm(worker, device, problem)
+            return worker.call(method, device, problem, *arguments, timeout_s=self._timeout_s)
         except (Refusal, WorkerError) as error:
             state, detail = failure(error, State.COMPILE_ERROR)
             return state, f"while compiling: {detail}"

@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Hardware
 from cubek.core.mapping import Triple
+from cubek.kernels.device import Device
 from cubek.kernels.dtypes import DTYPE_NAMES
 from cubek.kernels.gpu import triton_private
 from cubek.kernels.gpu.compiler import target
@@ -22,7 +24,7 @@ from cubek.kernels.gpu.constexprs import WorkForm
 from cubek.kernels.gpu.hazards import GlobalMemory
 from cubek.kernels.gpu.launches import leaves
 from cubek.kernels.gpu.planning.instructions import GPU_TYPES
-from cubek.kernels.gpu.triton_private import TRITON_GLOBALS
+from cubek.kernels.gpu.triton_private import TRITON_GLOBALS, jitted_methods
 
 _INTEGER_BITS = {"i32": 31, "i64": 63}
 
@@ -77,6 +79,37 @@ class StandInDriver:
     def active(self) -> Iterator[None]:
         with TRITON_GLOBALS, triton_private.as_driver(self):
             yield
+
+
+class LenientDriver(StandInDriver):
+    """Triton's JIT has made the specialization itself, so there are no promises to check."""
+
+    def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
+        return lambda *call: interpret(source.fn, call[:3], *call[9:])
+
+
+def simulate(device: Device, kernel: Any, grid: Any, arguments: dict[str, Any]) -> Any:
+    """Launch a JITFunction on the interpreter or the stand-in."""
+    with TRITON_GLOBALS, jitted_methods():
+        if device.card:
+            with LenientDriver(device.hardware).active():
+                return kernel.run(grid=grid, warmup=False, **arguments)
+        bound = kernel.signature.bind(
+            **{n: arguments[n] for n in kernel.arg_names if n in arguments}
+        )
+        bound.apply_defaults()
+        sides: Any = tuple(grid(bound.arguments) if callable(grid) else grid)
+        return interpret(kernel, sides, *bound.arguments.values())
+
+
+def compile_ahead(hardware: Hardware, kernel: Any, grid: Any, arguments: dict[str, Any]) -> None:
+    """A JITFunction's launch, into Triton's cache on disk. Raises a Refusal if it cannot fit."""
+    with LenientDriver(hardware).active():
+        triton_private.forget_compiled(kernel)
+        shared = kernel.run(grid=grid, warmup=True, **arguments).metadata.shared
+    if shared > hardware.shared_bytes:
+        reason = f"it needs {shared:,} bytes of shared memory"
+        raise Refusal(Cause.SHARED_MEMORY, f"{reason}; the card has {hardware.shared_bytes:,}")
 
 
 def _check_promises(source: Any, arguments: tuple[Any, ...]) -> None:

@@ -336,6 +336,8 @@ def _interpreting() -> Iterator[None]:
         options = replace(interpreter.interpreter_builder.options, **NO_DEAD_CHECKS)
         undo.enter_context(patched(interpreter.interpreter_builder, options=options))
         undo.enter_context(patched(JITFunction, __call__=call))
+        # It lacks these, and its launches never overlap.
+        undo.enter_context(patched(tl.extra.cuda, gdc_wait=tuple, gdc_launch_dependents=tuple))
         undo.enter_context(patched(builder, get_bf16=bf16))
         undo.enter_context(patched(builder, create_fp_to_fp=fp_to_fp))
         undo.enter_context(patched(builder, create_dot=dot, cast_impl=cast, binary_op=binary))
@@ -414,6 +416,11 @@ _COMPILED_CALL = JITFunction.__call__
 
 def is_jitted(value: object) -> bool:
     return isinstance(value, JITCallable | InterpretedFunction)
+
+
+def forget_compiled(kernel: Any) -> None:
+    """It keeps its first target, and all that it has compiled, under the device's number."""
+    kernel.device_caches.clear()
 
 
 def jitted_methods() -> AbstractContextManager[None]:

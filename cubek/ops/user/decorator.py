@@ -19,6 +19,7 @@ from cubek.core.routine import Candidate
 from cubek.kernels import cuda
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import find_device
+from cubek.kernels.gpu.simulation import simulate
 from cubek.kernels.gpu.triton_private import (
     UNSUITABLE,
     Autotuner,
@@ -28,7 +29,6 @@ from cubek.kernels.gpu.triton_private import (
 )
 from cubek.ops.user.plans import Answer, config_for
 from cubek.ops.user.problem import KernelProblem
-from cubek.ops.user.replay import simulate
 from cubek.ops.user.save import Code, Setting, save_call
 from cubek.ops.user.source import blueprint_of, digest_of, name_of, problem_of, traits_of
 from cubek.ops.user.traced import UNKNOWN, pruner

@@ -18,6 +18,9 @@ class Recording:
     def source(self) -> str:
         return self.manifest.source
 
+    def warm(self, device: Device) -> None:
+        """What a capture imports is known only as it is unpickled."""
+
     def build(self, device: Device, blueprint: Blueprint) -> None:
         from cubek.ops.user.replay import Replay  # it imports Triton
 

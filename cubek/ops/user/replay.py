@@ -3,7 +3,7 @@
 import io
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
@@ -14,8 +14,8 @@ from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.hardware import Origin
 from cubek.kernels.device import Device
-from cubek.kernels.gpu import simulation
-from cubek.kernels.gpu.triton_private import TRITON_GLOBALS, UNSUITABLE, jitted_methods
+from cubek.kernels.gpu.simulation import compile_ahead, simulate
+from cubek.kernels.gpu.triton_private import UNSUITABLE
 from cubek.ops.user.manifest import ARGUMENTS, CODE, find_call
 from cubek.ops.user.problem import KernelProblem
 from cubek.ops.user.save import PYTHON, Code
@@ -28,27 +28,6 @@ _MOVED = {
     "cubek.kernels.user.saving": "cubek.ops.user.save",
     "cubek.kernels.user.source": "cubek.ops.user.source",
 }
-
-
-class LenientDriver(simulation.StandInDriver):
-    """Triton's JIT has made the specialization itself, so there are no promises to check."""
-
-    def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
-        return lambda *call: simulation.interpret(source.fn, call[:3], *call[9:])
-
-
-def simulate(device: Device, kernel: Any, grid: Any, arguments: dict[str, Any]) -> Any:
-    """Launch a JITFunction on the interpreter or the stand-in."""
-    with TRITON_GLOBALS, jitted_methods():
-        if device.card:
-            with LenientDriver(device.hardware).active():
-                return kernel.run(grid=grid, warmup=False, **arguments)
-        bound = kernel.signature.bind(
-            **{n: arguments[n] for n in kernel.arg_names if n in arguments}
-        )
-        bound.apply_defaults()
-        sides: Any = tuple(grid(bound.arguments) if callable(grid) else grid)
-        return simulation.interpret(kernel, sides, *bound.arguments.values())
 
 
 class Operands(NamedTuple):
@@ -117,16 +96,12 @@ class Replay:
 
     def compile(self, blueprint: Blueprint) -> None:
         """Into Triton's cache on disk, with no card."""
-        setting, hardware = self.code.settings[blueprint], self.device.hardware
+        setting = self.code.settings[blueprint]
         arguments = self.allocate("meta").arguments | setting.keywords
         with suppress(Exception):  # a hook that needs real tensors gets them before the launch
             if setting.pre_hook:
                 setting.pre_hook(arguments)
-        with LenientDriver(hardware).active():
-            kernel = self.code.kernel.run(grid=setting.grid, warmup=True, **arguments)
-        if kernel.metadata.shared > hardware.shared_bytes:
-            reason = f"it needs {kernel.metadata.shared:,} bytes of shared memory"
-            raise Refusal(Cause.SHARED_MEMORY, f"{reason}; the card has {hardware.shared_bytes:,}")
+        compile_ahead(self.device.hardware, self.code.kernel, setting.grid, arguments)
 
     def launch(self, blueprint: Blueprint, operands: Operands, *, tuning: bool = False) -> None:
         """With `tuning`, the decorator's `pre_hook` runs too."""
