@@ -21,6 +21,7 @@ from cubek.ops.matmul.problem import MatmulProblem
 # What the kernels that a config reaches call their output, by the start of their names.
 _OUTPUTS = {"fused_moe_kernel": "c_ptr", "_w8a8_": "C"}
 _GUARD, _GUARD_ELEMENTS = -12288, 4096
+_ROWS = 2048  # compared at once, so that float64 takes little memory
 _MARGIN = 2  # the bound is for normal inputs, and scales and the activation widen their tails
 # Of a token's output, by the bits of a product's input. Quantizing twice costs about 0.05.
 _LAYER_ERROR = {8: 0.2, 16: 0.05, 32: 0.05}
@@ -37,15 +38,15 @@ class _Product(NamedTuple):
 
 
 def _multiply(inputs: Tensor, stack: Scaled, owners: Tensor) -> _Product:
-    """Each row by the matrix that `owners` names for it."""
-    expected = inputs.new_empty(len(inputs), stack.values.shape[1])
-    sizes = inputs.square().mean(1, keepdim=True).sqrt()
-    by_owner = owners.argsort().split(owners.bincount().tolist())
-    for owner, rows in enumerate(by_owner):
+    """`owners` names a matrix for each row, or several in turn for each."""
+    repeats, (n, k) = len(owners) // len(inputs), (stack.values.shape[1], inputs.shape[1])
+    expected = inputs.new_empty(len(owners), n)
+    sizes = inputs.norm(dim=1, keepdim=True).repeat_interleave(repeats, 0) / k
+    for owner, rows in enumerate(owners.argsort().split(owners.bincount().tolist())):
         if len(rows):
             weight = stack[owner].exact()
-            expected[rows] = inputs[rows] @ weight.T
-            sizes[rows] *= weight.norm(dim=1).max() / math.sqrt(weight.shape[1])
+            expected[rows] = inputs[rows // repeats] @ weight.T
+            sizes[rows] *= weight.norm(dim=1).max()
     return _Product(inputs, expected, sizes)
 
 
@@ -58,7 +59,7 @@ class EngineChecker:
         inputs, (ids, shares) = operands.inputs.exact(), operands.routing
         if self._problem.is_moe:
             self._owners, self._shares = ids.flatten(), shares.view(-1, 1)
-            both = self._product(0, inputs.repeat_interleave(self._problem.top_k, 0)).expected
+            both = self._product(0, inputs).expected
             parts = self._product(1, gate(both)).expected
             self._expected = parts.view(*ids.shape, -1).sum(1)
         else:
@@ -84,9 +85,11 @@ class EngineChecker:
         bound = error_bound(
             MatmulProblem(1, 1, k, dtype, out_dtype=problem.dtype, precision=precision)
         )
-        allowed = product.expected.abs().mul_(bound.relative).add_(product.sizes * bound.absolute)
-        near = (got - product.expected).abs_() <= allowed.mul_(_MARGIN)
-        if wrong := got.numel() - int(near.sum()):
+        wrong, tensors = 0, (got, product.expected, product.sizes)
+        for ours, wanted, sizes in zip(*(each.split(_ROWS) for each in tensors), strict=True):
+            allowed = _MARGIN * (wanted.abs() * bound.relative + sizes * bound.absolute)
+            wrong += ours.numel() - int(((ours - wanted).abs() <= allowed).sum())
+        if wrong:
             raise _Wrong(f"{wrong:,} of {got.numel():,} outputs of {name} are wrong or unwritten")
 
     def _compare_launch(self, index: int, arguments: Arguments, out: Tensor) -> None:
@@ -97,13 +100,13 @@ class EngineChecker:
             used = int(arguments["num_tokens_post_padded_ptr"][0])
             places = order[:used].argsort()[: len(pairs)]
         block = (int(problem.per_channel or problem.block_k > 0), problem.block_k)
-        inputs = Scaled(arguments["a_ptr"], scales, block).exact()[
-            :, : problem.n if index else problem.k
-        ]
-        read = pairs // arguments["top_k"] if arguments.get("a_desc") is None else places
+        inputs = Scaled(arguments["a_ptr"], scales, block).exact()
+        if index:
+            inputs = inputs[pairs if arguments.get("a_desc") is None else places]
+        inputs = inputs[:, : problem.n if index else problem.k]  # quantizing may have padded them
         got = out.flatten(0, -2)[places if arguments.get("c_sorted") else pairs]
         name = f"the {('first', 'second')[index]} product"
-        self._compare(got, self._product(index, inputs[read]), name)
+        self._compare(got, self._product(index, inputs), name)
 
     def _run(self, config: Config) -> Tensor:
         launched = 0

@@ -83,9 +83,11 @@ class _Layer(Driver):
             dtype = narrow_type(problem, self.hardware)
             return substitutes.quantize(rows, dtype, problem.block_k, problem.per_channel)
 
-        yield patched(
-            self._layer, **elsewhere, _has_vllm_ops=False, moe_sum_reduce_triton=substitutes.add_up
-        )
+        def combine(intermediate_cache3: Tensor, out_hidden_states: Tensor, **_: object) -> Tensor:
+            # With one expert for each token, the second product is written as the output.
+            return intermediate_cache3.sum(1) if problem.top_k > 1 else out_hidden_states
+
+        yield patched(self._layer, **elsewhere, _has_vllm_ops=False, moe_combine_topk=combine)
         yield patched(self._sort, **elsewhere, sgl_moe_align_block_size=substitutes.sort_by_expert)
         yield patched(
             kernels,

@@ -49,7 +49,3 @@ def quantize(
 def gate(both: Tensor) -> Tensor:
     gates, ups = both.chunk(2, -1)
     return F.silu(gates) * ups
-
-
-def add_up(parts: Tensor, out: Tensor, *_: object) -> None:
-    out.copy_(parts.sum(1))

@@ -83,7 +83,9 @@ class _Layer(Driver):
             apply_moe_activation=lambda _, out, both: out.copy_(substitutes.gate(both)),
         )
         yield patched(
-            layer.ops, moe_align_block_size=substitutes.sort_by_expert, moe_sum=substitutes.add_up
+            layer.ops,
+            moe_align_block_size=substitutes.sort_by_expert,
+            moe_sum=lambda parts, out: out.copy_(parts.sum(1)),
         )
 
 
