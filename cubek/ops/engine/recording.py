@@ -19,10 +19,6 @@ from cubek.ops.engine.space import Config
 if TYPE_CHECKING:
     from cubek.ops.engine.driving import Driver
 
-# SGLang only. A knob with this prefix is of the entry in the `_down` file, as in "down.USE_TMA".
-# A blueprint with none runs as an entry does where there is no such file.
-DOWN = "down."
-
 _DRIVING = "cubek.ops.engine.driving"
 
 

@@ -13,9 +13,9 @@ from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.kernels.gpu.triton_private import patched
 from cubek.ops.engine import substitutes
 from cubek.ops.engine.driving import DenseDriver, Driver
+from cubek.ops.engine.files import halves
 from cubek.ops.engine.operands import Operands, narrow_type
 from cubek.ops.engine.problem import EngineProblem
-from cubek.ops.engine.recording import DOWN
 from cubek.ops.engine.space import Config
 
 _HOPPER = 90
@@ -51,11 +51,10 @@ class _Layer(Driver):
             return dict(configs.get_default_config(*sizes, dtype, False, block))
 
     def _call(self, config: Config, operands: Operands) -> Tensor:
-        up = {name: value for name, value in config.items() if not name.startswith(DOWN)}
-        down = {name.removeprefix(DOWN): config[name] for name in config if name not in up}
+        up, down = halves(config)
 
         def entries(*_: object, down_moe: bool, **__: object) -> dict[int, Config]:
-            return {self.problem.tokens: (down_moe and down) or up}
+            return {self.problem.tokens: down if down_moe else up}
 
         layer, (ids, shares) = self._layer, operands.routing
         with (
