@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 OLDEST ?= .venv-oldest
+ENGINE_VENV ?= .venv
+ENGINES = vllm sglang
 BIN = $(VENV)/bin
 PARALLEL = --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 # What leans on the private APIs of torch and Triton, or on what their compilers make.
@@ -21,7 +23,7 @@ ROUNDS =
 # Modules are compiled as they are first used, and the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo gpu gpu-code test lint test-oldest
+.PHONY: demo gpu gpu-code test lint test-oldest test-engines
 
 demo: $(VENV)/.installed
 	$(BIN)/cubek-tune sweep demo
@@ -50,10 +52,22 @@ lint: $(VENV)/.installed
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest $(PARALLEL) $(or $(PYTEST),$(VERSION_BOUND) -k "not card_check")
 
+# With the real vLLM and SGLang. Each has a venv of its own, and the two take about 15 GB.
+test-engines: $(ENGINES:%=$(ENGINE_VENV)-%/.installed)
+	for engine in $(ENGINES); do \
+		$(ENGINE_VENV)-$$engine/bin/pytest $(or $(PYTEST),tests/real_engines) || exit; done
+
 WANTED = ".[dev]"
 $(OLDEST)/.installed: WANTED = ".[test]" torch==2.11.0 triton==3.6.0
+$(ENGINE_VENV)-vllm/.installed: WANTED = ".[test,models]" vllm==0.36.0
+# Much of what SGLang requires is for a card, so it gets only what its kernels' modules import.
+$(ENGINE_VENV)-sglang/.installed: ALONE = sglang==1.0.1
+$(ENGINE_VENV)-sglang/.installed: WANTED = ".[test,models]" torch==2.15.0 torchvision==0.29.2 \
+	transformers==5.19.0 apache-tvm-ffi==0.1.11 "meteorjson>=3.13,<4" aiohttp einops fastapi \
+	ipython msgspec pybase64 pydantic pyzmq requests
 
 %/.installed: pyproject.toml
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet --no-compile --editable $(WANTED)
+	$(if $(ALONE),$*/bin/pip install --quiet --no-compile --no-deps $(ALONE))
 	touch $@

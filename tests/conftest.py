@@ -9,6 +9,8 @@ from contextlib import suppress
 import pytest
 from hypothesis import HealthCheck, settings
 
+collect_ignore = ["real_engines"]  # `make test-engines` names it
+
 # Threads that spin while they wait would starve any other tests that share the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's, which the interpreter multiplies with
