@@ -1,5 +1,6 @@
 """The check of a layer of experts catches each single fault, and its trials vary the routing."""
 
+from dataclasses import replace
 from functools import wraps
 
 import pytest
@@ -40,7 +41,7 @@ def to_tf32(place):
     return lambda operands: operands[place].view(torch.int32).bitwise_and_(-(2**13))
 
 
-@pytest.mark.parametrize("problem", [DENSE, INT4, CLAMPED], ids=str)
+@pytest.mark.parametrize("problem", [DENSE, INT4, CLAMPED, replace(INT4, dtype="fp16")], ids=str)
 def test_the_right_result_passes(problem):
     assert fault_with(problem, lambda operands: None) is None
 

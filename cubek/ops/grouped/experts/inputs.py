@@ -75,8 +75,10 @@ def write_integers(
         hidden.view()[:, 0] *= BEYOND_TF32
     columns = torch.arange(2 * width, device=place)
     is_gate = columns % 2 == 0 if problem.interleaved else columns < width
-    units = torch.where(is_gate, _GATE_UNIT, _unit(depth))
-    down_units = torch.full((depth,), _unit(width) / _GATE_UNIT, device=place)
+    # The gated values stay well inside fp16, and gpt-oss's reach their limits.
+    is_clamped = problem.activation == "swigluoai"
+    units = torch.where(is_gate, _GATE_UNIT, _unit(depth) / (1 if is_clamped else _GATE_UNIT))
+    down_units = torch.full((depth,), _unit(width) / 16, device=place)
     pairs = zip(_matrices(gate_up.view(), *scales[:2]), _matrices(down, *scales[2:]), strict=True)
     for first, second in pairs:
         terms = signs(2 * width, depth)
@@ -96,7 +98,7 @@ def write_integers(
     counts = turns % problem.top_k == torch.arange(problem.top_k, device=place)
     weights.copy_(counts / 2 ** (turns % 3))
     # Its sigmoid is never quite 1, which only rounding to 16 bits hides.
-    is_smooth = problem.activation == "swigluoai" and problem.dtype == "fp32"
+    is_smooth = is_clamped and problem.dtype == "fp32"
     if is_smooth or problem.precision == "tf32":
         return _bound(problem, hidden.view(), gate_up.view(), *others)
     return EXACT
