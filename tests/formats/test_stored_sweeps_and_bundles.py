@@ -82,6 +82,22 @@ def test_a_store_finds_weight_formats_by_their_keys(tmp_path):
         assert store.results("stand-in", entry.problem) == [entry]
 
 
+LAYER = cubek.ExpertsProblem(1, 256, 128, 8, 2, "bf16", skew=1.2)
+GATED = {"epilogue": "bias_swigluoai", "interleaved": True}
+WITH_EXPERTS = [
+    LAYER,
+    replace(LAYER, tokens=4),
+    cubek.ExpertsProblem(16, 256, 128, 8, 4, "bf16", **GATED, weight_format="mxfp4", group_size=32),
+    cubek.GroupedProblem(64, 32, 48, 4, "bf16"),
+    cubek.GroupedProblem(64, 32, 48, 4, "bf16", pass_="weight_grad"),
+]
+
+
+@pytest.mark.parametrize("name", ["sweep_v1_experts.toml", "sweep_v1_experts.csv"])
+def test_a_sweep_file_with_experts_opens_whole(name):
+    assert [work.problem for work in read_source(str(SAMPLES / name), {})] == WITH_EXPERTS
+
+
 def test_a_bundle_of_version_1_opens_whole(tmp_path):
     shutil.copy(SAMPLES / "bundle_v1.json", tmp_path / "bundle.json")
     shutil.copy(SAMPLES / "table_v1.json", tmp_path / "table.json")
