@@ -1,10 +1,11 @@
 """What can be read off a compiled kernel that would make it slow on a card."""
 
 import re
+from typing import Any
 
 from cubek.core.hardware import Hardware
 from cubek.kernels.gpu import compiler
-from cubek.kernels.gpu.launches import Launches
+from cubek.kernels.gpu.launches import Plan
 from cubek.kernels.gpu.planning.explicit import ExplicitMatmul
 from cubek.kernels.gpu.planning.instructions import GROUP_INSTRUCTIONS
 from cubek.kernels.gpu.planning.kernel import GpuKernel
@@ -118,23 +119,28 @@ def main_loop_fault(kernel: SpecializedMatmul, machine_code: str) -> str | None:
     return None
 
 
-def faults_of(hardware: Hardware, launches: Launches) -> Faults:
-    """No launch of the call may spill. The other checks are of the one that multiplies."""
-    kernel = launches.kernel
-    compiled = [compiler.compile_variant(hardware, step.variant) for step in launches.steps]
-    compiler.refuse_traps(kernel, compiled[0])
-    described = [compiler.describe(each) for each in compiled]
-    spilled, ptx = max(each.spill_bytes or 0 for each in described), compiled[0].asm["ptx"]
+def faults_of(hardware: Hardware, launches: Plan) -> Faults:
+    """No launch of the call may spill. The other checks are of those that multiply."""
+    compiled = {step: compiler.compile_variant(hardware, step.variant) for step in launches.steps}
+    spilled = max(compiler.describe(each).spill_bytes or 0 for each in compiled.values())
+    faults = {"spills": f"{spilled} bytes spilled"} if spilled else {}
+    for kernel, step in launches.products:
+        faults |= _product_faults(kernel, compiled[step])
+    return faults
+
+
+def _product_faults(kernel: GpuKernel, compiled: Any) -> Faults:
+    compiler.refuse_traps(kernel, compiled)
+    ptx = compiled.asm["ptx"]
     # A weight that is decoded belongs in registers.
     is_grouped = kernel.instruction in GROUP_INSTRUCTIONS and not kernel.task.codes
     found = (
-        f"{spilled} bytes spilled" if spilled else None,
-        load_fault(ptx, compiled[0].asm["ttgir"], bool(kernel.task.scales)),
-        pipeline_fault(kernel, compiled[0].asm["ttgir"]),
-        "ptxas serializes its wgmmas" if described[0].serialized else None,
+        load_fault(ptx, compiled.asm["ttgir"], bool(kernel.task.scales)),
+        pipeline_fault(kernel, compiled.asm["ttgir"]),
+        "ptxas serializes its wgmmas" if compiler.describe(compiled).serialized else None,
         "A passes through registers" if is_grouped and _REGISTER_OPERAND.search(ptx) else None,
-        main_loop_fault(kernel, compiler.machine_code(compiled[0]))
+        main_loop_fault(kernel, compiler.machine_code(compiled))
         if isinstance(kernel, SpecializedMatmul)
         else None,
     )
-    return {check: fault for check, fault in zip(CHECKS, found, strict=True) if fault}
+    return {check: fault for check, fault in zip(CHECKS[1:], found, strict=True) if fault}

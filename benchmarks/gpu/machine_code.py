@@ -26,7 +26,7 @@ from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.problem import GemmProblem
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
-from cubek.kernels.gpu.launches import Launches, plan_launches
+from cubek.kernels.gpu.launches import Plan, plan_launches
 from cubek.ops.conv.problem import ConvProblem
 from cubek.ops.matmul.problem import MatmulProblem
 
@@ -70,7 +70,7 @@ GROUPS: dict[str, Callable[[], Sequence[GemmProblem]]] = {
 }
 
 
-def launches_of(card: str, problem: GemmProblem, blueprint: Blueprint) -> Launches:
+def launches_of(card: str, problem: GemmProblem, blueprint: Blueprint) -> Plan:
     return plan_launches(find_device(card).hardware, problem, blueprint, problem.geometry)
 
 

@@ -49,7 +49,8 @@ def instruction_trap(kernel: GpuKernel, listing: str) -> str | None:
     if kernel.span != kernel.block and not re.search(r"multicast::cluster", listing):
         return "ignored cluster: its cubes share nothing"
     # Beside TMA, cp.async brings only scales, which threads read.
-    return None if strategy.transport == Transport.TMA else fence_trap(listing)
+    is_boxed = strategy.transport == Transport.TMA and not kernel.by_pointers
+    return None if is_boxed else fence_trap(listing)
 
 
 def fence_trap(listing: str) -> str | None:

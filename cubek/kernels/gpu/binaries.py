@@ -74,10 +74,10 @@ def package(hardware: Hardware, cases: Iterable[Case], left_out: Tell) -> Conten
     jobs = {}
     for problem, blueprint in cases:
         launches = plan_launches(hardware, problem, blueprint, problem.geometry)
+        promised = {step.variant: kernel for kernel, step in launches.products}
         for step in launches.steps:
             if step.variant not in jobs:
-                promised = launches.kernel if step is launches.multiply else None
-                job = partial(_audited, hardware, step.variant, promised)
+                job = partial(_audited, hardware, step.variant, promised.get(step.variant))
                 jobs[step.variant] = f"{blueprint} for {problem}", job
     kernels, backend = build_all(jobs, left_out), target(hardware).backend
     contents = {

@@ -122,6 +122,7 @@ class OperandForm:
     """How one tile of an operand is loaded. Rows and columns are the matrix's, not memory's."""
 
     address = Piece("cubek.kernels.gpu.jit.loaders", "address_matrix")
+    columns = Piece("cubek.kernels.gpu.jit.loaders", "adjacent_columns")
     corner = Piece("cubek.kernels.gpu.jit.loaders", "matrix_corner")
 
     rows: int

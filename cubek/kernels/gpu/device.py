@@ -17,7 +17,7 @@ from cubek.core.operand import Geometry
 from cubek.core.problem import GemmProblem
 from cubek.kernels.device import GRAPH_TIMING, WALL_TIMING, Card, Case, Device, Tell
 from cubek.kernels.gpu.catalogue import describe_gpu, simulated_h100
-from cubek.kernels.gpu.launches import Launches, Variant, plan_launches
+from cubek.kernels.gpu.launches import Plan, Variant, plan_launches
 from cubek.kernels.gpu.planning import triton_release
 from cubek.kernels.launch import BY_ADDRESS, Built, Compiled, Launch
 from cubek.lookup.bundle import Build, Contents
@@ -62,7 +62,7 @@ class GpuDevice(Device):
     def installed_compiler(self) -> str | None:
         return (version := triton_release.version()) and f"triton {version}"
 
-    def _dense(self, problem: GemmProblem, blueprint: Blueprint) -> Launches:
+    def _dense(self, problem: GemmProblem, blueprint: Blueprint) -> Plan:
         return plan_launches(self.hardware, problem, blueprint, problem.geometry)
 
     def _bundled(self, variant: Variant) -> tuple[Path, ...]:
@@ -88,16 +88,30 @@ class GpuDevice(Device):
             runner: Callable[..., Any] = kernel[grid]
         return runner
 
-    def _compile(self, launches: Launches) -> list[Any]:
+    def _compile(self, launches: Plan) -> list[Any]:
         from cubek.kernels.gpu.compiler import refuse_traps
 
         compiled = [self._kernel(step.variant) for step in launches.steps]
-        variant = launches.multiply.variant
-        if variant not in self._audited:
-            if not self._bundled(variant):
-                refuse_traps(launches.kernel, compiled[0])
-            self._audited.add(variant)
+        for kernel, step in launches.products:
+            if step.variant not in self._audited:
+                if not self._bundled(step.variant):
+                    refuse_traps(kernel, self._kernel(step.variant))
+                self._audited.add(step.variant)
         return compiled
+
+    def _described(self, launches: Plan) -> Compiled:
+        """Of several products: every listing, and the most that any takes."""
+        from cubek.kernels.gpu.compiler import describe
+
+        parts = [describe(self._kernel(step.variant)) for _, step in launches.products]
+        return Compiled(
+            "\n".join(each.listing for each in parts),
+            parts[0].listing_suffix,
+            max(each.shared_bytes for each in parts),
+            max(each.registers or 0 for each in parts),
+            max(each.spill_bytes or 0 for each in parts),
+            any(each.serialized for each in parts),
+        )
 
     def code_key(self, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry) -> Hashable:
         launches = plan_launches(self.hardware, problem, blueprint, geometry)
@@ -122,21 +136,20 @@ class GpuDevice(Device):
         return tuple(self._dense(problem, blueprint).steps)
 
     def build(self, problem: GemmProblem, blueprint: Blueprint) -> Built:
-        from cubek.kernels.gpu.compiler import code_digest, describe
+        from cubek.kernels.gpu.compiler import code_digest
 
         launches = self._dense(problem, blueprint)
         compiled = self._compile(launches)
         pairs = zip(compiled, launches.steps, strict=True)
         identity = repr([(code_digest(kernel), step.grid, step.integers) for kernel, step in pairs])
-        described = describe(compiled[0])
+        described = self._described(launches)
         return Built(identity, described.spill_bytes or 0, serialized=described.serialized)
 
     def inspect(self, problem: GemmProblem, blueprint: Blueprint) -> Compiled:
-        from cubek.kernels.gpu.compiler import describe
+        self._compile(launches := self._dense(problem, blueprint))
+        return self._described(launches)
 
-        return describe(self._compile(self._dense(problem, blueprint))[0])
-
-    def audit(self, launches: Launches) -> None:
+    def audit(self, launches: Plan) -> None:
         """Raise a Refusal if the compiler has not made what was asked for."""
         self._compile(launches)
 
@@ -146,11 +159,10 @@ class GpuDevice(Device):
         )
 
     def prepare(self, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry) -> Launch:
-        from cubek.kernels.gpu.launcher import bind
-
         launches = plan_launches(self.hardware, problem, blueprint, geometry)
         self.audit(launches)
-        return bind(self.load, launches, problem, geometry, self.torch_device)
+        launch: Launch = launches.bind(self.load, launches, problem, geometry, self.torch_device)
+        return launch
 
 
 class CardDevice(GpuDevice):
@@ -208,7 +220,7 @@ class InterpreterDevice(GpuDevice):
     def package(self, cases: Iterable[Case], left_out: Tell) -> Contents:
         return {}
 
-    def audit(self, launches: Launches) -> None:
+    def audit(self, launches: Plan) -> None:
         pass
 
     def load(self, variant: Variant, grid: Triple) -> Callable[..., Any]:
@@ -248,7 +260,7 @@ class StandInDevice(GpuDevice):
     def card(self) -> Card:
         return StandInCard()
 
-    def audit(self, launches: Launches) -> None:
+    def audit(self, launches: Plan) -> None:
         from cubek.kernels.gpu.triton_private import TRITON_GLOBALS
 
         with TRITON_GLOBALS:

@@ -22,7 +22,7 @@ from cubek.kernels.cuda import ensure_context
 from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.kernels.gpu import triton_private
 from cubek.kernels.gpu.constexprs import OperandForm
-from cubek.kernels.gpu.launches import Box, Launches, Repack, Step, Variant
+from cubek.kernels.gpu.launches import Box, Input, Launches, Repack, Step, Variant
 from cubek.kernels.gpu.words import Words
 from cubek.kernels.launch import BY_ADDRESS, Launch, out_strides_of
 from cubek.kernels.layouts import reading
@@ -100,7 +100,7 @@ def _spreader(
     return lambda tensors: sum(map(call, each, tensors), ()) + tensors[len(each) :]
 
 
-def _bind_step(load: Loader, step: Step, describers: Describers = ()) -> Runner:
+def bind_step(load: Loader, step: Step, describers: Describers = ()) -> Runner:
     # Triton's launchers take every parameter by position, the constants too.
     run, tail = load(step.variant, step.grid), (*step.integers, *step.variant.forms)
     if isinstance(run, LoadedKernel):
@@ -120,8 +120,12 @@ def _describer(box: Box, form: OperandForm) -> Describer:
     return lambda tensor: hopper.TensorDescriptor(tensor, shape, strides, block, layout)
 
 
+def describers_of(inputs: Sequence[Input]) -> list[Describer | None]:
+    return [_describer(each.box, each.form) if each.box else None for each in inputs]
+
+
 def _repacker(load: Loader, repack: Repack, allocate: _Allocator) -> Callable[[Tensor], Tensor]:
-    run, size = _bind_step(load, repack.step), (repack.elements,)
+    run, size = bind_step(load, repack.step), (repack.elements,)
 
     def repacked(tensor: Tensor) -> Tensor:
         packed = allocate(size, (1,), tensor.dtype)
@@ -139,11 +143,11 @@ def bind(
     On a card, it must be called while that card is the current device.
     """
     allocate = torch_private.allocator(torch_device.partition(":")[0])
-    describers = [_describer(each.box, each.form) if each.box else None for each in launches.inputs]
+    describers = describers_of(launches.inputs)
     if launches.out_box and (written := launches.multiply.variant.parameters[2].box):
         describers.append(_describer(launches.out_box, written))
-    multiply = _bind_step(load, launches.multiply, describers)
-    reduce = _bind_step(load, launches.reduce) if launches.reduce else None
+    multiply = bind_step(load, launches.multiply, describers)
+    reduce = bind_step(load, launches.reduce) if launches.reduce else None
     repack_a, repack_b = (
         _repacker(load, each.repack, allocate) if each.repack else None for each in launches.inputs
     )

@@ -7,7 +7,7 @@ loads where K is a multiple of only 8.
 
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, Protocol
 
 from cubek.core.blueprint import Blueprint, Schedule
 from cubek.core.codec import text_digest
@@ -118,9 +118,26 @@ class Binding:
     depths: Any = None  # as `WorkForm` has it
 
 
+class Plan(Protocol):
+    """All the launches of one call."""
+
+    @property
+    def steps(self) -> list[Step]: ...
+
+    @property
+    def products(self) -> list[tuple[GpuKernel, Step]]:
+        """The steps that multiply, each with the microkernel that it promises."""
+
+    @property
+    def bind(self) -> Any:
+        """A `Piece` that names the function which runs it, as `launcher.bind` runs `Launches`."""
+
+
 @dataclass(frozen=True)
 class Launches:
-    """All the launches of one call."""
+    """The plan of one product, whose stages are all known ahead."""
+
+    bind = Piece("cubek.kernels.gpu.launcher", "bind")
 
     kernel: GpuKernel
     inputs: tuple[Input, Input]
@@ -135,6 +152,10 @@ class Launches:
         """`multiply` comes first here, though it runs after the repacking."""
         repacks = (each.repack.step for each in self.inputs if each.repack)
         return [step for step in (self.multiply, self.reduce, *repacks) if step]
+
+    @property
+    def products(self) -> list[tuple[GpuKernel, Step]]:
+        return [(self.kernel, self.multiply)]
 
 
 def matrix_input(form: OperandForm, shape: Triple, batch_stride: int, lead: int) -> Input:
@@ -197,11 +218,20 @@ def pointer_to(dtype: str) -> str:
 
 def plan_launches(
     hardware: Hardware, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry
-) -> Launches:
+) -> Plan:
     """The launches for a blueprint that its routine has accepted."""
-    routine, placement = routines_of("gpu")[blueprint.strategy], Placement.of(blueprint)
-    kernel: GpuKernel = routine.microkernel.read(hardware, routine.item(problem), blueprint)
-    binding: Binding = routine.bind(kernel, placement, geometry)
+    plan: Plan = routines_of("gpu")[blueprint.strategy].plan(hardware, problem, blueprint, geometry)
+    return plan
+
+
+def plan_product(
+    hardware: Hardware,
+    blueprint: Blueprint,
+    kernel: GpuKernel,
+    binding: Binding,
+    geometry: Geometry,
+) -> Launches:
+    placement = Placement.of(blueprint)
     gemm, out, (a, b) = binding.gemm, binding.out, binding.inputs
     block = kernel.span
     cubes = block.m // kernel.block.m  # of a cluster, which Triton counts as one in its grid
@@ -218,7 +248,7 @@ def plan_launches(
     sizes = (gemm.m, gemm.n, gemm.k, gemm.batch, shares)
     shared = _shared_parameters(kernel, binding.divisors)
     own = Parameter("i32", binding.own_divisors)
-    operands, leads = _operand_parameters(kernel, binding)
+    operands, leads = operand_parameters(kernel, binding.inputs)
     written = shared[0]
     if out.box:
         written = Parameter(GPU_TYPES[gemm.out_dtype].triton_name, box=out.box)
@@ -227,10 +257,9 @@ def plan_launches(
         first = replace(out, scaling="none", bias=False, activation="none")
     walk: dict[str, Any] = kernel.walk_fields(placement) | {"scales": kernel.task.scales}
     form = kernel.FORM(**vars(work), **walk, lhs=a.form, rhs=b.form, out=first, sums=gemm.sum_dtype)
-    # Given no limit, ptxas may spill to fit one more cube on an SM.
-    limit = most_registers(kernel.planes.threads) if is_nvidia(hardware) else None
+    limit = thread_registers(hardware, kernel)
     parameters = (*operands, written, *shared[1:], *leads, own)
-    variant = _multiplying(kernel, parameters, form, limit)
+    variant = multiplying(kernel, parameters, form, limit)
     strides = (a.batch_stride, a.lead, b.batch_stride, b.lead)
     multiply = Step(variant, grid, (*sizes, *strides, binding.own))
 
@@ -254,8 +283,17 @@ def plan_launches(
     )
 
 
-def _multiplying(
-    kernel: GpuKernel, parameters: tuple[Parameter, ...], form: KernelForm, limit: int | None
+def thread_registers(hardware: Hardware, kernel: GpuKernel) -> int | None:
+    """Given no limit, ptxas may spill to fit one more cube on an SM."""
+    return most_registers(kernel.planes.threads) if is_nvidia(hardware) else None
+
+
+def multiplying(
+    kernel: GpuKernel,
+    parameters: tuple[Parameter, ...],
+    form: KernelForm,
+    limit: int | None,
+    entry: Piece = _MULTIPLY,
 ) -> Variant:
     strategy = kernel.task.strategy
     options = kernel.options | ({"num_ctas": form.cubes} if form.cubes > 1 else {})
@@ -266,7 +304,7 @@ def _multiplying(
     if strategy.needs_gluon:
         entry, planes, depth = _GLUON, form.planes_m * form.planes_n, 1
     else:
-        entry, planes = _MULTIPLY, kernel.planes.count
+        planes = kernel.planes.count
         depth = 1 if strategy.transport == Transport.SYNC else kernel.depth
     return Variant(entry, parameters, (form,), planes, depth, registers, tuple(options.items()))
 
@@ -317,12 +355,12 @@ def _shared_parameters(kernel: GpuKernel, divisors: Triple) -> tuple[Parameter, 
     )
 
 
-def _operand_parameters(
-    kernel: GpuKernel, binding: Binding
+def operand_parameters(
+    kernel: GpuKernel, inputs: tuple[Input, Input]
 ) -> tuple[list[Parameter], list[Parameter]]:
     """A and B, and their strides."""
     problem, operands, leads = kernel.task.problem, [], []
-    for name, operand in zip("ab", binding.inputs, strict=True):
+    for name, operand in zip("ab", inputs, strict=True):
         element, width, size = (
             kernel.task.type.triton_name,
             kernel.widths[name],

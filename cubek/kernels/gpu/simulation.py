@@ -20,7 +20,6 @@ from cubek.kernels.device import Device
 from cubek.kernels.dtypes import DTYPE_NAMES
 from cubek.kernels.gpu import triton_private
 from cubek.kernels.gpu.compiler import target
-from cubek.kernels.gpu.constexprs import WorkForm
 from cubek.kernels.gpu.hazards import GlobalMemory
 from cubek.kernels.gpu.launches import leaves
 from cubek.kernels.gpu.planning.instructions import GPU_TYPES
@@ -35,7 +34,7 @@ def interpret(kernel: Any, grid: Triple, *arguments: Any) -> None:
             return TensorDescriptor(value.base, value.shape, value.strides, value.block_shape)
         return value
 
-    memory = GlobalMemory(any(isinstance(each, WorkForm) and each.dependent for each in arguments))
+    memory = GlobalMemory(any(getattr(each, "dependent", False) for each in arguments))
     by_cube = None
     if kernel.is_gluon():
         from cubek.kernels.gpu.gluon.stand_in import cube_runner

@@ -62,6 +62,12 @@ def address_matrix(
 
 
 @triton.jit
+def adjacent_columns(operand: tl.tuple, cols: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Where a tile's columns lie in the matrix, counted from its corner."""
+    return cols
+
+
+@triton.jit
 def matrix_corner(
     operand: tl.tuple, batch: tl.tensor, line: tl.tensor, start: tl.tensor, FORM: tl.constexpr
 ) -> tl.tuple:
@@ -108,6 +114,7 @@ def _step_scales(operands: tl.tuple, corner: tl.tuple, KERNEL: tl.constexpr) -> 
     row, col, depth = corner
     depth = tl.cast(depth, tl.int32)
     rows, cols = tl.arange(0, KERNEL.block_m), tl.arange(0, KERNEL.block_n)
+    cols = KERNEL.rhs.columns(operands[1], cols, KERNEL.rhs)
     if KERNEL.product != "dot":
         depth += tl.arange(0, KERNEL.lane_terms)[None, None, :] * KERNEL.rhs.codes.per_chunk
         indices = rows[:, None, None], cols[None, :, None]

@@ -204,6 +204,11 @@ class GpuKernel(Microkernel[Task, BlockSettings]):
         return Requirements()
 
     @property
+    def by_pointers(self) -> bool:
+        """Whether the compiler pipelines an operand's pointer loads."""
+        return self.task.strategy.transport == Transport.ANY
+
+    @property
     def narrows_copies(self) -> bool:
         """Whether a tile has fewer vectors than threads, so that the compiler splits them."""
         return False

@@ -211,12 +211,11 @@ def placed_registers(kernel: "GpuKernel", placement: Placement, counts: KernelEs
         return max(registers, cost.OTHER_REGISTERS + 3 * sums // 2) if is_whole else registers
     if strategy.needs_gluon:  # a ring keeps its loads' offsets between stages
         return registers + round(2.5 * loads) * placement.several_stages
-    by_pointers = strategy.transport == Transport.ANY
-    if placement.cuts_k and by_pointers and loads > _MANY_LOADS:
+    if placement.cuts_k and kernel.by_pointers and loads > _MANY_LOADS:
         registers += round(5 * loads)  # where its steps start is known only at run time
     if placement.schedule == Schedule.STREAM_K:  # Triton lays the sums out for both ways to write
         return registers + (sums if kernel.instruction in GROUP_INSTRUCTIONS else sums // 2)
     if placement.several_stages and kernel.instruction == "tcgen05":
         # The next stage is set up while this one is read out to be written.
-        return registers + sums * (by_pointers or kernel.planes.count == GROUP_PLANES)
+        return registers + sums * (kernel.by_pointers or kernel.planes.count == GROUP_PLANES)
     return registers

@@ -15,7 +15,7 @@ from cubek.core.microkernel import KernelEstimate
 from cubek.core.operand import Geometry
 from cubek.core.routine import Candidate, Op, Routine, refuse
 from cubek.core.tiling import Size, ceil_div
-from cubek.kernels.gpu.launches import Binding
+from cubek.kernels.gpu.launches import Binding, Plan, plan_product
 from cubek.kernels.gpu.planning import cost, triton_release
 from cubek.kernels.gpu.planning.direct import DirectMatmul
 from cubek.kernels.gpu.planning.explicit import ExplicitMatmul
@@ -36,7 +36,9 @@ from cubek.kernels.gpu.planning.strategy import Arithmetic, Buffering, Strategy,
 _LEADERS = 3  # the blocks of a strategy on which the finer choices are varied
 
 
-class GpuRoutine(Routine[Op, GpuKernel]):
+class CubeRoutine(Routine[Op, GpuKernel]):
+    """One that shares a product's stages among cubes."""
+
     splits: ClassVar[tuple[int, ...]] = (2, 4, 8, 16, 32, 64)
 
     def __init__(self, strategy: Strategy) -> None:
@@ -63,8 +65,10 @@ class GpuRoutine(Routine[Op, GpuKernel]):
         return {name: getattr(strategy, name) for name in names} | {"division": division}
 
     @abstractmethod
-    def bind(self, kernel: GpuKernel, placement: Placement, geometry: Geometry) -> Binding:
-        """How a call's tensors meet the kernel."""
+    def plan(
+        self, hardware: Hardware, problem: Op, blueprint: Blueprint, geometry: Geometry
+    ) -> Plan:
+        """The launches for a blueprint that it has accepted."""
 
     def device_refusal(self, hardware: Hardware, problem: Op) -> Refusal | None:
         item: Task = self.item(problem)
@@ -261,6 +265,21 @@ class GpuRoutine(Routine[Op, GpuKernel]):
             shared_bytes=shared_bytes,
             threads=kernel.threads,
         )
+
+
+class GpuRoutine(CubeRoutine[Op]):
+    """One whose stages are all known ahead, so that the shared kernels run it."""
+
+    @abstractmethod
+    def bind(self, kernel: GpuKernel, placement: Placement, geometry: Geometry) -> Binding:
+        """How a call's tensors meet the kernel."""
+
+    def plan(
+        self, hardware: Hardware, problem: Op, blueprint: Blueprint, geometry: Geometry
+    ) -> Plan:
+        kernel = self.microkernel.read(hardware, self.item(problem), blueprint)
+        binding = self.bind(kernel, Placement.of(blueprint), geometry)
+        return plan_product(hardware, blueprint, kernel, binding, geometry)
 
 
 def _of_format(needs: Requirements, item: Task) -> Requirements:

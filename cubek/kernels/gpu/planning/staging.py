@@ -113,10 +113,9 @@ class StagedMatmul(TiledKernel):
 
         It holds at any alignment, so that calls that differ only in M share their code.
         """
-        copied = self.task.strategy.transport == Transport.ANY
         since = self.task.type.tcgen05_since
         falls_back = self.instruction == "tcgen05" and not triton_release.is_at_least(since)
-        in_place = copied and self.instruction in GROUP_INSTRUCTIONS and not falls_back
+        in_place = self.by_pointers and self.instruction in GROUP_INSTRUCTIONS and not falls_back
         return in_place and not triton_release.is_at_least(triton_release.FENCES_COPIES)
 
     @property
