@@ -20,7 +20,8 @@ Faults = dict[str, str]  # by check
 _GROUP_THREADS = 128
 _SCALE_BYTES = 4  # a step needs too few scales for each thread to load a vector
 _LOAD = re.compile(r"ld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s")
-_OPERAND_LOAD = re.compile(r"tt\.load .*x!tt\.ptr<(?:b?f16|f8|i32)")
+# Of a tile. Offsets, indices and a bias are lines.
+_OPERAND_LOAD = re.compile(r"tt\.load .*[<x](?!1x)\d+x(?!1x)\d+x!tt\.ptr<(?:b?f16|f8|i32)")
 _COPY = re.compile(r"cp\.async\.c[ag]\.shared\.global\S* \[.*?\], \[.*?\], (\w+)")
 _RING = re.compile(r"local_alloc : \(\).*memdesc<(\d+)(?:x\d+){2,}x(?:b?f16|f8|i32)")
 _SCALE_ACCESS = re.compile(r".*(?:copy_global_to_local|local_load).*xf32, #shared.*\n")

@@ -16,7 +16,7 @@ from cubek.core.trial import State, Trial
 REACH = 1.5
 
 # These leave the most to the compiler, so they are the hardest to estimate and likeliest to work.
-_BASELINES = ("matmul_pipelined", "conv_pipelined")
+_BASELINES = ("matmul_pipelined", "conv_pipelined", "grouped_pipelined", "experts_pipelined")
 
 FINALISTS = 4
 BATCH = 8  # compiled together; each batch waits for the times of the one before

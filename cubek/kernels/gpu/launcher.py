@@ -180,6 +180,11 @@ def bind(
             reduce(out, partials, bias, a_scale, b_scale)
         return out
 
+    return finished(launch, launches.inputs[1])
+
+
+def finished(launch: Launch, b: Input) -> Launch:
+    """Marked with what its callers must know of it."""
     BY_ADDRESS.add(launch)
-    codes = launches.inputs[1].form.codes
+    codes = b.form.codes
     return reading(Words(codes.format), launch) if codes else launch

@@ -13,7 +13,7 @@ from cubek.core.blueprint import Blueprint, Schedule
 from cubek.core.codec import text_digest
 from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.hardware import Hardware
-from cubek.core.mapping import CubeMapping, PlanKind, Triple
+from cubek.core.mapping import PlanKind, Triple
 from cubek.core.operand import Geometry
 from cubek.core.problem import GemmProblem
 from cubek.core.routine import accepted, routines_of
@@ -236,7 +236,7 @@ def plan_product(
     block = kernel.span
     cubes = block.m // kernel.block.m  # of a cluster, which Triton counts as one in its grid
     mapping = accepted(blueprint.mapping(replace(gemm, m=ceil_div(gemm.m, cubes)), hardware))
-    work = _work_form(kernel, placement, mapping, binding.depths)
+    work = work_form(kernel, placement, mapping.kind, binding.depths)
 
     stages, grid, shares = prod(mapping.counts), mapping.grid, blueprint.split_k
     if blueprint.schedule != Schedule.TILED:
@@ -309,14 +309,14 @@ def multiplying(
     return Variant(entry, parameters, (form,), planes, depth, registers, tuple(options.items()))
 
 
-def _work_form(
-    kernel: GpuKernel, placement: Placement, mapping: CubeMapping, depths: Any
+def work_form(
+    kernel: GpuKernel, placement: Placement, plan: PlanKind = PlanKind.FLATTENED, depths: Any = None
 ) -> WorkForm:
     block, stages = kernel.span, placement.global_partition
-    whole_grid = mapping.kind in (PlanKind.FROM_PROBLEM, PlanKind.FLATTENED)
+    whole_grid = plan in (PlanKind.FROM_PROBLEM, PlanKind.FLATTENED)
     return WorkForm(
         *(block.m, block.n, block.k, stages.m, stages.n, stages.batches),
-        plan=mapping.kind.value,
+        plan=plan.value,
         order=placement.order.kind.value,
         order_width=placement.order.width,
         schedule=placement.schedule.value,

@@ -10,7 +10,14 @@ from typing import Any, ClassVar, Self
 from cubek.core.blueprint import Requirements
 from cubek.core.codec import SPARSE
 from cubek.core.errors import Cause, InputError, Refusal
-from cubek.core.fields import WIDEST_VECTOR, about_half, parse_choice, parse_extent, parse_precision
+from cubek.core.fields import (
+    MAX_EXTENT,
+    WIDEST_VECTOR,
+    about_half,
+    parse_choice,
+    parse_extent,
+    parse_precision,
+)
 from cubek.core.operand import Operand, dense_strides
 from cubek.core.problem import K_WEIGHT, GemmProblem, Point
 from cubek.core.tiling import ceil_div
@@ -24,6 +31,7 @@ MOST_GROUPS = 2**16
 # The busiest of 128 experts then has six times its share.
 USUAL_SKEW = 0.5
 COLD_WEIGHTS = 2**18  # in one stack; a model with smaller ones fits a CPU's caches
+_MOST_ON_GPU = 1024  # groups, since each cube holds all their offsets
 _MOST_SKEW = 4
 _LONG = 8192
 
@@ -148,6 +156,12 @@ class Ragged(GemmProblem):
         return Refusal(Cause.ALIGNMENT, "TMA cannot write a group, which may end at any row")
 
     def unmet(self, requires: Requirements) -> Refusal | None:
+        groups, longest = self.rows_of[2], 2 * max(self.extents[1:3])
+        if requires.device_kind == "gpu" and (
+            groups > _MOST_ON_GPU or groups * longest > MAX_EXTENT
+        ):
+            limits = f"{_MOST_ON_GPU:,} groups, with {MAX_EXTENT // 2:,} columns in all"
+            return Refusal(Cause.GRID, f"a GPU's kernels serve up to {limits}")
         return self.gemm.unmet(requires)
 
     def _details(self, usual_layout: str) -> list[str]:

@@ -78,7 +78,7 @@ class ExpertsProblem(Ragged):
         return self.one_group(self.hidden, self.intermediate)
 
     def unmet(self, requires: Requirements) -> Refusal | None:
-        return self.gemm.unmet(requires) or self.down_gemm.unmet(requires)
+        return Ragged.unmet(self, requires) or self.down_gemm.unmet(requires)
 
     @property
     def operands(self) -> tuple[Operand | None, ...]:
