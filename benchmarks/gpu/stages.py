@@ -8,10 +8,13 @@ from pathlib import Path
 from benchmarks.gpu.check import STEPS
 from benchmarks.gpu.reports import UNFINISHED, read, short_rows
 from cubek.core.codec import Json
+from cubek.core.errors import InputError
 from cubek.core.hardware import Hardware
 from cubek.core.trial import State
 from cubek.core.types import TYPES
 from cubek.db.store import Store
+from cubek.ops.engine.installed import installed
+from cubek.ops.engine.problem import ENGINES
 
 
 class Ending(StrEnum):
@@ -121,6 +124,29 @@ class FurtherRound(Benchmark):
         return bool(short_rows(read(self.report)))
 
 
+def engines_here() -> list[str]:
+    """Where there is none that we can drive, it says why."""
+    found, reasons = [], []
+    for engine in ENGINES:
+        try:
+            found.append(installed(engine).engine)
+        except InputError as error:
+            reasons.append(str(error).partition(";")[0])
+    if not found:
+        remedy = "give GPU_PYTHON an engine's Python, and RESULTS another folder"
+        print(f"engine: skipped. {'. '.join(reasons)}. To run it, {remedy}.", flush=True)
+    return found
+
+
+@dataclass(frozen=True)
+class EngineTuning(Benchmark):
+    def is_needed(self) -> bool:
+        return bool(engines_here())
+
+    def progress(self) -> object:
+        return read(self.report).get("tried")
+
+
 def stages(device: str, hardware: Hardware, results: Path, work: Path, rounds: int) -> list[Stage]:
     def check_step(step: str) -> Stage:
         # A report's last suffix is dropped to name the table, which "sweep" leaves for "serve".
@@ -159,5 +185,6 @@ def stages(device: str, hardware: Hardware, results: Path, work: Path, rounds: i
         benchmark("llama", "Llama-3-8B's decode step", "steps", "llama", "--deepen"),
         benchmark("next_shape", "Tuning one more shape", "next_shape"),
         benchmark("resnet", "ResNet-50's training step", "steps", "resnet", "--deepen"),
+        EngineTuning(**vars(benchmark("engine", "An engine's files for Qwen3-30B-A3B", "engine"))),
         *further[len(main_job) :],
     ]

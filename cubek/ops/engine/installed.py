@@ -61,8 +61,8 @@ def installed(engine: str) -> Installed:
     release = next(iter(metadata.distributions(name=engine)), None)
     if not (spec and spec.origin and release):
         raise InputError(
-            f"{name} is not installed for {sys.executable}, and its own kernels are what is tuned; "
-            f"install cubek-tune in the environment that runs {name}, and run it there"
+            f"{name} is not installed for {sys.executable}; its own kernels are what is tuned, "
+            f"so install cubek-tune in the environment that runs {name}, and run it there"
         )
     found = Installed(engine, release.version, Path(spec.origin).parents[1])
     remedy = f"install '{engine}=={SERIES[engine]}.*', or a cubek-tune that knows {found}"
