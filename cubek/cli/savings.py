@@ -68,8 +68,8 @@ def _duration(time_us: float) -> str:
 def savings(
     results: Iterable[Result], works: Sequence[Work], captured_us: int | None
 ) -> list[Saving]:
-    """A range's points are no calls of a program's, so they count for nothing."""
-    calls = {work.problem: work.calls for work in works if not work.ranges}
+    """A range's points are no calls of a program's, unless a capture has counted them."""
+    calls = {work.problem: work.calls for work in works if captured_us or not work.ranges}
     by_device: dict[str, list[Result]] = {}
     for result in results:
         if result.problem in calls:

@@ -36,6 +36,15 @@ class Span:
         return f"{self.low}..{self.high}"
 
 
+def folded(calls: Mapping[int, int]) -> tuple[Span, list[int]]:
+    """The range of two or more sizes, and the calls nearest to each of its first points."""
+    span = Span(min(calls), max(calls))
+    weights = dict.fromkeys(span.first_points(), 0)
+    for size, count in calls.items():
+        weights[min(weights, key=lambda point: max(point / size, size / point))] += count
+    return span, [max(count, 1) for count in weights.values()]
+
+
 def is_range(text: str) -> bool:
     return bool(DOTS.search(text))
 

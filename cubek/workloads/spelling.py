@@ -56,7 +56,7 @@ class Field:
 
 # Every problem may have these two.
 _OF_THE_WORK = (
-    Field("calls", parse_whole_number, columns=("count",)),
+    Field("calls", parse_whole_number, takes_list=True, columns=("count",)),
     Field("label", columns=("name", "labels")),
 )
 # Operations that have these give them their own help.
@@ -85,6 +85,7 @@ class Spelling(ABC):
     fields: ClassVar[tuple[Field, ...]]  # of those that take lists, the last varies fastest
     example: ClassVar[Values] = {}  # on which each option's value is tried
     ranged: ClassVar[tuple[str, ...]] = ()  # the fields that are the first of its `extents`
+    folded: ClassVar[str] = ""  # the one of those whose values a capture writes as one range
     unstamped_keys: ClassVar[str] = ""  # as files from before the stamp have them, in order
 
     # On the command line. With no `metavar`, it has no flag and no command in `cubek-run`.
@@ -183,7 +184,7 @@ class Grid:
 
     spelling: Spelling
     choices: dict[str, list[Any]]
-    calls: int
+    calls: int | list[int]  # a list has one for each first point of a range
     labels: tuple[str, ...]
 
     @property
@@ -198,12 +199,20 @@ class Grid:
             largest = spelling.problem(values | {name: span.high for name, span in spans.items()})
             is_open = spelling.leaves_precision_open(largest, values)
             if not (spans and largest.product):
-                yield Work(largest, self.calls, self.labels, is_open)
+                yield Work(largest, self._calls(1)[0], self.labels, is_open)
                 continue
             by_axis = tuple((spelling.ranged.index(name), span) for name, span in spans.items())
             shapes = ShapeRange(largest.product, by_axis)
-            for problem in shapes.first_problems():
-                yield Work(problem, self.calls, self.labels, is_open, (shapes,))
+            problems = shapes.first_problems()
+            for problem, calls in zip(problems, self._calls(len(problems)), strict=True):
+                yield Work(problem, calls, self.labels, is_open, (shapes,))
+
+    def _calls(self, count: int) -> list[int]:
+        calls = self.calls if isinstance(self.calls, list) else [self.calls] * count
+        if len(calls) != count:
+            each = f", or one for each of the {count} points of its range" * (count > 1)
+            raise InputError(f"calls is {reprlib.repr(calls)}; give one whole number{each}")
+        return calls
 
 
 def spellings() -> dict[str, Spelling]:

@@ -5,13 +5,14 @@ import json
 import re
 import reprlib
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from cubek.core.codec import text_digest
 from cubek.core.errors import InputError
 from cubek.core.files import Kind, check_output, replacing
+from cubek.workloads.ranges import folded
 from cubek.workloads.reading import MAX_PROBLEMS, Reading, check_problem_count, located
 from cubek.workloads.spelling import (
     Field,
@@ -187,10 +188,23 @@ def check_sweep_path(path: Path) -> None:
     check_output(path, _SWEEP_FILE)
 
 
-def _written(work: Work) -> str:
-    fields = work.problem.to_json() | {"calls": work.calls}
-    if work.labels:
-        fields["label"] = ", ".join(work.labels)
+def _entries(works: Iterable[Work], folds: bool) -> Iterator[Values]:
+    names = {op: each.folded for op, each in spellings().items() if folds and each.folded}
+    alike: dict[object, list[Values]] = {}
+    for number, work in enumerate(works):
+        fields, name = work.problem.to_json(), names.get(work.problem.op)
+        key = repr(fields | {name: 0}) if name else number
+        label = {"label": ", ".join(work.labels)} if work.labels else {}
+        alike.setdefault(key, []).append(fields | {"calls": work.calls} | label)
+    for first, *others in alike.values():
+        if others:
+            name = names[first["op"]]
+            span, calls = folded({each[name]: each["calls"] for each in (first, *others)})
+            first |= {name: str(span), "calls": calls}
+        yield first
+
+
+def _written(fields: Values) -> str:
     op = fields.pop("op")
     # JSON's numbers, lists and text are TOML's too. Labels hold no control characters.
     lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items())
@@ -202,10 +216,13 @@ def attachments_of(path: Path) -> Path:
     return path.with_suffix(".attachments")
 
 
-def write_sweep_file(path: Path, works: Iterable[Work], *, captured_us: int = 0) -> None:
+def write_sweep_file(
+    path: Path, works: Iterable[Work], *, captured_us: int = 0, folds: bool = False
+) -> None:
+    """With `folds`, problems that differ only in their spelling's `folded` size share an entry."""
     check_sweep_path(path)
     head = f"version = {VERSION}" + f"\ncaptured_us = {captured_us}" * (captured_us > 0)
-    text = "\n\n".join([head, *map(_written, works)]) + "\n"
+    text = "\n\n".join([head, *map(_written, _entries(works, folds))]) + "\n"
     try:
         with replacing(path, _SWEEP_FILE) as draft:
             draft.write_text(_STAMP.format(text_digest(text)) + text, encoding="utf-8")

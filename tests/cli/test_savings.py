@@ -8,6 +8,7 @@ from cubek import MatmulProblem
 from cubek.cli.problems import read_workload
 from cubek.cli.savings import savings
 from cubek.core.result import Timing
+from cubek.workloads.ranges import ShapeRange, Span
 from cubek.workloads.toml_file import write_sweep_file
 from cubek.workloads.work import Work
 from tests.cli.commands import call
@@ -35,6 +36,12 @@ def test_each_gain_is_weighed_by_its_calls(results):
         "10% of the 90.0 ms that the captured program ran from its first call to its last; "
         "7 more calls were not timed"
     )
+
+
+def test_a_ranges_points_count_only_where_a_capture_counted_them(results):
+    works = [Work(WON, 100, ranges=(ShapeRange(LOST, ((0, Span(8, 9)),)),))]
+    assert savings(results, works, None) == []
+    assert savings(results, works, 90_000)[0].saved_us == 9000
 
 
 def test_a_capture_that_outran_this_device_gives_no_share(results):

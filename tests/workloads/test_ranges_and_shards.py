@@ -148,3 +148,13 @@ def test_shards_cost_about_the_same():
 def test_a_bad_shard_says_how_they_are_numbered(text):
     with pytest.raises(InputError, match="from 1 to n"):
         parse_shard(text)
+
+
+def test_a_range_may_have_calls_for_each_of_its_points(read_any):
+    entry = '[[matmul]]\nm = "1..8"\nn = 2\nk = 2\ncalls = '
+    works, _ = read_any(entry + "[30, 1, 2]")
+    assert {work.problem.m: work.calls for work in works} == {1: 30, 4: 1, 8: 2}
+    with pytest.raises(InputError, match="one for each of the 3 points"):
+        read_any(entry + "[30, 1]")
+    with pytest.raises(InputError, match=r"give one whole number$"):
+        read_any(entry.replace("1..", "") + "[30, 1]")

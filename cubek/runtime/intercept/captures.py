@@ -78,7 +78,7 @@ class Capture:
         )
         seal.check_replaceable(saved, folder)
         works = [Work(*seen) for seen in self.calls.items()]
-        write_sweep_file(file, works, captured_us=self.time_us)
+        write_sweep_file(file, works, captured_us=self.time_us, folds=True)
         if not saved:
             return None
         seal.publish(saved, folder)

@@ -27,6 +27,7 @@ class _Experts(RaggedSpelling):
     size_columns = ("tokens", "hidden", "intermediate", "experts", "top_k")
     example: ClassVar = dict.fromkeys(size_columns, 1) | {"weight_format": "int4"}
     forms, ranged, other_names = (size_columns,), ("tokens",), "moe"
+    folded = "tokens"
 
     metavar = "SPEC"
     syntax = "Write it as in tokens=64,hidden=2048,intermediate=768,experts=128,top_k=8."
