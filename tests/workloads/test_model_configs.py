@@ -7,6 +7,7 @@ from cubek.core.errors import InputError
 from cubek.workloads.models.problems import parse_tokens
 from cubek.workloads.ranges import Span
 from cubek.workloads.sources import read_source
+from cubek.workloads.work import ranges_of
 
 pytest.importorskip("transformers")
 pytestmark = pytest.mark.torch
@@ -90,7 +91,8 @@ def test_experts_and_latent_attention(derive):
     config |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 9}
     config |= {"num_key_value_heads": 8, "head_dim": 4}
     found = derive(config, tokens=[64], tp=2)
-    assert found["expert.down_proj"] == "8x64x10 bf16 b=col *32"
+    assert found["experts"] == "64x64x10 top 2 of 16 bf16 *2"
+    assert not any(label.startswith("expert.") for label in found)
     assert found["shared_expert.down_proj"] == "64x64x20 bf16 b=col *2"
     assert found["down_proj"] == "64x64x88 bf16 b=col *1"
     assert found["router"] == "64x16x64 fp32 b=col *2"
@@ -98,7 +100,15 @@ def test_experts_and_latent_attention(derive):
     assert found["q_b_proj"] == "64x40x28 bf16 b=col *3"
     assert found["kv_b_proj"] == "64x60x14 bf16 b=col *3"
     assert found["o_proj"] == "64x64x36 bf16 b=col *3"
-    assert derive(config, tokens=[1])["expert.down_proj"] == "1x64x20 bf16 b=col *4"
+
+
+def test_a_layer_of_experts_is_one_range_of_tokens(read_any):
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config = SMALL | {"model_type": "mixtral", "hidden_size": 256, "quantization_config": scheme}
+    works, reading = read_any(json.dumps(config), tp=2, skew="0")
+    (shapes,) = ranges_of(work for work in works if work.problem.op != "matmul")
+    assert str(shapes) == "1..8192x256x88 top 2 of 8 bf16 weight=fp8 group=128 skew=0"
+    assert "unrounded inputs" in reading.remarks()[0]
 
 
 def test_a_nested_config_takes_the_outer_dtype_and_its_own_defaults(derive):
@@ -134,7 +144,26 @@ def test_quantization_leaves_the_head_alone(derive, more, o_proj):
         ({"model_type": "bert", "architectures": ["BertModel"]}, "pooler.dense", "1x64x64"),
         ({"model_type": "mamba", "time_step_rank": 6}, "mixer.dt_proj", "5x176x6 bf16 b=col"),
         ({"rms_norm_eps": {"__float__": "Infinity"}}, "o_proj", "5x64x96 bf16 b=col *3"),
-        ({"model_type": "gpt_oss"}, "expert.down_proj", "1x64x176 bf16 bias *60"),
+        (
+            {"model_type": "gpt_oss"},
+            "experts",
+            "5x64x176 top 4 of 128 bf16 b=row bias_swigluoai interleaved *3",
+        ),
+        (
+            {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}},
+            "experts",
+            "5x64x176 top 4 of 128 bf16 weight=mxfp4 group=32 bias_swigluoai",
+        ),
+        (
+            {"model_type": "gpt_oss", "swiglu_limit": 5.0},
+            "expert.down_proj",
+            "20x64x176 in 128 groups bf16 *3",
+        ),
+        (
+            {"model_type": "mixtral", "hidden_act": "gelu_new"},
+            "expert.gate_up_proj",
+            "10x352x64 in 8 groups bf16 b=col *3",
+        ),
         ({"model_type": "llama4_text"}, "expert.gate_up_proj", "1x352x64 bf16 *15"),
         ({"model_type": "mimo_v2_flash", "v_head_dim": 10}, "o_proj", "5x64x80 bf16 b=col *3"),
         ({"model_type": "t5", "d_ff": 72}, "down_proj", "5x64x72 bf16 b=col"),
@@ -184,7 +213,7 @@ def test_a_pass_that_stops_still_gives_routers_and_experts(derive):
     found = derive(SMALL | {"model_type": "deepseek_v3", "first_k_dense_replace": 0})
     assert "stopped" in found["notes"]
     assert found["router"].startswith("5x256x64 ")
-    assert "expert.down_proj" in found
+    assert "experts" in found
 
 
 @pytest.mark.parametrize(

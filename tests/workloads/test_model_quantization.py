@@ -25,13 +25,16 @@ def compressed(ignore=(), **targets):
 
 @pytest.fixture
 def dtypes(read_any):
-    """Those of attention's output, the experts and the head."""
+    """Those of attention's output, of the experts' last weight, and of the head."""
+
+    def type_of(problem):
+        return (problem.op != "matmul" and problem.weight_format) or problem.dtype
 
     def read(config, **options):
         works, _ = read_any(json.dumps(config), [4], **options)
         return " ".join(
-            "+".join(sorted({work.problem.dtype for work in works if label in work.labels}))
-            for label in ("o_proj", "expert.down_proj", "lm_head")
+            "+".join(sorted({type_of(work.problem) for work in works if labels & {*work.labels}}))
+            for labels in ({"o_proj"}, {"experts", "expert.down_proj"}, {"lm_head"})
         )
 
     return read
@@ -67,7 +70,7 @@ def save_header(tmp_path):
         ({"quant_method": "fp8", "ignored_layers": ["qkv_proj", "o_proj"]}, "bf16 fp8 bf16"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "  bf16"),
         ({"quant_method": "quanto", "weights": "int8", "activations": "int8"}, "int8 int8 bf16"),
-        ({"quant_method": "quanto", "weights": "int8"}, "bf16 bf16 bf16"),
+        ({"quant_method": "quanto", "weights": "int8"}, "bf16 int8 bf16"),
         (
             {
                 "quant_method": "torchao",
@@ -76,7 +79,7 @@ def save_header(tmp_path):
             "fp8 fp8 bf16",
         ),
         (compressed() | {"config_groups": {"FP8_DYNAMIC": ["Linear"]}}, "fp8 fp8 bf16"),
-        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "fp8 bf16 bf16"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "fp8 mxfp4 bf16"),
         ({"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["*attn*"]}, "bf16 fp8 bf16"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "  bf16"),
         (
@@ -238,8 +241,8 @@ MIXED = {"model.layers.0.self_attn.o_proj": {"quant_algo": "FP8"}}
             {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": MIXED}},
             "bf16+fp8 bf16 bf16",
         ),
-        ("quantize_config", {"bits": 4}, "fp16 fp16 fp16"),
-        ("quant_config", {"w_bit": 4}, "fp16 fp16 fp16"),
+        ("quantize_config", {"bits": 4}, "fp16 int4 fp16"),
+        ("quant_config", {"w_bit": 4}, "fp16 int4 fp16"),
     ],
 )
 def test_a_file_beside_the_config_is_read(dtypes, tmp_path, name, values, expected):

@@ -30,6 +30,11 @@ class Format:
         groups = {"group_size": self.group_size, "zero_points": self.zero_points}
         return {"weight_format": self.weights} | groups
 
+    def of_the_weights(self) -> "Format":
+        """Of a layer that has a `scaling`, were its inputs left as they are."""
+        weights = "fp8" if self.weights == "fp8_fnuz" else self.weights  # as many bytes to decode
+        return Format(weights, group_size=SCALE_BLOCK * (self.scaling == "block"))
+
 
 MXFP4 = Format("mxfp4", group_size=MX_GROUP)
 _BY_NAME = {

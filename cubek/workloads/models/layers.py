@@ -14,6 +14,7 @@ import torch
 from cubek.core.errors import InputError
 from cubek.core.types import parse_dtype
 from cubek.kernels.torch_private import ITEM, TorchDispatchMode
+from cubek.ops.grouped.experts.modules import Gate, gate_of, is_experts
 from cubek.workloads.models.folder import USE_CAPTURE
 from cubek.workloads.models.formats import Format
 from cubek.workloads.models.meta_model import cause_of
@@ -38,6 +39,8 @@ class Layer:
     batch: int = 1
     rows: Fraction | None = Fraction(1)  # for each token, on average; None is one row in all
     experts: int = 0  # that this layer stands for
+    is_grouped: bool = False  # whether one product serves all of those
+    gate: Gate | None = None  # theirs, where `cubek.experts` covers them
     calls: int = 1  # in one pass; of each expert
     is_linear: bool = True  # or else a bare parameter, which no method quantizes unasked
     label: str = ""
@@ -213,8 +216,10 @@ def _experts(model: Any) -> Iterator[Layer]:
         if not (found and chosen):
             cause = "have no num_experts_per_tok" if found else "are of a form that is not read"
             raise InputError(f"the experts of {path} {cause}; {USE_CAPTURE}")
+        gate = gate_of(stack) if (is_grouped := is_experts(stack)) else None
         for layer, count in found.items():
-            yield replace(layer, experts=count, rows=Fraction(min(chosen, count), count))
+            rows = Fraction(min(chosen, count), count)
+            yield replace(layer, experts=count, rows=rows, is_grouped=is_grouped, gate=gate)
 
 
 def outermost(paths: Iterable[str], others: Iterable[str]) -> str:

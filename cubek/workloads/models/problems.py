@@ -13,6 +13,7 @@ from cubek.core.fields import parse_choice, parse_extent
 from cubek.core.types import parse_dtype
 from cubek.ops.matmul.problem import PACKED, WEIGHT_FORMATS
 from cubek.ops.matmul.spelling import SPELLING
+from cubek.workloads.models.experts import grid_of_experts, joined
 from cubek.workloads.models.folder import (
     FLOATS,
     USE_CAPTURE,
@@ -77,21 +78,25 @@ def read_model(text: str, folder: Path, reading: Reading) -> list[Work]:
         reading.note(f"--{option} does not apply to a model's config")
 
     calls: Counter[Layer] = Counter()
-    for layer in layers:
+    for layer in joined(layers):
         calls[replace(layer, path="", calls=0)] += layer.calls
     works: list[Work] = []
     for layer, count in calls.items():
         if (fields := _fields(layer, reading)) is None:
             continue
-        if layer.experts:
+        if layer.experts and not layer.is_grouped:
             reading.note(
                 f"each expert is a matmul of its own, over an even share of the tokens "
                 f"({layer.rows}); a fused MoE kernel does not make these calls"
             )
         for tokens in reading.tokens or [DEFAULT_TOKENS]:
-            rows, reached = _rows_and_experts(layer, tokens)
-            work = {"m": rows, "calls": count * reached, "label": layer.label}
-            works += SPELLING.grid(fields | work, _only(reading.defaults, *_GROUPS))
+            work = {"calls": count, "label": layer.label}
+            if layer.is_grouped:
+                works += grid_of_experts(layer, tokens, fields | work, reading)
+            else:
+                rows, reached = _rows_and_experts(layer, tokens)
+                work |= {"m": rows, "calls": count * reached}
+                works += SPELLING.grid(fields | work, _only(reading.defaults, *_GROUPS))
             check_problem_count(len(works))
     if not works:
         raise InputError("\n  ".join(["none of its layers can be tuned:", *reading.remarks()]))
@@ -172,6 +177,10 @@ def _fields(layer: "Layer", reading: Reading) -> dict[str, Any] | None:
     fields |= _only(reading.defaults, "a_layout", "b_layout", "precision")
     if (found := layer.format) is None:
         return fields
+    if layer.is_grouped and found.scaling:
+        found = found.of_the_weights()
+        if found.fields(layer.dtype):
+            reading.note(f"its experts are tuned as {found.weights} weights with unrounded inputs")
     own = found.fields(layer.dtype)
     if own is None or (layer.batch > 1 and found.scaling in ("", "block")):
         what = found.weights if own is None else f"a batch of {found.weights}"
