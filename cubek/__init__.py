@@ -7,6 +7,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from cubek import registration
+
 if TYPE_CHECKING:
     from cubek.core.blueprint import Blueprint
     from cubek.core.errors import CubekError, CubekWarning, InputError, Refusal
@@ -111,6 +113,8 @@ _HOMES = {
 }
 _TORCH_HOMES = (".call", ".decorator", ".weights")
 _loading: list[str] = []
+
+registration.register_with_transformers()
 
 
 def __getattr__(name: str) -> Any:

@@ -101,6 +101,11 @@ def _in_forward_mode() -> bool:
     return torch_private.in_forward_mode()
 
 
+@constant_while_tracing
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
 def are_plain(*tensors: Any) -> bool:
     """Subclasses, layouts and transforms have rules for torch's operations, and none for ours."""
     return not (torch_private.in_functorch() or _in_forward_mode()) and all(

@@ -28,12 +28,13 @@ from cubek.kernels.torch_private import (
     runs_its_class,
     saved_tensor_hooks,
 )
+from cubek.runtime.compile import is_exporting
 from cubek.runtime.dispatch import serving
 from cubek.runtime.dispatch.coverage import may_win
 from cubek.runtime.dispatch.tally import thread
 from cubek.runtime.intercept import hooks
 from cubek.runtime.intercept.keepers import Keeper
-from cubek.runtime.intercept.routing import Routing, is_exporting
+from cubek.runtime.intercept.routing import Routing
 from cubek.runtime.intercept.scope import also_recomputed, runs_as_it_is, within
 
 _MOST_WATCHES = 64  # for one table

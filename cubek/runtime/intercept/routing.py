@@ -2,21 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from cubek.kernels import torch_private
 from cubek.runtime.compile import are_plain
 from cubek.runtime.dispatch.guards import HarmlessMode
 from cubek.runtime.intercept import hooks
 
 _ROUTES = {function: route for each in hooks.OPERATIONS for function, route in each.ROUTES.items()}
-
-
-@torch_private.constant_while_tracing
-def is_exporting() -> bool:
-    return torch.compiler.is_exporting()
 
 
 class Routing(HarmlessMode):

@@ -12,13 +12,12 @@ from cubek.core.problem import Problem
 from cubek.kernels import torch_private
 from cubek.ops.grouped import call as of_products
 from cubek.ops.grouped import plans
-from cubek.ops.grouped.experts import eager
+from cubek.ops.grouped.experts import eager, layers
 from cubek.ops.grouped.experts.eager import Layer
 from cubek.ops.grouped.plans import Stack
 from cubek.ops.matmul.weights import PackedWeight, by_handle
 from cubek.runtime.compile import are_plain, ops, register, strategy_text
 from cubek.runtime.dispatch import guards
-from cubek.runtime.dispatch.coverage import Sketch
 from cubek.runtime.dispatch.planner import Strategy, check_strategy, names_vendor
 
 
@@ -106,12 +105,8 @@ def operators_for(problem: Problem) -> tuple[str, ...]:
     return ()
 
 
-def layer_sketches(layer: Any) -> list[Sketch]:
-    return []
-
-
-RULES = plans.RULES
+sketches, layer_sketches, RULES = layers.sketches, layers.layer_sketches, plans.RULES
 READERS: dict[str, Any] = {}
 ROUTES: dict[Any, Any] = {}
 LAYERS: dict[Any, Any] = {}
-KEEPERS = ()
+KEEPERS = (layers.MEETING,)

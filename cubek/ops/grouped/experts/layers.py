@@ -1,0 +1,274 @@
+"""transformers' experts under `capture`, `exec` and `optimize`.
+
+Their classes are many, and are made as models load. So their calls are met where all of them look
+up their implementation, which is also inside any hook or wrapper of the module.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from cubek.core.errors import InputError, Refusal
+from cubek.core.imports import after_import, loaded
+from cubek.kernels.dtypes import DTYPE_NAMES
+from cubek.kernels.torch_private import CALL, no_autocast, own_parameters
+from cubek.ops.grouped import vendor
+from cubek.ops.grouped.experts import eager, fp8_stacks, implementation
+from cubek.ops.grouped.experts.modules import Gate, gate_of, is_experts, weight_names
+from cubek.ops.grouped.experts.problem import ExpertsProblem
+from cubek.ops.grouped.problem import FORWARD, WEIGHT_GRAD, Ragged
+from cubek.registration import FP8, MODULES, MOE
+from cubek.runtime.compile import are_plain, is_exporting, is_ours, known
+from cubek.runtime.dispatch import guards, serving
+from cubek.runtime.dispatch.calls import cast_dtype
+from cubek.runtime.dispatch.coverage import Sketch, may_win
+from cubek.runtime.intercept import hollow, recorder
+from cubek.runtime.intercept.keepers import Keeper, Meeting, keeper_at
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_Forward = Callable[..., Tensor]
+
+
+def sketches(
+    dtype: str | None, epilogue: str | None, trains: bool, tokens: int, top_k: int, *sizes: int
+) -> list[Sketch]:
+    """Of the one launch, given its `epilogue`; and else of the grouped products."""
+    experts, first, size, width = sizes
+    if epilogue:
+        extents = (tokens, size, width, experts, top_k)
+        return [Sketch.of("experts", *extents, dtype=dtype, epilogue=epilogue)]
+    shapes = [(first, size), (size, width)]
+    return [
+        Sketch.of("grouped", tokens * top_k, n, k, experts, dtype=dtype, pass_=each)
+        for each in ((FORWARD, WEIGHT_GRAD) if trains else (FORWARD,))
+        for n, k in (shapes + [shape[::-1] for shape in shapes] * trains)
+    ]
+
+
+def _sizes(module: Any) -> tuple[int, int, int, int]:
+    """The experts, the first product's N and K, and the second's K."""
+    first, down = (getattr(module, name).shape for name in weight_names(module))
+    n, k = (2, 1) if module.is_transposed else (1, 2)
+    return first[0], first[n], first[k], down[k]
+
+
+def _holds_its_weights(module: Any) -> bool:
+    """A weight that is computed, as under a parametrization, must not be computed twice."""
+    first, down = weight_names(module)
+    held = own_parameters(module)
+    return first in held and down in held and held[first].dim() == held[down].dim() == 3
+
+
+def layer_sketches(module: Any) -> list[Sketch]:
+    """Of the products that its own code hands to torch."""
+    if not (is_experts(module) and _holds_its_weights(module)):
+        return []
+    found = sketches(None, None, True, 0, 0, *_sizes(module))
+    if module.config._experts_implementation in (None, "eager"):
+        found += [Sketch.of("matmul", *each.extents[:3], 0) for each in found]
+    return found
+
+
+def _are_inputs(x: Any) -> bool:
+    return (
+        type(x) is tuple
+        and len(x) == 3
+        and all(type(each) is Tensor and each.dim() == 2 for each in x)
+        and x[0].dtype in _FLOATS
+    )
+
+
+def _gate_for(module: Any, x: Any) -> Gate | None:
+    """None unless one launch could stand for the call. Autocast must have nothing to cast."""
+    return gate_of(module) if _are_inputs(x) and cast_dtype(x[0]) == x[0].dtype else None
+
+
+def _trains(module: Any, x: Any) -> bool:
+    return bool(guards.gradients_wanted(*x, *own_parameters(module).values()))
+
+
+def _obstacle(*tensors: Any) -> str | None:
+    with no_autocast():
+        return guards.obstacle(*tensors)
+
+
+def _offer(module: Any, x: Any, stacks: list[Any]) -> Tensor | None:
+    if not (gate := _gate_for(module, x)):
+        return None
+    with no_autocast():
+        return eager.offer(implementation.layer_of(module, gate, stacks, *x))
+
+
+def _on_gpu(x: Any) -> bool:
+    return not x[0].is_cpu or serving.current.planner.host is not None
+
+
+class DenseLayer(Keeper):
+    """Our kernels read its own tensors."""
+
+    def is_stock(self, module: Any) -> bool:
+        return _holds_its_weights(module)
+
+    def problem(self, module: Any, x: Any) -> ExpertsProblem | None:
+        if (gate := _gate_for(module, x)) and not _trains(module, x):
+            layer = implementation.layer_of(module, gate, implementation.dense_stacks(module), *x)
+            with suppress(Refusal, InputError):
+                if not (_obstacle(*layer.tensors) or eager.fault_of(layer)):
+                    return eager.problem_of(layer, _on_gpu(x))
+        return None
+
+    def serve(self, module: Any, x: Any) -> Tensor | None:
+        return _offer(module, x, implementation.dense_stacks(module))
+
+
+class QuantizedLayer(DenseLayer):
+    """It keeps copies of its weights, once the table could win them."""
+
+    def __init__(self, freezes: bool) -> None:
+        super().__init__(freezes)
+        self._copies: fp8_stacks.Copies | None = None
+
+    def problem(self, module: Any, x: Any) -> ExpertsProblem | None:
+        if not (gate := _gate_for(module, x)) or _trains(module, x) or _obstacle(*x):
+            return None
+        first, second = (fp8_stacks.block_of(module, name) for name in weight_names(module))
+        (experts, _, size, width), (tokens, top_k) = _sizes(module), x[1].shape
+        with suppress(InputError):
+            return first and second and ExpertsProblem(
+                tokens, size, width, experts, top_k, DTYPE_NAMES[x[0].dtype],
+                epilogue=gate.activation, precision=vendor.precision() if _on_gpu(x) else "ieee",
+                weight_format="fp8", group_size=max(first[1], second[1]),
+            )  # fmt: skip
+        return None
+
+    def serve(self, module: Any, x: Any) -> Tensor | None:
+        if not _are_inputs(x) or _trains(module, x):
+            return None
+        if not ((copies := self._copies) and copies.stand_for(module)):
+            with hollow.one_at_a_time():
+                copies = self._copy(module, x)
+        out = _offer(module, x, copies.stacks) if copies else None
+        if out is None and copies and self.problem(module, x):
+            self.freezes = False  # the layer's own call is the better one for some inputs
+        return out
+
+    def _copy(self, module: Any, x: Any) -> fp8_stacks.Copies | None:
+        self.release()
+        problem = self.may_pack() and self.problem(module, x)
+        if not problem or guards.is_capturing(x[0].is_cuda):
+            return None
+        traits = {name: getattr(problem, name) for name in ("dtype", "epilogue", "weight_format")}
+        sketch = Sketch.of("experts", 0, *problem.extents[1:], **traits)
+        if may_win(serving.current.planner, sketch, x[0].device.type):
+            self.packs += 1
+            with suppress(InputError):
+                self._copies = fp8_stacks.Copies(module, self.may_empty())
+        self.is_resting = not (self._copies and self._copies.stand_for(module))
+        if self.is_resting:
+            self.release()
+        return self._copies
+
+    def release(self) -> None:
+        copies, self._copies = self._copies, None
+        if copies:
+            copies.release()
+
+
+def _keeper_for(module: Any, freezes: bool) -> Keeper | None:
+    if not (is_experts(module) and _holds_its_weights(module)):
+        return None
+    return QuantizedLayer(freezes) if fp8_stacks.is_quantized(module) else DenseLayer(False)
+
+
+def _may_regroup(name: str | None, module: Any, x: Any) -> bool:
+    """Whether our implementation computes this call as the one of that name does."""
+    if not (_are_inputs(x) and _holds_its_weights(module)):
+        return False
+    # A class's own loop follows autocast, and with a gate of its own it may keep more precision.
+    is_alike = name not in (None, "eager") or _gate_for(module, x) is not None
+    return is_alike and x[0].dtype == module.down_proj.dtype
+
+
+def _traced(name: str | None, own: _Forward, module: Any, x: Any) -> Tensor:
+    is_optimized = CALL in module.__dict__ and not is_exporting()
+    if is_optimized and _may_regroup(name, module, x):
+        trains, gate = _trains(module, x), gate_of(module)
+        epilogue = None if trains or not gate else "bias_" * module.has_bias + gate.activation
+        sizes = [known(size) for size in (*x[1].shape, *_sizes(module))]
+        is_plain = are_plain(*x, *own_parameters(module).values())
+        if is_plain and is_ours("experts", None, x[0], epilogue, trains, *sizes):
+            return implementation.forward(module, *x)
+    return own(module, *x)
+
+
+def _onward(name: str | None, own: _Forward, module: Any, x: Any) -> Tensor:
+    """For a call that no one launch serves. The hooks have it if it makes grouped products.
+
+    Other products, whose sizes follow each batch's routing, are made grouped ones where those
+    are to be served.
+    """
+    if name == "grouped_mm" or not _may_regroup(name, module, x):
+        return own(module, *x)
+    trains = _trains(module, x)
+    if (gate_of(module) and not trains) or (name == "auto" and (trains or x[0].is_cpu)):
+        return own(module, *x)
+    why = _obstacle(*x, *own_parameters(module).values())
+    planner, place = serving.current.planner, x[0].device.type
+    products = sketches(DTYPE_NAMES[x[0].dtype], None, trains, *x[1].shape, *_sizes(module))
+    is_wanted = recorder.writers or any(may_win(planner, each, place) for each in products)
+    return (implementation.forward if is_wanted and not why else own)(module, *x)
+
+
+class _Lookup(Meeting):
+    """In place of `ExpertsInterface.get_interface`."""
+
+    def __init__(self) -> None:
+        super().__init__(_keeper_for, lambda problem: isinstance(problem, Ragged))
+        self._is_wanted = self._is_watching = False
+        self._theirs: Any = None
+
+    def arrange(self, has_doors: bool) -> None:
+        self._is_wanted = self.is_everywhere or has_doors
+        if self._is_wanted and not self._is_watching:
+            self._is_watching = True
+            after_import(MODULES, self._settle)
+        self._settle()
+
+    def _settle(self) -> None:
+        if not (interface := loaded(MOE, "ExpertsInterface")):
+            return
+        if self._is_wanted and not self._theirs:
+            self._theirs = interface.get_interface
+            interface.get_interface = _in_place_of(self._theirs)
+        elif self._theirs and not self._is_wanted:
+            interface.get_interface, self._theirs = self._theirs, None
+
+
+def _in_place_of(theirs: Callable[..., _Forward]) -> Callable[..., _Forward]:
+    def get_interface(self: Any, experts_implementation: str | None, default: _Forward) -> Any:
+        own = theirs(self, experts_implementation, default)
+        # Any other is ours, or a kernel that the user chose and that no sweep has raced.
+        is_plain = own is default or getattr(own, "__module__", None) in (MOE, FP8)
+        return partial(_meet, experts_implementation, own) if is_plain else own
+
+    return get_interface
+
+
+def _meet(name: str | None, own: _Forward, module: Any, *x: Any, **named: Any) -> Any:
+    if named:
+        return own(module, *x, **named)
+    if is_dynamo_compiling():
+        return _traced(name, own, module, x)
+    if keeper := keeper_at(module):
+        return keeper.call(module, x, partial(_onward, name, own))
+    if MEETING.is_everywhere:
+        return MEETING.call_unoptimized(module, x, partial(_onward, name, own))
+    return own(module, *x)
+
+
+MEETING = _Lookup()
