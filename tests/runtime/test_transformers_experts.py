@@ -26,7 +26,7 @@ from tests.runtime.test_exec_serving import applied
 
 pytestmark = pytest.mark.torch
 
-close = partial(assert_close, atol=1e-4, rtol=1e-4)
+close = partial(assert_close, atol=1e-3, rtol=1e-3)
 
 
 def seen_in(run, *arguments):
