@@ -146,7 +146,7 @@ class Output:
                 return
             document = files.read_document(path)
             notes = {key: document[key] for key in document if key == files.VERSION_KEY}
-            if any(entries[tokens] != old[tokens] for tokens in old):
+            if any(entries.get(tokens) != old[tokens] for tokens in old):
                 copy = path.with_name(f"{path.name}.{text_digest(str(document))[:8]}.bak")
                 _put(copy, path.read_bytes())
                 self._note(f"the earlier entries are kept in {copy}")
