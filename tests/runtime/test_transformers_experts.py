@@ -254,6 +254,23 @@ def test_a_compiled_block_is_one_graph_and_is_served(tuned, implementation):
     close(served(gradients, compiled), (gradients(plain), 6))
 
 
+def test_a_compiled_layer_is_captured_as_one_problem():
+    module, x = experts_of(tiny()), inputs()
+    with cubek.capture() as seen:
+        close(infer(torch.compile(module, backend="eager", fullgraph=True), *x), module(*x))
+    assert seen_in(infer, module, *x).items() <= seen.calls.items()
+    assert "matmul" not in {each.op for each in seen.calls}
+
+
+def test_the_layers_own_code_keeps_a_default_device():
+    module, devices = experts_of(tiny()), []
+    module.act_fn.register_forward_hook(lambda *_: devices.append(torch.empty(0).device.type))
+    x = inputs()
+    with torch.device("meta"):
+        infer(cubek.optimize(module), *x)
+    assert devices == ["meta"]
+
+
 def test_an_export_has_none_of_our_operators(tuned):
     module = experts_of(tuned).requires_grad_(False)
     for strict in (False, True):

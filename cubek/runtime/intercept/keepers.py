@@ -5,6 +5,7 @@ They are frozen ones, other packages' quantized ones, and those that torch runs 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import nullcontext
 from time import monotonic_ns
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -58,10 +59,7 @@ class Keeper(ABC):
         try:
             if not self.is_stock(layer):
                 return onward(layer, x)
-            if has_function_mode() and guards.are_modes_harmless():
-                with no_function_modes():
-                    return self._recorded(layer, x, onward, serves)
-            if recorder.writers or not serves:
+            if recorder.writers or not serves or has_function_mode():
                 return self._recorded(layer, x, onward, serves)
             out = None if self.is_resting else self.serve(layer, x)
             return onward(layer, x) if out is None else out
@@ -71,10 +69,13 @@ class Keeper(ABC):
     def _recorded(self, layer: Any, x: Any, onward: _Run, serves: bool) -> Any:
         """A capture gets the layer's problem, in place of whatever is run for it."""
         was_counted, started_ns = thread.counted, monotonic_ns()
-        problem = self.problem(layer, x) if recorder.writers and not was_counted else None
-        thread.counted = was_counted or problem is not None
+        is_under_a_mode = has_function_mode() and guards.are_modes_harmless()
         try:
-            out = self.serve(layer, x) if serves and not self.is_resting else None
+            # The layer's own code may need a default device, so only ours runs without it.
+            with no_function_modes() if is_under_a_mode else nullcontext():
+                problem = self.problem(layer, x) if recorder.writers and not was_counted else None
+                thread.counted = was_counted or problem is not None
+                out = self.serve(layer, x) if serves and not self.is_resting else None
             out = onward(layer, x) if out is None else out
         finally:
             thread.counted = was_counted
@@ -107,12 +108,12 @@ class Meeting(ABC):
     def __init__(self, make: Maker, could_serve: Callable[[Any], bool]) -> None:
         self.make = make
         self.could_serve = could_serve  # whether such a keeper could ask for a given problem
-        self.is_everywhere = self.serves = False
+        self.captures = self.serves = self.is_everywhere = False
         self._unoptimized: WeakKeyDictionary[Module, Keeper] = WeakKeyDictionary()
 
     def update(self, captures: bool, serves: bool, has_doors: bool) -> None:
         self._unoptimized.clear()
-        self.is_everywhere, self.serves = captures or serves, serves
+        self.captures, self.serves, self.is_everywhere = captures, serves, captures or serves
         self.arrange(has_doors)
 
     @abstractmethod

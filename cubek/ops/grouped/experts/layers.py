@@ -58,10 +58,12 @@ def _sizes(module: Any) -> tuple[int, int, int, int]:
 
 
 def _holds_its_weights(module: Any) -> bool:
-    """A weight that is computed, as under a parametrization, must not be computed twice."""
-    first, down = weight_names(module)
-    held = own_parameters(module)
-    return first in held and down in held and held[first].dim() == held[down].dim() == 3
+    """As plain stacks. One that is computed, as by a parametrization, must not be so twice."""
+    held: list[Any] = [own_parameters(module).get(name) for name in weight_names(module)]
+    return all(
+        (type(each) in guards.PLAIN_TYPES or hollow.is_hollow(each)) and each.dim() == 3
+        for each in held
+    )
 
 
 def layer_sketches(module: Any) -> list[Sketch]:
@@ -195,13 +197,14 @@ def _may_regroup(name: str | None, module: Any, x: Any) -> bool:
 
 
 def _traced(name: str | None, own: _Forward, module: Any, x: Any) -> Tensor:
-    is_optimized = CALL in module.__dict__ and not is_exporting()
-    if is_optimized and _may_regroup(name, module, x):
+    """A graph gets our operators where they could win, and where a capture is to count them."""
+    is_met = CALL in module.__dict__ or MEETING.is_everywhere
+    if is_met and not is_exporting() and _may_regroup(name, module, x):
         trains, gate = _trains(module, x), gate_of(module)
         epilogue = None if trains or not gate else "bias_" * module.has_bias + gate.activation
         sizes = [known(size) for size in (*x[1].shape, *_sizes(module))]
-        is_plain = are_plain(*x, *own_parameters(module).values())
-        if is_plain and is_ours("experts", None, x[0], epilogue, trains, *sizes):
+        is_wanted = MEETING.captures or is_ours("experts", None, x[0], epilogue, trains, *sizes)
+        if is_wanted and are_plain(*x, *own_parameters(module).values()):
             return implementation.forward(module, *x)
     return own(module, *x)
 
@@ -217,11 +220,12 @@ def _onward(name: str | None, own: _Forward, module: Any, x: Any) -> Tensor:
     trains = _trains(module, x)
     if (gate_of(module) and not trains) or (name == "auto" and (trains or x[0].is_cpu)):
         return own(module, *x)
-    why = _obstacle(*x, *own_parameters(module).values())
+    if _obstacle(*x, *own_parameters(module).values()) not in (None, guards.HARMLESS_MODE):
+        return own(module, *x)
     planner, place = serving.current.planner, x[0].device.type
     products = sketches(DTYPE_NAMES[x[0].dtype], None, trains, *x[1].shape, *_sizes(module))
     is_wanted = recorder.writers or any(may_win(planner, each, place) for each in products)
-    return (implementation.forward if is_wanted and not why else own)(module, *x)
+    return (implementation.forward if is_wanted else own)(module, *x)
 
 
 class _Lookup(Meeting):

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from torch.nn import functional
+
 from cubek.kernels.torch_private import constant_while_tracing, runs_its_class
 from cubek.ops.grouped.experts.problem import OAI_ALPHA, OAI_LIMIT
 
@@ -56,5 +58,7 @@ def gate_of(module: Any) -> Gate | None:
             return None
     elif home != _STOCK:
         return None
+    if module.act_fn is functional.silu:
+        return Gate("silu")
     activation = _ACTIVATIONS.get(_home(getattr(type(module.act_fn), "forward", None)))
     return Gate(activation) if activation and runs_its_class(module.act_fn) else None
