@@ -4,7 +4,7 @@ import copy
 import io
 import tomllib
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -193,9 +193,14 @@ def test_the_layers_own_call_runs_where_torch_won():
     assert seen_in(logits, plain).items() <= cubek.stats().misses.items()
 
 
+@cache
+def table_of_tiny():
+    return table_winning([*seen_in(logits, tiny()), *seen_in(step, tiny())])
+
+
 @pytest.fixture
 def tuned():
-    cubek.use(table_winning([*seen_in(logits, tiny()), *seen_in(step, tiny())]))
+    cubek.use(table_of_tiny())
     return cubek.optimize(tiny())
 
 
