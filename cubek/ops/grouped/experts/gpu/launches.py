@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from math import gcd
 
 from cubek.core.fields import FULL_ALIGN_BYTES
+from cubek.core.hardware import Hardware
 from cubek.core.tiling import ceil_div
 from cubek.kernels.gpu.constexprs import Piece
 from cubek.kernels.gpu.launches import Parameter, Step, Variant, pointer_to
+from cubek.kernels.gpu.planning.instructions import is_nvidia
 from cubek.kernels.gpu.planning.kernel import GpuKernel
 from cubek.ops.grouped.experts.problem import ExpertsProblem
 from cubek.ops.grouped.gpu.launches import RaggedLaunch
@@ -18,6 +20,7 @@ _FEW_SLOTS = 512
 # A sort's slots at a time and its planes. Each strip costs a wait, and each plane its instructions.
 _SHORT_SORT, _LONG_SORT = (128, 4), (4096, 16)
 _SUM_COLS, _SUM_PLANES = 1024, 4
+_REGISTERS = 128
 
 
 @dataclass(frozen=True)
@@ -45,14 +48,20 @@ class LayerLaunches:
 
 
 def plan_layer(
-    problem: ExpertsProblem, gate_up: RaggedLaunch, down: RaggedLaunch, dependent: bool
+    hardware: Hardware,
+    problem: ExpertsProblem,
+    gate_up: RaggedLaunch,
+    down: RaggedLaunch,
+    dependent: bool,
 ) -> LayerLaunches:
     """The sort and the sum are the same code for every blueprint."""
 
     def variant(kernel: Piece, parameters: list[Parameter], strip: int, planes: int) -> Variant:
         options = (("launch_pdl", True),) * dependent
         form = StripForm(strip, dependent)
-        return Variant(kernel, tuple(parameters), (form,), planes, options=options)
+        # Given no limit, ptxas saves registers by waiting for one load before it starts the next.
+        limit = _REGISTERS if is_nvidia(hardware) else None
+        return Variant(kernel, tuple(parameters), (form,), planes, 1, limit, options)
 
     slots, hidden = problem.tokens * problem.top_k, problem.hidden
     sizes, counts = (slots, problem.top_k, problem.experts), [Parameter("i32")] * 3

@@ -246,6 +246,7 @@ class GpuExperts(Routine[ExpertsProblem, GpuKernel]):
         sizes, (own, other) = _products(problem), self._parts(hardware, problem, blueprint)
         gated = Fusion(problem.has_bias, problem.activation, problem.interleaved)
         return plan_layer(
+            hardware,
             problem,
             self._first.plan(hardware, sizes[0], own, geometry, gated),
             GROUPED[other.strategy].plan(hardware, sizes[1], other, geometry, Fusion(gated.bias)),
