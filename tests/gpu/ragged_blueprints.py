@@ -7,6 +7,9 @@ from cubek.kernels import selection
 from cubek.kernels.gpu.planning.kernel import BlockSettings
 from cubek.kernels.gpu.planning.placement import FLAT, ONE_STAGE, Placement
 from cubek.kernels.gpu.planning.product import StageProduct
+from cubek.ops.grouped.experts.problem import ExpertsProblem
+
+SMALL_LAYER = ExpertsProblem(4, 24, 16, 3, 2, "bf16")
 
 
 def down(m=16, n=32, k=32, planes=2, depth=2, cubes_per_sm=0, tma=False, **others):
@@ -30,3 +33,8 @@ def ragged(device, problem, transport, block=(16, 32, 32), planes=2, stays=False
         knobs=(down() if problem.op == "experts" else {}) | knobs,
     )
     return selection.force(device, problem, blueprint)
+
+
+def small_layer(device):
+    """Tests that compile share this one."""
+    return ragged(device, SMALL_LAYER, "tma", dependent_launch=True, **down(tma=True))

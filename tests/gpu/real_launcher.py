@@ -22,6 +22,7 @@ from cubek.kernels.gpu.planning import triton_release
 from tests.gpu import conv_cases
 from tests.gpu.arrangements import BOXED, EARLY
 from tests.gpu.blueprints import sized
+from tests.gpu.ragged_blueprints import SMALL_LAYER, small_layer
 
 _PARAMETER = re.compile(r"^\s*\.param .*?\.[usb](\d+) [^[\n]*_param_\d+(?:\[(\d+)\])?", re.M)
 CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION = 4, 6  # of cuda.h's launch attributes
@@ -160,6 +161,17 @@ def check_arrangements(driver, device):
     check_against_triton(driver, prepare, *operands)
 
 
+def check_layer(driver, device):
+    """Its first product has a pointer ahead of a descriptor."""
+    operands, before = random_operands(SMALL_LAYER, "cpu"), driver.tensor_maps
+    launch = selection.prepare(device, SMALL_LAYER, small_layer(device), SMALL_LAYER.geometry)
+    told = driver.told_by(launch, *operands)
+    assert [sizes[0] for sizes, *_ in told] == [3, 3, 3, 4]
+    assert driver.tensor_maps - before == 3
+    with patch.object(triton.knobs.runtime, "launch_enter_hook", lambda metadata: None):
+        assert driver.told_by(launch, *operands) == told
+
+
 def main():
     driver, device = Driver(), stub_card.StubCard()
     # So that one call's output and scratch lie where the last one's did.
@@ -179,6 +191,7 @@ def main():
         check_from_new_threads(driver, prepare, *operands)
     assert PROGRAMMATIC_SERIALIZATION not in driver.attributes
     check_arrangements(driver, device)
+    check_layer(driver, device)
     check_which_context(driver)
     print(json.dumps({"launches": launches, "tensor_maps": maps}))
 

@@ -6,13 +6,18 @@ import time
 from dataclasses import replace
 
 import pytest
+import torch
 
+import cubek
 from cubek import MatmulProblem, Table
+from cubek.autotune.measure.operands import random_operands
 from cubek.kernels.discovery import find_device
+from cubek.ops.grouped.experts.check import reference
 from tests.gpu.blueprints import sized
+from tests.gpu.ragged_blueprints import SMALL_LAYER, small_layer
 from tests.runtime.exported import export_bundle
 from tests.runtime.locked_server import ROOT, serve_locked
-from tests.runtime.tables import result
+from tests.runtime.tables import result, table_of
 
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
@@ -68,3 +73,16 @@ def test_a_moved_bundle_serves_with_nothing_writable_and_no_compiler(tmp_path):
     assert (plain["ours"], plain["right"]) == ([], True)
     assert "failed to compile or load" in plain["warnings"][0]
     assert plain["refused"]
+
+
+def test_a_bundle_serves_a_layer_of_another_length_after_its_first_check(tmp_path, monkeypatch):
+    blueprint = small_layer(find_device("stand-in"))
+    table = table_of("stand-in", SMALL_LAYER, blueprint, no_vendor=True)
+    assert export_bundle(table, tmp_path / "tuned").json["bundle"]["left_out"] == []
+    monkeypatch.setattr("cubek.kernels.gpu.device._compiled", None)
+    problem = SMALL_LAYER.with_length(5)
+    hidden, gate_up, down, index, weights, *_ = operands = random_operands(problem, "cpu")
+    cubek.use(tmp_path / "tuned", device="stand-in")
+    out = cubek.experts(hidden, gate_up.mT, down.mT, index, weights)
+    assert cubek.stats().nearest == 1
+    torch.testing.assert_close(out, reference(problem, out.dtype, *operands), rtol=0.02, atol=0.02)

@@ -138,4 +138,6 @@ def _check_promises(source: Any, arguments: tuple[Any, ...]) -> None:
 
 
 def _element_type(tensor: torch.Tensor) -> str:
+    if tensor.dtype == torch.int64:  # an index, which no product takes
+        return "i64"
     return GPU_TYPES[DTYPE_NAMES[tensor.dtype]].triton_name

@@ -111,10 +111,11 @@ def _load_tile(operand: tl.tuple, corner: tl.tuple, FORM: tl.constexpr) -> tl.te
 def _step_scales(operands: tl.tuple, corner: tl.tuple, KERNEL: tl.constexpr) -> tl.tuple:
     """Shaped to broadcast to a step's sums. With lanes along K, each chunk has its own."""
     SCALES: tl.constexpr = KERNEL.scales
+    RHS: tl.constexpr = KERNEL.rhs
     row, col, depth = corner
     depth = tl.cast(depth, tl.int32)
     rows, cols = tl.arange(0, KERNEL.block_m), tl.arange(0, KERNEL.block_n)
-    cols = KERNEL.rhs.columns(operands[1], cols, KERNEL.rhs)
+    cols = RHS.columns(operands[1], cols, RHS)
     if KERNEL.product != "dot":
         depth += tl.arange(0, KERNEL.lane_terms)[None, None, :] * KERNEL.rhs.codes.per_chunk
         indices = rows[:, None, None], cols[None, :, None]

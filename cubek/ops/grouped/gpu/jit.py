@@ -83,16 +83,18 @@ def _gated(
     pair: tl.tuple, outputs: tl.tuple, columns: tl.tuple, limit: tl.tensor, KERNEL: tl.constexpr
 ) -> tl.tensor:
     """From the sums of some gate columns and of their up columns. It rounds only at the end."""
-    out, _, bias, _, scales = outputs
-    in_fp32 = (out.to(tl.pointer_type(tl.float32)), None, bias, None, scales)
-    gate = finish(pair[0], in_fp32, (0, columns[0]), (0, limit), KERNEL.out)
-    up = finish(pair[1], in_fp32, (0, columns[1]), (0, limit), KERNEL.out)
-    if KERNEL.gate.activation == "swigluoai":  # each bound is written so that NaN stays NaN
+    OUT: tl.constexpr = KERNEL.out
+    GATE: tl.constexpr = KERNEL.gate
+    out, partials, bias, zero_points, scales = outputs
+    in_fp32 = (out.to(tl.pointer_type(tl.float32)), partials, bias, zero_points, scales)
+    gate = finish(pair[0], in_fp32, (0, columns[0]), (0, limit), OUT)
+    up = finish(pair[1], in_fp32, (0, columns[1]), (0, limit), OUT)
+    if GATE.activation == "swigluoai":  # each bound is written so that NaN stays NaN
         gate = tl.where(gate > _LIMIT, _LIMIT, gate)
         up = tl.where(up > _LIMIT, _LIMIT, tl.where(up < -_LIMIT, -_LIMIT, up))
         values = gate / (1.0 + tl.exp(gate * -_ALPHA)) * (up + 1.0)
     else:
-        values = finish(gate, in_fp32, (0, 0), (0, 0), KERNEL.gate) * up
+        values = finish(gate, in_fp32, (0, 0), (0, 0), GATE) * up
     return values.to(out.dtype.element_ty)
 
 
@@ -202,7 +204,7 @@ def rows_kernel(
             (zero_points, scales),
         )
         sums = walk(operands, (group, row, b_col, 0), 0, steps, KERNEL)
-        outputs = (out, None, bias, None, scales)
+        outputs = (out, None, bias, zero_points, scales)
         _write_rows(sums, outputs, (row, col, stacked), (end, n, all_columns), KERNEL)
 
 
@@ -241,7 +243,7 @@ def weight_grad_kernel(
         depth = tl.maximum(tl.minimum(tl.load(offs + group), rows), start) - start
         operands = ((a, k, depth, a_batch, a_lead, 0), (b, depth, n, b_batch, b_lead, 0))
         sums = walk(operands, (start, row, col, 0), 0, tl.cdiv(depth, KERNEL.block_k), KERNEL)
-        site = ((out, None, None, None, None), (group, row, col, 0), (k, n))
+        site = ((out, None, bias, zero_points, scales), (group, row, col, 0), (k, n))
         lines, cols = stage_indices(KERNEL.block_m, OUT.strip_cols, OUT)
         strips = column_strips(sums, OUT)
         for strip in tl.static_range(len(strips)):
