@@ -8,7 +8,7 @@ PARALLEL = --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-r
 # What leans on the private APIs of torch and Triton, or on what their compilers make.
 VERSION_BOUND = $(addprefix tests/gpu/test_,compiler_traps.py cuda_module.py gluon_stand_in.py \
 	gpu_compiles.py gpu_results.py conv_gpu_results.py fused_results.py launch_path.py \
-	arranged_code.py arranged_results.py opening_code.py) \
+	arranged_code.py arranged_results.py opening_code.py ragged_code.py ragged_results.py) \
 	tests/freshness/test_gpu_fingerprints.py tests/autotune/test_graph_timing.py tests/runtime \
 	tests/own_kernels/test_compiled_kernels.py
 
@@ -18,6 +18,7 @@ DEVICE = cuda:0
 RESULTS = gpu_results
 MINUTES =
 STAGES =
+MOE_TIMES =
 ROUNDS =
 
 # Modules are compiled as they are first used, and the tests start hundreds of processes.
@@ -32,7 +33,8 @@ demo: $(VENV)/.installed
 
 gpu: $(if $(GPU_PYTHON),,$(VENV)/.installed)
 	@$(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu.all --device $(DEVICE) --folder "$(RESULTS)" \
-		$(MINUTES:%=--minutes %) $(ROUNDS:%=--rounds %) $(if $(STAGES),--only $(STAGES))
+		$(MINUTES:%=--minutes %) $(ROUNDS:%=--rounds %) $(if $(STAGES),--only $(STAGES)) \
+		$(if $(MOE_TIMES),--moe-times "$(MOE_TIMES)")
 
 # What the compilers make of each sweep's first candidates. It needs no card, and takes half an hour.
 gpu-code: $(VENV)/.installed $(OLDEST)/.installed

@@ -51,7 +51,7 @@ def run(given: argparse.Namespace, deadline: float) -> int | str:
         device = find_device(given.device)
         if device.card is None:
             return f"{device.name} is not a card that is present; use cuda:N or stand-in"
-        return Run(device, given.folder, given.rounds).go_on(given.only, deadline)
+        return Run(device, given.folder, given.rounds, given.moe_times).go_on(given.only, deadline)
     except (CubekError, OSError) as error:
         return str(error)
 
@@ -63,7 +63,10 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=math.inf, help="end within these")
     parser.add_argument("--only", nargs="+", default=(), metavar="STAGE")
     parser.add_argument("--rounds", type=int, help="of doubled trials while a target is missed")
+    parser.add_argument("--moe-times", type=Path, help="SGLang's recorded times, for `experts`")
     given = parser.parse_args()
+    if given.moe_times and not given.moe_times.is_file():
+        parser.error(f"{given.moe_times} is not a file; give the path of moe_times.csv.gz")
     if not given.minutes >= 1:
         parser.error("give it a minute or more")
     for ending in (signal.SIGTERM, signal.SIGHUP):  # as Ctrl-C, so that the page is written

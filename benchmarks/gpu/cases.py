@@ -12,6 +12,8 @@ from cubek.kernels import selection
 from cubek.kernels.device import Device
 from cubek.kernels.gpu.planning.placement import Placement
 from cubek.ops.conv.problem import PASSES, ConvProblem
+from cubek.ops.grouped.experts.problem import ExpertsProblem
+from cubek.ops.grouped.problem import GroupedProblem
 from cubek.ops.matmul.problem import MatmulProblem
 from cubek.workloads.sources import read_source
 
@@ -82,6 +84,16 @@ def resnet_layers() -> list[ConvProblem]:
     fields = {"dtype": "fp16", "batch": RESNET_BATCH, "layout": "channels_last"}
     problems = [work.problem for work in read_source("resnet50", fields)]
     return [each for each in problems if isinstance(each, ConvProblem)]
+
+
+def experts_layers() -> list[ExpertsProblem]:
+    """Qwen3-30B-A3B's many small experts, and Mixtral 8x7B's few large ones."""
+    return [
+        ExpertsProblem(tokens, *model, dtype)
+        for model in ((2048, 768, 128, 8), (4096, 14336, 8, 2))
+        for tokens in (16, 4096, 1, 512)
+        for dtype in ("bf16", "fp16")
+    ]
 
 
 def is_real(device: Device) -> bool:
@@ -185,6 +197,32 @@ def format_cases(device: Device) -> Cases:
         ]
         for problem in (replace(each, m=rows) for each in problems for rows in (1, m))
     }
+
+
+def grouped_cases(device: Device) -> Cases:
+    """The best of each transport and schedule. A large one's cubes stay for several stages."""
+    sizes = (1100, 1032, 520, 24, 4) if is_real(device) else (3, 24, 16, 3, 2)
+    layer = ExpertsProblem(*sizes, "bf16", epilogue="bias_silu")
+    product = GroupedProblem(sizes[0] * sizes[4], *sizes[1:4], "fp16")
+    gradient = replace(product, pass_="weight_grad")
+    oss = replace(layer, epilogue="bias_swigluoai", interleaved=True)
+    problems: list[GemmProblem] = [
+        *(layer, product, gradient, replace(layer, tokens=3), replace(oss, b_layout="row")),
+        replace(product, dtype="fp32", b_layout="col", precision="tf32"),
+        replace(layer, dtype="fp32", hidden=sizes[1] - 1, epilogue="gelu", b_layout="row"),
+        replace(layer, tokens=40, weight_format="int4", group_size=128, zero_points=True),
+        replace(layer, dtype="fp16", weight_format="int8"),
+        replace(product, weight_format="fp8", group_size=128),
+        replace(oss, weight_format="mxfp4", group_size=32),
+    ]
+    cases: Cases = {}
+    for problem in problems if is_real(device) else (layer, gradient):
+        best: dict[object, Blueprint] = {}
+        for candidate in selection.offer(device, problem).candidates:
+            blueprint = candidate.blueprint
+            best.setdefault((blueprint.strategy, blueprint.schedule), blueprint)
+        cases[problem] = list(best.values())[: None if is_real(device) else 1]
+    return cases
 
 
 def ragged_convolutions(device: Device) -> list[ConvProblem]:

@@ -34,6 +34,7 @@ from benchmarks.gpu.cases import (
     arranged_cases,
     first_choice,
     format_cases,
+    grouped_cases,
     is_real,
     ragged_convolutions,
     ragged_problems,
@@ -159,6 +160,11 @@ def arrangements(device: Device, found: Json, run: argparse.Namespace) -> None:
 def formats(device: Device, found: Json, run: argparse.Namespace) -> None:
     """Quantized weights and block scales."""
     check_cases(device, format_cases(device), found, run)
+
+
+def groups(device: Device, found: Json, run: argparse.Namespace) -> None:
+    """Grouped products and layers of experts."""
+    check_cases(device, grouped_cases(device), found, run)
 
 
 def other_strategies(device: Device, found: Json, run: argparse.Namespace) -> None:
@@ -292,6 +298,7 @@ STEPS: dict[str, tuple[Callable[[Device, Json, argparse.Namespace], None], float
     "arrangements": (arrangements, 120),
     "convolutions": (convolutions, 70),
     "formats": (formats, 70),
+    "groups": (groups, 90),
     "wide_offsets": (wide_offsets, 40),
     "sweep": (sweep, 220),
     "serve": (serve, 40),

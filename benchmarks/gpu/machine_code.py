@@ -16,7 +16,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.gpu.cases import block_fp8_matmuls, int4_matmuls, llama_matmuls, resnet_layers
+from benchmarks.gpu.cases import (
+    block_fp8_matmuls,
+    experts_layers,
+    int4_matmuls,
+    llama_matmuls,
+    resnet_layers,
+)
 from benchmarks.gpu.code_faults import CHECKS, Faults, faults_of
 from cubek.autotune.search.blueprints import BATCH, BlueprintSearch
 from cubek.cli.display import print_table
@@ -28,6 +34,7 @@ from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu.launches import Plan, plan_launches
 from cubek.ops.conv.problem import ConvProblem
+from cubek.ops.grouped.problem import PASSES, GroupedProblem
 from cubek.ops.matmul.problem import MatmulProblem
 
 CARDS = ("h100", "b200")
@@ -57,12 +64,35 @@ def in_other_formats() -> list[GemmProblem]:
     ]
 
 
+def experts_in_formats() -> list[GemmProblem]:
+    """One layer for few tokens and for many, and gpt-oss's."""
+    few, many = experts_layers()[:3:2]
+    oss = replace(
+        few,
+        hidden=2880,
+        intermediate=2880,
+        experts=32,
+        top_k=4,
+        epilogue="bias_swigluoai",
+        interleaved=True,
+    )
+    return [
+        *(replace(each, weight_format="int4", group_size=128) for each in (few, many)),
+        *(replace(each, weight_format="fp8", group_size=128) for each in (few, many)),
+        replace(oss, weight_format="mxfp4", group_size=32),
+        replace(oss, tokens=many.tokens, b_layout="row"),
+    ]
+
+
 GROUPS: dict[str, Callable[[], Sequence[GemmProblem]]] = {
     "llama": llama_matmuls,
     "llama-fp8": lambda: in_fp8(llama_matmuls()),
     "llama-block-fp8": block_fp8_matmuls,
     "llama-int4": int4_matmuls,
     "formats": in_other_formats,
+    "experts": lambda: [each for each in experts_layers() if each.dtype == "bf16"],
+    "experts-formats": experts_in_formats,
+    "grouped": lambda: [GroupedProblem(32768, 1536, 2048, 128, "bf16", pass_=p) for p in PASSES],
     "k1000": lambda: list(dict.fromkeys(replace(each, k=1000) for each in llama_matmuls())),
     "resnet": lambda: [replace(each, dtype="bf16") for each in resnet_layers()],
     # Torch has no fp8 convolution, but a pointwise layer is a product.

@@ -50,7 +50,7 @@ def _bullets(lines: Sequence[str]) -> str:
 
 
 def _command(stage: Stage) -> str:
-    return f"`python benchmarks/{shlex.join(stage.command)}`"
+    return f"`python -m {shlex.join(stage.command)}`"
 
 
 def _versions(device: Device, cores: int) -> str:

@@ -27,11 +27,15 @@ _CLOSING_S = 15  # kept for the files
 
 
 class Run:
-    def __init__(self, device: Device, results: Path, rounds: int | None) -> None:
+    def __init__(
+        self, device: Device, results: Path, rounds: int | None, moe_times: Path | None = None
+    ) -> None:
         self._device, self._work = device, work_folder(results, device)
         self._results = results.resolve()
         rounds = (ROUNDS if is_real(device) else 1) if rounds is None else rounds
-        self.stages = stages(device.name, device.hardware, self._results, self._work, rounds)
+        self.stages = stages(
+            device.name, device.hardware, self._results, self._work, rounds, moe_times
+        )
         self._journal = Journal(self._work)
         self._said: set[str] = set()
 

@@ -147,7 +147,9 @@ class EngineTuning(Benchmark):
         return read(self.report).get("tried")
 
 
-def stages(device: str, hardware: Hardware, results: Path, work: Path, rounds: int) -> list[Stage]:
+def stages(
+    device: str, hardware: Hardware, results: Path, work: Path, rounds: int, moe_times: Path | None
+) -> list[Stage]:
     def check_step(step: str) -> Stage:
         # A report's last suffix is dropped to name the table, which "sweep" leaves for "serve".
         report = work / "check" / ("sweep.served" if step == "serve" else f"{step}.json")
@@ -171,6 +173,9 @@ def stages(device: str, hardware: Hardware, results: Path, work: Path, rounds: i
     if hardware.arch == "sm_90":  # torch has block scales nowhere else
         title = "Llama-3-8B's matmuls in block-scaled fp8, beside torch's scaled matmul"
         main_job.append(benchmark("block_fp8", title, "formats", "block_fp8"))
+    recorded = ("--moe-times", str(moe_times.resolve())) if moe_times else ()
+    title = "Layers of experts, beside F.grouped_mm's"
+    main_job.append(benchmark("experts", title, "experts", *recorded))
     further: list[Stage] = [
         FurtherRound(f"{s.name}-round{n}", (*s.command, "--round", str(n)), s.report, s.title)
         for n in range(1, rounds + 1)

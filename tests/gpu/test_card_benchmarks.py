@@ -1,5 +1,6 @@
 """The benchmarks that wait for a card must not be found broken on one."""
 
+import gzip
 import json
 
 import pytest
@@ -65,6 +66,22 @@ def test_a_second_run_keeps_the_rows_of_the_first(folder):
 )
 def test_each_piece_fills_its_rows(folder, name, command, rows):
     assert len(rehearse(folder, name, *command.split())["rows"]) == rows
+
+
+def test_layers_of_experts_stand_beside_the_recorded_times_of_the_same_card_and_routing(folder):
+    rows = [
+        "card,dtype,tokens,hidden,intermediate,top_k,experts,tp,routing,time_us",
+        "h100,bfloat16,2,16,8,1,2,1,balanced,40",
+        "h100,bfloat16,2,16,8,1,2,2,balanced,1",
+        "h100,bfloat16,2,16,8,1,2,1,power_law_1.2,2",
+        "h100,fp8_block,2,16,8,1,2,1,balanced,3",
+        "b200,bfloat16,2,16,8,1,2,1,balanced,4",
+    ]
+    (times := folder / "moe times.csv.gz").write_bytes(gzip.compress("\n".join(rows).encode()))
+    report = rehearse(folder, "experts", "gpu.experts", "--moe-times", times)
+    (row,), (own, _, recorded) = report["rows"].values(), report["figures"]
+    assert (own["name"], own["target"]) == ("own over torch in bf16", 1.0)
+    assert recorded["value"] == pytest.approx(40 / row["even_us"])
 
 
 def test_a_further_round_doubles_the_trials_of_a_row_that_is_short(folder):
