@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import cubek
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
-from cubek.runtime.intercept.hollow import is_hollow
+from cubek.runtime.intercept.keepers import keeper_at
 from cubek.workloads.sources import read_source
 from tests.lookup.child_python import run_python
 from tests.runtime.models import table_winning
@@ -303,18 +303,14 @@ def in_fp8(implementation):
     return module, dense
 
 
-@pytest.mark.parametrize(
-    "implementation, freeze", [("cubek", False), ("auto", False), ("auto", True)]
-)
-def test_fp8_experts_are_served_as_quantized_stacks(implementation, freeze):
-    (module, dense), x = in_fp8(implementation), inputs()
-    (problem,) = seen_in(infer, in_fp8("cubek")[0], *x)
+def test_fp8_experts_are_served_as_quantized_stacks_and_only_by_name():
+    (module, dense), x = in_fp8("cubek"), inputs()
+    (problem,) = seen_in(infer, module, *x)
     assert (problem.weight_format, problem.group_size) == ("fp8", 16)
     cubek.use(table_winning([problem]))
-    cubek.optimize(module, freeze=freeze)
-    assert seen_in(infer, module, *x) == {problem: 1}
+    assert keeper_at(cubek.optimize(in_fp8("auto")[0])) is None
+    assert keeper_at(cubek.optimize(dense))
     for _ in range(2):
         close(served(infer, module, *x), (dense(*x), 1))
-        assert is_hollow(module.down_proj) == freeze
         module.down_proj.view(torch.uint8).bitwise_xor_(128), dense.down_proj.data.neg_()
         module.down_proj_scale_inv.mul_(2), dense.down_proj.data.mul_(2)

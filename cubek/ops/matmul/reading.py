@@ -160,5 +160,5 @@ def describe(
 def weight_problem(x: Tensor, n: int, on_gpu: bool, **fields: Any) -> MatmulProblem:
     """That of a layer with `n` outputs on `x`. `fields` describe its weight and epilogue."""
     k, dtype = x.shape[-1], DTYPE_NAMES[x.dtype]
-    usual = {"dtype": dtype, "precision": vendor.precision() if on_gpu else "ieee"}
+    usual: dict[str, Any] = {"dtype": dtype, "precision": vendor.precision() if on_gpu else "ieee"}
     return MatmulProblem(x.numel() // k, n, k, out_dtype=dtype, **usual | fields)

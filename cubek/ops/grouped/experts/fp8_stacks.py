@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from cubek.core.errors import InputError
-from cubek.kernels.torch_private import own_parameters
 from cubek.ops.grouped.experts.modules import weight_names
 from cubek.ops.matmul.weights import QuantizedWeight
 from cubek.runtime.intercept import hollow
@@ -17,7 +16,7 @@ def is_quantized(module: Any) -> bool:
     return bool(module.down_proj.dtype.itemsize == 1)
 
 
-def block_of(module: Any, name: str) -> tuple[int, int] | None:
+def _block_of(module: Any, name: str) -> tuple[int, int] | None:
     """What one scale covers in that weight. None where it is not fp8."""
     values, scales = getattr(module, name), getattr(module, f"{name}_scale_inv", None)
     if values.dtype != torch.float8_e4m3fn or scales is None:
@@ -29,7 +28,7 @@ def block_of(module: Any, name: str) -> tuple[int, int] | None:
 
 def _read(module: Any, name: str) -> QuantizedWeight:
     values = getattr(module, name)
-    if not (block := block_of(module, name)):
+    if not (block := _block_of(module, name)):
         raise InputError(
             f"cubek does not read experts of {values.dtype}; give another experts_implementation"
         )
@@ -37,26 +36,13 @@ def _read(module: Any, name: str) -> QuantizedWeight:
         return QuantizedWeight(values, getattr(module, f"{name}_scale_inv"), None, "fp8", block)
 
 
-def _refill(stack: QuantizedWeight) -> Tensor:
-    return stack.unpacked().view(stack.shape)
-
-
 class Copies:
-    """They stand for a module's weights for as long as those are sealed or hollow."""
+    """They stand for a module's weights for as long as the seals on those are whole."""
 
-    def __init__(self, module: Any, empties: bool) -> None:
-        names = weight_names(module)
-        self.stacks = [_read(module, name) for name in names]
+    def __init__(self, module: Any) -> None:
+        self.stacks = [_read(module, name) for name in weight_names(module)]
         self._state = self._state_of(module)
-        self._emptied: list[tuple[Tensor, hollow.Husk]] = []
-        sealed = self._state[2:]
-        for values, stack in zip(self._state, self.stacks, strict=False):
-            if empties and hollow.can_empty(values):
-                husk = hollow.empty(values, stack, _refill, own_parameters(module))
-                self._emptied.append((values, husk))
-            else:
-                sealed.append(values)
-        self._seals = [hollow.Seal.on(each) for each in sealed]
+        self._seals = [hollow.Seal.on(each) for each in self._state]
 
     @staticmethod
     def _state_of(module: Any) -> list[Tensor]:
@@ -64,12 +50,5 @@ class Copies:
         return [getattr(module, name + end) for end in ("", "_scale_inv") for name in names]
 
     def stand_for(self, module: Any) -> bool:
-        return (
-            all(map(is_, self._state, self._state_of(module)))
-            and all(seal and seal.is_whole() for seal in self._seals)
-            and all(husk.contents for _, husk in self._emptied)
-        )
-
-    def release(self) -> None:
-        for values, _ in self._emptied:
-            hollow.fill(values)
+        is_same = all(map(is_, self._state, self._state_of(module)))
+        return is_same and all(seal and seal.is_whole() for seal in self._seals)

@@ -39,7 +39,7 @@ def forward(module: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> Tens
 def _copied(module: Any) -> list[Any]:
     if not ((copies := _copies.get(module)) and copies.stand_for(module)):
         with hollow.one_at_a_time():
-            _copies[module] = copies = fp8_stacks.Copies(module, empties=False)
+            _copies[module] = copies = fp8_stacks.Copies(module)
     return copies.stacks
 
 
@@ -54,10 +54,8 @@ def _biases(module: Any) -> list[Any]:
     return [getattr(module, f"{name}_bias") if module.has_bias else None for name in names]
 
 
-def layer_of(
-    module: Any, gate: Gate, stacks: list[Any], hidden: Tensor, index: Tensor, weights: Tensor
-) -> Layer:
-    (gate_up, down), (first, second) = stacks, _biases(module)
+def layer_of(module: Any, gate: Gate, hidden: Tensor, index: Tensor, weights: Tensor) -> Layer:
+    (gate_up, down), (first, second) = dense_stacks(module), _biases(module)
     return Layer(
         hidden, gate_up, down, index, weights, gate.activation, first, second, gate.interleaved
     )

@@ -17,17 +17,16 @@ from cubek.core.errors import InputError, Refusal
 from cubek.core.imports import after_import, loaded
 from cubek.kernels.dtypes import DTYPE_NAMES
 from cubek.kernels.torch_private import CALL, no_autocast, own_parameters
-from cubek.ops.grouped import vendor
 from cubek.ops.grouped.experts import eager, fp8_stacks, implementation
 from cubek.ops.grouped.experts.modules import Gate, gate_of, is_experts, weight_names
 from cubek.ops.grouped.experts.problem import ExpertsProblem
 from cubek.ops.grouped.problem import FORWARD, WEIGHT_GRAD, Ragged
-from cubek.registration import FP8, MODULES, MOE
+from cubek.registration import MODULES, MOE
 from cubek.runtime.compile import are_plain, is_exporting, is_ours, known
 from cubek.runtime.dispatch import guards, serving
 from cubek.runtime.dispatch.calls import cast_dtype
 from cubek.runtime.dispatch.coverage import Sketch, may_win
-from cubek.runtime.intercept import hollow, recorder
+from cubek.runtime.intercept import recorder
 from cubek.runtime.intercept.keepers import Keeper, Meeting, keeper_at
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -60,10 +59,7 @@ def _sizes(module: Any) -> tuple[int, int, int, int]:
 def _holds_its_weights(module: Any) -> bool:
     """As plain stacks. One that is computed, as by a parametrization, must not be so twice."""
     held: list[Any] = [own_parameters(module).get(name) for name in weight_names(module)]
-    return all(
-        (type(each) in guards.PLAIN_TYPES or hollow.is_hollow(each)) and each.dim() == 3
-        for each in held
-    )
+    return all((type(each) in guards.PLAIN_TYPES) and each.dim() == 3 for each in held)
 
 
 def layer_sketches(module: Any) -> list[Sketch]:
@@ -99,17 +95,6 @@ def _obstacle(*tensors: Any) -> str | None:
         return guards.obstacle(*tensors)
 
 
-def _offer(module: Any, x: Any, stacks: list[Any]) -> Tensor | None:
-    if not (gate := _gate_for(module, x)):
-        return None
-    with no_autocast():
-        return eager.offer(implementation.layer_of(module, gate, stacks, *x))
-
-
-def _on_gpu(x: Any) -> bool:
-    return not x[0].is_cpu or serving.current.planner.host is not None
-
-
 class DenseLayer(Keeper):
     """Our kernels read its own tensors."""
 
@@ -118,73 +103,24 @@ class DenseLayer(Keeper):
 
     def problem(self, module: Any, x: Any) -> ExpertsProblem | None:
         if (gate := _gate_for(module, x)) and not _trains(module, x):
-            layer = implementation.layer_of(module, gate, implementation.dense_stacks(module), *x)
+            layer = implementation.layer_of(module, gate, *x)
             with suppress(Refusal, InputError):
                 if not (_obstacle(*layer.tensors) or eager.fault_of(layer)):
-                    return eager.problem_of(layer, _on_gpu(x))
+                    on_gpu = not x[0].is_cpu or serving.current.planner.host is not None
+                    return eager.problem_of(layer, on_gpu)
         return None
 
     def serve(self, module: Any, x: Any) -> Tensor | None:
-        return _offer(module, x, implementation.dense_stacks(module))
-
-
-class QuantizedLayer(DenseLayer):
-    """It keeps copies of its weights, once the table could win them."""
-
-    def __init__(self, freezes: bool) -> None:
-        super().__init__(freezes)
-        self._copies: fp8_stacks.Copies | None = None
-
-    def problem(self, module: Any, x: Any) -> ExpertsProblem | None:
-        if not (gate := _gate_for(module, x)) or _trains(module, x) or _obstacle(*x):
+        if not (gate := _gate_for(module, x)):
             return None
-        first, second = (fp8_stacks.block_of(module, name) for name in weight_names(module))
-        (experts, _, size, width), (tokens, top_k) = _sizes(module), x[1].shape
-        with suppress(InputError):
-            return first and second and ExpertsProblem(
-                tokens, size, width, experts, top_k, DTYPE_NAMES[x[0].dtype],
-                epilogue=gate.activation, precision=vendor.precision() if _on_gpu(x) else "ieee",
-                weight_format="fp8", group_size=max(first[1], second[1]),
-            )  # fmt: skip
-        return None
-
-    def serve(self, module: Any, x: Any) -> Tensor | None:
-        if not _are_inputs(x) or _trains(module, x):
-            return None
-        if not ((copies := self._copies) and copies.stand_for(module)):
-            with hollow.one_at_a_time():
-                copies = self._copy(module, x)
-        out = _offer(module, x, copies.stacks) if copies else None
-        if out is None and copies and self.problem(module, x):
-            self.freezes = False  # the layer's own call is the better one for some inputs
-        return out
-
-    def _copy(self, module: Any, x: Any) -> fp8_stacks.Copies | None:
-        self.release()
-        problem = self.may_pack() and self.problem(module, x)
-        if not problem or guards.is_capturing(x[0].is_cuda):
-            return None
-        traits = {name: getattr(problem, name) for name in ("dtype", "epilogue", "weight_format")}
-        sketch = Sketch.of("experts", 0, *problem.extents[1:], **traits)
-        if may_win(serving.current.planner, sketch, x[0].device.type):
-            self.packs += 1
-            with suppress(InputError):
-                self._copies = fp8_stacks.Copies(module, self.may_empty())
-        self.is_resting = not (self._copies and self._copies.stand_for(module))
-        if self.is_resting:
-            self.release()
-        return self._copies
-
-    def release(self) -> None:
-        copies, self._copies = self._copies, None
-        if copies:
-            copies.release()
+        with no_autocast():
+            return eager.offer(implementation.layer_of(module, gate, *x))
 
 
 def _keeper_for(module: Any, freezes: bool) -> Keeper | None:
-    if not (is_experts(module) and _holds_its_weights(module)):
-        return None
-    return QuantizedLayer(freezes) if fp8_stacks.is_quantized(module) else DenseLayer(False)
+    """None for fp8 experts: their own kernel rounds the inputs too, and no sweep has raced it."""
+    is_plain = is_experts(module) and _holds_its_weights(module)
+    return DenseLayer(False) if is_plain and not fp8_stacks.is_quantized(module) else None
 
 
 def _may_regroup(name: str | None, module: Any, x: Any) -> bool:
@@ -257,7 +193,7 @@ def _in_place_of(theirs: Callable[..., _Forward]) -> Callable[..., _Forward]:
     def get_interface(self: Any, experts_implementation: str | None, default: _Forward) -> Any:
         own = theirs(self, experts_implementation, default)
         # Any other is ours, or a kernel that the user chose and that no sweep has raced.
-        is_plain = own is default or getattr(own, "__module__", None) in (MOE, FP8)
+        is_plain = own is default or getattr(own, "__module__", None) == MOE
         return partial(_meet, experts_implementation, own) if is_plain else own
 
     return get_interface
