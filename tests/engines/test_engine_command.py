@@ -212,6 +212,12 @@ def test_trials_start_from_like_winners(tune, card):
     assert card.tried[0] == (2, rare) and len(set(blocks)) == 16 and (256, 32, 32) not in blocks
 
 
+def test_by_default_each_token_count_is_surveyed_before_any_is_searched(tune, card):
+    assert tune(flags="--tokens 1,2 --trials 32").status == 0
+    counts = [tokens for tokens, _ in card.tried]
+    assert counts[:8] == [1] * 4 + [2] * 4 and counts.count(1) == counts.count(2) == 32
+
+
 def test_a_winner_is_tried_on_the_next_token_count(tune, card, tmp_path):
     put(tmp_path / "out" / MOE, {"2": entry(us=10), "4": entry(us=90)})
     assert tune(flags="--tokens 2,4 --trials 4").status == 0
