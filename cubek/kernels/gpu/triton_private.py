@@ -1,5 +1,6 @@
 """Every name of Triton's that is not public. Look here first when a new Triton breaks something."""
 
+import ast
 import atexit
 import copy
 import inspect
@@ -32,6 +33,7 @@ from triton.runtime.jit import JITCallable as JITCallable
 from triton.runtime.jit import JITFunction as JITFunction
 
 from cubek.core.codec import text_digest
+from cubek.core.collector import collector_paused
 from cubek.core.mapping import Triple
 from cubek.kernels.gpu.hazards import GlobalMemory
 
@@ -73,6 +75,14 @@ def source(function: Any, *description: dict[Any, Any]) -> Any:
     return ASTSource(function, *description)
 
 
+_parse = lru_cache(1024)(ast.parse)
+
+
+def _tree_of(function: Any) -> Any:
+    """Triton parses a function again for each kernel and call, though it only reads the tree."""
+    return _parse(function.src)
+
+
 def parsed_in_turn(source: Any, pieces: Iterable[Any]) -> Any:
     """The passes that follow, which take most of the time, still run side by side.
 
@@ -81,7 +91,7 @@ def parsed_in_turn(source: Any, pieces: Iterable[Any]) -> Any:
     make_ir = source.make_ir
 
     def make_ir_alone(*arguments: Any) -> Any:
-        with _PARSING:
+        with _PARSING, collector_paused(), patched(JITCallable, parse=_tree_of):
             return make_ir(*arguments)
 
     with _PARSING:  # the first call parses every function that each of them calls
