@@ -17,6 +17,7 @@ _LOADED = """
     alembic.command cubek.cli.sweep cubek.cli.export cubek.autotune.measure.bench
     cubek.kernels.gpu.simulation cubek.kernels.gpu.gluon.stand_in cubek.ops.matmul.call
     cubek.ops.conv.call cubek.ops.matmul.gpu cubek.ops.conv.gpu cubek.ops.conv.cpu
+    cubek.db.store cubek.kernels.gpu.jit.kernel cubek.kernels.gpu.gluon.kernel
 """
 _READ_AT_LOAD = ("OMP_", "GOMP_", "MKL_", "ATEN_", "LD_", "TRITON_INTERPRET", "CUDA_", "PYTHONHASH")
 _SCRIPT = """#!{} -IS

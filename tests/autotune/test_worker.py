@@ -125,7 +125,8 @@ def test_a_worker_can_be_closed_while_the_server_is_busy():
 
 
 THREADS_PROGRAM = """
-import sys
+import gc, sys
+gc.disable()
 from cubek.autotune.workers.local_executor import share_imports
 from cubek.autotune.workers.worker import Worker
 if sys.argv[1] == "copied":

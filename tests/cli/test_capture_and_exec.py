@@ -40,7 +40,8 @@ def test_every_kind_of_child_is_merged_and_the_program_is_left_alone(tmp_path, m
     program = script(
         tmp_path,
         """
-        import multiprocessing, os, sys
+        import gc, multiprocessing, os, sys
+        gc.disable()
         assert "torch" not in sys.modules and "cubek" not in sys.modules
 
         def multiply():
@@ -132,6 +133,7 @@ def test_exec_serves_children_unless_disabled(tmp_path, single_threaded):
     program = script(
         tmp_path,
         """
+        import gc; gc.disable()
         import torch, cubek
         y = torch.ones(8, 16) @ torch.ones(16, 24)
         print(y.mean().item(), cubek.stats().exact)

@@ -78,7 +78,7 @@ def test_an_exported_table_serves_the_winner(swept, store, tmp_path):
     counts = call("cubek-tune export --json", table).json
     assert (counts["entries"], counts["own_winners"]) == (2, 1)
     store.path.unlink()
-    run = spawn("cubek-run matmul 48x40x56 --json --table", table).json
+    run = call("cubek-run matmul 48x40x56 --json --table", table).json
     assert (run["strategy"], run["blueprint"], run["match"]) == ("cpu_gemm", winner, "exact")
     assert min(run["time_us"], run["vendor_us"]) > 0
     assert 0 < run["error"] < 1e-6

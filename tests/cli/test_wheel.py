@@ -13,7 +13,8 @@ import pytest
 from tests.cli.commands import MODULES
 
 USE = """
-import json, sys
+import gc, json, sys
+gc.disable()
 import cubek
 from cubek.db.store import Store
 from cubek.kernels.discovery import find_device

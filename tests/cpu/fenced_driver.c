@@ -81,13 +81,15 @@ int main(void) {
         element *bias = request.bias_elements ? read_operand(request.bias_elements) : NULL;
         element *c = fenced(outputs(&plan) * sizeof(element));
         peak_bytes = 0;
+        alarm(120);  // a hang is then a crash
         int64_t status = launch(&plan, &(struct call){a, b, c, request.threads, bias});
+        alarm(0);
         if (held_bytes) abort();  // a leak
         fwrite((int64_t[]){status, peak_bytes}, sizeof(int64_t), 2, stdout);
         fwrite(c, sizeof(element), outputs(&plan), stdout);
-        fflush(stdout);
         unfence(a), unfence(b), unfence(c);
         if (bias) unfence(bias);
+        fflush(stdout);
     }
     return 0;
 }

@@ -3,9 +3,11 @@
 import shutil
 import struct
 import subprocess
+import weakref
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 import torch
@@ -54,7 +56,19 @@ class Driver:
         arguments = [*compiler_for(isa).arguments(library), *["-static"] * emulated]
         arguments += [f'-DTEMPLATE="{library.template}"']
         subprocess.run([*arguments, _SOURCE, "-o", program], check=True)
-        self._command = [_EMULATOR] * emulated + [program]
+        self._command, self._process = [_EMULATOR] * emulated + [program], None
+
+    def _ask(self, request: bytes, reply_bytes: int) -> bytearray:
+        """One process answers until it crashes, since starting it takes longer than most cases."""
+        if not (process := self._process):
+            process = self._process = subprocess.Popen(self._command, stdin=PIPE, stdout=PIPE)
+            weakref.finalize(self, lambda: (process.kill(), process.communicate()))
+        process.stdin.write(request)
+        process.stdin.flush()
+        if len(reply := process.stdout.read(reply_bytes)) < reply_bytes:
+            self._process = None
+            raise AssertionError(f"the kernel crashed: {process.wait()}")
+        return bytearray(reply)
 
     def run(self, case: Case, a, b, bias=None, *, threads=1, allocations=2**62) -> list[Answer]:
         """One answer with the unmapped pages behind the buffers, and one with them in front."""
@@ -62,13 +76,11 @@ class Driver:
         a, b = (each.new_empty(0).set_(each.untyped_storage()) for each in (a, b))
         bias = a.new_empty(0) if bias is None else bias
         contents = b"".join(each.view(torch.uint8).numpy().tobytes() for each in (a, b, bias))
-        requests = b"".join(
+        requests = (
             struct.pack("6q", len(a), len(b), len(bias), threads, in_front, allocations)
             + (plan + contents)
             for in_front in (False, True)
         )
-        done = subprocess.run(self._command, input=requests, capture_output=True, timeout=120)
-        assert done.returncode == 0, f"the kernel crashed: {done.returncode} {done.stderr}"
         shape = case.geometry.out_shape
         size = _HEADER.size + a.element_size() * prod(shape)
         return [
@@ -76,5 +88,5 @@ class Driver:
                 *_HEADER.unpack_from(reply),
                 torch.frombuffer(reply, dtype=a.dtype, offset=_HEADER.size).view(shape),
             )
-            for reply in (bytearray(done.stdout[:size]), bytearray(done.stdout[size:]))
+            for reply in (self._ask(request, size) for request in requests)
         ]

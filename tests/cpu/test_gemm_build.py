@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -47,6 +48,14 @@ def tile():
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CUBEK_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def built(tile, request):
+    """The one library in `cache`, copied from the shared one."""
+    shared = find_compiler().library(library(tile))
+    (folder := request.getfixturevalue("cache")).mkdir(0o700)
+    return Path(shutil.copy(shared, folder))
 
 
 def library(tile):
@@ -99,19 +108,17 @@ def test_threads_that_build_together_leave_one_whole_library(tile, cache):
 
 
 def test_an_edited_template_is_built_afresh_and_its_failure_leaves_nothing(
-    tile, cache, tmp_path, monkeypatch
+    tile, built, tmp_path, monkeypatch
 ):
-    built = find_compiler().library(library(tile))
     edited = tmp_path / "gemm.c"
     edited.write_text("#error planted\n")
     monkeypatch.setattr(CpuGemm, "template", edited)
     with pytest.raises(CompileError, match="planted"):
         find_compiler().library(library(tile))
-    assert list(cache.iterdir()) == [built]
+    assert list(built.parent.iterdir()) == [built]
 
 
-def test_an_edited_header_is_another_library(tile, cache, tmp_path, monkeypatch):
-    built = find_compiler().library(library(tile))
+def test_an_edited_header_is_another_library(tile, built, tmp_path, monkeypatch):
     headers = shutil.copytree(compiler.HEADERS, tmp_path / "headers")
     monkeypatch.setattr(compiler, "HEADERS", headers)
     assert find_compiler().library(library(tile)) == built
@@ -120,15 +127,13 @@ def test_an_edited_header_is_another_library(tile, cache, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("kept", [0, 5000], ids=["empty", "truncated"])
-def test_a_corrupt_library_is_built_again(tile, cache, kept):
-    built = find_compiler().library(library(tile))
+def test_a_corrupt_library_is_built_again(tile, built, kept):
     built.write_bytes(built.read_bytes()[:kept])
     assert_multiplies(launch_of(tile))
-    assert list(cache.iterdir()) == [built]
+    assert list(built.parent.iterdir()) == [built]
 
 
-def test_a_library_that_others_could_have_changed_is_built_again(tile, cache):
-    built = find_compiler().library(library(tile))
+def test_a_library_that_others_could_have_changed_is_built_again(tile, built):
     built.write_bytes(b"planted")
     compiler._seal(built)
     built.chmod(0o666)

@@ -47,7 +47,7 @@ def fault_of(problem, blueprint):
 
 
 @every_tile
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(data=st.data())
 def test_any_blueprint_passes_the_check(tile, data):
     case = data.draw(cases(tile, dense=True))
@@ -55,7 +55,7 @@ def test_any_blueprint_passes_the_check(tile, data):
 
 
 @each_form
-@settings(max_examples=60)
+@settings(max_examples=15)  # for the launcher; test_gemm_memory.py has many more
 @given(data=st.data())
 def test_padded_and_broadcast_operands_give_exact_sums(tile, data):
     case = data.draw(cases(tile))

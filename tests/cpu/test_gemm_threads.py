@@ -19,6 +19,8 @@ from cubek.kernels.cpu.compiler import find_compiler
 from cubek.kernels.cpu.device import CpuDevice
 from cubek.ops.matmul.problem import MatmulProblem
 from tests.cpu.gemm_cases import HOST_ISAS, blueprint_of, first_tile, needs_openmp, needs_vectors
+from tests.lookup.child_python import HASTY
+from tests.warm_python import run_warm
 
 pytestmark = [pytest.mark.torch, needs_vectors, needs_openmp]
 
@@ -78,7 +80,9 @@ def test_torchs_openmp_runtime_is_the_only_one():
     assert len([path for path in runtimes if "scikit" not in str(path)]) == 1, runtimes
 
 
-_FORKING_PROGRAM = """
+_FORKING_PROGRAM = (
+    HASTY
+    + """
 import json, os, signal, sys
 import torch
 from cubek import Blueprint, matmul
@@ -99,6 +103,7 @@ matmul(a, b, first)
 print("the parent's kernel", child_status(first))
 print("another kernel", child_status(second))
 """
+)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
@@ -142,6 +147,7 @@ def in_a_fork(work):
         os._exit(work())
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
+keep_threads()  # this process is itself a fork
 print(in_a_fork(threads_started))
 print(in_a_fork(lambda: keep_threads() or threads_started()))
 print(in_a_fork(lambda: keep_threads() or in_a_fork(threads_started)))
@@ -149,8 +155,7 @@ print(in_a_fork(lambda: keep_threads() or in_a_fork(threads_started)))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_fork_that_is_vouched_for_keeps_its_threads_and_its_own_forks_do_not(pytestconfig):
+def test_a_fork_that_is_vouched_for_keeps_its_threads_and_its_own_forks_do_not():
     blueprint = blueprint_of(first_tile(HOST_ISAS[0]), shares=Size(2, 1, 1))
-    command = [sys.executable, "-c", _VOUCHING_PROGRAM, json.dumps(blueprint.to_json())]
-    printed = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True, timeout=180)
-    assert printed.split() == ["0", "1", "0"]
+    done = run_warm("python", "-c", _VOUCHING_PROGRAM, json.dumps(blueprint.to_json()))
+    assert done.stdout.split() == ["0", "1", "0"], done.stderr

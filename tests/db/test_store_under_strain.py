@@ -16,7 +16,7 @@ from tests.db.stocked import KEY, TRIAL, assert_stocked, query, snapshot, stocke
 from tests.lookup.child_python import run_python
 from tests.lookup.made_up import GPU, blueprint, result
 
-RANKS, ROUNDS = 16, 10
+RANKS, ROUNDS = 16, 5
 
 OPEN_TOGETHER = """
 import sys

@@ -10,7 +10,9 @@ from tests.lookup.child_python import ROOT, run_python
 class Tree:
     def __init__(self, folder):
         self.folder = folder
-        shutil.copytree(ROOT / "cubek", folder / "cubek", ignore=shutil.ignore_patterns("*.pyc"))
+        shutil.copytree(
+            ROOT / "cubek", folder / "cubek"
+        )  # its bytecode too, which an edit outdates
 
     def file(self, name):
         return self.folder / "cubek" / name

@@ -15,6 +15,7 @@ from cubek.kernels.gpu.planning import triton_release
 from tests.gpu import conv_cases
 from tests.gpu.arrangements import BOXED, CASES, CLUSTER, STAYS, TMA, needs_clusters
 from tests.gpu.blueprints import sized
+from tests.gpu.machine_code import machine_codes
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
 
@@ -100,12 +101,12 @@ def test_four_stages_of_the_largest_block_fit_a_cube_that_stays(strategy, proble
 
 @pytest.mark.parametrize("strategy", [TMA, "matmul_double_tma_cmma"])
 def test_fp8_sums_are_promoted_unless_the_caller_allows_otherwise(strategy):
-    def adds(problem):
-        kernel = compiled(H100, problem, sized(H100, problem, strategy, (128, 128, 128), 8, 3))
-        return len(re.findall(r"\bFADD\b", compiler.machine_code(kernel)))
+    def kernel(problem):
+        return compiled(H100, problem, sized(H100, problem, strategy, (128, 128, 128), 8, 3))
 
-    assert adds(FP8) >= 64
-    assert adds(replace(FP8, precision="fast")) == 0
+    codes = machine_codes([kernel(FP8), kernel(replace(FP8, precision="fast"))])
+    promoted, fast = (len(re.findall(r"\bFADD\b", "\n".join(code))) for code in codes)
+    assert promoted >= 64 and fast == 0
 
 
 @pytest.mark.parametrize("device", [H100, B200], ids=["h100", "b200"])
@@ -121,12 +122,9 @@ def test_a_convolution_takes_a_cluster_and_a_tma_store(device):
 def test_serialized_wgmmas_are_seen_as_the_disassembler_shows_them():
     blueprint = sized(H100, LLAMA, "matmul_pipelined", (256, 256, 32), 8)
     assert H100.build(LLAMA, blueprint).serialized
-    kinds = set()
-    for kernel in (compiled(H100, LLAMA, blueprint), of_case("fp8 swapped"), of_case("int8")):
-        products = re.findall(r"\b([A-Z])GMMA\b(.*)", compiler.machine_code(kernel))
-        assert audit.ends_a_group(kernel.asm["cubin"]) == ["gsb0" in rest for _, rest in products]
-        kinds |= {kind for kind, _ in products}
-    assert kinds == set("HIQ")
+    kernels = compiled(H100, LLAMA, blueprint), of_case("fp8 swapped"), of_case("int8")
+    codes = machine_codes(kernels)  # which holds `ends_a_group` to the listing
+    assert set(re.findall(r"\b([A-Z])GMMA\b", repr(codes))) == set("HIQ")
 
 
 @pytest.mark.parametrize("placement", [{}, STAYS], ids=["tiled", "persistent"])
@@ -138,7 +136,7 @@ def test_hopper_has_the_proxy_fence_on_every_triton(problem, placement):
     assert "Triton 3.7.1 mends" in audit.fence_trap(ptx.replace("fence.proxy.async", "nop"))
 
 
-@pytest.mark.parametrize("align_bytes", [2, 4, 8, 16])
+@pytest.mark.parametrize("align_bytes", [4, 8])  # test_gpu_compiles.py has 2 and 16
 def test_an_h100_has_a_tensor_core_kernel_for_every_alignment(align_bytes):
     problem = replace(LLAMA, m=512, align_bytes=align_bytes)
     blueprint = selection.infer(H100, problem, "matmul_auto")
@@ -161,7 +159,7 @@ def test_an_mi300x_multiplies_its_own_fp8():
 
 
 def test_each_of_amds_knobs_changes_the_code():
-    plain = sized(MI300X, LLAMA, "matmul_pipelined", (128, 128, 64))
+    plain = sized(MI300X, LLAMA, "matmul_pipelined", (64, 64, 32))
     knobs = [{}, {"matrix_instr_nonkdim": 16}, {"kpack": 2}, {"waves_per_eu": 4}]
     forced = [selection.force(MI300X, LLAMA, replace(plain, knobs=each)) for each in knobs]
     assert len({MI300X.build(LLAMA, each).identity for each in forced}) == len(knobs)

@@ -1,6 +1,5 @@
 """Which arrangements a sweep is offered, and which are refused. Planning needs no compiler."""
 
-import random
 from dataclasses import replace
 from functools import cache
 
@@ -99,9 +98,7 @@ def test_whatever_is_offered_can_be_forced_and_planned(card, problem):
 
 
 def test_a_listing_of_every_strategy_keeps_the_best_estimates():
-    draw = random.Random(0)
-    for _ in range(4):
-        sizes = (int(2 ** draw.uniform(0, 13)), *(8 * draw.randint(8, 1024) for _ in "nk"))
+    for sizes in ((11, 2184, 4248), (2011, 6272, 3512)):
         problem = MatmulProblem(*sizes, "bf16", b_layout="col")
         routines = [each for each in H100.routines() if each.op == "matmul"]
         alone = (gather([each], H100.hardware, problem).candidates[:1] for each in routines)

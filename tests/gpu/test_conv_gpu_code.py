@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from functools import cache
 
 import pytest
 
@@ -16,7 +15,16 @@ from cubek.ops.conv.gpu.routine import ROUTINES as GPU_CONV_ROUTINES
 from cubek.workloads.sources import read_source
 from tests.gpu.conv_cases import sized
 from tests.gpu.cubek_names import CONVOLUTIONS
-from tests.gpu.machine_code import H100, WATCHED, compiled, machine_code, opcodes, promised_opcodes
+from tests.gpu.machine_code import (
+    H100,
+    WATCHED,
+    at_one_tiling,
+    binary,
+    compiled,
+    machine_code,
+    opcodes,
+    promised_opcodes,
+)
 
 pytestmark = pytest.mark.triton
 
@@ -27,24 +35,24 @@ def launches(problem, blueprint):
     return plan_launches(H100.hardware, problem, blueprint, problem.geometry)
 
 
-@cache
-def at_one_tiling(strategy):
-    blueprint = sized(H100, LAYER, strategy, (64, 64, 64))
-    kernel = compiled(LAYER, blueprint)
-    return blueprint, kernel, machine_code(kernel)
+@pytest.fixture
+def every_strategy():
+    return at_one_tiling(sized, LAYER, *CONVOLUTIONS)
 
 
 @pytest.mark.parametrize("strategy", CONVOLUTIONS)
-def test_a_convolutions_code_has_what_its_name_promises_and_nothing_it_rules_out(strategy):
-    blueprint, kernel, code = at_one_tiling(strategy)
+def test_a_convolutions_code_has_what_its_name_promises_and_nothing_it_rules_out(
+    every_strategy, strategy
+):
+    blueprint, kernel, code = every_strategy[strategy]
     assert opcodes(code) & WATCHED == promised_opcodes(strategy)
     assert 32 * kernel.metadata.num_warps == blueprint.requires.threads
     assert kernel.metadata.shared <= blueprint.requires.shared_bytes
     H100.build(LAYER, blueprint)  # and it shows no trap
 
 
-def test_no_two_of_the_eighteen_are_the_same_machine_code():
-    assert len({at_one_tiling(strategy)[2] for strategy in CONVOLUTIONS}) == 18
+def test_no_two_of_the_eighteen_are_the_same_machine_code(every_strategy):
+    assert len({binary(kernel) for _, kernel, _ in every_strategy.values()}) == 18
 
 
 def test_ieee_fp32_stays_off_the_tensor_cores():

@@ -65,9 +65,9 @@ def test_ieee_fp32_never_becomes_tf32(card, strategy):
     assert instructions(compiled) & set(MATRIX) == ({"v_mfma"} if card == "mi300x" else set())
 
 
-@pytest.mark.parametrize("rows", [16, 256, 4096])
-def test_the_first_choice_for_an_h100_does_not_spill(rows):
-    device, problem = find_device("h100"), replace(LLAMA, m=rows)
+def test_the_first_choice_for_an_h100_does_not_spill():
+    """test_opening_code.py has fewer rows, and more."""
+    device, problem = find_device("h100"), replace(LLAMA, m=256)
     assert device.inspect(problem, selection.infer(device, problem, "matmul_auto")).spill_bytes == 0
 
 

@@ -39,8 +39,8 @@ def code(monkeypatch):
 )
 def test_the_first_candidates_pass_every_check(code, card, m, k, dtype):
     problem = MatmulProblem(m, 6144, k, dtype, b_layout="col")
-    first = code.opening(card, problem)[:3]
-    assert [code.check(card, (problem, each)) for each in first] == [{}] * 3
+    first = code.opening(card, problem)[:2]  # `make gpu-code` checks the rest
+    assert [code.check(card, (problem, each)) for each in first] == [{}] * 2
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -18,18 +17,25 @@ from cubek.kernels.gpu.catalogue import CATALOGUE
 from cubek.kernels.gpu.launches import plan_launches
 from tests.gpu.blueprints import sized
 from tests.gpu.cubek_names import ACCELERATED, ALL, CONVOLUTIONS, PLAIN
-from tests.gpu.machine_code import H100, WATCHED, compiled, machine_code, opcodes, promised_opcodes
+from tests.gpu.machine_code import (
+    H100,
+    WATCHED,
+    at_one_tiling,
+    binary,
+    compiled,
+    machine_codes,
+    opcodes,
+    promised_opcodes,
+)
 
 pytestmark = pytest.mark.triton
 
 PROBLEM = MatmulProblem(1024, 1024, 1024, "fp16")
 
 
-@cache
-def at_one_tiling(strategy):
-    blueprint = sized(H100, PROBLEM, strategy, (64, 64, 64))
-    kernel = compiled(PROBLEM, blueprint)
-    return blueprint, kernel, machine_code(kernel)
+@pytest.fixture
+def every_strategy():
+    return at_one_tiling(sized, PROBLEM, "matmul_pipelined", *ACCELERATED)
 
 
 def test_our_names_are_cubeks_and_a_few_more():
@@ -50,8 +56,10 @@ def test_our_names_are_cubeks_and_a_few_more():
 
 
 @pytest.mark.parametrize("strategy", ACCELERATED)
-def test_the_machine_code_has_what_the_name_promises_and_nothing_it_rules_out(strategy):
-    blueprint, kernel, code = at_one_tiling(strategy)
+def test_the_machine_code_has_what_the_name_promises_and_nothing_it_rules_out(
+    every_strategy, strategy
+):
+    blueprint, kernel, code = every_strategy[strategy]
     assert opcodes(code) & WATCHED == promised_opcodes(strategy)
     assert 32 * kernel.metadata.num_warps == blueprint.requires.threads
     assert blueprint.requires.threads == (256 if "specialized" in strategy else 128)
@@ -61,21 +69,20 @@ def test_the_machine_code_has_what_the_name_promises_and_nothing_it_rules_out(st
     H100.build(PROBLEM, blueprint)  # and it shows no trap
 
 
-def test_no_two_of_the_thirty_two_are_the_same_machine_code():
-    pipelined = at_one_tiling("matmul_pipelined")[2]
-    assert len({pipelined, *(at_one_tiling(strategy)[2] for strategy in ACCELERATED)}) == 33
+def test_no_two_of_the_thirty_two_are_the_same_machine_code(every_strategy):
+    assert len({binary(kernel) for _, kernel, _ in every_strategy.values()}) == 33
 
 
 def test_the_plain_strategies_use_no_tensor_core_and_differ():
-    problem, codes = MatmulProblem(1, 1024, 1024, b_layout="col"), {}
+    problem, kernels = MatmulProblem(1, 1024, 1024, b_layout="col"), []
     for strategy in PLAIN:
         blueprint = selection.infer(H100, problem, strategy.replace("double", "simple"))
         blueprint = replace(blueprint, strategy=strategy, pipeline_depth=1 + ("double" in strategy))
-        kernel = compiled(problem, blueprint)
-        codes[strategy] = machine_code(kernel)
-        assert opcodes(codes[strategy]) & WATCHED == {"LDG"}
-        assert kernel.metadata.shared <= blueprint.requires.shared_bytes
-    assert len(set(codes.values())) == len(PLAIN)
+        kernels.append(compiled(problem, blueprint))
+        assert kernels[-1].metadata.shared <= blueprint.requires.shared_bytes
+    assert len(set(map(binary, kernels))) == len(PLAIN)
+    codes = dict(zip(PLAIN, machine_codes(kernels), strict=True))
+    assert [opcodes(code) & WATCHED for code in codes.values()] == [{"LDG"}] * len(PLAIN)
     assert "SHFL" in opcodes(codes["vecmat_plane_parallel"]) & opcodes(
         codes["matmul_simple_vecmat"]
     )
@@ -101,7 +108,7 @@ def test_what_gluon_spells_out_reaches_the_code():
     ]
     assert usual.compiler_picks == ()
     forced = [selection.force(H100, PROBLEM, blueprint) for blueprint in blueprints]
-    assert len({machine_code(compiled(PROBLEM, blueprint)) for blueprint in forced}) == len(forced)
+    assert len({binary(compiled(PROBLEM, blueprint)) for blueprint in forced}) == len(forced)
 
 
 @pytest.mark.parametrize(("k", "copy_bytes"), [(1024, 16), (1020, 8), (1022, 4)])
@@ -177,8 +184,10 @@ def test_identical_code_has_one_identity_and_other_code_another():
         ("matmul_specialized_tma_mma", "setmaxnreg", "ignored specialization"),
     ],
 )
-def test_a_kernel_that_lost_what_it_promised_is_refused_by_name(strategy, lost, trap):
-    blueprint, kernel, _ = at_one_tiling(strategy)
+def test_a_kernel_that_lost_what_it_promised_is_refused_by_name(
+    every_strategy, strategy, lost, trap
+):
+    blueprint, kernel, _ = every_strategy[strategy]
     copies = audit._BOX_COPY.findall(kernel.asm["ttgir"])
     assert set(copies) == {("64x64", "64x64")}
     broken = SimpleNamespace(

@@ -73,14 +73,17 @@ def fence_trap(listing: str) -> str | None:
     return None
 
 
-def ends_a_group(cubin: bytes) -> list[bool]:
-    """For each wgmma. Hopper alone has them, and a disassembler takes 0.3 s just to start."""
+def instructions(cubin: bytes) -> bytes:
     start, size, count = struct.unpack_from("<40xQ10xHH", cubin)
     sections = (struct.unpack_from("<8xQ8xQQ", cubin, start + size * at) for at in range(count))
-    code = b"".join(cubin[at : at + length] for flags, at, length in sections if flags & _IS_CODE)
+    return b"".join(cubin[at : at + length] for flags, at, length in sections if flags & _IS_CODE)
+
+
+def ends_a_group(cubin: bytes) -> list[bool]:
+    """For each wgmma. Hopper alone has them, and a disassembler takes 0.3 s just to start."""
     return [
         high >> 20 & 7 != _NO_SCOREBOARD
-        for low, high in struct.iter_unpack("<QQ", code)
+        for low, high in struct.iter_unpack("<QQ", instructions(cubin))
         if low & 0x1FF in _WGMMA_OPCODES
     ]
 
