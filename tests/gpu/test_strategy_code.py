@@ -52,6 +52,8 @@ def test_our_names_are_cubeks_and_a_few_more():
     more |= {
         f"conv_{name}" for name in ("pipelined", "double_tma_cmma", "unit", "depthwise", "auto")
     }
+    for op in ("grouped", "experts"):
+        more |= {f"{op}_pipelined", f"{op}_tma", f"{op}_auto", f"cpu_{op}", f"cpu_{op}_packed"}
     assert set(selection.strategy_names()) == {*ALL, *CONVOLUTIONS, *more}
 
 
