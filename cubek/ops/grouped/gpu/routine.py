@@ -99,10 +99,10 @@ class GpuGrouped(CubeRoutine[GroupedProblem]):
     def count(self, hardware: Hardware, kernel: GpuKernel, placement: Placement) -> KernelEstimate:
         counts, task = super().count(hardware, kernel, placement), kernel.task
         counts.registers += _PLACEMENT_REGISTERS
-        if placement.several_stages and kernel.instruction not in GROUP_INSTRUCTIONS:
-            # The offsets of its loads and of its stores are then all kept through the walk.
-            sums = kernel.block.m * kernel.block.n // kernel.threads
-            counts.registers += sums // 2 + round(2 * counts.loads_per_step)
+        if kernel.instruction not in GROUP_INSTRUCTIONS:  # as kernels that spilled have shown
+            counts.registers += round(1.5 * counts.loads_per_step)
+            if placement.several_stages:  # the offsets of its stores are kept through the walk
+                counts.registers += kernel.block.m * kernel.block.n // kernel.threads // 2
         assert isinstance(task, RaggedTask)
         problem, gemm = task.grouped, task.problem
         if problem.pass_ == FORWARD:

@@ -85,6 +85,8 @@ def _is_worth_pairing(routine: GpuGrouped, layer: ExpertsProblem, blueprint: Blu
     usual, placement = whole_stages(routine.strategy), Placement.of(blueprint)
     if (placement.order, placement.dependent_launch) != (usual.order, usual.dependent_launch):
         return False
+    if "waves_per_eu" in blueprint.knobs:  # its twins would take a block's few places, and spill
+        return False
     # As wgmma's first operand, a box of both halves would be reshaped in registers.
     in_halves = routine.microkernel is GatheredMatmul and not (
         layer.interleaved or layer.is_laid_out
