@@ -40,14 +40,10 @@ def recorded_us(path: Path, card: str) -> dict[str, float]:
     found = {}
     try:
         with gzip.open(path, "rt", encoding="utf-8-sig", newline="") as file:
-            for row in csv.DictReader(file):
-                is_whole = (row["dtype"], row["tp"], row["routing"]) == (
-                    "bfloat16",
-                    "1",
-                    "balanced",
-                )
-                if is_whole and row["card"] in card.lower():
-                    tokens, hidden, inner, experts, top_k = (int(row[size]) for size in _SIZES)
+            for row in csv.DictReader((line.replace(" ", "").lower() for line in file), restval=""):
+                is_even = (row["dtype"], row["routing"]) == ("bfloat16", "balanced")
+                if is_even and float(row["tp"]) == 1 and row["card"] in card.lower():
+                    tokens, hidden, inner, experts, top_k = (round(float(row[n])) for n in _SIZES)
                     layer = ExpertsProblem(tokens, hidden, inner, experts, top_k, "bf16")
                     found[str(layer)] = float(row["time_us"])
     except (OSError, EOFError, KeyError, TypeError, ValueError) as error:

@@ -132,7 +132,9 @@ def test_the_page_opens_with_wrong_kernels_and_sets_figures_beside_targets(tmp_p
     assert "WRONG RESULT: 8x8x8: planted" in capsys.readouterr().err
     page = (tmp_path / "stand-in.md").read_text()
     assert page.split("\n\n")[1:3] == ["## WRONG RESULTS", "- 8x8x8: planted: wrong_result: off"]
-    assert "| 0.500x | 1.000x | **missed** so far | 2 | 0.125x at slow | `python -m bench" in page
+    assert (
+        "| 0.500x | 1.000x | **missed** so far | 2 | 0.125x at slow | `python -m stage_job" in page
+    )
     assert "| later | not measured |" in page
     assert card.toolchain().compiler in page
 
