@@ -4,6 +4,7 @@ import reprlib
 from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, ClassVar, Self
 
@@ -110,6 +111,7 @@ class Ragged(GemmProblem):
     def rows_each(self) -> int:
         return ceil_div(self.rows_of[0] * self.rows_of[1], self.busy_groups)
 
+    @lru_cache(maxsize=256)  # noqa: B019 (a listing asks for it thousands of times)
     def one_group(self, n: int, k: int) -> MatmulProblem:
         """The products of the busy groups, were all as long."""
         return MatmulProblem(

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from heapq import nsmallest
-from itertools import islice, product
+from itertools import product
 from operator import attrgetter
 
 from cubek.core.blueprint import Blueprint, Requirements, Schedule
@@ -38,7 +38,8 @@ from cubek.ops.grouped.problem import GroupedProblem
 
 _DOWN = "down_"
 _EARLY = "dependent_launch"  # the one knob that holds for all four launches
-_BLOCKS, _EACH_BLOCK = 8, 3  # of one product with one transport, the choices that are paired
+# Of one product with one transport: the choices that are paired from each block, likeliest first.
+_PAIRED = (3,) * 5 + (2,) * 4 + (1,) * 7
 _LEADERS = 2  # the pairs that are also offered with launches that do not overlap
 _NUMBERS = dict.fromkeys("mnk", BLOCK_SIDES) | {
     "planes": PLANE_COUNTS,
@@ -114,8 +115,8 @@ def _likeliest(
     early: Knobs = {_EARLY: True} if "tma" in hardware.features else {}
     return [
         accepted(routine.force(hardware, problem, replace(each, knobs=each.knobs | early)))
-        for blueprints in islice(by_block.values(), _BLOCKS)
-        for each in blueprints[:_EACH_BLOCK]
+        for blueprints, count in zip(by_block.values(), _PAIRED, strict=False)
+        for each in blueprints[:count]
     ]
 
 
