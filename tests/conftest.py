@@ -76,3 +76,14 @@ def private_store(tmp_path, monkeypatch):
     monkeypatch.setenv("CUBEK_LOCKS", str(tmp_path / "locks"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def one_torch_thread():
+    """Waking a second thread takes longer than the work on a small tensor."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

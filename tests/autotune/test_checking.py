@@ -8,7 +8,7 @@ from cubek.autotune.measure.operands import allocate
 from cubek.ops.matmul.check import reference
 from cubek.ops.matmul.problem import MatmulProblem
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("one_torch_thread")]
 
 DTYPES = ("fp32", "fp16", "bf16")
 SHAPES = [(33, 17, 65), (1, 1, 64), (1, 1, 65), (1, 1, 2**16), (1, 1, 2**20 + 1), (4, 4, 2**16)]

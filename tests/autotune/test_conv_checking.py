@@ -15,7 +15,7 @@ from cubek.ops.conv.problem import PASSES, ConvProblem
 from tests.autotune.conv_cases import by_autograd, conv_problems
 from tests.autotune.test_checking import beside, to_tf32
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("one_torch_thread")]
 
 DTYPES = ("fp32", "fp16", "bf16")
 LAYER = ConvProblem((2, 6, 7, 8), (4, 3, 3, 3), padding=1, groups=2)

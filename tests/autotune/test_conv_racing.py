@@ -22,7 +22,7 @@ from tests.autotune.planted import PlantedDevice
 from tests.autotune.scripted import MemorySink, Notes, ScriptedExecutor
 from tests.autotune.test_graph_timing import AsynchronousCard, CardedDevice
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("one_torch_thread")]
 
 LAYER = ConvProblem((2, 4, 6, 5), (8, 4, 3, 3), padding=1, layout="channels_last")
 

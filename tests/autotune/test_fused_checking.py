@@ -17,7 +17,7 @@ from cubek.ops.matmul.problem import MatmulProblem
 from tests.autotune.planted import PlantedDevice
 from tests.autotune.test_checking import beside, fault
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("one_torch_thread")]
 
 Fused = namedtuple("Fused", "bias a_scale b_scale", defaults=[None] * 3)
 ACTIVATIONS = {

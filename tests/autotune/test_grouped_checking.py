@@ -13,7 +13,7 @@ from cubek.kernels.layouts import Rows
 from cubek.ops.grouped import routings
 from cubek.ops.grouped.experts.check import reference
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("one_torch_thread")]
 
 SIZES = (24, 256, 128, 6, 2)
 DENSE = ExpertsProblem(*SIZES, "bf16", epilogue="bias_silu")

@@ -13,7 +13,7 @@ from cubek.kernels.cpu.device import CpuDevice
 from cubek.kernels.layouts import Rows, Weight, dequantized, reading
 from cubek.kernels.vendor import ACTIVATIONS, vendor_for
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("one_torch_thread")]
 
 FORMATS = [("int8", 0, False), ("int8", 64, True), ("int4", 128, True), ("int4", 32, False)]
 FORMATS += [("fp8", 128, False), ("mxfp4", 32, False)]

@@ -3,7 +3,6 @@
 from random import Random
 
 import pytest
-import torch
 
 from cubek.ops.conv.cpu import ROUTINES
 from cubek.ops.conv.cpu.depthwise import DepthwiseTile
@@ -19,18 +18,13 @@ from tests.cpu.conv_cases import (
 from tests.cpu.gemm_cases import FLOAT_ISAS, Case
 from tests.cpu.gemm_driver import Driver
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("one_torch_thread")]
 
 
 @pytest.fixture(scope="module", params=small_tiles(FLOAT_ISAS), ids=form_name)
 def driver(request, tmp_path_factory):
     strategy = "cpu_depthwise" if isinstance(request.param, DepthwiseTile) else "cpu_conv"
     return Driver(request.param, tmp_path_factory.mktemp("driver"), strategy, fused=True)
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    torch.set_num_threads(1)
 
 
 def test_sums_are_exact_within_the_buffers_and_the_planned_scratch(driver):

@@ -26,7 +26,7 @@ from tests.cpu.conv_cases import (
 )
 from tests.cpu.gemm_cases import HOST_ISAS, needs_vectors
 
-pytestmark = [pytest.mark.torch, needs_vectors]
+pytestmark = [pytest.mark.torch, needs_vectors, pytest.mark.usefixtures("one_torch_thread")]
 
 each_form = pytest.mark.parametrize("tile", small_tiles(HOST_ISAS[:1]), ids=form_name)
 

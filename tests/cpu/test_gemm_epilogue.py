@@ -25,7 +25,7 @@ from tests.cpu.gemm_cases import (
 from tests.cpu.gemm_driver import Driver
 from tests.runtime.fused_operands import in_float64, values
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("one_torch_thread")]
 
 
 @pytest.fixture(scope="module", params=both_forms(FLOAT_ISAS), ids=tile_name)
@@ -33,11 +33,6 @@ def driver(request, tmp_path_factory):
     form = request.param
     tile = replace(form, rows=2, cols=3 if form.along_k else 2 * form.isa.lanes)  # quick to build
     return Driver(tile, tmp_path_factory.mktemp("driver"), fused=True)
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    torch.set_num_threads(1)
 
 
 def assert_accurate(got, sums, activation):

@@ -22,17 +22,12 @@ from tests.cpu.gemm_cases import (
 )
 from tests.cpu.gemm_driver import Driver
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("one_torch_thread")]
 
 
 @pytest.fixture(scope="module", params=both_forms(FLOAT_ISAS), ids=tile_name)
 def driver(request, tmp_path_factory):
     return Driver(request.param, tmp_path_factory.mktemp("driver"))
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    torch.set_num_threads(1)
 
 
 def answer_to(driver, problem, blueprint, **options):

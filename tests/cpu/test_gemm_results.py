@@ -27,18 +27,12 @@ from tests.cpu.gemm_cases import (
     tile_name,
 )
 
-pytestmark = [pytest.mark.torch, needs_vectors]
+pytestmark = [pytest.mark.torch, needs_vectors, pytest.mark.usefixtures("one_torch_thread")]
 
 every_tile = pytest.mark.parametrize(
     "tile", [tile for isa in HOST_ISAS for tile in shipped_tiles(isa)], ids=tile_name
 )
 each_form = pytest.mark.parametrize("tile", both_forms(HOST_ISAS), ids=tile_name)
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    """Threads that wait on a busy machine would take most of the time."""
-    torch.set_num_threads(1)
 
 
 def fault_of(problem, blueprint):

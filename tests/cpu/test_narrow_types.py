@@ -31,7 +31,7 @@ from tests.cpu.gemm_cases import (
 )
 from tests.cpu.gemm_driver import Driver, compiler_for
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("one_torch_thread")]
 
 FORMS = ("along_n", "along_k", "across_channels", "across_positions")
 PAIRS = ("avx512", "avx512bf16", "avx2")
@@ -62,11 +62,6 @@ def gemm(request, tmp_path_factory):
 )
 def conv(request, tmp_path_factory):
     return built(request, tmp_path_factory, "cpu_conv")
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    torch.set_num_threads(1)
 
 
 def dense_case(driver, m, n, k, *, epilogue="none", **settings):

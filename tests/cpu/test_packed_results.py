@@ -21,7 +21,7 @@ from cubek.kernels.layouts import Rows, Weight, reading
 from tests.cpu.gemm_cases import HOST_ISAS, needs_vectors
 from tests.cpu.gemm_driver import compiler_for
 
-pytestmark = [pytest.mark.torch, needs_vectors]
+pytestmark = [pytest.mark.torch, needs_vectors, pytest.mark.usefixtures("one_torch_thread")]
 
 ROUTINE = routines_of("cpu")["cpu_packed"]
 # The format, zero points, the input's type, the epilogue and where it is decoded.

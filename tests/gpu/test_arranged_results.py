@@ -26,7 +26,7 @@ from tests.gpu.arrangements import (
     small,
 )
 
-pytestmark = [pytest.mark.torch, pytest.mark.triton]
+pytestmark = [pytest.mark.torch, pytest.mark.triton, pytest.mark.usefixtures("one_torch_thread")]
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -18,7 +18,7 @@ from cubek.ops.conv.problem import FORMATS, PASSES
 from tests.gpu.conv_cases import by_torch, check, sized
 from tests.gpu.cubek_names import CONVOLUTIONS
 
-pytestmark = [pytest.mark.torch, pytest.mark.triton]
+pytestmark = [pytest.mark.torch, pytest.mark.triton, pytest.mark.usefixtures("one_torch_thread")]
 
 DEVICE = InterpreterDevice()
 SPEC = "input=1x8x4x5,weight=12x8x2x1,padding=1"

@@ -20,7 +20,7 @@ from cubek.kernels.gpu.jit.placement import flat_index, position
 from cubek.kernels.gpu.simulation import interpret
 from tests.gpu.blueprints import sized
 
-pytestmark = [pytest.mark.torch, pytest.mark.triton]
+pytestmark = [pytest.mark.torch, pytest.mark.triton, pytest.mark.usefixtures("one_torch_thread")]
 
 DEVICE = InterpreterDevice()
 FAMILIES = ["matmul_pipelined", "matmul_double_tma_cmma", "matmul_simple_unit"]

@@ -19,7 +19,7 @@ from cubek.kernels.gpu.launches import plan_launches
 from tests.gpu.blueprints import sized
 from tests.gpu.cubek_names import ACCELERATED, ALL, PLAIN
 
-pytestmark = [pytest.mark.torch, pytest.mark.triton]
+pytestmark = [pytest.mark.torch, pytest.mark.triton, pytest.mark.usefixtures("one_torch_thread")]
 
 DEVICE = InterpreterDevice()
 # One of each walk and transport.

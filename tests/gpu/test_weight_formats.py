@@ -19,7 +19,7 @@ from cubek.kernels.layouts import Weight, arranged, dequantized, layout_of
 from tests.gpu.blueprints import sized
 from tests.gpu.machine_code import H100, compiled, machine_code, opcodes
 
-pytestmark = [pytest.mark.torch, pytest.mark.triton]
+pytestmark = [pytest.mark.torch, pytest.mark.triton, pytest.mark.usefixtures("one_torch_thread")]
 
 PIPELINED, TMA = "matmul_pipelined", "matmul_double_tma_cmma"
 SPECIALIZED, GEMV = "matmul_specialized_tma_cmma", "vecmat_plane_parallel"

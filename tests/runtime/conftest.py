@@ -1,9 +1,13 @@
 import warnings
+from functools import lru_cache
 from typing import NamedTuple
 
 import pytest
 
 from cubek import Blueprint, CubekWarning, MatmulProblem
+from cubek.core.routine import gather
+
+_gathered = lru_cache(256)(gather)
 
 
 class Run(NamedTuple):
@@ -33,6 +37,15 @@ def fresh_runtime(monkeypatch):
         yield
     torch.set_num_threads(threads)
     current_toolchain.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def remembered_listings(monkeypatch):
+    """These tests plan the same few problems again and again, and none changes how."""
+    monkeypatch.setattr(
+        "cubek.kernels.selection.gather",
+        lambda routines, *subject, **options: _gathered(tuple(routines), *subject, **options),
+    )
 
 
 @pytest.fixture

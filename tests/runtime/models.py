@@ -1,6 +1,7 @@
 """Small models, and tables in which our kernels win whatever those run."""
 
 from dataclasses import replace
+from heapq import nsmallest
 
 import torch
 from torch import nn
@@ -54,8 +55,10 @@ def table_winning(problems, lost=lambda problem: False, **fields):
     """Torch wins the problems that are `lost`, and those that we have no kernel for."""
     device, entries = find_device("cpu"), []
     for problem in problems:
-        offered = selection.offer(device, problem).candidates
-        entry = result(device.hardware, problem, *(c.blueprint for c in offered[:1]), **fields)
+        offered = (each.blueprint for each in selection.offer(device, problem).candidates)
+        # The smallest tile is the quickest to build, and most problems share it.
+        smallest = nsmallest(1, offered, key=lambda each: each.tiling.tile.m * each.tiling.tile.n)
+        entry = result(device.hardware, problem, *smallest, **fields)
         entries.append(replace(entry, vendor=Timing(1.0, 0.0)) if lost(problem) else entry)
     return cubek.Table([device.hardware], entries)
 

@@ -423,12 +423,15 @@ def test_it_is_as_with_the_plain_model(name, runs):
     run, served = FEATURES[name]
     cubek.use(winning_everything())
     outcomes = []
-    for prepare in (lambda model: model, cubek.optimize):
+    # Torch's compiler gives what eager gives, so only the optimized model need wait for it.
+    plain_stance = "force_eager" if "compile" in name else "default"
+    for prepare, stance in ((lambda model: model, plain_stance), (cubek.optimize, "default")):
         assert not runs
         torch.manual_seed(0)
         if "compile" in name or name in ("control_flow", "patched_functional"):
             torch.compiler.reset()
-        outcomes.append(run(prepare))
+        with torch.compiler.set_stance(stance):
+            outcomes.append(run(prepare))
     torch.testing.assert_close(outcomes[1], outcomes[0], rtol=2e-4, atol=2e-4)
     assert bool(runs) or not served
 

@@ -1,5 +1,6 @@
 """A child finishes its call, whatever the other threads of its parent were doing."""
 
+import os
 import subprocess
 import sys
 
@@ -74,23 +75,44 @@ meanwhile(lambda: matmul(a, b), held.locked)
 in_a_child()
 """
 
+# Each program is a fork of a process that has only imported torch. The last is that process.
+_IN_TURN = """
+for number, program in enumerate(programs := sys.argv[3:]):
+    if number == len(programs) - 1 or not (pid := os.fork()):
+        for stream in (1, 2):
+            os.dup2(os.open(f"{number}.{stream}", os.O_WRONLY | os.O_CREAT), stream)
+        exec(program)
+        os._exit(0)
+    os.waitpid(pid, 0)
+"""
 
-def run(program, tmp_path):
+
+@pytest.fixture(scope="module")
+def printed(tmp_path_factory):
+    """The output and the errors of each program."""
     import torch
 
+    folder, programs = tmp_path_factory.mktemp("forks"), [_STUCK, *_PROGRAMS.values()]
+    threads = torch.get_num_threads()
     torch.set_num_threads(2)
-    export(cpu_table_for_any_shape(), tmp_path / "table.json")
-    command = [sys.executable, "-c", HASTY + _START + program, tmp_path / "table.json", "2"]
-    return subprocess.run(command, capture_output=True, text=True, timeout=180)
+    export(cpu_table_for_any_shape(), folder / "table.json")
+    torch.set_num_threads(threads)
+    command = [sys.executable, "-c", HASTY + _START + _IN_TURN, "table.json", "2", *programs]
+    private = {"CUBEK_DB": "default.db", "CUBEK_LOCKS": "locks", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run(command, cwd=folder, env=os.environ | private, check=True, timeout=300)
+    return {
+        program: [(folder / f"{number}.{stream}").read_text() for stream in (1, 2)]
+        for number, program in enumerate(programs)
+    }
 
 
 @pytest.mark.parametrize("moment", _PROGRAMS)
-def test_the_child_is_served_by_our_kernel(moment, tmp_path):
-    done = run(_PROGRAMS[moment], tmp_path)
-    assert done.stdout == "True ours\n", done.stderr
+def test_the_child_is_served_by_our_kernel(moment, printed):
+    out, err = printed[_PROGRAMS[moment]]
+    assert out == "True ours\n", err
 
 
-def test_torch_serves_the_child_of_a_step_that_never_ends(tmp_path):
-    done = run(_STUCK, tmp_path)
-    assert done.stdout == "True torch\n", done.stderr
-    assert "forked while another thread" in done.stderr
+def test_torch_serves_the_child_of_a_step_that_never_ends(printed):
+    out, err = printed[_STUCK]
+    assert out == "True torch\n", err
+    assert "forked while another thread" in err

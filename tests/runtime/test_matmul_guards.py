@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cubek
+from tests.lookup.child_python import HASTY
 from tests.runtime.operand_views import assert_is_product, assert_same, integers, pair
 from tests.runtime.tables import cpu_blueprint, cpu_table_for_any_shape
 
@@ -168,6 +169,6 @@ print(compiled(torch.ones(2, 2)).tolist())
 
 
 def test_the_first_use_of_all_may_be_inside_a_compiled_function(pytestconfig):
-    command = [sys.executable, "-c", _FIRST_USE]
+    command = [sys.executable, "-c", HASTY + _FIRST_USE]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.stdout == "[[2.0, 2.0], [2.0, 2.0]]\n", done.stderr
