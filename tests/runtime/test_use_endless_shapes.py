@@ -94,7 +94,13 @@ def test_past_the_most_builds_torch_serves_what_needs_another(runs, loaded, monk
 def blocks_in_use():
     """Python's allocations, less those of every function cache that has a limit."""
     cached = type(lru_cache(len))
-    for function in [each for each in gc.get_objects() if type(each) is cached]:
+    # What was imported while tests were collected is frozen, and not among the collector's objects.
+    modules = [module for name, module in sys.modules.items() if name.startswith("cubek.")]
+    named = [each for module in modules for each in vars(module).values()]
+    members = [each for kind in named if isinstance(kind, type) for each in vars(kind).values()]
+    for function in [
+        each for each in (*gc.get_objects(), *named, *members) if type(each) is cached
+    ]:
         if function.cache_info().maxsize and function.__module__.startswith("cubek."):
             function.cache_clear()
     sys._clear_type_cache()
