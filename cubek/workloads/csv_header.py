@@ -97,10 +97,14 @@ def _positions(names: Sequence[str], ops: Sequence[Spelling]) -> dict[str, int]:
     """Each field's position. Refuses a header in which a column would be wrongly ignored."""
     positions: dict[str, int] = {}
     foreign = aiter.COLUMNS if aiter.is_aiter(names) else ()
+    # An export also has the fields of operations that no CSV can describe, whose rows are skipped.
+    others = ({each.name for each in op.fields} for op in spellings().values() if not op.forms)
+    exported = {name for fields in others if fields <= set(names) for name in fields}
     for position, name in enumerate(names):
         field = _letters(name) if _letters(name) in foreign else field_of(name, ops)
         if field is None:
-            if meant := next(filter(None, (_lookalike(name, op) for op in ops)), None):
+            meant = next(filter(None, (_lookalike(name, op) for op in ops)), None)
+            if meant and name not in exported:
                 raise InputError(
                     f"column {reprlib.repr(name)} is not one that is read, but looks like one; "
                     f"rename it to {meant}, or start its name with note_ to have it ignored"

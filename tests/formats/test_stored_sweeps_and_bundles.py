@@ -9,8 +9,10 @@ import pytest
 
 import cubek
 from cubek import ConvProblem, MatmulProblem
+from cubek.core.codec import digest
 from cubek.db.store import Store
 from cubek.lookup.bundle import binaries_of
+from cubek.lookup.exporter import export
 from cubek.workloads.sources import read_source
 from tests.db.stocked import run_sql
 
@@ -96,6 +98,22 @@ WITH_EXPERTS = [
 @pytest.mark.parametrize("name", ["sweep_v1_experts.toml", "sweep_v1_experts.csv"])
 def test_a_sweep_file_with_experts_opens_whole(name):
     assert [work.problem for work in read_source(str(SAMPLES / name), {})] == WITH_EXPERTS
+
+
+def test_a_table_with_experts_opens_whole_and_keeps_its_keys(tmp_path):
+    table = cubek.load(SAMPLES / "table_v1_experts.json")
+    *ours, engines = problems = [entry.problem for entry in table.entries]
+    assert set(ours) == set(WITH_EXPERTS[1:])
+    assert str(engines) == "vllm moe n=768 k=2048 experts=128 top_k=8 bf16 tokens=16"
+    # A store finds its rows by these.
+    assert " ".join(map(digest, problems)) == (
+        "633414602fd52635 6bf8b1f2fc17fe92 e3f8b8784c0aa585 d150fd73af503b41 325bf2be9f38e854"
+    )
+    hit = table.lookup(replace(LAYER, tokens=3, skew=0.5))
+    assert (hit.match, hit.blueprint.strategy) == ("nearest", "made_up")
+    export(table, tmp_path / "tuned.csv")
+    with pytest.warns(cubek.CubekWarning, match="engine"):
+        assert [work.problem for work in read_source(str(tmp_path / "tuned.csv"))] == ours
 
 
 def test_a_bundle_of_version_1_opens_whole(tmp_path):
