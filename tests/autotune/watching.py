@@ -7,11 +7,12 @@ import psutil
 PATIENCE_S = 120
 
 
-def wait_until(condition, what, patience_s=PATIENCE_S):
+def wait_until(condition, what, patience_s=PATIENCE_S, pause_s=0.01):
+    """A condition that is costly to ask, and stays true once it is, should have a longer pause."""
     deadline = time.monotonic() + patience_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(0.01)
+        time.sleep(pause_s)
     return value
 
 

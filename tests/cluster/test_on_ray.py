@@ -74,7 +74,7 @@ def test_auto_finds_the_cluster_and_a_node_killed_in_mid_problem_costs_no_trial(
 
 def test_ctrl_c_stops_the_actors_and_their_workers(cluster, store):
     head = cluster.nodes[0]
-    wait_until(lambda: not head.processes(*OURS), "the last sweep's actor had gone")
+    wait_until(lambda: not head.processes(*OURS), "the last sweep's actor had gone", pause_s=0.1)
     with Running(SWEEP, *arguments(cluster, store), env=cluster.environment) as sweep:
         sweep.wait_until(
             lambda: head.processes("cubek.autotune.workers.fork_server"), "a worker had started"
@@ -82,7 +82,7 @@ def test_ctrl_c_stops_the_actors_and_their_workers(cluster, store):
         sweep.send_signal(signal.SIGINT)
         done = sweep.finish()
     assert (done.status, json.loads(done.out)["interrupted"]) == (130, True)
-    wait_until(lambda: not head.processes(*OURS), "nothing of ours was left")
+    wait_until(lambda: not head.processes(*OURS), "nothing of ours was left", pause_s=0.1)
     assert {state for _, _, state, _ in query(store.path, ROWS)} <= {"ok"}
 
 
@@ -105,4 +105,6 @@ def test_losing_the_head_ends_the_sweep_with_a_message(cluster, store):
         done = sweep.finish()
     (error,) = json.loads(done.out)["errors"]
     assert done.status == 1 and "Ray cluster" in error and "the same command resumes" in error
-    wait_until(lambda: not cluster.nodes[0].processes(*OURS), "the orphaned actor had gone", 20)
+    wait_until(
+        lambda: not cluster.nodes[0].processes(*OURS), "the orphaned actor had gone", 20, 0.1
+    )

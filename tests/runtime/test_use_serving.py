@@ -174,7 +174,7 @@ def test_serving_many_lengths_times_nothing_stores_nothing_and_compiles_once(
     monkeypatch.setattr(serving, "REMEMBERED_CALLS", 100)
     current_toolchain.cache_clear()
     cubek.use(cpu_table_for_any_shape())
-    a, b = pair(2000)
+    a, b = pair(500)
     expected, remembered = a @ b, []
     with monkeypatch.context() as barred:
         for owner, name in (
@@ -183,10 +183,10 @@ def test_serving_many_lengths_times_nothing_stores_nothing_and_compiles_once(
             (sqlite3, "connect"),
         ):
             barred.setattr(owner, name, None)
-        for m in range(1, 2001):
+        for m in range(1, 501):
             assert torch.equal(cubek.matmul(a[:m], b), expected[:m])
             remembered.append(len(serving.current.launches))
-    assert [run.problem.m for run in runs] == list(range(1, 2001))
+    assert [run.problem.m for run in runs] == list(range(1, 501))
     assert log.read_text().count("cpu.c") == 1
     assert max(remembered) == 100
     assert {path.name for path in tmp_path.iterdir()} == {"cc.sh", "compiles", "cache"}

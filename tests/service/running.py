@@ -3,6 +3,9 @@
 import re
 import threading
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx
 
@@ -51,7 +54,7 @@ class Client(httpx.Client):
         def job():
             return (found := self.job(job_id))["state"] not in ("queued", "running") and found
 
-        return wait_until(job, "the job ended")
+        return wait_until(job, "the job ended", pause_s=0.05)
 
     def take(self, worker="w1", hardware=GPU, name="a worker"):
         about = {"name": name, "hardware": hardware, "toolchain": TOOLCHAIN}
@@ -69,12 +72,21 @@ class Client(httpx.Client):
         return self.ask("POST", "misses", misses=misses)
 
 
+@cache
+def _empty_store():
+    """Running the migrations takes longer than most tests."""
+    with TemporaryDirectory() as folder:
+        return Store(Path(folder, "empty.db")).path.read_bytes()
+
+
 @contextmanager
 def service(location, tokens=None, *, chores=False, port=0, front=lambda app: app, **policy):
     """Without `chores`, nothing is published and no lease ends until the test says so.
 
     Uvicorn sleeps as it stops. A test that needs the port again joins `client.stopping`.
     """
+    if "://" not in str(location) and not Path(location).exists():
+        Path(location).write_bytes(_empty_store())
     state = ServiceState(Store(location), Policy(**POLICY | policy))
     asked, stack = tokens or {Role.WRITE: make_private()}, ExitStack()
     stopping = threading.Thread(target=stack.close)

@@ -1,9 +1,6 @@
 """A server, workers and a client as real processes, tuning on this CPU."""
 
-import os
 import signal
-import subprocess
-import sys
 from contextlib import ExitStack
 
 import pytest
@@ -13,16 +10,16 @@ from cubek import MatmulProblem
 from cubek.db.store import Store
 from cubek.runtime.sources.service.client import Service, UnavailableError
 from cubek.runtime.sources.service.tokens import make_private
-from tests.autotune.watching import PATIENCE_S
 from tests.cli.commands import Running
-from tests.lookup.child_python import HASTY
 from tests.service.running import Client, serving
+from tests.warm_python import run_warm
 
 pytestmark = pytest.mark.torch
 
 CLIENT = """
-import sys, time, torch, cubek
+import signal, sys, time, torch, cubek
 
+signal.alarm(120)
 cubek.use(sys.argv[1], report_misses=True)
 a, b, problem = torch.randn(48, 56), torch.randn(56, 40), cubek.MatmulProblem(48, 40, 56)
 for _ in range(5):
@@ -69,13 +66,7 @@ def test_over_tls_a_client_misses_the_local_worker_tunes_and_a_refresh_hits(
     monkeypatch.setenv("CUBEK_CA_FILE", str(tmp_path / "ca.pem"))
     with pytest.raises(UnavailableError, match="mismatch"):
         Service(url).call("GET", "jobs")
-    program = subprocess.run(
-        [sys.executable, "-c", HASTY + CLIENT, named],
-        env=os.environ | {"CUBEK_TOKEN": "to-report"},
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE_S,
-    )
+    program = run_warm("python", "-c", CLIENT, named, CUBEK_TOKEN="to-report")
     assert program.stdout.split() == ["True", "default", "exact"], program.stderr
     (job,) = Service(named).call("GET", "jobs")
     assert (job["origin"], job["label"]) == ("misses", "48x40x56 fp32, missed 5 times")
