@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -118,6 +118,8 @@ def engine_command(
     with TemporaryDirectory(prefix="cubek-") as scratch, site.devices(works, [Path(scratch)]) as on:
         cards = list({each.hardware.name: each for each in on.devices}.values())
         _check_cards(cards, layers, read, output)
+        layers = _writable(cards, layers, output)
+        on = replace(on, works=[x for x in on.works if _layer_of(x.problem) in layers])
         defaults = _defaults(cards, layers, counts)
         compiler = str(cards[0].compiler())
         users = (each for x in KERNELS for each in output.users_listings(x, compiler))
@@ -132,6 +134,7 @@ def _check_cards(
     cards: Sequence[Device], layers: Sequence[EngineProblem], read: Layers, output: Output
 ) -> None:
     for card in cards:
+        output.check_against_live(str(card.compiler()))
         for layer in layers:  # a damaged file is better found now
             output.existing(layer, card.hardware, str(card.compiler()))
         if card.hardware.origin == Origin.SIMULATED:
@@ -139,6 +142,25 @@ def _check_cards(
     here = {Name.of(layer, card.hardware.name).device for layer in layers for card in cards}
     for device in sorted({name.device for name in read.logged} - here):
         display.note(f"a log is of {device}, which will not read the files that are tuned here")
+
+
+def _layer_of(problem: Any) -> EngineProblem:
+    layer: EngineProblem = replace(problem, tokens=1)
+    return layer
+
+
+def _writable(
+    cards: Sequence[Device], layers: Sequence[EngineProblem], output: Output
+) -> list[EngineProblem]:
+    kept = dict.fromkeys(layers)
+    for card, layer in ((card, layer) for card in cards for layer in layers):
+        if output.has_untimed_half(layer, card.hardware, str(card.compiler())):
+            name = file_names(layer, card.hardware)[0]
+            display.note(f"{name} is left as it is, since its _down file cannot be raced")
+            kept.pop(layer, None)
+    if not kept:
+        raise InputError("no file is left to tune; the engine already has its own for these layers")
+    return list(kept)
 
 
 def _defaults(
@@ -169,9 +191,7 @@ def _write(
         name = file_names(layer, card.hardware)[0]
         keys = {x: (card.hardware.id, replace(layer, tokens=x)) for x in defaults[name]}
         own = {tokens: results[key] for tokens, key in keys.items() if key in results}
-        if output.has_untimed_half(layer, card.hardware, str(card.compiler())):
-            display.note(f"{name} is left as it is, since its _down file cannot be raced")
-        elif own:
+        if own:
             written.append(output.write(layer, card.hardware, own, defaults[name]))
     return written
 
@@ -194,7 +214,7 @@ def _show(report: Report, written: Sequence[Written], commands: list[str], as_js
         if failed := [str(x) for x, choice in each.choices.items() if not choice.before_timing]:
             display.note(
                 f"{each.paths[0].name}: the earlier entries for {', '.join(failed)} tokens did "
-                "not pass the check, and are replaced"
+                "not pass the check, and are replaced wherever the file had them"
             )
     if contended := sum(done.result.contended for done in report.outcomes):
         display.note(

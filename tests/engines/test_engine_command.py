@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import subprocess
 from contextlib import nullcontext
 from dataclasses import replace
@@ -136,6 +137,10 @@ def test_every_earlier_entry_races_and_stays_unless_it_loses(tune, tmp_path, mon
     put(tmp_path / "old" / MOE, {"8": entry(us=95), "16": entry(us=40)})
     other = put(tmp_path / "old" / OTHER, {"1": entry()})
     monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", "old")
+    refused = tune()
+    assert (refused.status, load(path)) == (2, mine) and "would replace" in refused.err
+    (tmp_path / "out" / ".cubek.lock").write_text(str(tmp_path / "old"))
+    path.touch()
     done = tune(flags="--tokens 1..16 --trials 6")
     written = load(path)
     assert [written[key].get("us") for key in ("1", "2", "4", "8", "16")] == [
@@ -149,6 +154,32 @@ def test_every_earlier_entry_races_and_stays_unless_it_loses(tune, tmp_path, mon
     assert written["triton_version"] == "3.4.0" and "for 2 tokens did not pass" in done.err
     assert [load(each) for each in path.parent.glob("*.bak")] == [mine]
     assert load(path.parent / OTHER) == load(other)
+
+
+def test_a_folder_builds_on_the_live_one_until_that_changes(tune, tmp_path, monkeypatch):
+    live = put(tmp_path / "live" / MOE, {"1": entry(us=90)})
+    monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", "live")
+    assert [tune(flags=f"--tokens {tokens}").status for tokens in (1, 2)] == [0, 0]
+    assert load(tmp_path / "out" / MOE)["512"] == entry(us=90)
+    os.utime(live, (0, live.stat().st_mtime + 3600))
+    assert "would replace" in tune().err
+
+
+def test_an_entry_that_fails_at_one_count_is_kept_at_none(tune, tmp_path):
+    wrong, other = entry(us=0), entry(us=90)
+    path = put(tmp_path / "out" / MOE, {"1": wrong, "4096": other, "8192": wrong})
+    assert tune(flags="--tokens 1").status == 0
+    written = load(path)
+    assert wrong not in written.values()
+    assert (written["2"], written["4096"], written["8192"]) == (DEFAULT, other, DEFAULT)
+
+
+def test_a_shape_with_a_down_file_of_vllms_is_left_before_any_trial(tune, card, tmp_path):
+    put(installed("vllm").shipped("moe") / MOE.replace(".json", "_down.json"), {"1": entry()})
+    done = tune()
+    assert (done.status, card.tried) == (2, []) and "cannot be raced" in done.err
+    assert tune(text=log(VLLM_MOE, MOE, OTHER)).status == 0
+    assert [each.name for each in (tmp_path / "out").glob("*.json")] == [OTHER]
 
 
 def test_a_disturbed_race_changes_no_entry(tune, card, tmp_path):

@@ -182,6 +182,12 @@ def test_what_cannot_be_tuned_is_refused(read, text, options, message):
 
 
 @needs_a_model
+@pytest.mark.parametrize("sizes", ["E=512,N=96", "E=8,N=0"])
+def test_a_model_says_nothing_of_a_line_that_cannot_be_its_own(read, sizes):
+    with pytest.raises(InputError, match="name the model that it is of"):
+        read("vllm", log(VLLM_MOE, f"{sizes},device_name=G.json"), QWEN)
+
+
 def test_two_models_cannot_share_one_file(read):
     with pytest.raises(InputError, match="one file for both"):
         read("vllm", QWEN, QWEN | {"hidden_size": 1024})

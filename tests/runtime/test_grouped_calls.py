@@ -133,6 +133,7 @@ def by_tokens(hidden, gate_up, down, index, weights, gate_up_bias=None, down_bia
 def test_a_layer_and_all_its_gradients_are_right_with_experts_of_other_ranks(strategy, bias):
     given = layer()
     given[3][0], given[3][3, 1], given[3][4, 0] = EXPERTS, -1, given[3][4, 1]
+    given[4][3, 1] = torch.nan
     widths = {"gate_up_bias": 2 * WIDTH, "down_bias": HIDDEN}
     biases = {name: torch.randn(EXPERTS, widths[name]) for name in bias}
     close(cubek.experts(*given, **biases, strategy=strategy), by_tokens(*given, **biases))
@@ -208,6 +209,16 @@ def test_one_graph_holds_the_layer(trains):
     assert cubek.stats().exact == 1
     if trains:
         close(*(torch.autograd.grad(y.sum(), given[0])[0] for y in (got, wanted)))
+
+
+def test_a_layer_in_fp32_can_be_exported_and_run_on_meta_tensors():
+    class Model(torch.nn.Module):
+        def forward(self, *given):
+            return cubek.experts(*given)
+
+    given = tuple(layer())
+    close(torch.export.export(Model(), given, strict=False).module()(*given), by_tokens(*given))
+    assert Model()(*(each.to("meta") for each in given)).shape == (TOKENS, HIDDEN)
 
 
 @pytest.mark.parametrize("is_capturing", [False, True])

@@ -51,7 +51,8 @@ def problem_named(
     quantization = "none" if name.dtype in ("", "float32") else name.dtype
     per_channel = name.per_channel
     if name.experts:
-        layers = (layer for model in models for layer in model.experts() if layer.k % n == 0)
+        every = (layer for model in models for layer in model.experts())
+        layers = (x for x in every if n and x.k % n == 0 and name.experts <= x.experts + 1)
         for layer in sorted(layers, key=lambda each: abs(each.experts - name.experts))[:1]:
             # One more is a shared expert, which every token meets. Fewer are this rank's share.
             extra = name.experts - layer.experts

@@ -16,12 +16,13 @@ from cubek.core.result import Result, Timing
 from cubek.ops.engine import files
 from cubek.ops.engine.files import Entries, Listing
 from cubek.ops.engine.installed import Installed
-from cubek.ops.engine.names import down_name, file_names
+from cubek.ops.engine.names import NAME, down_name, file_names
 from cubek.ops.engine.problem import EngineProblem
 from cubek.ops.engine.space import Config, blueprint_of
 
 VARIABLES = {"vllm": "VLLM_TUNED_CONFIG_FOLDER", "sglang": "SGLANG_MOE_CONFIG_DIR"}
 
+_LOCK = ".cubek.lock"  # it also names the folder that this one was built on
 _MERGED = Kind("an engine's config file", lambda file: True)  # it has been read, and is kept
 
 
@@ -95,14 +96,35 @@ class Output:
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
             raise InputError(f"cannot write in {self._folder}; name a folder that you may write to")
 
+    def check_against_live(self, compiler: str) -> None:
+        """The folder must not bring back configs that differ from those which the engine now reads.
+
+        It may differ from a folder that it was built on, until a file there changes.
+        """
+        if len(self._users) < 2:
+            return
+        own, live = self.users_listings("moe", compiler)
+        mark = self._folder / _LOCK
+        is_built_on = mark.exists() and mark.read_bytes() == os.fsencode(self._users[1])
+        for name in sorted(filter(NAME.fullmatch, own.keys() & live.keys())):
+            is_ahead = is_built_on and own[name].stat().st_mtime >= live[name].stat().st_mtime
+            if not is_ahead and files.read_entries(own[name]) != files.read_entries(live[name]):
+                variable = VARIABLES[self._engine]
+                raise InputError(
+                    f"{own[name]} would replace {live[name]}, which {variable} names and which has "
+                    f"other entries; give a new folder to build on that one, or unset {variable}"
+                )
+
     @contextmanager
     def _locked(self) -> Iterator[None]:
         """Shards may share the folder, and each adds to what the others wrote."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        lock = os.open(self._folder / ".cubek.lock", os.O_RDWR | os.O_CREAT, 0o666)
+        lock = os.open(self._folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
+            if len(self._users) > 1:
+                (self._folder / _LOCK).write_bytes(os.fsencode(self._users[1]))
         finally:
             os.close(lock)
 
@@ -125,6 +147,9 @@ class Output:
                 for tokens, result in results.items()
             }
             entries = {tokens: files.nearest(before, tokens) for tokens in files.TOKENS} | before
+            # One that failed at a count that was tuned is trusted at no other.
+            failed = [each.before for each in choices.values() if not each.before_timing]
+            entries |= {x: files.nearest(defaults, x) for x in entries if entries[x] in failed}
             entries |= {tokens: choice.config for tokens, choice in choices.items()}
             up = {tokens: files.halves(config)[0] for tokens, config in entries.items()}
             down = {tokens: files.halves(config)[1] for tokens, config in entries.items()}

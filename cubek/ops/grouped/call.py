@@ -58,6 +58,8 @@ def product(a: Tensor, b: Tensor | PackedWeight, offs: Tensor, strategy: Strateg
     tensors = (a, b, offs) if isinstance(b, Tensor) else (a, offs)
     if is_dynamo_compiling():
         has_operator = are_plain(*tensors)
+    elif torch.compiler.is_exporting() or a.is_meta:  # torch works out shapes only for 16 bits
+        has_operator = True
     else:
         why = guards.obstacle(*tensors)
         is_served = why in (None, guards.AUTOCAST, guards.HARMLESS_MODE)

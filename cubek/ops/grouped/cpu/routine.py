@@ -42,10 +42,10 @@ class RaggedRoutine(CpuRoutine[Op, Any]):
         return replace(problem.gemm, batch=1)
 
     def device_refusal(self, hardware: Hardware, problem: Op) -> Refusal | None:
-        if problem.is_laid_out and self.microkernel is BlockedGemm:
-            return Refusal(Cause.DTYPE, "does not take quantized weights")
         if problem.is_laid_out and any(width % STRIP for width in self.widths(problem)):
             return Refusal(Cause.ALIGNMENT, f"needs quantized matrices {STRIP} columns at a time")
+        if problem.is_laid_out and self.microkernel is BlockedGemm:
+            return Refusal(Cause.DTYPE, "does not take quantized weights")
         return super().device_refusal(hardware, problem)
 
     def place(self, hardware: Hardware, problem: Op, kernel: Any) -> Iterator[Candidate]:

@@ -64,6 +64,8 @@ class Routing(NamedTuple):
         counted = torch.arange(len(self.order), device=rows.device)
         places = torch.empty_like(counted).scatter_(0, self.order, counted)
         by_token = rows.index_select(0, places).view(*weights.shape, rows.shape[1])
+        if self.strays is not None:  # whose weights may be anything
+            weights = weights.masked_fill(self.strays[places].view(weights.shape), 0)
         return (by_token * weights[..., None]).sum(1)
 
 
