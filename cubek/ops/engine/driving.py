@@ -11,11 +11,11 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from cubek.core.errors import Cause, Refusal
 from cubek.core.hardware import Origin
+from cubek.kernels import cuda
 from cubek.kernels.device import Device
 from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.kernels.gpu.simulation import compile_ahead, simulate
@@ -51,7 +51,7 @@ class Driver(ABC):
     def __init__(self, device: Device, problem: EngineProblem) -> None:
         self.device, self.hardware, self.problem = device, device.hardware, problem
         self.capability = int(self.hardware.arch[3:]) if self.hardware.arch[:3] == "sm_" else 0
-        if not torch.cuda.is_available():  # or vLLM would put a dummy in Triton's place
+        if not cuda.count():  # or vLLM would put a dummy in Triton's place
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         self.modules: list[Any] = [*map(import_module, MODULES[problem.engine, problem.kernel])]
 

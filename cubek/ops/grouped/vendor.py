@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cubek.core.fields import FULL_ALIGN_BYTES
+from cubek.kernels import cuda
 from cubek.kernels.launch import Launch
 from cubek.kernels.layouts import Rows, Weight, reading, row_blocks
 from cubek.ops.grouped.problem import GroupedProblem, Ragged
@@ -74,9 +75,7 @@ def waits_for_host(problem: Ragged, device: torch.device | str) -> bool:
     if torch.device(device).type != "cuda":
         return False
     are_rows_aligned = not any(size * 2 % FULL_ALIGN_BYTES for size in problem.extents[1:3])
-    has_kernel = (
-        not torch.version.hip and torch.cuda.get_device_capability(device)[0] in _OWN_KERNEL
-    )
+    has_kernel = not torch.version.hip and cuda.capability(torch.device(device))[0] in _OWN_KERNEL
     return not (has_kernel and are_rows_aligned and problem.b_type.name == "bf16")
 
 

@@ -3,6 +3,7 @@
 #define PACKS_SLIVERS 0
 #define THIN_EDGES 0
 #include "gemm.h"
+#include "strided.h"
 
 INLINE i64 matrices(const struct plan *plan) { return plan->batch; }
 INLINE i64 most_busy(const struct plan *plan) { return INT64_MAX; }
@@ -16,14 +17,4 @@ INLINE struct matrix matrix_at(const struct plan *plan, i64 index) {
 INLINE void pack_a_lines(float *to, const struct plan *plan, const struct block *block, i64 row,
                          i64 rows) {
     pack_lines(to, block->a + row * plan->a_row, plan->a_row, plan->a_depth, rows, block->depth);
-}
-
-INLINE void pack_b_lines(float *to, const struct plan *plan, const struct block *block, i64 col,
-                         i64 cols) {
-    pack_lines(to, block->b + col * plan->b_col, plan->b_col, plan->b_depth, cols, block->depth);
-}
-
-INLINE void pack_b_panels(float *to, const struct plan *plan, const struct block *block, i64 col,
-                          i64 cols) {
-    pack_panels(to, block->b + col * plan->b_col, plan->b_col, plan->b_depth, cols, block->depth);
 }

@@ -4,6 +4,7 @@
 #define THIN_EDGES 0
 #include "block.h"
 #include "ragged.h"
+#include "strided.h"
 
 #define MOST_KEPT (1 << 21)  // floats of A. A chunk with more is packed again for each span
 #define ASKING_SLIVERS 8     // as in gemm.h
@@ -15,16 +16,6 @@ INLINE void pack_a_lines(float *to, const struct plan *plan, const struct block 
     if (!plan->chosen) return pack_lines(to, block->a, plan->a_row, plan->a_depth, rows, block->depth);
     for (i64 i = 0; i < rows; i++, to += packed_row(block->depth))
         decode_run(to, block->a + plan->chosen[i] * plan->a_row, block->depth);
-}
-
-INLINE void pack_b_lines(float *to, const struct plan *plan, const struct block *block, i64 col,
-                         i64 cols) {
-    pack_lines(to, block->b + col * plan->b_col, plan->b_col, plan->b_depth, cols, block->depth);
-}
-
-INLINE void pack_b_panels(float *to, const struct plan *plan, const struct block *block, i64 col,
-                          i64 cols) {
-    pack_panels(to, block->b + col * plan->b_col, plan->b_col, plan->b_depth, cols, block->depth);
 }
 
 INLINE const element *matrix_of(const struct shape *shape, const element *stack, i64 group) {
@@ -56,7 +47,8 @@ static i64 scratch_floats(const struct shape *shape, const struct chunk *chunk) 
 }
 
 INLINE void pack_block(const struct plan *plan, const struct chunk *chunk, i64 front, float *to) {
-    struct block block = {.a = chunk->a + front * chunk->a_depth, .depth = min(plan->kc, plan->k - front)};
+    const i64 depth = min(plan->kc, plan->k - front);
+    const struct block block = {.a = chunk->a + front * chunk->a_depth, .depth = depth};
     prepare_a(to, plan, &block, 0, chunk->rows);
 }
 

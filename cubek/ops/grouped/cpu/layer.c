@@ -102,8 +102,10 @@ static int run_layer(const struct job *job, const struct operands *call, struct 
     for (i64 expert = 0, start = 0; expert < job->experts; start = ends[expert++]) {
         const i64 count = ends[expert] - start;
         const element *first = matrix_of(&job->first, call->gate_up, expert);
-        const element *down = matrix_of(&job->down, call->down, expert), *inner = walks[0].c + start * width;
-        add_chunks(walks, (struct chunk){call->hidden, tokens + start, size, 1, first, expert, start, count, size});
+        const element *down = matrix_of(&job->down, call->down, expert);
+        const element *inner = walks[0].c + start * width;
+        add_chunks(walks, (struct chunk){call->hidden, tokens + start, size, 1, first, expert, start,
+                                         count, size});
         add_chunks(walks + 1, (struct chunk){inner, NULL, width, 1, down, expert, start, count, width});
     }
     share_out(walks, threads), share_out(walks + 1, threads);
@@ -137,7 +139,8 @@ int launch(const struct job *job, const struct operands *call) {
     int32_t *ends = calloc(job->experts + 2 * choices, sizeof(int32_t));
     int has_room = !!ends;
     for (struct walk *walk = walks; walk < walks + 2; walk++)
-        has_room &= walk->c && make_room(walk, most_chunks(walk->shape, choices, job->experts), threads);
+        has_room &= walk->c &&
+                    make_room(walk, most_chunks(walk->shape, choices, job->experts), threads);
     const int failed = !has_room || run_layer(job, call, walks, ends, threads);
     for (struct walk *walk = walks; walk < walks + 2; walk++) free(walk->c), free(walk->runs);
     free(ends);

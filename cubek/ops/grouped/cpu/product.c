@@ -28,10 +28,11 @@ int launch(const struct job *job, const struct operands *call) {
     for (i64 group = 0; group < job->groups; group++) {
         const i64 rows = max(min(call->ends[group], job->rows) - start, 0);
         const element *a = call->a + start * k;
+        const element *b = job->sums_rows ? call->b + start * n : matrix_of(shape, call->b, group);
         if (!job->sums_rows)
-            add_chunks(&walk, (struct chunk){a, NULL, k, 1, matrix_of(shape, call->b, group), group, start, rows, k});
+            add_chunks(&walk, (struct chunk){a, NULL, k, 1, b, group, start, rows, k});
         else if (rows)
-            add_chunks(&walk, (struct chunk){a, NULL, 1, k, call->b + start * n, group, group * k, k, rows});
+            add_chunks(&walk, (struct chunk){a, NULL, 1, k, b, group, group * k, k, rows});
         else
             memset(call->c + group * k * n, 0, k * n * sizeof(element));
         start += rows;
@@ -40,7 +41,8 @@ int launch(const struct job *job, const struct operands *call) {
     share_out(&walk, threads);
     int failed = 0;
     // Always the whole team, as in team.h.
-#pragma omp parallel for schedule(static) num_threads(call->threads) if (threads > 1) reduction(| : failed)
+#pragma omp parallel for schedule(static) num_threads(call->threads) if (threads > 1) \
+    reduction(| : failed)
     for (i64 thread = 0; thread < threads; thread++) {
         struct scratch own = {0};
         failed |= take_units(&walk, thread, threads, &own);

@@ -70,7 +70,9 @@ static void share_out(struct walk *walk, i64 threads) {
         chunk->nc = even_block(width, min(nc, widest), NR), chunk->first_unit = units;
         const i64 own = ceil_div(width, chunk->nc);
         const double cost = cost_of(chunk);
-        for (double end; thread + 1 < threads && (end = total * (thread + 1) / threads) < spent + cost;) {
+        while (thread + 1 < threads) {
+            const double end = total * (thread + 1) / threads;
+            if (end >= spent + cost) break;
             walk->runs[thread].end = units + (i64)((end - spent) / cost * own + 0.5);
             walk->runs[thread + 1].next = walk->runs[thread].end, thread++;
         }
@@ -133,7 +135,8 @@ INLINE i64 busy_threads(i64 team, i64 most) { return forked ? 1 : min(team, most
 
 // Room for a walk's runs, then its chunks. `runs` frees it.
 INLINE int make_room(struct walk *walk, i64 chunks, i64 threads) {
-    walk->runs = (struct run *)allocate((threads * sizeof(struct run) + (chunks + 1) * sizeof(struct chunk)) / sizeof(float));
+    const i64 bytes = threads * sizeof(struct run) + (chunks + 1) * sizeof(struct chunk);
+    walk->runs = (struct run *)allocate(bytes / sizeof(float));
     walk->chunks = (struct chunk *)(walk->runs + threads);
     return !!walk->runs;
 }
