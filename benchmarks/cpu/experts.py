@@ -5,7 +5,8 @@
 A layer is EXPERTSxTOP_KxHIDDENxINTERMEDIATE. It is tuned with the sweep's own routings, and our
 kernels are then timed afresh, with the sides alternating. Every side takes the same inputs in turn,
 which a router of normal logits has routed. `batched_mm` copies a weight for each choice of each
-token, and is left out where that takes more than 1 GiB.
+token, and is left out where that takes more than 1 GiB. A speed is the median of the rounds' own
+ratios, since a shared machine's pace drifts between rounds.
 """
 
 import time
@@ -13,6 +14,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle
+from operator import truediv
+from statistics import median
 from typing import Any
 
 import torch
@@ -21,7 +24,7 @@ from torch import Tensor
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import cubek
-from benchmarks.cpu.race import PAUSE_S, Side, Tuned, argument_parser, race, summary, tune
+from benchmarks.cpu.race import PAUSE_S, Side, Tuned, argument_parser, summary, take_turns, tune
 from cubek import ExpertsProblem
 from cubek.cli.display import print_table
 from cubek.kernels.dtypes import TORCH_DTYPES
@@ -51,7 +54,9 @@ def inputs_for(problem: ExpertsProblem) -> tuple[Tensor, Tensor, Tensor]:
     return torch.randn(problem.tokens, problem.hidden).to(dtype), index, logits.softmax(1).to(dtype)
 
 
-def compare(problem: ExpertsProblem, tuned: Tuned, rounds: int, routings: int) -> dict[str, float]:
+def compare(
+    problem: ExpertsProblem, tuned: Tuned, rounds: int, routings: int
+) -> dict[str, list[float]]:
     module, inputs = module_for(problem), [inputs_for(problem) for _ in range(routings)]
 
     def theirs(name: str, *given: Tensor) -> Any:
@@ -74,7 +79,8 @@ def compare(problem: ExpertsProblem, tuned: Tuned, rounds: int, routings: int) -
         if not (call(*inputs[0]) - got).norm() < (4 * problem.in_type.roundoff + 1e-5) * got.norm():
             raise SystemExit(f"{problem}: our result differs from that of {name}")
     time.sleep(PAUSE_S)
-    return race({name: in_turn(call) for name, call in (calls | {_OURS: ours}).items()}, rounds, 0)
+    sides = {name: in_turn(call) for name, call in (calls | {_OURS: ours}).items()}
+    return take_turns(sides, rounds, 0)
 
 
 def main() -> None:
@@ -98,9 +104,11 @@ def main() -> None:
     with torch.inference_mode():
         for problem in problems:
             times = compare(problem, tuned, given.rounds, given.routings)
-            ours_us, best = times.pop(_OURS), min(times, key=times.__getitem__)
-            ratios[problem.dtype][problem] = ratio = times[best] / ours_us
-            lines.append([problem, best, f"{times[best]:,.0f}", f"{ours_us:,.0f}", f"{ratio:.2f}x"])
+            ours = times.pop(_OURS)
+            ratio, best = min((median(map(truediv, times[name], ours)), name) for name in times)
+            ratios[problem.dtype][problem] = ratio
+            shown = (f"{median(each):,.0f}" for each in (times[best], ours))
+            lines.append([problem, best, *shown, f"{ratio:.2f}x"])
     print(tuned.heading(f"transformers {transformers.__version__}"), end="\n\n")
     print_table(("problem", "fastest peer", ">peer us", ">ours us", ">speed"), lines)
     print()

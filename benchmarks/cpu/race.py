@@ -95,7 +95,13 @@ def time_us(
 
 
 def race(sides: Mapping[str, Side], rounds: int, pause_s: float = PAUSE_S) -> dict[str, float]:
-    """Each side's median microseconds. Each round starts with another side."""
+    """Each side's median microseconds."""
+    samples = take_turns(sides, rounds, pause_s)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def take_turns(sides: Mapping[str, Side], rounds: int, pause_s: float) -> dict[str, list[float]]:
+    """Each side's microseconds in each round. Each round starts with another side."""
     names = list(sides)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
@@ -105,7 +111,7 @@ def race(sides: Mapping[str, Side], rounds: int, pause_s: float = PAUSE_S) -> di
             cubek.use(table)
             function(*arguments)
             samples[name].append(time_us(function, arguments, pause_s))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return samples
 
 
 def slowest_served(times: Mapping[Raced, Mapping[str, float]]) -> str:
