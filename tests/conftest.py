@@ -63,6 +63,15 @@ def no_waiting_for_the_disk():
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def no_simulated_gpu_left_serving():
+    """It would take the CPU tensors of whichever file this process runs next."""
+    yield
+    serving = sys.modules.get("cubek.runtime.dispatch.serving")
+    if serving and serving.current.planner.host:
+        serving.current = serving.Serving(serving.DefaultPlanner(serving.default_table), {})
+
+
 @pytest.fixture(autouse=True)
 def seeded_torch():
     """So that random operands are the same on every run, and in any order of tests."""
