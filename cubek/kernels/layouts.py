@@ -43,6 +43,10 @@ class Layout(Hashable, Protocol):
         """Whether a launch that asks for this layout can read a weight that lies in `held`."""
 
 
+class FilterLayout:
+    """Marks a layout whose rows are filters: they keep the axes that the call gives them."""
+
+
 @dataclass(frozen=True)
 class Rows:
     """As a layer holds it. Two 4-bit codes share a byte, the earlier in its low half."""
@@ -135,5 +139,6 @@ def arranged(
     for places in weights:
         b, *of_b = map(changed.get, places)
         assert b is not None
-        changed.update(zip(places, layout.pack(Weight(b.mT.flatten(0, -2), *of_b)), strict=True))
+        rows = b if isinstance(layout, FilterLayout) else b.mT.flatten(0, -2)
+        changed.update(zip(places, layout.pack(Weight(rows, *of_b)), strict=True))
     return tuple(changed.values())

@@ -128,6 +128,34 @@ conv_memory_format = _c._conv_determine_backend_memory_format
 MKLDNN_BACKEND = _c._ConvBackend.Mkldnn
 
 
+def has_packed_conv(weight: Tensor) -> bool:
+    """Whether Inductor, when it freezes, gives such a weight to oneDNN."""
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+        return False
+    narrow = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(weight.dtype)
+    return not narrow or bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{narrow}_supported")())
+
+
+def pack_conv(weight: Tensor, window: tuple[Any, ...], input_shape: tuple[int, ...]) -> Tensor:
+    """`window` is the padding, stride, dilation and groups, in that order."""
+    packed: Tensor = torch.ops.mkldnn._reorder_convolution_weight(weight, *window, input_shape)
+    return packed
+
+
+def packed_conv(window: tuple[Any, ...], activation: str) -> Callable[..., Tensor]:
+    """It takes x, a weight from `pack_conv`, a bias and a residual. The last two may be None."""
+    operator = torch.ops.mkldnn._convolution_pointwise
+    unary, binary = operator.default, operator.binary
+    name = "swish" if activation == "silu" else activation
+    applied: tuple[Any, ...] = (name, [], "none" if activation == "gelu" else "")
+    added = (*window, "add", 1.0, None if activation == "none" else name, *applied[1:])
+    return lambda x, w, bias, residual: (
+        unary(x, w, bias, *window, *applied)
+        if residual is None
+        else binary(x, residual, w, bias, *added)
+    )
+
+
 def pack_int4(codes: Tensor) -> Tensor:
     """For `int4_mm`, from uint8 codes of [N, K]."""
     if codes.is_cpu:

@@ -18,6 +18,7 @@ from cubek.autotune.measure.bench import product_rig
 from cubek.autotune.measure.operands import CHUNK
 from cubek.autotune.measure.reference import activate, no_routings
 from cubek.core.tiling import ceil_div
+from cubek.ops.conv import residual_inputs
 from cubek.ops.conv.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem
 from cubek.ops.conv.window import Axis
 
@@ -120,7 +121,7 @@ def image_elements(problem: ConvProblem) -> int:
 
 
 def inputs_for(problem: ConvProblem) -> ModuleType:
-    return usual_inputs
+    return residual_inputs if problem.residual else usual_inputs
 
 
 def scratch_bytes(problem: ConvProblem) -> int:
@@ -185,7 +186,12 @@ def _add_weight_grad(problem: ConvProblem, dy: Tensor, x: Tensor, dw: Tensor) ->
 
 
 def reference(
-    problem: ConvProblem, dtype: torch.dtype, a: Tensor, b: Tensor, bias: Tensor | None = None
+    problem: ConvProblem,
+    dtype: torch.dtype,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """The result of `problem` on `a` and `b`, rounded to `dtype`, in the layout that it states."""
     result, groups = problem.pass_tensors[2], problem.groups
@@ -204,11 +210,13 @@ def reference(
 
     add = _add_data_grad if problem.pass_ == DATA_GRAD else _add_output
     filters = _wide(_filters(b, groups))
-    for source, target in zip(parts(a), parts(out), strict=True):
+    for at, (source, target) in enumerate(zip(parts(a), parts(out), strict=True)):
         sums = filters.new_zeros(target.shape)
         add(problem, _wide(source), filters, sums)
         if bias is not None:
             sums += bias.view(groups, *[1] * (problem.rank + 1), -1)
+        if residual is not None:
+            sums += parts(residual)[at]
         target.copy_(activate(sums, problem.activation))
     return out
 

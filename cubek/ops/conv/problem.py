@@ -2,13 +2,14 @@
 
 import reprlib
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from math import gcd, prod
 from operator import attrgetter
 from typing import Any, ClassVar, Self
 
 from cubek.core.blueprint import Requirements
 from cubek.core.cached import cached_property
+from cubek.core.codec import SPARSE
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.fields import (
     EPILOGUES,
@@ -23,7 +24,7 @@ from cubek.core.problem import BATCH_WEIGHT, K_WEIGHT, GemmProblem
 from cubek.core.tiling import ceil_div
 from cubek.core.types import parse_dtype
 from cubek.ops.conv.window import Axis, ConvTensor
-from cubek.ops.matmul.problem import MatmulProblem
+from cubek.ops.matmul.problem import PACKED, MatmulProblem
 
 CONV_DTYPES = ("fp16", "bf16", "fp32")
 CONV_PRECISIONS = ("ieee", "tf32")
@@ -37,6 +38,7 @@ MAX_STRIDE = 2**15
 MAX_TAPS = 2**20
 
 _EVERY_BATCH_UP_TO = 256  # the most images in a TMA box, whose shape follows the batch
+_COLD_WEIGHTS = 2**15  # in one layer; smaller ones take no time to read
 
 _SPELLINGS = {
     **dict.fromkeys(
@@ -96,6 +98,9 @@ class ConvProblem(GemmProblem):
     pass writes is channels-last if either is, as in torch, unless `out_layout` says otherwise.
     The `epilogue`, a bias per output channel and an activation, belongs to the forward pass.
 
+    So does a `weight_format` of "packed", for a constant weight that is laid out ahead of the call.
+    Such a problem is channels-last, and may add a `residual` like its output before the activation.
+
     Descriptions of the same call compare equal: a field that cannot matter is reset.
     """
 
@@ -116,6 +121,8 @@ class ConvProblem(GemmProblem):
     pass_: str = FORWARD
     precision: str = "ieee"
     epilogue: str = "none"
+    weight_format: str = field(default="", metadata=SPARSE)
+    residual: bool = field(default=False, metadata=SPARSE)
 
     def __init__(
         self,
@@ -134,6 +141,8 @@ class ConvProblem(GemmProblem):
         pass_: str = FORWARD,
         precision: str = "ieee",
         epilogue: str = "none",
+        weight_format: str = "",
+        residual: bool = False,
     ) -> None:
         self._settle(
             input=_shape("input", input, "the batch and the channels"),
@@ -143,14 +152,19 @@ class ConvProblem(GemmProblem):
             pass_=_spelt("pass", pass_, PASSES),
         )
         epilogue = parse_choice("epilogue", epilogue, EPILOGUES)
+        held = parse_choice("weight_format", weight_format or "none", ("none", PACKED))
+        if not isinstance(residual, bool):
+            raise InputError(f"residual is {reprlib.repr(residual)}; give true or false")
         self._settle(
             precision=parse_precision(precision, self.dtype, CONV_PRECISIONS),
             epilogue=epilogue if self.pass_ == FORWARD else "none",
+            weight_format=PACKED if held == PACKED and self.pass_ == FORWARD else "",
+            residual=residual and self.pass_ == FORWARD,
         )
         self._check_channels()
         self._settle_window(stride, padding, dilation, extra_padding)
         self._check_sizes()
-        self._settle_layouts(layout, weight_layout, out_layout)
+        self._settle_layouts(layout, "same" if self.weight_format else weight_layout, out_layout)
         self._settle(field_values=_field_values(self))  # as a MatmulProblem's
 
     def _settle(self, **values: object) -> None:
@@ -317,7 +331,7 @@ class ConvProblem(GemmProblem):
             layouts = ("row", "row")
         return MatmulProblem(
             *sizes, self.dtype, batch=self.gemm_batch, a_layout=layouts[0], b_layout=layouts[1],
-            precision=self.precision, epilogue=self.epilogue,
+            precision=self.precision, epilogue=self.epilogue, weight_format=self.weight_format,
         )  # fmt: skip
 
     @property
@@ -331,12 +345,31 @@ class ConvProblem(GemmProblem):
     @cached_property
     def operands(self) -> tuple[Operand | None, ...]:
         a, b = (Operand(self.in_type, each.shape, each.strides) for each in self.pass_tensors[:2])
-        return (a, b, Operand(self.in_type, self.weight[:1])) if self.has_bias else (a, b)
+        bias = Operand(self.in_type, self.weight[:1]) if self.has_bias else None
+        if self.weight_format:
+            return a, b, bias, self.result if self.residual else None
+        return (a, b, bias) if bias else (a, b)
 
     @cached_property
     def result(self) -> Operand:
         written = self.pass_tensors[2]
         return Operand(self.in_type, written.shape, written.strides)
+
+    @property
+    def is_fused(self) -> bool:
+        return self.epilogue != "none" or self.residual
+
+    @property
+    def is_laid_out(self) -> bool:
+        return bool(self.weight_format)
+
+    @property
+    def has_cold_weight(self) -> bool:
+        return self.is_laid_out and prod(self.weight) >= _COLD_WEIGHTS
+
+    @property
+    def caption(self) -> str:
+        return super().caption + ", packed weights" * self.is_laid_out
 
     @property
     def filter_size(self) -> tuple[int, ...]:
@@ -353,7 +386,8 @@ class ConvProblem(GemmProblem):
             (self.is_grouped, self.is_depthwise),
         )
         window = (self.filter_size, self.stride, self.dilation)
-        return self.op, *types, self.pass_, self.layouts, window, grouping
+        constant = (self.weight_format, self.residual) if self.weight_format else ()
+        return self.op, *types, self.pass_, self.layouts, window, grouping, *constant
 
     @property
     def extents(self) -> tuple[int, ...]:
@@ -393,6 +427,13 @@ class ConvProblem(GemmProblem):
         yield replace(self, weight=(filters + more * self.groups, channels, *taps))
         input = (images, (channels + more) * self.groups, *pixels)
         yield replace(self, input=input, weight=(filters, channels + more, *taps))
+
+    def impossibility(self) -> Refusal | None:
+        if self.residual and not self.weight_format:
+            return Refusal(Cause.CALL, "a residual takes a weight_format of packed")
+        if self.weight_format and not all(tensor.channels_last for tensor in self.tensors):
+            return Refusal(Cause.LAYOUT, "a weight_format takes a layout of channels_last")
+        return None
 
     def boxed_output_refusal(self) -> Refusal | None:
         scattered = self.pass_ == DATA_GRAD and max(self.stride) > 1
@@ -434,10 +475,12 @@ class ConvProblem(GemmProblem):
             f"out={self.out_layout}": self.out_layout != "auto",
             self.pass_: self.pass_ != FORWARD,
             self.precision: self.precision != "ieee",
-            self.epilogue: self.is_fused,
+            f"weight={self.weight_format}": self.is_laid_out,
+            self.epilogue: self.epilogue != "none",
+            "residual": self.residual,
         }
         return " ".join(words + [detail for detail, applies in details.items() if applies])
 
 
-_field_values = attrgetter(*(field.name for field in fields(ConvProblem)))
+_field_values = attrgetter(*(each.name for each in fields(ConvProblem)))
 PROBLEM = ConvProblem

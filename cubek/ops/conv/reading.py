@@ -28,6 +28,7 @@ from cubek.ops.conv.problem import (
 )
 from cubek.ops.conv.vendor import CONVOLUTIONS, TRANSPOSED, lies_as, padded_shape
 from cubek.ops.conv.window import ConvTensor
+from cubek.ops.matmul.problem import PACKED
 
 _PerAxis = int | tuple[int, ...]
 
@@ -190,6 +191,23 @@ def _layout(tensor: Tensor, usual: str) -> str:
         if lies_as(tensor, ConvTensor(tuple(tensor.shape), layout == CHANNELS_LAST))
     ]
     return dense[0] if len(dense) == 1 else usual
+
+
+def packed_problem(
+    x: Tensor, w: Tensor, bias: Tensor | None, call: ConvCall, has_residual: bool = False
+) -> ConvProblem:
+    """That of `call` with a constant weight. Only shapes and dtypes are read.
+
+    Its launch takes x and any residual dense with channels last, and the weight `arranged`.
+    Raises an InputError where no problem describes the call.
+    """
+    check_arguments(x, w, bias, call)
+    if call.is_transposed or x.dim() != w.dim():
+        raise InputError("a packed weight takes a batch of images, and is not transposed")
+    return replace(
+        outline(x, w, call), dtype=str(x.dtype), layout=CHANNELS_LAST, weight_format=PACKED,
+        epilogue=epilogue_name(bias is not None, call.activation), residual=has_residual,
+    )  # fmt: skip
 
 
 def describe(

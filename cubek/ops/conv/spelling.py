@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from cubek.core.errors import InputError
 from cubek.core.fields import PRECISIONS, parse_choice, parse_extent
 from cubek.ops.conv.problem import (
+    CHANNELS_LAST,
     CONV_PRECISIONS,
     FORWARD,
     MAX_SIZE,
@@ -17,7 +18,7 @@ from cubek.ops.conv.problem import (
     PASSES,
     ConvProblem,
 )
-from cubek.ops.matmul.problem import TIMES_SIGN
+from cubek.ops.matmul.problem import PACKED, TIMES_SIGN
 from cubek.workloads.ranges import is_range, parse_size, points
 from cubek.workloads.spelling import (
     BATCH,
@@ -32,7 +33,7 @@ from cubek.workloads.spelling import (
     as_list,
     parse_text,
 )
-from cubek.workloads.whole_numbers import parse_whole_number
+from cubek.workloads.whole_numbers import parse_switch, parse_whole_number
 
 ALL_PASSES = "all"
 
@@ -137,6 +138,8 @@ class _Conv(Spelling):
             takes_list=True,
             plural="passes",
         ),
+        Field("weight_format"),
+        Field("residual", parse_switch),
         *_SIZE_COLUMNS,
     )
     example: ClassVar = {"input": (_OPEN_BATCH, 1, 1), "weight": (1, 1, 1)}
@@ -225,6 +228,10 @@ class _Conv(Spelling):
                 "as in 8x64x56x56 and 128x64x3x3"
             )
         values = {"batch": 1, "pass": FORWARD} | defaults | given
+        if "weight_format" not in given:  # a default is for the products beside it
+            values.pop("weight_format", None)
+        elif given["weight_format"].strip().lower() == PACKED and "layout" not in given:
+            values["layout"] = CHANNELS_LAST
         if (own := list(given["input"][:1])) != [_OPEN_BATCH]:
             if as_list(given.get("batch", own)) != own:
                 raise InputError(

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cubek.core.cached import cached_property
+from cubek.kernels import torch_private
+from cubek.kernels.launch import Launch
+from cubek.kernels.layouts import FilterLayout, Layout, Weight, reading
 from cubek.kernels.vendor import IN_PLACE
 from cubek.lookup.table import Hit, Table
 from cubek.ops.conv.problem import DATA_GRAD, FORWARD, ConvProblem
@@ -95,6 +99,9 @@ class VendorConv:
         else:
             w = self._placeholder(a, problem.weight)
             result = _padded_gradients(problem, a, _pad(problem, b), w, (False, True, False))[1]
+        return self._delivered(result, out)
+
+    def _delivered(self, result: Tensor, out: Tensor | None) -> Tensor:
         if out is not None:
             return out.copy_(result)
         if result.stride() == self._strides:
@@ -114,7 +121,70 @@ class VendorConv:
         return self._unread
 
 
-launch_for = VendorConv
+def _planar(tensor: Any) -> Any:
+    """oneDNN's packed call has no form for one spatial axis."""
+    return tensor.unsqueeze(2) if tensor is not None and tensor.dim() == 3 else tensor
+
+
+@dataclass(frozen=True)
+class TorchFilters(FilterLayout):
+    """The order that oneDNN picks for one call, or the call's own where it is not used."""
+
+    window: tuple[Any, ...]  # as `torch_private.pack_conv` takes it
+    input: tuple[int, ...]
+
+    def pack(self, weight: Weight) -> Weight:
+        if not torch_private.has_packed_conv(weight.values):
+            return weight
+        return Weight(torch_private.pack_conv(_planar(weight.values), self.window, self.input))
+
+    def unpack(self, packed: Weight, start: int, stop: int, k: int) -> Weight:
+        raise TypeError("torch's order depends on the call, so a weight never moves into it")
+
+    def accepts(self, held: Layout) -> bool:
+        return held == self
+
+
+class PackedVendorConv(VendorConv):
+    """What Inductor runs once it has frozen the weight."""
+
+    def __init__(self, problem: ConvProblem) -> None:
+        super().__init__(problem)
+        added, (images, channels, *pixels) = (1,) * (problem.rank == 1), padded_shape(problem)
+        window: tuple[Any, ...] = ((0,) * len(added) + problem.padding, added + problem.stride)
+        window += (added + problem.dilation, problem.groups)
+        reading(TorchFilters(window, (images, channels, *added, *pixels)), self)
+        # After a residual, torch fuses no activation but ReLU.
+        is_late = problem.residual and problem.activation != "relu"
+        self._fused = (window, "none" if is_late else problem.activation)
+        self._late = IN_PLACE[problem.activation if is_late else "none"]
+
+    @cached_property
+    def _packed(self) -> Callable[..., Tensor]:
+        return torch_private.packed_conv(*self._fused)
+
+    def __call__(
+        self,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+        *absent: None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        x = _pad(self._problem, a)
+        if not b.is_mkldnn:
+            sums = self._convolve(x, b, bias, *self._window)
+            result = self._activate(sums if residual is None else sums.add_(residual))
+        elif x.dim() == 3:
+            result = self._late(self._packed(_planar(x), b, bias, _planar(residual))).squeeze(2)
+        else:
+            result = self._late(self._packed(x, b, bias, residual))
+        return self._delivered(result, out)
+
+
+def launch_for(problem: ConvProblem) -> Launch:
+    return PackedVendorConv(problem) if problem.is_laid_out else VendorConv(problem)
 
 
 def is_deterministic() -> bool:

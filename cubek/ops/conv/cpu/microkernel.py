@@ -22,6 +22,8 @@ _ROOM = 7 / 8  # the allocator adds headers, and the system rounds up to pages
 
 
 def pass_refusal(problem: ConvProblem) -> Refusal | None:
+    if problem.is_laid_out:
+        return Refusal(Cause.CALL, "reads a weight as the call has it")
     if problem.pass_ == FORWARD:
         return None
     return Refusal(Cause.CALL, f"runs the forward pass only, and this is {problem.pass_}")
