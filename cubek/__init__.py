@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from cubek.runtime.dispatch.serving import refresh, use
     from cubek.runtime.intercept.captures import Capture, capture
     from cubek.runtime.intercept.optimize import optimize, restore
-    from cubek.runtime.stats import Explanation, Stats, explain, stats
+    from cubek.runtime.stats import Explanation, LayerStats, Stats, explain, stats
 
 __all__ = [
     "Blueprint",
@@ -47,6 +47,7 @@ __all__ = [
     "GroupedProblem",
     "Hit",
     "InputError",
+    "LayerStats",
     "MatmulProblem",
     "QuantizedWeight",
     "Refusal",
@@ -85,6 +86,7 @@ _HOMES = {
     "GroupedProblem": "ops.grouped.problem",
     "Hit": "lookup.table",
     "InputError": "core.errors",
+    "LayerStats": "runtime.stats",
     "MatmulProblem": "ops.matmul.problem",
     "QuantizedWeight": "ops.matmul.weights",
     "Refusal": "core.errors",

@@ -109,6 +109,10 @@ class Table:
             self._hits[key] = hit
         return hit
 
+    def has_near(self, problem: Problem, device: str) -> bool:
+        """Whether it has an entry of its own, or one that may lend to it."""
+        return (device, problem) in self._exact or any(self._near[device].around(problem))
+
     def _hardware(self, device: str | None) -> Hardware | None:
         if device in self.devices:
             return self.devices[device]

@@ -2,20 +2,47 @@
 
 import os
 import reprlib
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
+
+from torch.nn import Module
 
 from cubek.core.blueprint import VENDORS, Blueprint
 from cubek.core.errors import InputError
 from cubek.core.problem import GemmProblem, Problem
 from cubek.core.result import Result
-from cubek.kernels import cuda
+from cubek.kernels import cuda, torch_private
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import find_device
 from cubek.runtime.dispatch import serving, staleness
+from cubek.runtime.dispatch.coverage import Sketch, may_win
 from cubek.runtime.dispatch.planner import Plan, Planner, is_deterministic, is_disabled
+from cubek.runtime.dispatch.reasons import with_reasons
+from cubek.runtime.dispatch.tally import Outcome
+from cubek.runtime.intercept import doors, hooks
+
+
+@dataclass(frozen=True)
+class LayerStats:
+    """The calls of the layers that have one shape, which a call does not tell apart."""
+
+    names: tuple[str, ...]  # in their model; none for a product that no known layer makes
+    problems: Mapping[Problem, int]  # with their calls, the most frequent first
+    ours: int  # calls that our kernels served
+    reasons: Mapping[str, int]  # the other calls, by why torch served them
+
+    @property
+    def label(self) -> str:
+        if not self.names:
+            return str(next(iter(self.problems)))
+        return self.names[0] + f" and {len(self.names) - 1} like it" * (len(self.names) > 1)
+
+    def __str__(self) -> str:
+        return f"{self.label}: {_who_served(self.ours, self.reasons)}"
 
 
 @dataclass(frozen=True)
@@ -28,6 +55,16 @@ class Stats:
     stale: int = 0
     named: int = 0
     misses: Mapping[Problem, int] = field(default_factory=dict, repr=False)
+    # The `vendor` and `stale` calls, by why torch served them.
+    reasons: Mapping[str, int] = field(default_factory=dict, compare=False)
+    layers: tuple[LayerStats, ...] = field(default=(), repr=False, compare=False)
+
+    @property
+    def summary(self) -> str:
+        return _who_served(self.exact + self.nearest + self.named, self.reasons)
+
+    def __str__(self) -> str:
+        return "\n  ".join([self.summary, *map(str, self.layers)])
 
     def write_misses(self, path: str | os.PathLike[str]) -> None:
         """Write a sweep file of the problems that had no entry of their own, with their calls."""
@@ -37,18 +74,80 @@ class Stats:
         write_sweep_file(Path(path), [Work(*missed) for missed in self.misses.items()])
 
 
-def stats(*, reset: bool = False) -> Stats:
-    """How calls have been served since `use`, or since the last call with `reset=True`."""
-    ledger = serving.current.planner.ledger
+def _who_served(ours: int, reasons: Mapping[str, int]) -> str:
+    theirs = sum(reasons.values())
+    if not ours + theirs:
+        return f"left to torch, uncounted ({'; '.join(reasons)})" if reasons else "no calls"
+    why = "; ".join(f"{reason}: {calls:,}" for reason, calls in reasons.items() if calls)
+    text = f"our kernels served {ours:,} of {ours + theirs:,} call{'s' * (ours + theirs != 1)}"
+    return text + f", and torch {theirs:,} ({why})" * bool(theirs)
+
+
+def stats(model: Module | None = None, *, reset: bool = False) -> Stats:
+    """How calls have been served since `use`, or since the last call with `reset=True`.
+
+    Layers are named as in `model`, or else as in the models that have been optimized.
+    """
+    if not (model is None or isinstance(model, Module)):
+        raise InputError(f"stats takes a torch.nn.Module, not a {type(model).__name__}")
+    planner = serving.current.planner
+    totals = with_reasons(planner, planner.ledger.totals())
+    if reset:
+        planner.ledger.reset()
     kinds: Counter[str] = Counter()
     misses: Counter[Problem] = Counter()
-    for (kind, missed, _), calls in ledger.totals().items():
-        kinds[kind] += calls
-        if missed:
-            misses[missed] += calls
-    if reset:
-        ledger.reset()
-    return Stats(**kinds, misses=dict(misses.most_common()))
+    for outcome, calls in (+totals).items():
+        kinds[outcome.kind] += calls
+        if outcome.missed:
+            misses[outcome.missed] += calls
+    models = doors.optimized_models() if model is None else [torch_private.uncompiled(model)]
+    return Stats(
+        **kinds,
+        misses=dict(misses.most_common()),
+        reasons=_reasons(+totals),
+        layers=tuple(_layers(planner, models, totals)),
+    )
+
+
+def _reasons(totals: Counter[Outcome]) -> dict[str, int]:
+    reasons: Counter[str] = Counter()
+    for outcome, calls in totals.items():
+        if outcome.reason:
+            reasons[outcome.reason] += calls
+    return dict(reasons.most_common())
+
+
+def _layers(
+    planner: Planner, models: list[Module], totals: Counter[Outcome]
+) -> Iterator[LayerStats]:
+    """Calls are matched with layers only now, by their shapes, so that no call pays for it."""
+    shapes: dict[tuple[Sketch, ...], list[str]] = defaultdict(list)
+    for model in models:
+        for name, module in model.named_modules():
+            shapes[tuple(hooks.layer_sketches(module))].append(name or type(module).__name__)
+    groups: dict[Hashable, Counter[Outcome]] = {shape: Counter() for shape in shapes}
+    for outcome, calls in totals.items():
+        if problem := outcome.problem:
+            # A forward pass is first among a layer's, and the likeliest.
+            passes = (
+                (place, shape)
+                for shape in shapes
+                for place, sketch in enumerate(shape)
+                if sketch.describes(problem)
+            )
+            unnamed = 0, (problem.family, problem.extents[1:])
+            key = min(passes, key=itemgetter(0), default=unnamed)[1]
+            groups.setdefault(key, Counter())[outcome] = calls
+    closed = {shape for shape in shapes if not any(may_win(planner, each) for each in shape)}
+    for key, counts in groups.items():
+        # A layer that the table cannot win is seen only in a watched call, which a reset forgets.
+        if counts := +counts or (counts if key in closed else Counter()):
+            problems: Counter[Any] = Counter()
+            for outcome, calls in counts.items():
+                problems[outcome.problem] += calls
+            ours = sum(calls for outcome, calls in counts.items() if not outcome.reason)
+            names = tuple(shapes.get(key, ()))  # type: ignore[call-overload]
+            yield LayerStats(names, dict(problems.most_common()), ours, _reasons(counts))
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from cubek.kernels.discovery import find_device
 from cubek.ops.conv.vendor import VendorConv
 from cubek.runtime.intercept import hooks
 from tests.runtime.conv_operands import RAW
+from tests.runtime.models import table_winning
 from tests.runtime.tables import (
     PROBLEM,
     cpu_blueprint,
@@ -133,3 +134,30 @@ def test_linear_layers_are_met_only_where_a_keeper_could_serve_one(fields, is_me
     with applied(table_of("cpu", MatmulProblem(8, 24, 16, **fields), cpu_blueprint())):
         assert ("_call_impl" in vars(nn.Linear)) == is_met
     assert "_call_impl" not in vars(nn.Linear)
+
+
+def shifted(tensor, offset):
+    """As in a mapped safetensors file whose header has an odd length."""
+    memory = bytearray(offset) + tensor.detach().numpy().tobytes()
+    return torch.frombuffer(memory, dtype=tensor.dtype, offset=offset).view(tensor.shape)
+
+
+@pytest.mark.parametrize("offset", [1, 2])
+@torch.no_grad()
+def test_weights_that_start_in_the_middle_of_an_element_are_served_where_they_lie(offset):
+    model = nn.Sequential(
+        nn.Conv2d(3, 20, 3), nn.Conv2d(20, 20, 3, groups=20), nn.Flatten(), nn.Linear(100, 37)
+    )
+    x = torch.randn(2, 3, 5, 9)
+    with cubek.capture() as seen:
+        expected = model(x)
+    for each in model.parameters():
+        each.data = shifted(each, offset)
+    addresses = [each.data_ptr() for each in model.parameters()]
+    assert all(address % 4 for address in addresses)
+    with applied(table_winning(seen.calls)):
+        torch.testing.assert_close(model(x), expected)
+        by_hook = nn.functional.conv2d(x, model[0].weight, model[0].bias)
+        torch.testing.assert_close(by_hook, model[0](x))
+    assert cubek.stats() == cubek.Stats(exact=5)
+    assert addresses == [each.data_ptr() for each in model.parameters()]

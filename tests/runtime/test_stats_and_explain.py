@@ -72,7 +72,7 @@ def test_endless_misses_are_counted_but_not_all_kept(monkeypatch):
     monkeypatch.setattr(tally, "_MOST_TALLIES", 10)
     for n in range(1, 40):
         call(MatmulProblem(1, n, 1))
-    assert (cubek.stats().vendor, len(cubek.stats().misses)) == (39, 9)
+    assert (cubek.stats().vendor, len(cubek.stats().misses)) == (39, 10)
 
 
 @pytest.mark.parametrize(
@@ -89,3 +89,61 @@ def test_explain_gives_the_reason_and_counts_no_call(problem, served, words):
     explanation = cubek.explain(problem)
     assert explanation.served == served and re.search(words, str(explanation))
     assert cubek.stats() == cubek.Stats()
+
+
+def test_each_call_that_torch_served_has_a_reason():
+    for problem, times in ((PROBLEM, 9), (LOST, 4), (STALE, 5), (FAR, 1)):
+        call(problem, times)
+    call(PROBLEM, 6, "vendor")
+    a, b = torch.ones(8, 16), torch.ones(16, 24)
+    cubek.matmul(a.bfloat16(), b.bfloat16())
+    cubek.matmul(a.double(), b.double())
+    for left in (a.t().contiguous().t(), a.t().contiguous().t(), torch.ones(8, 32)[:, ::2]):
+        cubek.matmul(left, b)
+    cubek.linear(a, b.t(), torch.ones(24))
+    cubek.matmul(a.to_sparse(), b)
+    stats = cubek.stats()
+    assert stats.reasons == {
+        "torch was named": 6,
+        "stale": 5,
+        "torch won": 4,
+        "another memory format": 3,
+        "another dtype": 2,
+        "too far from any entry": 1,
+        "another bias or activation": 1,
+        "sparse, nested or opaque tensors": 1,
+    }
+    assert sum(stats.reasons.values()) == stats.vendor + stats.stale
+    assert stats.summary.startswith("our kernels served 9 of 32 calls, and torch 23 (torch was")
+
+
+def test_a_table_with_nothing_for_the_device_is_a_reason():
+    warnings.filterwarnings("ignore", "nothing is tuned for")
+    hardware = replace(find_device("cpu").hardware, id="another")
+    cubek.use(cubek.Table([hardware], [result(hardware, PROBLEM, cpu_blueprint())]))
+    call(PROBLEM)
+    assert cubek.stats().reasons == {"another device or thread count": 1}
+    cubek.use(cubek.Table())
+    call(PROBLEM)
+    assert cubek.stats().reasons == {"nothing is tuned": 1}
+
+
+@torch.no_grad()
+def test_layers_of_one_shape_share_a_row_and_one_that_is_left_alone_keeps_its_reason():
+    linear, hardware = torch.nn.Linear, find_device("cpu").hardware
+    won = MatmulProblem(8, 16, 16, b_layout="col", epilogue="bias")
+    cubek.use(cubek.Table([hardware], [result(hardware, won, cpu_blueprint())]))
+    model = cubek.optimize(torch.nn.Sequential(linear(16, 16), linear(16, 16), linear(16, 900)))
+    model(torch.ones(8, 16))
+    cubek.matmul(torch.ones(1, 2), torch.ones(2, 3))
+    first, far, other = cubek.stats(reset=True).layers
+    assert (first.names, first.problems, first.ours, first.reasons) == (("0", "1"), {won: 2}, 2, {})
+    assert (far.names, far.reasons) == (("2",), {"too far from any entry": 1})
+    assert (other.names, other.label) == ((), str(MatmulProblem(1, 3, 2)))
+    model(torch.ones(8, 16))
+    model.bfloat16()[0](torch.ones(8, 16).bfloat16())
+    assert str(cubek.stats()).splitlines()[1:] == [
+        "  0 and 1 like it: our kernels served 2 of 3 calls, and torch 1 (another dtype: 1)",
+        "  2: left to torch, uncounted (too far from any entry)",
+    ]
+    assert cubek.stats(torch.nn.ModuleDict({"up": linear(16, 16)})).layers[0].names == ("up",)

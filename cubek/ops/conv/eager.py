@@ -79,7 +79,7 @@ def gradients(
         if not isinstance(found, str):
             served: Gradients = found(dy, x, w)
             return served
-        serving.current.planner.ledger.left_to_torch.calls += 1
+        serving.current.planner.ledger.left_to_torch(found).calls += 1
     return torch_gradients(call, dy, x, w, wanted)
 
 

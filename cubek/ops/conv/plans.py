@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cubek.core.errors import InputError, Refusal
+from cubek.core.errors import Cause, InputError, Refusal
 from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.kernels import torch_private
 from cubek.kernels.vendor import ACTIVATIONS
@@ -35,6 +35,7 @@ from cubek.runtime.dispatch.planner import (
     check_strategy,
     is_disabled,
     names_vendor,
+    refused,
 )
 
 Gradients = Sequence[Tensor | None]
@@ -73,7 +74,7 @@ class _Passes:
         self.problems, self._layout = reading.describe(x, w, call, has_bias, precision)
 
     def _is_ready(self, tensor: Tensor, wanted: ConvTensor) -> bool:
-        unit = FULL_ALIGN_BYTES if self._on_gpu else tensor.element_size()
+        unit = FULL_ALIGN_BYTES if self._on_gpu else 1  # a mapped weight may start at any byte
         return not tensor.data_ptr() % unit and vendor.lies_as(tensor, wanted)
 
     def reads_in_place(self, x: Tensor, w: Tensor) -> bool:
@@ -143,11 +144,11 @@ def plan_conv(
         if not (strategy is None or names_vendor(strategy)):
             raise
         if isinstance(error, Refusal):
-            return by_torch
+            return call.by_torch, [refused(call.by_torch, error.cause)]
         return partial(_if_torch_can, call, str(error)), by_torch[1]
     in_place = passes.reads_in_place(x, w) and (bias is None or bias.is_contiguous())
     if not (in_place or call.is_transposed) and strategy is None:
-        return by_torch
+        return call.by_torch, [refused(call.by_torch, Cause.LAYOUT)]
     forward = passes.plan(FORWARD, strategy, copies=not in_place)
     launch = forward.launch if forward.is_ours else call.by_torch
     # Planning the gradients now leaves nothing to compile in the backward pass.

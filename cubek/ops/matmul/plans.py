@@ -23,7 +23,9 @@ from cubek.runtime.dispatch.planner import (
     check_strategy,
     is_disabled,
     names_vendor,
+    refused,
 )
+from cubek.runtime.dispatch.tally import NAMED
 
 
 def _gpu_settings(a: Tensor) -> tuple[bool, bool, str]:
@@ -44,17 +46,21 @@ def plan_product(
     """Raises a Refusal only where `strategy` names what must run."""
     check_strategy(strategy)
     by_torch = Plan(vendor.vendor_for_fusion(fusion))
-    if names_vendor(strategy) or not reading.is_product(a, b) or is_disabled():
+    if names_vendor(strategy):
+        return replace(by_torch, reason=NAMED)
+    if not reading.is_product(a, b) or is_disabled():
         return by_torch
     if isinstance(device := planner.device(a), Refusal):
         read = device
     else:
-        precision = vendor.precision() if device.hardware.kind == "gpu" else "ieee"
-        if not isinstance(outcome := reading.describe(a, b, precision, fusion), Refusal):
+        on_gpu = device.hardware.kind == "gpu"
+        precision = vendor.precision() if on_gpu else "ieee"
+        outcome = reading.describe(a, b, precision, fusion, at_any_byte=not on_gpu)
+        if not isinstance(outcome, Refusal):
             return planner.choose(device, *outcome, strategy)
         read = outcome
     if strategy is None:
-        return by_torch
+        return refused(by_torch.launch, read.cause)
     if read.cause != Cause.LAYOUT:
         raise read
     dense = plan_product(planner, *reading.gathered(a, b), strategy, fusion)

@@ -111,9 +111,13 @@ def scattered(a: Tensor, b: Tensor) -> tuple[bool, bool]:
 
 
 def describe(
-    a: Tensor, b: Tensor, precision: str = "ieee", fusion: Fusion = PLAIN, realigned: bool = False
+    a: Tensor, b: Tensor, precision: str = "ieee", fusion: Fusion = PLAIN, at_any_byte: bool = False
 ) -> tuple[MatmulProblem, Geometry] | Refusal:
-    """For operands that pass `is_product`. `realigned` reads them as `optimize` leaves weights."""
+    """For operands that pass `is_product`.
+
+    A weight in a mapped file may start in the middle of an element. `at_any_byte` reads that as an
+    aligned one, which a CPU's loads allow.
+    """
     if DTYPE_NAMES.get(a.dtype) not in INPUT_DTYPES:
         return Refusal(Cause.DTYPE, f"our kernels do not take {a.dtype}")
     if TYPES[DTYPE_NAMES[a.dtype]].is_quantized and not fusion.out_dtype:
@@ -142,7 +146,7 @@ def describe(
         (b, n if b_layout == "row" else k, (b_batch, b_lead)),
     ):
         natural = gcd(FULL_ALIGN_BYTES, run * size)
-        address = 0 if realigned and tensor.data_ptr() % size else tensor.data_ptr()
+        address = 0 if at_any_byte and tensor.data_ptr() % size else tensor.data_ptr()
         actual = gcd(natural, address, *(stride * size for stride in strides))
         if actual < natural:
             align_bytes = min(align_bytes, actual)

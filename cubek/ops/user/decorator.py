@@ -34,7 +34,7 @@ from cubek.ops.user.source import blueprint_of, digest_of, name_of, problem_of, 
 from cubek.ops.user.traced import UNKNOWN, pruner
 from cubek.runtime.dispatch import serving
 from cubek.runtime.dispatch.planner import is_disabled
-from cubek.runtime.dispatch.tally import Kind, Outcome, Tally
+from cubek.runtime.dispatch.tally import STALE, Kind, Outcome, Tally
 from cubek.runtime.intercept import recorder
 
 Arguments = dict[str, Any]
@@ -247,7 +247,8 @@ class Tunable(Autotuner):  # type: ignore[misc]
                 planner.warn_once((self._name, self._tag, kind), complaint)
             won = [c for c in configs if not blueprint.is_vendor and blueprint_of(c) == blueprint]
             configs, kind = won[:1] + configs, kind if won or kind == "stale" else "vendor"
-        tally = planner.ledger.tally(Outcome(kind))
+        reason = {"stale": STALE, "vendor": "a kernel's first config"}.get(kind, "")
+        tally = planner.ledger.tally(Outcome(kind, reason=reason))
         choice = _Choice(problem, configs, configs[0].all_kwargs(), tally, host)
         if len(self._choices) >= serving.REMEMBERED_CALLS:
             self._choices.clear()

@@ -94,7 +94,7 @@ def detour(
         check_strategy(strategy)
         if not is_disabled():
             raise Refusal(Cause.CALL, f"only torch can serve {why}; leave `strategy` out to let it")
-    planner.ledger.left_to_torch.calls += 1
+    planner.ledger.left_to_torch(why).calls += 1
     return by_torch(*arguments)
 
 

@@ -47,6 +47,13 @@ class Sketch(NamedTuple):
         alike = (getattr(tuned, name) == value for name, value in self.traits)
         return tuned.op == self.op and len(tuned.extents) == len(self.extents) and all(alike)
 
+    def describes(self, problem: Problem) -> bool:
+        """Whether that may be a call of its layer, whatever has been fused into it."""
+        traits = tuple(each for each in self.traits if each[0] != "epilogue")
+        sizes = zip(self.extents, problem.extents, strict=False)
+        is_alike = problem.op == self.op and self._replace(traits=traits).may_join(problem)
+        return is_alike and all(own in (0, other) for own, other in sizes)
+
     def as_if(self, tuned: Problem) -> Problem | None:
         """Its problem, with what it leaves open taken from a tuned one."""
         extents = tuple(

@@ -29,7 +29,7 @@ from cubek.kernels.launch import Launch
 from cubek.kernels.vendor import vendor_for, vendor_of
 from cubek.lookup.bundle import binaries_of
 from cubek.lookup.table import Hit, Table
-from cubek.runtime.dispatch import first_check, guards, staleness
+from cubek.runtime.dispatch import first_check, guards, staleness, tally
 from cubek.runtime.dispatch.first_check import Obstacle
 from cubek.runtime.dispatch.next_best import next_best, torch_plainly_won
 from cubek.runtime.dispatch.tally import Kind, Ledger, Outcome
@@ -56,6 +56,7 @@ class Plan:
     # For a weight that is laid out ahead: torch plainly won, or ours serves though it did not win.
     has_won: bool = False
     is_next_best: bool = False
+    reason: str = ""  # why torch serves, where the fields above do not say
 
     @property
     def is_ours(self) -> bool:
@@ -67,7 +68,24 @@ class Plan:
         kind: Kind = "exact" if self.match == "exact" else "nearest" if missed else "named"
         if self.blueprint.is_vendor:
             kind = "stale" if self.stale else "vendor"
-        return Outcome(kind, missed, self.device if missed else "")
+        return Outcome(kind, missed, self.device, self.problem, self._why_torch)
+
+    @property
+    def _why_torch(self) -> str:
+        if self.is_ours:
+            return ""
+        if self.stale or self.obstacle:
+            return tally.STALE if self.stale else "our kernel has not passed its check"
+        if self.reason or is_disabled():
+            return self.reason or tally.DISABLED
+        by_match = {"default": tally.UNTUNED, "forced": tally.NAMED}
+        return by_match.get(self.match, tally.TORCH_WON) if self.problem else tally.NO_KERNEL
+
+
+def refused(by_torch: Launch, cause: Cause) -> Plan:
+    """For a call that no problem describes."""
+    reasons = {Cause.DTYPE: tally.OTHER_DTYPE, Cause.LAYOUT: tally.OTHER_FORMAT}
+    return Plan(by_torch, reason=reasons.get(cause, ""))
 
 
 def _by_torch(problem: GemmProblem, *evidence: Any, **reasons: Any) -> Plan:
@@ -244,11 +262,10 @@ class Planner:
         evidence = (hit.match, entry.problem, tuple(source.problem for source in hit.sources))
         if not self._may_serve(device, entry):
             return _by_torch(problem, *evidence, stale=True)
-        launch = (
-            None if blueprint.is_vendor else self._prepare(device, problem, blueprint, geometry)
-        )
-        if launch is None:
-            return _by_torch(problem, *evidence)
+        if blueprint.is_vendor:
+            return _by_torch(problem, *evidence, reason="a disturbed race" * entry.contended)
+        if (launch := self._prepare(device, problem, blueprint, geometry)) is None:
+            return _by_torch(problem, *evidence, reason="our kernel could not be built")
         if obstacle := self._obstacle(device, problem, blueprint, geometry, captured, entry):
             why = self._mention_obstacle(problem, blueprint, obstacle)
             return _by_torch(problem, *evidence, obstacle=why)

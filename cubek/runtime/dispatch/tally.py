@@ -10,13 +10,25 @@ from cubek.core.problem import Problem
 
 Kind = Literal["exact", "nearest", "named", "vendor", "stale"]
 
-_MOST_TALLIES = 16384  # later misses are counted, but their problems are not kept
+# Why torch served. What keeps a call from us, such as autocast, is a reason too.
+TORCH_WON = "torch won"
+STALE = "stale"
+UNTUNED = "too far from any entry"
+OTHER_DTYPE = "another dtype"
+OTHER_FORMAT = "another memory format"
+NO_KERNEL = "a call that our kernels do not take"
+NAMED = "torch was named"
+DISABLED = "CUBEK_DISABLE"
+
+_MOST_TALLIES = 16384  # later calls are counted, but their problems are not kept
 
 
 class Outcome(NamedTuple):
     kind: Kind
     missed: Problem | None = None  # where the table has no entry of its own for the call
-    device: str = ""  # the id of the hardware that it was missed on
+    device: str = ""  # the id of the hardware that it ran on
+    problem: Problem | None = None
+    reason: str = ""  # why torch served
 
 
 @dataclass(slots=True)
@@ -31,26 +43,30 @@ class Tally:
 class Ledger:
     def __init__(self) -> None:
         self._tallies: dict[tuple[Outcome, ...], Tally] = {}
-        self.left_to_torch = self.tally(Outcome("vendor"))
+
+    def left_to_torch(self, reason: str = NO_KERNEL) -> Tally:
+        """For the calls that no plan speaks for."""
+        return self.tally(Outcome("vendor", reason=reason))
 
     def tally(self, *outcomes: Outcome) -> Tally:
         if outcomes not in self._tallies and len(self._tallies) >= _MOST_TALLIES:
-            outcomes = tuple(Outcome(outcome.kind) for outcome in outcomes)
-        return self._tallies.setdefault(outcomes, Tally(outcomes))
+            outcomes = tuple(Outcome(each.kind, reason=each.reason) for each in outcomes)
+        return self._tallies.get(outcomes) or self._tallies.setdefault(outcomes, Tally(outcomes))
 
     def totals(self) -> Counter[Outcome]:
+        """Since the last reset. What was seen only before that has no calls."""
         totals: Counter[Outcome] = Counter()
         for tally in list(self._tallies.values()):
             for outcome in tally.outcomes:
                 totals[outcome] += tally.calls - tally.calls_at_reset
-        return +totals
+        return totals
 
     def misses(self, rest: Callable[[], None] = lambda: None) -> Counter[tuple[str, Problem]]:
         """By device id and problem, whatever resets there have been."""
         misses: Counter[tuple[str, Problem]] = Counter()
         for tally in list(self._tallies.values()):
             rest()
-            for _, missed, device in tally.outcomes:
+            for _, missed, device, *_ in tally.outcomes:
                 if missed:
                     misses[device, missed] += tally.calls
         return misses

@@ -200,12 +200,16 @@ def _door(module: Module | None, is_open: bool, is_root: bool, freezes: bool = F
     return door
 
 
+def optimized_models() -> list[Module]:
+    pairs = ((door, door._module()) for door in list(_roots))
+    return [model for door, model in pairs if model is not None and vars(model).get(CALL) is door]
+
+
 @forks.uninterrupted()
 def _review_all() -> None:
     """A program may call only parts of its model, as with an encoder and a decoder."""
-    for door in list(_roots):
-        if (model := door._module()) is not None and vars(model).get(CALL) is door:
-            door.review(model)
+    for model in optimized_models():
+        vars(model)[CALL].review(model)
 
 
 serving.on_new_table.append(_review_all)
@@ -243,9 +247,5 @@ def _layers(model: Module) -> Iterator[tuple[Module, bool]]:
     """Torch's own layers, and whether the table could win each at any size, dtype or pass."""
     planner = serving.current.planner
     for module in model.modules():
-        try:
-            sketches = [found for each in hooks.OPERATIONS for found in each.layer_sketches(module)]
-        except (AttributeError, TypeError):  # it was changed, so it is served as other products are
-            continue
-        if sketches:
+        if sketches := hooks.layer_sketches(module):
             yield module, any(may_win(planner, sketch) for sketch in sketches)

@@ -82,6 +82,13 @@ _kept: list[keepers.Meeting] = []
 _watching = _scoped = False
 
 
+def layer_sketches(module: torch.nn.Module) -> list[Sketch]:
+    try:
+        return [found for each in OPERATIONS for found in each.layer_sketches(module)]
+    except (AttributeError, TypeError):  # it was changed, so it is served as other products are
+        return []
+
+
 def watch(watching: bool) -> None:
     """Start or stop counting every operator's calls."""
     global _watching
@@ -148,7 +155,7 @@ def _plan(planner: Planner, call: TorchCall | str | None, arguments: Any, out: A
             launch, plans = call.plan(planner, out)
     outcomes = [plan.outcome for plan in plans]
     is_reported = planner.reports and any(each.missed for each in outcomes)
-    tally = planner.ledger.tally(*outcomes) if outcomes else planner.ledger.left_to_torch
+    tally = planner.ledger.tally(*outcomes) if outcomes else planner.ledger.left_to_torch()
     return _Known(launch, tally, bool(launch) or is_reported)
 
 
@@ -190,7 +197,7 @@ def _hook(name: str, by_torch: Callable[..., Any], key_name: str) -> Callable[..
             result, tally = known.launch(*arguments, **options), known.tally
         else:
             result = by_torch(keys, *arguments, **options)
-            tally = state.planner.ledger.left_to_torch if known.launch else known.tally
+            tally = state.planner.ledger.left_to_torch() if known.launch else known.tally
         if tally:
             tally.calls += 1
             thread.gains += known.is_gain
