@@ -11,7 +11,7 @@ from cubek import MatmulProblem, Table
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.kernels.vendor import vendor_for
-from cubek.runtime.compile import ops
+from cubek.runtime.compile.operators import ops
 from tests.runtime.conv_operands import RAW
 from tests.runtime.fused_operands import assert_rounds, in_float64, operands_of
 from tests.runtime.tables import result

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import cubek
 from cubek import MatmulProblem
-from cubek.runtime.compile import ops
+from cubek.runtime.compile.operators import ops
 from tests.runtime.models import Net, images, seeded, table_winning, tune_for
 from tests.runtime.tables import PROBLEM, cpu_blueprint, cpu_table_for_any_shape, table_of
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import cubek
 from cubek import ConvProblem, InputError
-from cubek.runtime.compile import ops
+from cubek.runtime.compile.operators import ops
 from tests.cli.commands import call
 from tests.runtime.models import seeded, table_winning
 

@@ -6,7 +6,7 @@ import torch
 import cubek
 from cubek.core.result import Finalist, Timing
 from cubek.kernels.gpu.device import InterpreterDevice
-from cubek.runtime.compile import ops
+from cubek.runtime.compile.operators import ops
 from cubek.runtime.dispatch import guards
 from tests.runtime.tables import gpu_blueprint, table_of
 

@@ -16,7 +16,7 @@ from cubek.ops.conv import eager
 from cubek.ops.conv.plans import Gradients
 from cubek.ops.conv.reading import numbered_call
 from cubek.ops.conv.vendor import CONVOLUTIONS, TRANSPOSED, torch_gradients
-from cubek.runtime.compile import (
+from cubek.runtime.compile.operators import (
     are_plain,
     differentiable,
     is_ours,

@@ -14,7 +14,7 @@ from cubek.kernels.launch import Launch
 from cubek.ops.grouped import eager, plans, traced, vendor
 from cubek.ops.matmul import call as of_matmul
 from cubek.ops.matmul.weights import PackedWeight
-from cubek.runtime.compile import are_plain, strategy_text
+from cubek.runtime.compile.operators import are_plain, strategy_text
 from cubek.runtime.dispatch import guards
 from cubek.runtime.dispatch.coverage import Sketch
 from cubek.runtime.dispatch.planner import Plan, Planner, Strategy

@@ -10,7 +10,7 @@ from cubek.kernels.layouts import dequantized
 from cubek.ops.grouped import eager, vendor
 from cubek.ops.grouped.plans import Stack
 from cubek.ops.matmul.weights import by_handle
-from cubek.runtime.compile import differentiable, ops, register
+from cubek.runtime.compile.operators import differentiable, ops, register
 
 _Gradients = Sequence[Tensor | None]
 

@@ -13,7 +13,7 @@ from cubek.ops.matmul import aten, eager, frozen, layers, packed, plans, quantiz
 from cubek.ops.matmul.arguments import check_quantizing, read_scaled
 from cubek.ops.matmul.quantized_vendor import Extras
 from cubek.ops.matmul.weights import PackedWeight
-from cubek.runtime.compile import are_plain
+from cubek.runtime.compile.operators import are_plain
 from cubek.runtime.dispatch.calls import activation_name
 from cubek.runtime.dispatch.coverage import Sketch
 from cubek.runtime.dispatch.guards import gradients_wanted

@@ -21,7 +21,7 @@ from cubek.ops.matmul.problem import PACKED, MatmulProblem
 from cubek.ops.matmul.reading import weight_problem
 from cubek.ops.matmul.weight_vendor import blockwise_linear
 from cubek.ops.matmul.weights import PackedWeight, by_handle
-from cubek.runtime import compile as graphs
+from cubek.runtime.compile import operators as graphs
 from cubek.runtime.dispatch import guards, serving, staleness
 from cubek.runtime.dispatch.calls import Planned, autocast, detour, find
 from cubek.runtime.dispatch.planner import (

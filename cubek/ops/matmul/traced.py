@@ -16,7 +16,7 @@ from cubek.ops.matmul import eager
 from cubek.ops.matmul.plans import product_gradients
 from cubek.ops.matmul.quantized_vendor import Extras
 from cubek.ops.matmul.vendor import Fusion
-from cubek.runtime.compile import (
+from cubek.runtime.compile.operators import (
     are_plain,
     differentiable,
     is_ours,

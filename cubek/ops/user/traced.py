@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from cubek.kernels.torch_private import constant_while_tracing
-from cubek.runtime.compile import known
+from cubek.runtime.compile.operators import known
 
 UNKNOWN = object()  # a value that the graph leaves open
 

@@ -28,7 +28,7 @@ from cubek.kernels.torch_private import (
     runs_its_class,
     saved_tensor_hooks,
 )
-from cubek.runtime.compile import is_exporting
+from cubek.runtime.compile.operators import is_exporting
 from cubek.runtime.dispatch import serving
 from cubek.runtime.dispatch.coverage import may_win
 from cubek.runtime.dispatch.tally import thread

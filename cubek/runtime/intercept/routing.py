@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from cubek.runtime.compile import are_plain
+from cubek.runtime.compile.operators import are_plain
 from cubek.runtime.dispatch.guards import HarmlessMode
 from cubek.runtime.intercept import hooks
 

@@ -16,7 +16,7 @@ from cubek.ops.grouped.experts import eager, layers
 from cubek.ops.grouped.experts.eager import Layer
 from cubek.ops.grouped.plans import Stack
 from cubek.ops.matmul.weights import PackedWeight, by_handle
-from cubek.runtime.compile import are_plain, ops, register, strategy_text
+from cubek.runtime.compile.operators import are_plain, ops, register, strategy_text
 from cubek.runtime.dispatch import guards
 from cubek.runtime.dispatch.planner import Strategy, check_strategy, names_vendor
 

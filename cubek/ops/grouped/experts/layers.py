@@ -22,7 +22,7 @@ from cubek.ops.grouped.experts.modules import Gate, gate_of, is_experts, weight_
 from cubek.ops.grouped.experts.problem import ExpertsProblem
 from cubek.ops.grouped.problem import FORWARD, WEIGHT_GRAD, Ragged
 from cubek.registration import MODULES, MOE
-from cubek.runtime.compile import are_plain, is_exporting, is_ours, known
+from cubek.runtime.compile.operators import are_plain, is_exporting, is_ours, known
 from cubek.runtime.dispatch import guards, serving
 from cubek.runtime.dispatch.calls import cast_dtype
 from cubek.runtime.dispatch.coverage import Sketch, may_win
