@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import groupby
@@ -28,8 +29,10 @@ from cubek.cli.sweep_devices import (
 from cubek.core.codec import Json, encode
 from cubek.core.errors import InputError
 from cubek.core.hardware import Origin
+from cubek.core.problem import GemmProblem
 from cubek.kernels.discovery import find_devices
 from cubek.ops.user.seal import require_own
+from cubek.workloads.lengths import unmet_lengths
 from cubek.workloads.shards import parse_shard, shard
 from cubek.workloads.toml_file import attachments_of
 from cubek.workloads.work import Work, ranges_of
@@ -142,7 +145,9 @@ def read_site(
     return Site(device, None if part is None else parse_shard(part), ray, wait_s, timeouts, db)
 
 
-def run_sweep(chosen: SweepDevices, options: Options, db: str | None) -> Report:
+def run_sweep(
+    chosen: SweepDevices, options: Options, db: str | None, spare: Sequence[GemmProblem] = ()
+) -> Report:
     from cubek.db.store import Store
 
     calls = {work.problem: work.calls for work in chosen.works}
@@ -151,7 +156,9 @@ def run_sweep(chosen: SweepDevices, options: Options, db: str | None) -> Report:
         if first.hardware.origin == Origin.SIMULATED:
             progress.note(f"{first.name} proves results; its times say nothing about a card")
         executors, ranges = chosen.executors(progress.note), ranges_of(chosen.works)
-        report = sweep(problems, executors, store, options, progress, calls, ranges, chosen.skipped)
+        report = sweep(
+            problems, executors, store, options, progress, calls, ranges, chosen.skipped, spare
+        )
         if not report.interrupted:
             progress.complete()
     return report
@@ -185,7 +192,9 @@ def sweep_command(
     if not trust_code:
         require_own(folders, [work.problem for work in works])
     with site.devices(works, folders) as chosen:
-        report = run_sweep(chosen, options, site.db)
+        # With the vendor barred, a winner is lent to any length.
+        follows = workload.captured_us and not options.no_vendor
+        report = run_sweep(chosen, options, site.db, unmet_lengths(works) if follows else ())
     # A model with two toolchains has two results for a problem, and saves its time only once.
     results = {(done.result.device, done.result.problem): done.result for done in report.outcomes}
     _show(report, savings(results.values(), works, workload.captured_us), as_json)

@@ -27,6 +27,9 @@ class Span:
     def first_points(self) -> list[int]:
         return [self.low, *(p for p in _FIRST_POINTS if self.low < p < self.high), self.high]
 
+    def nearest_point(self, size: int) -> int:
+        return min(self.first_points(), key=lambda point: max(point / size, size / point))
+
     def middle(self) -> int | None:
         """The round size nearest to halfway by ratio, if there is one between the ends."""
         inside = (point for point in _LATER_POINTS if self.low < point < self.high)
@@ -34,15 +37,6 @@ class Span:
 
     def __str__(self) -> str:
         return f"{self.low}..{self.high}"
-
-
-def folded(calls: Mapping[int, int]) -> tuple[Span, list[int]]:
-    """The range of two or more sizes, and the calls nearest to each of its first points."""
-    span = Span(min(calls), max(calls))
-    weights = dict.fromkeys(span.first_points(), 0)
-    for size, count in calls.items():
-        weights[min(weights, key=lambda point: max(point / size, size / point))] += count
-    return span, [max(count, 1) for count in weights.values()]
 
 
 def is_range(text: str) -> bool:

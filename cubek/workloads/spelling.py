@@ -24,6 +24,8 @@ from cubek.workloads.work import Work, as_labels
 Values = dict[str, Any]  # by the name of their field
 Format = Literal["toml", "csv", "typed"]
 
+LONG_PROMPT = 512  # tokens, from which a lookup lends to four times as many
+
 
 def as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
@@ -85,7 +87,7 @@ class Spelling(ABC):
     fields: ClassVar[tuple[Field, ...]]  # of those that take lists, the last varies fastest
     example: ClassVar[Values] = {}  # on which each option's value is tried
     ranged: ClassVar[tuple[str, ...]] = ()  # the fields that are the first of its `extents`
-    folded: ClassVar[str] = ""  # the one of those whose values a capture writes as one range
+    varies_from: ClassVar[int] = 5  # a capture writes this many lengths of one layer as a range
     unstamped_keys: ClassVar[str] = ""  # as files from before the stamp have them, in order
 
     # On the command line. With no `metavar`, it has no flag and no command in `cubek-run`.
@@ -156,6 +158,15 @@ class Spelling(ABC):
     def range_text(self, shapes: ShapeRange) -> str:
         """The largest problem's text, which opens with its length, with the range in its place."""
         return re.sub("^[0-9]+", str(dict(shapes.spans)[0]), str(shapes.largest))
+
+    def range_fields(self, shapes: ShapeRange) -> Values:
+        """As a sweep file has them."""
+        spans = {self.ranged[axis]: str(span) for axis, span in shapes.spans}
+        return shapes.largest.to_json() | spans
+
+    def long_length(self, problem: Any) -> int:
+        """Up to which a capture's sweep follows its layer. 0 where it is no layer's call."""
+        return 0
 
     @cached_property
     def options(self) -> dict[str, Field]:

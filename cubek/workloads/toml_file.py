@@ -12,7 +12,6 @@ from typing import Any, BinaryIO
 from cubek.core.codec import text_digest
 from cubek.core.errors import InputError
 from cubek.core.files import Kind, check_output, replacing
-from cubek.workloads.ranges import folded
 from cubek.workloads.reading import MAX_PROBLEMS, Reading, check_problem_count, located
 from cubek.workloads.spelling import (
     Field,
@@ -188,20 +187,14 @@ def check_sweep_path(path: Path) -> None:
     check_output(path, _SWEEP_FILE)
 
 
-def _entries(works: Iterable[Work], folds: bool) -> Iterator[Values]:
-    names = {op: each.folded for op, each in spellings().items() if folds and each.folded}
-    alike: dict[object, list[Values]] = {}
-    for number, work in enumerate(works):
-        fields, name = work.problem.to_json(), names.get(work.problem.op)
-        key = repr(fields | {name: 0}) if name else number
-        label = {"label": ", ".join(work.labels)} if work.labels else {}
-        alike.setdefault(key, []).append(fields | {"calls": work.calls} | label)
-    for first, *others in alike.values():
-        if others:
-            name = names[first["op"]]
-            span, calls = folded({each[name]: each["calls"] for each in (first, *others)})
-            first |= {name: str(span), "calls": calls}
-        yield first
+def _entries(works: Iterable[Work]) -> Iterator[Values]:
+    for _, alike in itertools.groupby(enumerate(works), lambda each: each[1].ranges or each[0]):
+        first, *others = (work for _, work in alike)
+        fields = first.problem.to_json() | {"calls": first.calls}
+        if first.ranges:
+            calls = [work.calls for work in (first, *others)]
+            fields = spellings()[first.problem.op].range_fields(*first.ranges) | {"calls": calls}
+        yield fields | ({"label": ", ".join(first.labels)} if first.labels else {})
 
 
 def _written(fields: Values) -> str:
@@ -216,13 +209,11 @@ def attachments_of(path: Path) -> Path:
     return path.with_suffix(".attachments")
 
 
-def write_sweep_file(
-    path: Path, works: Iterable[Work], *, captured_us: int = 0, folds: bool = False
-) -> None:
-    """With `folds`, problems that differ only in their spelling's `folded` size share an entry."""
+def write_sweep_file(path: Path, works: Iterable[Work], *, captured_us: int = 0) -> None:
+    """The first problems of a range come together and in order, and share an entry."""
     check_sweep_path(path)
     head = f"version = {VERSION}" + f"\ncaptured_us = {captured_us}" * (captured_us > 0)
-    text = "\n\n".join([head, *map(_written, _entries(works, folds))]) + "\n"
+    text = "\n\n".join([head, *map(_written, _entries(works))]) + "\n"
     try:
         with replacing(path, _SWEEP_FILE) as draft:
             draft.write_text(_STAMP.format(text_digest(text)) + text, encoding="utf-8")

@@ -1,13 +1,17 @@
 """Where more trials could save a workload the most time."""
 
+from cubek.autotune.measure.capacity import available_bytes, needed_bytes
 from cubek.core.hardware import Hardware
 from cubek.core.problem import GemmProblem, Problem
 from cubek.core.result import Result
+from cubek.kernels.device import Device
 
 FIRST_TRIALS = 4  # every problem gets these before any gets more
 FIRST_SHARE = 0.5  # of the budget, at most, for those
 RANGE_SHARE = 0.3  # of the budget is kept for the points that ranges add
+SPARE_SHARE = 0.2  # and for the lengths that a capture did not meet
 
+_LONGEST_SPARE_US = 1e5  # at the roofline; racing a longer call would take minutes
 _LEAST_GAIN = 0.05  # the roofline is rough, and a warm cache beats it
 
 
@@ -25,6 +29,12 @@ def roofline_us(hardware: Hardware, problem: Problem) -> float:
         product.operations / (peak_tflops(hardware, product) * 1e6),
         product.operand_bytes / (hardware.memory_gb_per_s * 1e3),
     )
+
+
+def is_cheap(device: Device, problem: GemmProblem) -> bool:
+    """Whether it may be raced though nobody asked for it."""
+    is_quick = roofline_us(device.hardware, problem) <= _LONGEST_SPARE_US
+    return is_quick and needed_bytes(problem) <= available_bytes(device)
 
 
 def possible_gain_us(hardware: Hardware, result: Result) -> float:

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -22,7 +23,7 @@ from cubek.autotune.interfaces import (
 from cubek.autotune.sweep import budget
 from cubek.autotune.sweep.neighbours import Neighbours, lent_by, winner_changes
 from cubek.autotune.sweep.tuner import Observer, Options, Outcome, Tuner
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem, Problem
 from cubek.kernels.selection import toolchain_for
 from cubek.workloads.ranges import Gap
 
@@ -59,15 +60,19 @@ class Campaign:
         self.errors: dict[Problem, ProblemFailedError] = {}
         self.stranded: NoDeviceError | None = None
 
-    def run(self, calls: Mapping[Problem, int], gaps: Sequence[Gap]) -> None:
+    def run(
+        self, calls: Mapping[Problem, int], gaps: Sequence[Gap], spare: Sequence[GemmProblem]
+    ) -> None:
+        start, budget_s = time.monotonic(), self._options.budget_s
         try:
-            self._run(calls, gaps)
+            self._run(calls, gaps, budget_s * (1 - budget.SPARE_SHARE * bool(spare)))
+            self._sample(spare, start + budget_s)
         except NoDeviceError as error:
             self.stranded = error
             self.stopped.set()
 
-    def _run(self, calls: Mapping[Problem, int], gaps: Sequence[Gap]) -> None:
-        start, budget_s = time.monotonic(), self._options.budget_s
+    def _run(self, calls: Mapping[Problem, int], gaps: Sequence[Gap], budget_s: float) -> None:
+        start = time.monotonic()
         if math.isinf(budget_s):
             self._tune(calls, self._options, math.inf)
             finished = self._refine(gaps, math.inf)
@@ -90,6 +95,28 @@ class Campaign:
             for problem, done in self.outcomes.items()
             if done.cut_short or extras or few <= done.result.trials < asked.trials
         }
+
+    def _sample(self, spare: Sequence[GemmProblem], deadline: float) -> None:
+        """Race each briefly while there is time. Nobody asked for them, so none is reported."""
+        brief = Options(
+            trials=min(self._options.trials, budget.FIRST_TRIALS),
+            allow_atomics=self._options.allow_atomics,
+        )
+
+        def visit(executor: Executor, problem: Problem, _: int) -> None:
+            # An earlier sweep's result keeps its flags.
+            stored = self._sink.results(self._hardware.id, problem)
+            is_new = all(each.contended or each.toolchain != self._toolchain for each in stored)
+            if is_new and time.monotonic() < deadline:
+                nearby = partial(self._neighbours.near, problem, _OPENING_NEIGHBOURS)
+                tuner = self._tuner(executor, problem, brief)
+                tune = partial(tuner.tune, lambda: deadline - time.monotonic(), nearby)
+                with suppress(ProblemFailedError):
+                    self._despite_losses(tuner, tune)
+                    self._neighbours.add(problem)
+
+        device = self._executors[0].device
+        self._round((each for each in spare if budget.is_cheap(device, each)), visit)
 
     def _deepen(self, calls: Mapping[Problem, int], deadline: float) -> bool:
         """Share the time left by calls times possible gain. Returns whether it was enough."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from cubek.autotune.interfaces import Executor, OutOfMemoryError, Sink, StoppedError
 from cubek.autotune.sweep.campaign import Campaign
 from cubek.autotune.sweep.tuner import Observer, Options, Outcome
-from cubek.core.problem import Problem
+from cubek.core.problem import GemmProblem, Problem
 from cubek.core.toolchain import Toolchain
 from cubek.workloads.ranges import Gap, ShapeRange
 
@@ -33,11 +33,13 @@ def sweep(
     calls: Mapping[Problem, int] | None = None,
     ranges: Iterable[ShapeRange] = (),
     skipped: Mapping[str, Collection[Problem]] | None = None,
+    spare: Sequence[GemmProblem] = (),
 ) -> Report:
     """Run to the end or to Ctrl-C, and close the executors. The sink has all that was measured.
 
     `calls` steers a budget. `problems` holds the first problems of each of `ranges`.
-    `skipped` gives the problems that a device id goes without.
+    `skipped` gives the problems that a device id goes without. `spare` ones are raced last
+    and briefly, so that a lookup has something to go by there.
     """
     observer, report = observer or Observer(), Report()
     counts = {problem: (calls or {}).get(problem, 1) for problem in problems}
@@ -55,7 +57,7 @@ def sweep(
                 without = (skipped or {}).get(model, ())
                 own = {problem: n for problem, n in counts.items() if problem not in without}
                 campaigns.append(Campaign(cards, sink, options, observer, threads))
-                running.append(threads.submit(campaigns[-1].run, own, gaps))
+                running.append(threads.submit(campaigns[-1].run, own, gaps, spare))
             wait(running, return_when=FIRST_EXCEPTION)
         except KeyboardInterrupt:
             report.interrupted = True

@@ -19,7 +19,7 @@ from cubek.ops.conv.problem import (
     ConvProblem,
 )
 from cubek.ops.matmul.problem import PACKED, TIMES_SIGN
-from cubek.workloads.ranges import is_range, parse_size, points
+from cubek.workloads.ranges import ShapeRange, is_range, parse_size, points
 from cubek.workloads.spelling import (
     BATCH,
     DTYPE,
@@ -245,6 +245,13 @@ class _Conv(Spelling):
     def problem(self, values: Values) -> ConvProblem:
         batch = parse_extent("batch", values.pop("batch"), most=MAX_SIZE)
         return ConvProblem((batch, *values.pop("input")[1:]), pass_=values.pop("pass"), **values)
+
+    def range_fields(self, shapes: ShapeRange) -> Values:
+        fields = super().range_fields(shapes)
+        return fields | {"input": "x".join(map(str, (fields.pop("batch"), *fields["input"][1:])))}
+
+    def long_length(self, problem: ConvProblem) -> int:
+        return 2  # images, so that a small batch is followed one step
 
     def leaves_precision_open(self, problem: ConvProblem, values: Values) -> bool:
         return problem.in_type.looser_precision == "tf32" and "precision" not in values

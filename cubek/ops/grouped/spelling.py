@@ -58,7 +58,7 @@ class _Grouped(RaggedSpelling):
     size_columns = ("rows", "n", "k", "groups")
     example: ClassVar = dict.fromkeys(size_columns, 1) | {"weight_format": "int4"}
     forms, ranged, other_names = (size_columns,), ("rows",), "grouped_?(ge|mat)?mm?(ul)?"
-    folded = "rows"
+    varies_from = 2
 
     metavar, syntax = "SPEC", "Write it as in rows=512,n=768,k=2048,groups=128."
     range_syntax = "Rows may be a range: 1..8192."

@@ -17,6 +17,7 @@ from cubek.workloads.spelling import (
     EPILOGUE,
     LIKE_BATCH,
     LIKE_OUT_DTYPE,
+    LONG_PROMPT,
     LOOKALIKES,
     Field,
     Spelling,
@@ -209,6 +210,9 @@ class _Matmul(Spelling):
 
     def problem(self, values: Values) -> MatmulProblem:
         return MatmulProblem(**values)
+
+    def long_length(self, problem: MatmulProblem) -> int:
+        return LONG_PROMPT if problem.batch == 1 and problem.a_layout == "row" else 0
 
     def range_text(self, shapes: ShapeRange) -> str:
         *sizes, batch = (dict(enumerate(shapes.largest.extents)) | dict(shapes.spans)).values()

@@ -68,8 +68,8 @@ class Capture:
         Returns the folder beside it that has the code and tensors of users' kernels, if any ran.
         """
         from cubek.ops.user import seal
+        from cubek.workloads.lengths import fold
         from cubek.workloads.toml_file import attachments_of, check_sweep_path, write_sweep_file
-        from cubek.workloads.work import Work
 
         check_sweep_path(file := Path(path))
         saved, folder = (
@@ -77,8 +77,7 @@ class Capture:
             attachments_of(file),
         )
         seal.check_replaceable(saved, folder)
-        works = [Work(*seen) for seen in self.calls.items()]
-        write_sweep_file(file, works, captured_us=self.time_us, folds=True)
+        write_sweep_file(file, fold(self.calls), captured_us=self.time_us)
         if not saved:
             return None
         seal.publish(saved, folder)
