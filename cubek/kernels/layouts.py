@@ -46,6 +46,12 @@ class Layout(Hashable, Protocol):
 class FilterLayout:
     """Marks a layout whose rows are filters: they keep the axes that the call gives them."""
 
+    def unpack(self, packed: Weight, start: int, stop: int, k: int) -> Weight:
+        raise TypeError("filters are laid out from their layer's own, and never read back")
+
+    def accepts(self, held: object) -> bool:
+        return held == self
+
 
 @dataclass(frozen=True)
 class Rows:

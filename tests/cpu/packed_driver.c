@@ -1,4 +1,4 @@
-// Runs cpu_packed.c once, with each tensor against an unmapped page. Tensors come on stdin, each
+// Runs a template once, with each tensor against an unmapped page. Tensors come on stdin, each
 // after its size, and the result leaves on stdout.
 #include <stdio.h>
 #include <unistd.h>
@@ -11,22 +11,25 @@ static i64 number(void) {
     return value;
 }
 
+static i64 size;  // of the last one read, in bytes
+
 static void *fenced(void) {
-    i64 bytes = number(), page = sysconf(_SC_PAGESIZE), inner = round_up(bytes, page);
-    if (!bytes) return NULL;
+    size = number();
+    i64 page = sysconf(_SC_PAGESIZE), inner = round_up(size, page);
+    if (!size) return NULL;
     char *start = mmap(NULL, inner + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED || mprotect(start + page, inner, PROT_READ | PROT_WRITE)) abort();
-    if (!fread(start + page + inner - bytes, bytes, 1, stdin)) abort();
-    return start + page + inner - bytes;
+    if (!fread(start + page + inner - size, size, 1, stdin)) abort();
+    return start + page + inner - size;
 }
 
 int main(void) {
     const struct plan *plan = fenced();
-    struct call call = {.threads = 2};
-    call.a = fenced();
-    call.b = fenced();
-    call.bias = fenced();
-    call.c = fenced();
-    if (launch(plan, &call)) abort();
-    fwrite(call.c, sizeof(element), plan->m * plan->n, stdout);
+    void *a = fenced(), *b = fenced(), *bias = fenced(), *residual = fenced(), *c = fenced();
+#ifdef SIDE
+    if (launch(plan, &(struct operands){2, c, a, b, bias, residual})) abort();
+#else
+    if (launch(plan, &(struct call){a, b, c, 2, bias})) abort();
+#endif
+    fwrite(c, size, 1, stdout);
 }

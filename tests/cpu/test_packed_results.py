@@ -1,17 +1,13 @@
 """`cpu_packed` on every format and instruction set, at ragged sizes and against unmapped pages."""
 
 import random
-import struct
-import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 
 from cubek import Blueprint, MatmulProblem, Refusal
 from cubek.autotune.measure.checker import Checker
-from cubek.core.routine import routines_of
 from cubek.core.tiling import Size, TilingScheme
 from cubek.kernels import selection
 from cubek.kernels.cpu.compiler import ISAS
@@ -19,11 +15,10 @@ from cubek.kernels.cpu.device import CpuDevice
 from cubek.kernels.cpu.panels import Panels
 from cubek.kernels.layouts import Rows, Weight, reading
 from tests.cpu.gemm_cases import HOST_ISAS, needs_vectors
-from tests.cpu.gemm_driver import compiler_for
+from tests.cpu.packed_driver import built, fenced_launch
 
 pytestmark = [pytest.mark.torch, needs_vectors, pytest.mark.usefixtures("one_torch_thread")]
 
-ROUTINE = routines_of("cpu")["cpu_packed"]
 # The format, zero points, the input's type, the epilogue and where it is decoded.
 KINDS = [
     ("packed", False, "fp32", "bias_gelu", "registers"),
@@ -45,38 +40,6 @@ def sketch(isa, decode="registers", partition=(2, 2, 4), shares=(1, 2), panel=16
     return Blueprint(strategy="cpu_packed", tiling=tiling, knobs=knobs)
 
 
-def built(problem, blueprint, folder):
-    isa = blueprint.knobs["isa"]
-    runs_as = "avx512" if isa == "avx512bf16" and isa not in HOST_ISAS else isa
-    emulated = runs_as not in HOST_ISAS
-    if emulated and isa != "neon":
-        pytest.skip(f"this CPU has no {isa}")
-    library = ROUTINE.library(problem, blueprint)
-    arguments = compiler_for(isa).arguments(library) + ["-static"] * emulated
-    if runs_as != isa:  # the instruction then has a plain equivalent
-        arguments.remove("-mavx512bf16")
-    source, program = Path(__file__).with_name("packed_driver.c"), folder / "driver"
-    template = f'-DTEMPLATE="{library.template}"'
-    subprocess.run([*arguments, template, source, "-o", program], check=True)
-    return ["qemu-aarch64"] * emulated + [program]
-
-
-def fenced_launch(command, problem, blueprint):
-    panel = blueprint.knobs["panel"]
-
-    def launch(a, values, bias, *absent, out):
-        tensors = (a, values, bias, out)
-        parts = [ROUTINE.plan(problem, blueprint, problem.geometry, 2)]
-        parts += (
-            b"" if t is None else t.reshape(-1).view(torch.uint8).numpy().tobytes() for t in tensors
-        )
-        request = b"".join(struct.pack("q", len(part)) + part for part in parts)
-        done = subprocess.run(command, input=request, capture_output=True, timeout=60, check=True)
-        return out.copy_(torch.frombuffer(bytearray(done.stdout), dtype=out.dtype).view(out.shape))
-
-    return reading(Panels(problem.weight_format, panel), launch)
-
-
 @pytest.mark.parametrize(
     ("isa", "kind"),
     BUILDS,
@@ -93,7 +56,8 @@ def test_any_sizes_and_blocks_pass_the_check_and_stay_inside_their_tensors(isa, 
         partition = (draws.randint(1, 3), draws.randint(1, 3), draws.randint(1, 9))
         shares = (draws.randint(1, 2), draws.randint(1, 3))
         blueprint = sketch(isa, decode, partition, shares, draws.choice((16, 32, 64)))
-        launch = fenced_launch(command, problem, blueprint)
+        layout = Panels(format, blueprint.knobs["panel"])
+        launch = reading(layout, fenced_launch(command, problem, blueprint))
         assert Checker(problem, "cpu").check(launch).fault is None, (problem, blueprint)
 
 

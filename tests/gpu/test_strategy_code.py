@@ -46,6 +46,8 @@ def test_our_names_are_cubeks_and_a_few_more():
         "cpu_packed",
         "cpu_conv",
         "cpu_conv_phases",
+        "cpu_conv_packed",
+        "cpu_winograd",
         "cpu_depthwise",
         "vendor",
     }

@@ -107,11 +107,14 @@ class CpuDevice(Device):
         return Compiled(_compiler().assembly(library), ".s", registers=library.tile.registers)
 
     def prepare(self, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry) -> Launch:
+        from cubek.kernels.cpu.filters import Filters
         from cubek.kernels.cpu.panels import Panels
         from cubek.kernels.layouts import reading
 
         routine = _routine(blueprint)
         launch = routine.bind(self._load, problem, blueprint, geometry, self.hardware.workers)
+        if fields := routine.filters(problem, blueprint):
+            return reading(Filters(*fields), launch)
         width = routine.panel(blueprint)
         return reading(Panels(problem.gemm.weight_format, width), launch) if width else launch
 

@@ -78,13 +78,14 @@ def bind(library: Path, plan: bytes, problem: GemmProblem, geometry: Geometry) -
 
 def bind_listing(library: Path, plan: bytes, problem: GemmProblem, geometry: Geometry) -> Launch:
     """For a library that takes any number of operands."""
-    run, call = _entry_point(library), struct.Struct(f"qP{len(problem.operands)}P").pack
+    count = len(problem.operands)  # `arranged` may add absent ones
+    run, call = _entry_point(library), struct.Struct(f"qP{count}P").pack
     form = problem.result.shape, problem.result.strides, TORCH_DTYPES[problem.out_dtype]
     allocate = torch_private.allocator("cpu")
 
     def launch(*operands: Tensor | None, out: Tensor | None = None) -> Tensor:
         result: Tensor = allocate(*form) if out is None else out
-        addresses = [0 if each is None else each.data_ptr() for each in operands]
+        addresses = [0 if each is None else each.data_ptr() for each in operands[:count]]
         if run(plan, call(torch.get_num_threads(), result.data_ptr(), *addresses)):
             raise MemoryError(_NO_SCRATCH)
         return result

@@ -54,6 +54,10 @@ class CpuRoutine(Routine[Op, Kernel]):
         """The width of the panels that it wants a weight in; 0 if it reads B as the call has it."""
         return 0
 
+    def filters(self, problem: Op, blueprint: Blueprint) -> tuple[int, ...]:
+        """The fields of the `Filters` that it wants a weight in, if any."""
+        return ()
+
     def bind(
         self, load: Loader, problem: Op, blueprint: Blueprint, geometry: Geometry, threads: int
     ) -> Launch:

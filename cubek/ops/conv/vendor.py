@@ -12,7 +12,7 @@ from torch.nn import functional
 from cubek.core.cached import cached_property
 from cubek.kernels import torch_private
 from cubek.kernels.launch import Launch
-from cubek.kernels.layouts import FilterLayout, Layout, Weight, reading
+from cubek.kernels.layouts import FilterLayout, Weight, reading
 from cubek.kernels.vendor import IN_PLACE
 from cubek.lookup.table import Hit, Table
 from cubek.ops.conv.problem import DATA_GRAD, FORWARD, ConvProblem
@@ -137,12 +137,6 @@ class TorchFilters(FilterLayout):
         if not torch_private.has_packed_conv(weight.values):
             return weight
         return Weight(torch_private.pack_conv(_planar(weight.values), self.window, self.input))
-
-    def unpack(self, packed: Weight, start: int, stop: int, k: int) -> Weight:
-        raise TypeError("torch's order depends on the call, so a weight never moves into it")
-
-    def accepts(self, held: Layout) -> bool:
-        return held == self
 
 
 class PackedVendorConv(VendorConv):

@@ -1,7 +1,11 @@
 """A convolution's strategies on a CPU."""
 
+from typing import Any
+
 from cubek.ops.conv.cpu.depthwise import CpuDepthwise
+from cubek.ops.conv.cpu.packed import CpuConvPacked, CpuWinograd
 from cubek.ops.conv.cpu.phases import CpuConvPhases
 from cubek.ops.conv.cpu.routine import CpuConv
 
-ROUTINES = {routine.name: routine for routine in (CpuConv(), CpuConvPhases(), CpuDepthwise())}
+_KINDS = (CpuConv, CpuConvPhases, CpuDepthwise, CpuConvPacked, CpuWinograd)
+ROUTINES: dict[str, Any] = {kind.name: kind() for kind in _KINDS}

@@ -6,6 +6,7 @@
 //                    0: a vector holds neighbouring positions of a row, and a tile is MR such
 //                       vectors of one channel
 //   FUSED            1: the plan's activation is applied
+//   LAID_OUT         if defined: the weight comes as `arrange_weight` would leave it
 //
 // Each thread owns some output rows of some channels. The call's `a` is the input and `b` the
 // weight, which has one layout: a filter's taps lie together.
@@ -346,11 +347,15 @@ static int filter_share(const struct plan *plan, const struct call *call, float 
 // Returns 0, or 1 if scratch memory could not be had.
 int launch(const struct plan *plan, const struct call *call) {
     element *arranged = NULL;
-#if ACROSS_CHANNELS
+#ifdef LAID_OUT
+    arranged = (element *)call->b;
+#elif ACROSS_CHANNELS
     if (!(arranged = arrange_weight(plan, call->b))) return 1;
 #endif
     i64 shares = plan->shares_rows * plan->shares_channels;
     run_shares(filter_share, plan, call, (float *)arranged, shares, shares, 0);
+#ifndef LAID_OUT
     free(arranged);
+#endif
     return 0;
 }

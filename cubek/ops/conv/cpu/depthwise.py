@@ -5,7 +5,7 @@ output rows by shares of the channels. Nothing is read twice from afar, so there
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -17,7 +17,7 @@ from cubek.core.operand import Geometry
 from cubek.core.routine import Candidate, accepted, refuse
 from cubek.core.tiling import Size, TilingScheme, ceil_div, round_up
 from cubek.kernels.cpu import cost
-from cubek.kernels.cpu.compiler import ISAS, Isa
+from cubek.kernels.cpu.compiler import ISAS, Isa, Library
 from cubek.kernels.cpu.microkernel import FLOAT_BYTES, MAX_ROWS
 from cubek.kernels.cpu.routine import (
     CpuRoutine,
@@ -97,6 +97,8 @@ class DepthwiseTile(Microkernel[ConvProblem, "DepthwiseTile"]):
         return None
 
     def layout_refusal(self, problem: ConvProblem) -> Refusal | None:
+        if problem.is_laid_out and not self.across_channels:
+            return Refusal(Cause.LAYOUT, "a weight that is laid out ahead lies across channels")
         if self.across_channels and not problem.tensors[0].channels_last:
             return Refusal(Cause.LAYOUT, "vectors across channels need a channels-last input")
         return None
@@ -115,9 +117,11 @@ class DepthwiseTile(Microkernel[ConvProblem, "DepthwiseTile"]):
 
     @classmethod
     def admits(cls, item: ConvProblem) -> Refusal | None:
-        if item.is_depthwise:
-            return pass_refusal(item)
-        return pass_refusal(item) or Refusal(Cause.CALL, "needs one input channel in each group")
+        if refusal := pass_refusal(item):
+            return refusal
+        if not item.is_depthwise:
+            return Refusal(Cause.CALL, "needs one input channel in each group")
+        return Refusal(Cause.CALL, "adds no residual") if item.residual else None
 
     @classmethod
     def candidates(cls, hardware: Hardware, item: ConvProblem, settings: Any) -> Iterator[Self]:
@@ -168,6 +172,12 @@ class DepthwiseTile(Microkernel[ConvProblem, "DepthwiseTile"]):
         estimate.registers = self.registers
 
 
+class _LaidOutTile(DepthwiseTile):
+    @property
+    def defines(self) -> dict[str, int]:
+        return super().defines | {"LAID_OUT": 1}
+
+
 class CpuDepthwise(CpuRoutine[ConvProblem, DepthwiseTile]):
     op = "conv"
     name = "cpu_depthwise"
@@ -182,6 +192,15 @@ class CpuDepthwise(CpuRoutine[ConvProblem, DepthwiseTile]):
             )
         tile = DepthwiseTile(isa, tiling.tile.m, tiling.tile.n, across == "channels")
         return accepted(shares_refusal(tiling.stage) or tile.refusal() or tile)
+
+    def library(self, problem: ConvProblem, blueprint: Blueprint) -> Library:
+        usual = super().library(problem, blueprint)
+        if not problem.is_laid_out:
+            return usual
+        return replace(usual, tile=_LaidOutTile(**vars(usual.tile)), fused=True)
+
+    def filters(self, problem: ConvProblem, blueprint: Blueprint) -> tuple[int, ...]:
+        return (problem.groups,) * problem.is_laid_out
 
     def place(
         self, hardware: Hardware, problem: ConvProblem, kernel: DepthwiseTile
@@ -201,6 +220,7 @@ class CpuDepthwise(CpuRoutine[ConvProblem, DepthwiseTile]):
     ) -> Candidate:
         layouts = problem.layouts if tile.across_channels else None
         needs = {"conv_pass": FORWARD, "conv_layouts": layouts, "depthwise": True}
+        needs["weight_format"] = problem.weight_format
         tiling = TilingScheme(Size(tile.positions, tile.channels, 1), _ONE, shares)
         knobs = {"across": _ACROSS[tile.across_channels]}
         blueprint = self.blueprint(problem, tile, knobs, needs, tiling=tiling)

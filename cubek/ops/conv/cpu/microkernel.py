@@ -22,8 +22,6 @@ _ROOM = 7 / 8  # the allocator adds headers, and the system rounds up to pages
 
 
 def pass_refusal(problem: ConvProblem) -> Refusal | None:
-    if problem.is_laid_out:
-        return Refusal(Cause.CALL, "reads a weight as the call has it")
     if problem.pass_ == FORWARD:
         return None
     return Refusal(Cause.CALL, f"runs the forward pass only, and this is {problem.pass_}")
@@ -86,6 +84,8 @@ class BlockedConv(BlockedGemm):
 
     @classmethod
     def admits(cls, item: Any) -> Refusal | None:
+        if item.problem.is_laid_out:
+            return Refusal(Cause.CALL, "reads a weight as the call has it")
         return pass_refusal(item.problem)
 
     @classmethod

@@ -1,0 +1,49 @@
+"""A template that reads a packed weight, as a program whose tensors lie against unmapped pages."""
+
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from cubek.core.routine import routines_of
+from tests.cpu.gemm_cases import HOST_ISAS
+from tests.cpu.gemm_driver import compiler_for
+
+
+def built(problem, blueprint, folder):
+    isa = blueprint.knobs["isa"]
+    runs_as = "avx512" if isa == "avx512bf16" and isa not in HOST_ISAS else isa
+    emulated = runs_as not in HOST_ISAS
+    if emulated and isa != "neon":
+        pytest.skip(f"this CPU has no {isa}")
+    library = routines_of("cpu")[blueprint.strategy].library(problem, blueprint)
+    arguments = compiler_for(isa).arguments(library) + ["-static"] * emulated
+    if runs_as != isa:  # the instruction then has a plain equivalent
+        arguments.remove("-mavx512bf16")
+    source, program = Path(__file__).with_name("packed_driver.c"), folder / "driver"
+    template = f'-DTEMPLATE="{library.template}"'
+    subprocess.run([*arguments, template, source, "-o", program], check=True)
+    return ["qemu-aarch64"] * emulated + [program]
+
+
+def _as_stored(tensor):
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def fenced_launch(command, problem, blueprint):
+    plan = routines_of("cpu")[blueprint.strategy].plan(problem, blueprint, problem.geometry, 2)
+
+    def launch(a, values, bias, residual, *absent, out):
+        tensors = (a, values, bias, residual, out)
+        parts = [plan]
+        parts += (
+            b"" if t is None else _as_stored(t).view(torch.uint8).numpy().tobytes() for t in tensors
+        )
+        request = b"".join(struct.pack("q", len(part)) + part for part in parts)
+        done = subprocess.run(command, input=request, capture_output=True, timeout=60, check=True)
+        _as_stored(out).copy_(torch.frombuffer(bytearray(done.stdout), dtype=out.dtype))
+        return out
+
+    return launch
