@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from cubek.runtime.intercept.captures import Capture, capture
     from cubek.runtime.intercept.optimize import optimize, restore
     from cubek.runtime.stats import Explanation, LayerStats, Stats, explain, stats
+    from cubek.tuning.model import tune
+    from cubek.tuning.verdict import Tuned
 
 __all__ = [
     "Blueprint",
@@ -53,6 +55,7 @@ __all__ = [
     "Refusal",
     "Stats",
     "Table",
+    "Tuned",
     "capture",
     "conv1d",
     "conv2d",
@@ -72,6 +75,7 @@ __all__ = [
     "scaled_matmul",
     "stats",
     "tunable",
+    "tune",
     "use",
 ]
 
@@ -92,6 +96,7 @@ _HOMES = {
     "Refusal": "core.errors",
     "Stats": "runtime.stats",
     "Table": "lookup.table",
+    "Tuned": "tuning.verdict",
     "capture": "runtime.intercept.captures",
     "conv1d": "ops.conv.call",
     "conv2d": "ops.conv.call",
@@ -111,6 +116,7 @@ _HOMES = {
     "scaled_matmul": "ops.matmul.call",
     "stats": "runtime.stats",
     "tunable": "ops.user.decorator",
+    "tune": "tuning.model",
     "use": "runtime.dispatch.serving",
 }
 _TORCH_HOMES = (".call", ".decorator", ".weights")
@@ -123,7 +129,9 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'cubek' has no attribute {name!r}")
     home = f"cubek.{_HOMES[name]}"
-    needs_torch = home.startswith("cubek.runtime.") or home.endswith(_TORCH_HOMES)
+    needs_torch = home.startswith(("cubek.runtime.", "cubek.tuning.")) or home.endswith(
+        _TORCH_HOMES
+    )
     module = _load_runtime(home) if needs_torch else import_module(home)
     value = globals()[name] = getattr(module, name)
     return value

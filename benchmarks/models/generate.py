@@ -10,6 +10,7 @@ of the model in fp32, on the same tokens, over several prompts.
 import argparse
 import statistics
 import tempfile
+import timeit
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,6 @@ import transformers
 
 import cubek
 from benchmarks.cpu.race import tune
-from benchmarks.models.whole import seconds
 from cubek.cli.display import print_table
 
 PROMPTS = 8  # the error of one is mostly chance
@@ -77,7 +77,7 @@ def main() -> None:
     times: dict[str, list[float]] = {name: [] for name in models}
     for turn in range(given.rounds + 1):
         for name in list(models)[:: -1 if turn % 2 else 1]:
-            times[name].append(seconds(partial(generate, models[name])))
+            times[name].append(timeit.timeit(partial(generate, models[name]), number=1))
 
     def row(name: str) -> list[str]:
         pairs = list(zip(times["eager"], times[name], strict=True))[1:]  # the first warms up

@@ -93,6 +93,7 @@ class Result:
     renewals: int = 0  # by `verify`, since the search
     contended_trials: int = field(default=0, metadata=SPARSE)  # no race alone makes up for these
     findings: tuple[Finding, ...] = field(default=(), metadata=SPARSE)  # under any toolchain
+    undone: bool = field(default=False, metadata=SPARSE)  # its winner made a model slower
 
     def __post_init__(self) -> None:
         if self.unpruned_us is not None and self.unpruned_us <= 0:
@@ -137,7 +138,7 @@ class Result:
         if finalist.blueprint.atomic and not self.allow_atomics:
             return False
         return self.no_vendor or (
-            not self.contended and finalist.timing.beats(self.vendor, captured)
+            not (self.contended or self.undone) and finalist.timing.beats(self.vendor, captured)
         )
 
     def timing_of(self, blueprint: Blueprint) -> Timing | None:

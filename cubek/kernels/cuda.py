@@ -1,9 +1,10 @@
 """All use of `torch.cuda`, which is also how torch reaches AMD cards, and of their libraries."""
 
 import ctypes
+import os
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from cubek.core.collector import collector_paused
 
 _BUSY_PERCENT = 10
 _UTILIZATION_PERIOD_S = 1.1  # the driver averages over up to a second
+_WAITING = "CUBEK_CALLER_WAITS"  # a variable, so that it reaches the workers
 
 
 def count() -> int:
@@ -113,6 +115,22 @@ def is_busy(index: int) -> bool:
         return False
 
 
+@contextmanager
+def waiting() -> Iterator[None]:
+    """For a process that holds a context while its workers time. They then take it for no rival."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    os.environ[_WAITING] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_WAITING]
+
+
+def generator_state(index: int) -> torch.Tensor:
+    return torch.cuda.get_rng_state(index)
+
+
 def is_capturing() -> bool:
     return torch.cuda.is_current_stream_capturing()
 
@@ -187,7 +205,7 @@ class CudaCard:
     def others_active(self) -> bool:
         try:
             monitor = _monitor(self.index)
-            if len(monitor.processes()) < 2:
+            if len(monitor.processes()) < 2 + (_WAITING in os.environ):
                 return False
             monitor.load_percent()  # a card that cannot say is not worth the wait below
         except Exception:  # as in is_busy

@@ -53,6 +53,7 @@ class _Entry:
     renewals: int = 0
     contended_trials: int = field(default=0, metadata=SPARSE)
     findings: tuple[Finding, ...] = field(default=(), metadata=SPARSE)
+    undone: bool = field(default=False, metadata=SPARSE)
 
 
 @dataclass(frozen=True)

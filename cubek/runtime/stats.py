@@ -224,6 +224,8 @@ def _race(entry: Result, deterministic: bool) -> str:
     times = f"our best took {ours:,.1f} us in its race, and torch {theirs:,.1f} us"
     if entry.no_vendor:
         return f"{times}; --no-vendor bars torch"
+    if entry.undone:
+        return f"{times}, but `cubek.tune` found that it did not pay in a model"
     if entry.contended:
         return f"{times}, but another process disturbed that race; sweep it again"
     if entry.winner(deterministic=deterministic).blueprint.is_vendor and ours < theirs:

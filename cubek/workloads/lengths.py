@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from cubek.core.problem import GemmProblem, Problem
 from cubek.lookup.borrowing import BORROW_RATIO
@@ -30,7 +31,7 @@ def _lines(problems: Iterable[Problem], axis: int) -> Iterator[list[GemmProblem]
     return (sorted(line, key=lambda each: each.extents) for line in lines.values())
 
 
-def fold(calls: Mapping[Problem, int]) -> list[Work]:
+def fold(calls: Mapping[Any, int]) -> list[Work]:
     """Problems that differ in one size become a range, whose points get the calls nearest them."""
     ops, left = spellings(), dict(calls)
     folded: dict[Problem, list[Work]] = {}

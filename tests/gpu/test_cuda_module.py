@@ -148,6 +148,14 @@ def test_only_another_process_at_work_is_contention(card, monkeypatch, processes
     assert cuda.CudaCard(0).others_active() is active
 
 
+def test_a_caller_that_waits_for_its_workers_is_no_other_process(card, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    card.processes[:2], card.utilization[:2] = [2, 3], [99, 99]
+    with cuda.waiting():
+        assert [cuda.CudaCard(index).others_active() for index in (0, 1)] == [False, True]
+    assert cuda.CudaCard(0).others_active()
+
+
 def test_a_kernel_is_loaded_and_launched_on_its_own_card(card, monkeypatch):
     seen = []
 

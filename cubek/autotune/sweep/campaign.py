@@ -31,7 +31,7 @@ MAX_LOSSES = 3  # of a problem's device in a row, with no trial ended between th
 
 _OPENING_NEIGHBOURS = 3  # whose winners and trials open a search
 _CROSSED_NEIGHBOURS = 6  # whose winners are timed on each point of a range
-_CUT_SHORT = "the budget cuts searches short; the same command takes them further"
+_CUT_SHORT = "the budget cuts searches short; more time takes them further from here"
 
 _T = TypeVar("_T")
 # Given a device and how many problems wait, this one included. None where it has nothing to do.

@@ -19,7 +19,7 @@ _LONGEST = 512  # rows, past which an estimate picks the same blueprint
 
 def torch_plainly_won(entry: Result) -> bool:
     own = entry.own(deterministic=True)
-    return own is None or entry.vendor.beats(own.timing, False)
+    return own is None or entry.undone or entry.vendor.beats(own.timing, False)
 
 
 def next_best(device: Device, problem: GemmProblem, entry: Result | None) -> Blueprint:

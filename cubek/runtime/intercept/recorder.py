@@ -4,6 +4,7 @@ import json
 import os
 import threading
 import warnings
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from time import monotonic_ns
@@ -20,6 +21,7 @@ writers = {
     for name in os.environ.get(VARIABLE, "").split(os.pathsep)
     if name
 }
+listeners: list[Callable[[str], None]] = []  # each hears `count`, on the thread of the call
 _lock = threading.RLock()
 
 
@@ -49,6 +51,8 @@ def text_of(problem: Problem) -> str:
 
 def count(text: str, started_ns: int) -> None:
     """`text` is JSON: a problem, or a string that says why a call is none."""
+    for listener in listeners:
+        listener(text)
     with _lock:
         for folder, writer in writers.items():
             try:
