@@ -123,6 +123,7 @@ _TORCH_HOMES = (".call", ".decorator", ".weights")
 _loading: list[str] = []
 
 registration.register_with_transformers()
+registration.register_with_dynamo()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""`experts_implementation="cubek"`, which transformers learns of whichever is imported first."""
+"""The name "cubek", which transformers and `torch.compile` learn whichever is imported first."""
 
 from typing import Any
 
@@ -7,6 +7,20 @@ from cubek.core.imports import after_import, loaded
 MOE, FP8 = "transformers.integrations.moe", "transformers.integrations.finegrained_fp8"
 # Any of them may be half run as cubek is imported, and then a later one ends after it.
 MODULES = (MOE, FP8, "transformers.modeling_utils")
+BACKENDS = "torch._dynamo.backends.registry"
+
+
+def register_with_dynamo() -> None:
+    """As the entry point in pyproject.toml does, for a copy that was never installed."""
+    after_import((BACKENDS,), _add_backend)
+
+
+def _add_backend() -> None:
+    if (backends := loaded(BACKENDS, "_BACKENDS")) is not None:
+        from importlib.metadata import EntryPoint
+
+        home = "cubek.runtime.compile.backend:backend"
+        backends.setdefault("cubek", EntryPoint("cubek", home, "torch_dynamo_backends"))
 
 
 def register_with_transformers() -> None:

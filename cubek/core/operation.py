@@ -15,7 +15,9 @@ _FOLDERS = {
 }
 OPS = tuple(_FOLDERS)
 
-Part = Literal["problem", "spelling", "check", "vendor", "call", "gpu", "cpu", "recording"]
+Part = Literal[
+    "problem", "spelling", "check", "vendor", "call", "lowering", "gpu", "cpu", "recording"
+]
 
 
 @cache

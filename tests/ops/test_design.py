@@ -67,13 +67,13 @@ def without_text(source):
     return tree
 
 
-def test_private_names_of_torch_sit_in_one_module():
+def test_private_names_of_torch_sit_in_their_modules():
     private = re.compile(r"(?<![`\w])torch(\.[a-z]\w*)*\._[A-Za-z]")
     assert [
         name
         for name, source in SOURCES.items()
         if private.search(ast.unparse(without_text(source)))
-    ] == ["kernels/torch_private.py"]
+    ] == ["kernels/inductor_private.py", "kernels/torch_private.py"]
 
 
 def test_production_code_uses_no_mocks():

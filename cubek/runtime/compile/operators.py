@@ -106,6 +106,14 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+@constant_while_tracing
+def is_left_to_our_backend() -> bool:
+    """For an optimized module, whose graph is then traced with none of our operators."""
+    from cubek.runtime.compile.backend import takes_this_graph  # which imports Inductor
+
+    return takes_this_graph()
+
+
 def are_plain(*tensors: Any) -> bool:
     """Subclasses, layouts and transforms have rules for torch's operations, and none for ours."""
     return not (torch_private.in_functorch() or _in_forward_mode()) and all(

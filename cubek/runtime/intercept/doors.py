@@ -28,7 +28,7 @@ from cubek.kernels.torch_private import (
     runs_its_class,
     saved_tensor_hooks,
 )
-from cubek.runtime.compile.operators import is_exporting
+from cubek.runtime.compile.operators import is_exporting, is_left_to_our_backend
 from cubek.runtime.dispatch import serving
 from cubek.runtime.dispatch.coverage import may_win
 from cubek.runtime.dispatch.tally import thread
@@ -71,7 +71,7 @@ class Door:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, is_traced = self._module(), is_dynamo_compiling()
-        if is_traced and is_exporting():
+        if is_traced and (is_exporting() or is_left_to_our_backend()):
             return getattr(type(module), CALL)(module, *args, **kwargs)
         if not is_traced:
             called = module_called_in(sys._getframe(1), module)

@@ -1,0 +1,198 @@
+"""Reading the convolutions of Inductor's graph and their gradients, frozen or not."""
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from cubek.core.fields import epilogue_name
+from cubek.core.operand import Geometry
+from cubek.kernels import inductor_private
+from cubek.kernels.layouts import Layout, Weight
+from cubek.kernels.torch_private import suggest_memory_format
+from cubek.kernels.vendor import IN_PLACE
+from cubek.ops.conv.problem import (
+    CHANNELS_LAST,
+    CONTIGUOUS,
+    DATA_GRAD,
+    FORWARD,
+    GRADIENTS,
+    WEIGHT_GRAD,
+    ConvProblem,
+)
+from cubek.ops.conv.vendor import CONVOLUTIONS, VendorConv
+from cubek.ops.matmul.problem import PACKED
+from cubek.runtime.compile.nodes import (
+    Context,
+    Reading,
+    activation_after,
+    aten,
+    is_like,
+    only_user,
+    strides_in_order,
+    value,
+)
+
+
+class Convolution(NamedTuple):
+    """One pass, whose tensors are all dense in one memory format."""
+
+    window: tuple[Any, ...]  # the stride, padding, dilation and groups
+    is_channels_last: bool
+    pass_: str = FORWARD
+    activation: str = "none"
+    constant: tuple[int, ...] = ()  # the shape of a weight that is laid out ahead
+    op: str = "conv"
+
+    def shape(self, a: Tensor, b: Tensor) -> Sequence[Any]:
+        filters, _, *taps = self.constant or b.shape
+        axes = zip(a.shape[2:], taps, *self.window[:3], strict=True)
+        sizes = (
+            (size + 2 * padding - gap * (count - 1) - 1) // stride + 1
+            for size, count, stride, padding, gap in axes
+        )
+        return a.shape[0], filters, *sizes
+
+    def strides(self, place: int, sizes: Sequence[Any]) -> Sequence[Any]:
+        is_turned = self.is_channels_last and len(sizes) > 2
+        order = (0, *range(2, len(sizes)), 1) if is_turned else range(len(sizes))
+        return strides_in_order(sizes, order)
+
+    def describe(
+        self, operands: Sequence[Any], out: Tensor, precision: str
+    ) -> tuple[ConvProblem, Geometry]:
+        a, b, bias, residual = (*operands, None, None)[:4]
+        x, w = {FORWARD: (a, b), DATA_GRAD: (out, b), WEIGHT_GRAD: (b, out)}[self.pass_]
+        stride, padding, dilation, groups = self.window
+        problem = ConvProblem(
+            x.shape, self.constant or w.shape, str(a.dtype), pass_=self.pass_,
+            stride=stride, padding=padding, dilation=dilation, groups=groups,
+            layout=CHANNELS_LAST if self.is_channels_last else CONTIGUOUS,
+            precision=precision, epilogue=epilogue_name(bias is not None, self.activation),
+            weight_format=PACKED * bool(self.constant), residual=residual is not None,
+        )  # fmt: skip
+        return problem, problem.geometry
+
+    def by_torch(self, *operands: Any, out: Tensor) -> object:
+        a, b, bias, residual = (*operands, None, None)[:4]
+        if self.pass_ != FORWARD:
+            problem = self.describe(operands, out, "ieee")[0] if len(a) else None
+            return VendorConv(problem)(a, b, out=out) if problem else out.zero_()
+        w = b.weight.filters if self.constant else b
+        out.copy_(CONVOLUTIONS[a.dim() - 2](a, w, bias, *self.window))
+        return IN_PLACE[self.activation](out if residual is None else out.add_(residual))
+
+
+class _Filters:
+    """A constant weight. Its launches' orders cannot all be undone, so it keeps its own too."""
+
+    def __init__(self, weight: Tensor, call: Convolution) -> None:
+        self.filters = weight.to_dense()
+        if self.filters.stride() != (strides := tuple(call.strides(1, weight.shape))):
+            self.filters = self.filters.new_empty_strided(weight.shape, strides).copy_(self.filters)
+        self.served: dict[str, Weight] = {}
+
+    def laid_out(self, layout: Layout, moves: bool = True) -> Weight:
+        """Torch's order is another for each size, so it gets the plain one, as from Inductor."""
+        with torch.inference_mode(False):
+            weight = layout.pack(Weight(self.filters)) if moves else Weight(self.filters)
+        return self.served.setdefault(repr(layout), weight)
+
+
+def _window(rank: int, *given: Any) -> tuple[Any, ...] | None:
+    """None if it varies from call to call."""
+    *axes, groups = given
+    if not all(type(each) is int for each in (groups, *(n for axis in axes for n in axis))):
+        return None
+    return *(tuple(axis) * (rank // len(axis)) for axis in axes), groups
+
+
+def _frozen(
+    node: Node, context: Context, w: Tensor, bias: Any, window: tuple[Any, ...]
+) -> list[Reading]:
+    x: Any = node.args[0]
+    residual, added = None, only_user(node, aten.add.Tensor)
+    if added and added not in context.claimed and not added.kwargs:
+        other = added.args[added.args[0] is node]
+        sums = value(node)
+        if (
+            isinstance(other, Node)
+            and other is not node
+            and is_like(value(other), sums, sums.shape)
+        ):
+            residual = other
+    nodes = (node, added) if added and residual else (node,)
+    activation, after = activation_after(nodes[-1])
+    call = Convolution(window, True, FORWARD, activation, tuple(w.shape))
+    return [Reading(call, (x, None, bias, residual), (*nodes, *after), partial(_Filters, w, call))]
+
+
+def _by_onednn(node: Node, context: Context) -> list[Reading]:
+    _, packed, bias, padding, stride, dilation, groups, fused, *_ = node.args
+    if fused != "none" or (w := context.constant(packed)) is None:
+        return []
+    window = _window(w.dim() - 2, stride, padding, dilation, groups)
+    return _frozen(node, context, w, bias, window) if window else []
+
+
+def _lies_channels_last(context: Context, x: Node, w: Node) -> bool:
+    formats = {suggest_memory_format(value(each)) for each in (x, w)}
+    is_turned = context.is_channels_last and value(x).dim() == 4
+    return is_turned or formats != {torch.contiguous_format}
+
+
+def _forward(node: Node, context: Context) -> list[Reading]:
+    arguments: Any = node.args
+    x, w, bias, *axes, is_transposed, _, groups = arguments
+    window = _window(value(w).dim() - 2, *axes, groups)
+    if is_transposed or not window or value(x).dim() != value(w).dim():
+        return []
+    is_channels_last = _lies_channels_last(context, x, w)
+    if is_channels_last and (constant := context.constant(w)) is not None:
+        return _frozen(node, context, constant, bias, window)
+    operands = (x, w, bias) if bias else (x, w)
+    return [Reading(Convolution(window, is_channels_last), operands, (node,))]
+
+
+def _gradients(node: Node, context: Context) -> list[Reading]:
+    arguments: Any = node.args
+    dy, x, w, _, *axes, is_transposed, _, groups, _ = arguments
+    window = _window(value(w).dim() - 2, *axes, groups)
+    if is_transposed or not window or any(u.target is not operator.getitem for u in node.users):
+        return []
+
+    def left_out(place: int, site: Node) -> Node:
+        """Torch sums a bias's gradient only along with the weight's, so that goes too."""
+        wanted: Any = node.args[-1]
+        spared = (1, 2) if place else (0,)
+        node.update_arg(10, [each and at not in spared for at, each in enumerate(wanted)])
+        for of_bias in [user for user in node.users if place and user.args[1] == 2]:
+            with node.graph.inserting_before(node):
+                total = node.graph.call_function(
+                    aten.sum.dim_IntList, (node.args[0], [0, *range(2, value(dy).dim())])
+                )
+            total.meta.update(of_bias.meta)
+            of_bias.replace_all_uses_with(total)
+        return site
+
+    is_channels_last = _lies_channels_last(context, x, w)
+    return [
+        Reading(
+            Convolution(window, is_channels_last, GRADIENTS[place]),
+            (dy, (w, x)[place]), (user,), like=(x, w)[place], finish=partial(left_out, place),
+        )
+        for user in node.users
+        for place in (0, 1)
+        if user.args[1] == place and value(user) is not None
+    ]  # fmt: skip
+
+
+READERS = {
+    aten.convolution: _forward,
+    aten.convolution_backward: _gradients,
+    inductor_private.MKLDNN_CONVOLUTION: _by_onednn,
+}

@@ -1,0 +1,128 @@
+"""Making a graph's weights constants, and noticing when one of them changes afterwards."""
+
+import warnings
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import filterfalse
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+from torch.nn import functional
+from torch.utils.weak import WeakIdKeyDictionary
+
+from cubek.core.errors import CubekWarning
+from cubek.kernels import inductor_private, torch_private
+from cubek.kernels.inductor_private import Held
+from cubek.runtime.intercept.hollow import Seal, exclusively
+
+_MOST_FREEZES = 2  # of one model. Each costs a compile, and Dynamo allows only a few.
+
+
+def _checksum(tensor: Tensor) -> int:
+    with exclusively(tensor):
+        copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return zlib.crc32(copy.view(-1).view(torch.uint8).numpy().data)
+
+
+class Watched:
+    """A seal also breaks where torch only gives out the address, so then the values decide."""
+
+    def __init__(self, tensor: Tensor, seal: Seal) -> None:
+        self.tensor, self._checksum = tensor, _checksum(tensor)
+        self._seal: Seal | None = seal
+
+    def is_unchanged(self) -> bool:
+        if self._seal and not self._seal.is_whole():
+            self._seal = None  # or it would count as another user of the memory
+            if torch_private.has_storage(self.tensor) and _checksum(self.tensor) == self._checksum:
+                self._seal = Seal.on(self.tensor)
+        return self._seal is not None
+
+
+@dataclass
+class _History:
+    """Of one model's weights, by the way that frames reach them."""
+
+    watched: dict[str, Watched] = field(default_factory=dict)
+    restless: set[str] = field(default_factory=set)  # buffers that change by themselves
+    freezes: int = 1
+
+    def review(self, weights: Sequence[Held]) -> None:
+        changed = [
+            each
+            for each in weights
+            if (known := self.watched.get(each.name))
+            and not (known.tensor is each.tensor and known.is_unchanged())
+        ]
+        for each in changed:
+            del self.watched[each.name]
+        if not any(isinstance(each.tensor, nn.Parameter) for each in changed):
+            self.restless.update(each.name for each in changed)
+            return
+        self.freezes += 1
+        if self.freezes > _MOST_FREEZES:
+            self.watched.clear()
+            warnings.warn(
+                "this model's weights have changed again since it was compiled, so they are no "
+                'longer frozen; give options={"freezing": False} to spare those compiles',
+                CubekWarning,
+                stacklevel=1,
+            )
+
+    def watch(self, weight: Held) -> Watched | None:
+        """None for one that is to stay an input."""
+        if self.freezes > _MOST_FREEZES or weight.name in self.restless:
+            return None
+        is_new = weight.name not in self.watched and weight.tensor.layout is torch.strided
+        if is_new and not weight.tensor.is_meta and (seal := Seal.on(weight.tensor)):
+            self.watched[weight.name] = Watched(weight.tensor, seal)
+        return self.watched.get(weight.name)
+
+
+_histories = WeakIdKeyDictionary()  # by `owner_of`
+
+
+def _is_looked_up(weight: Held) -> bool:
+    """An embedding is only read where it lies, and freezing it would keep it twice."""
+    users = weight.node.users
+    return weight.node.op != "get_attr" and all(u.target is functional.embedding for u in users)
+
+
+def freeze(module: GraphModule, inputs: Sequence[Any]) -> list[Watched]:
+    """Takes the weights from the graph's inputs. With none, Inductor must not freeze it."""
+    owned = defaultdict(list)
+    for weight in filterfalse(_is_looked_up, inductor_private.held_tensors(module, inputs)):
+        owned[inductor_private.owner_of(weight)].append(weight)
+    chosen = []
+    for owner, weights in owned.items():
+        if inductor_private.is_first_compile() and not isinstance(owner, nn.Module):
+            _histories.pop(owner, None)
+        history = _histories.setdefault(owner, _History())
+        with inductor_private.on_real_tensors():
+            history.review(weights)
+            chosen += [(weight, history.watch(weight)) for weight in weights]
+    if any(weight.node.op == "get_attr" and not watched for weight, watched in chosen):
+        return []  # Inductor would freeze it all the same
+    for weight in (weight for weight, watched in chosen if watched):
+        inductor_private.make_constant(module, weight)
+    module.recompile()
+    return [watched for _, watched in chosen if watched]
+
+
+def part_from(weights: Sequence[Watched], module: GraphModule) -> None:
+    """Gives a frozen graph constants of its own, since its kernels would break a weight's seal.
+
+    Each goes on sharing the memory until one side asks for its address.
+    """
+    storages = {each.tensor.untyped_storage() for each in weights}
+    for name, tensor in list(module.named_buffers()) + list(module.named_parameters()):
+        if tensor.layout is torch.strided and (storage := tensor.untyped_storage()) in storages:
+            with inductor_private.on_real_tensors(), exclusively(tensor):
+                is_whole = tensor.nbytes == storage.nbytes()
+                own = torch_private.lazy_clone(tensor) if is_whole else tensor.clone()
+            delattr(module, name)
+            module.register_buffer(name, inductor_private.as_frozen(own))

@@ -1,0 +1,310 @@
+"""`backend="cubek"`. A C++ compile takes seconds, so Inductor's graphs need none, or are read."""
+
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+from torch._inductor import config
+from torch._inductor.select_algorithm import extern_kernels
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import cubek
+from cubek import CubekWarning, MatmulProblem, Refusal, Table
+from cubek.kernels import inductor_private, selection
+from cubek.kernels.discovery import find_device
+from cubek.runtime.compile import sites
+from tests.runtime.tables import result
+
+pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("no_first_checks")]
+LAST = torch.channels_last
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    torch.compiler.reset()
+    counters.clear()
+    with config.patch({"fx_graph_cache": False, "cpp.vec_isa_ok": False, "compile_threads": 1}):
+        yield
+    torch.compiler.reset()
+
+
+class Interpreter(torch.fx.Interpreter):
+    def call_function(self, target, args, kwargs):
+        if target is not sites.SITE:
+            return super().call_function(target, args, kwargs)
+        (operands, _, name), out = args, sites._fake(*args)
+        for place, each in enumerate(operands := list(operands)):
+            if each is not None and not hasattr(each, "weight"):
+                strides = sites._calls[name].strides(place, each.shape) or each.stride()
+                operands[place] = each.new_empty_strided(each.shape, strides).copy_(each)
+        form = tuple((t.shape, t.stride()) for t in (*operands, out) if t is not None)
+        getattr(extern_kernels, name)(form, *operands, out=out)
+        return out
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Those that Inductor would have generated code for. They are run node by node."""
+    found = []
+
+    def interpreted(graph, examples, **facts):
+        found.append(graph)
+        run = lambda inputs: Interpreter(graph).run(*inputs)  # noqa: E731
+        run._boxed_call = True
+        return run
+
+    monkeypatch.setattr(inductor_private, "compile_fx_inner", interpreted)
+    return found
+
+
+def targets(graph):
+    return [str(node.target) for node in graph.graph.nodes if node.op == "call_function"]
+
+
+def win(problems, device="cpu", **fields):
+    """Serve a table in which ours has won each of them that it can run."""
+    host, entries = find_device(device), []
+    for problem in problems:
+        try:
+            ours = selection.infer(host, problem, f"{problem.op}_auto")
+        except Refusal:
+            continue
+        entries.append(result(host.hardware, problem, ours, **fields))
+    cubek.use(Table([host.hardware], entries), device=None if device == "cpu" else device)
+
+
+def packed(m, n, k, epilogue="none"):
+    return MatmulProblem(m, n, k, weight_format="packed", epilogue=epilogue)
+
+
+def captured(run, *inputs):
+    with cubek.capture() as seen:
+        out = run(*inputs)
+    return out, seen.calls
+
+
+def compiles():
+    return counters["stats"]["unique_graphs"]
+
+
+def linear():
+    return nn.Linear(16, 16, bias=False)
+
+
+@torch.no_grad()
+def test_capture_then_tune_then_call_serves_fused_packed_layers_at_any_size():
+    model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16))
+    compiled, x = torch.compile(model, backend="cubek", fullgraph=True), torch.randn(2, 4, 16)
+    got, calls = captured(compiled, x)
+    assert_close(got, model(x))
+    assert calls == {packed(8, 32, 16, "bias_gelu"): 1, packed(8, 16, 32, "bias"): 1}
+    win(calls)
+    for shape in ((2, 4), (3, 3), (2, 5), (50, 40)):
+        assert_close(compiled(x := torch.randn(*shape, 16)), model(x))
+    stats = cubek.stats()
+    assert (stats.exact, stats.nearest, stats.vendor, compiles()) == (2, 4, 2, 3)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.norm = nn.Conv2d(8, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16)
+        self.shortcut = nn.Conv2d(8, 16, 1)
+        self.norm.running_mean.normal_()
+
+    def forward(self, x):
+        return F.relu(self.norm(self.body(x)) + self.shortcut(x))
+
+
+@torch.no_grad()
+def test_a_convolution_takes_its_batch_norm_residual_and_activation():
+    model, x = Block().eval(), torch.randn(2, 8, 5, 5).contiguous(memory_format=LAST)
+    got, calls = captured(torch.compile(model, backend="cubek"), x)
+    assert_close(got, model(x))
+    assert got.stride() == model(x).stride()
+    assert {(p.filter_size, p.epilogue, p.residual, p.weight_format) for p in calls} == {
+        ((3, 3), "bias_relu", True, "packed"),
+        ((1, 1), "bias", False, "packed"),
+    }
+
+
+@pytest.mark.parametrize("device", ["cpu", "stand-in"])
+def test_a_training_step_runs_our_kernels_forward_and_backward(device):
+    if device != "cpu":
+        pytest.importorskip("triton")
+    conv, layer = nn.Conv2d(16, 16, 1, bias=False).to(memory_format=LAST), linear()
+    given = (torch.randn(1, 16, 4, 4).contiguous(memory_format=LAST), torch.randn(8, 16))
+    leaves = [*(each.requires_grad_() for each in given), conv.weight, layer.weight]
+    upstream = [torch.randn_like(each) for each in given]
+
+    def step(run):
+        outs = run(*given)
+        return outs, torch.autograd.grad(outs, leaves, upstream)
+
+    def model(images, rows):
+        return conv(images), layer(rows)
+
+    compiled = torch.compile(model, backend="cubek", mode="reduce-overhead")
+    win([], device)
+    _, eager = captured(step, model)
+    win(eager, device)
+    assert_close(step(compiled), step(model), atol=2e-2, rtol=2e-2)
+    assert cubek.stats().exact == len(cubek.runtime.dispatch.serving.current.planner.table) >= 5
+    assert captured(step, compiled)[1] == eager
+
+
+@torch.no_grad()
+def test_a_node_stays_inductors_until_a_table_says_that_we_win(graphs):
+    model, x = linear(), torch.randn(8, 16)
+    compiled = torch.compile(model, backend="cubek")
+    win([packed(8, 16, 16)], finalists=())
+    compiled(x)
+    win([packed(8, 512, 16)])  # which changes nothing here
+    assert_close(compiled(x), model(x))
+    win([packed(8, 16, 16)])
+    assert_close(compiled(x), model(x))
+    assert ["cubek.site.default" in targets(graph) for graph in graphs] == [False, True]
+    assert not graphs[0].graph.find_nodes(op="placeholder")[1:]  # it was frozen all the same
+
+
+@pytest.mark.parametrize(
+    ("after", "dtype", "epilogue"),
+    [
+        (F.relu, torch.float32, "relu"),
+        (F.silu, torch.float32, "silu"),
+        (F.gelu, torch.bfloat16, "gelu"),
+        (lambda y: F.gelu(y, approximate="tanh"), torch.float32, "none"),
+        (lambda y: F.relu(y) + y, torch.float32, "none"),
+    ],
+)
+@torch.no_grad()
+def test_an_activation_is_fused_only_if_it_is_ours_and_the_sole_reader(
+    graphs, after, dtype, epilogue
+):
+    layer, x = linear().to(dtype), torch.randn(2, 4, 16, dtype=dtype)
+    got, calls = captured(torch.compile(lambda x: after(layer(x)), backend="cubek"), x)
+    assert_close(got, after(layer(x)))
+    assert [problem.epilogue for problem in calls] == [epilogue]
+
+
+def test_a_bias_keeps_its_gradient_when_the_weights_is_ours(graphs):
+    conv, x = nn.Conv2d(4, 8, 3), torch.randn(2, 4, 5, 5, requires_grad=True)
+
+    def step(run):
+        return torch.autograd.grad(run(x).square().sum(), [x, *conv.parameters()])
+
+    got, calls = captured(step, torch.compile(conv, backend="cubek"))
+    assert_close(got, step(conv), atol=1e-4, rtol=1e-4)
+    assert len(calls) == 3 and not any("convolution" in name for name in targets(graphs[1]))
+
+
+CHANGES = {
+    "in place": lambda model: model.weight.add_(1),
+    "through data": lambda model: model.weight.data[0].zero_(),
+    "new data": lambda model: setattr(model.weight, "data", torch.randn(16, 16)),
+    "replaced": lambda model: setattr(model, "weight", nn.Parameter(torch.randn(16, 16))),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@torch.no_grad()
+def test_a_changed_weight_is_frozen_again(graphs, change):
+    model, x = linear(), torch.randn(8, 16)
+    win([packed(8, 16, 16)])
+    compiled = torch.compile(model, backend="cubek")
+    compiled(x)
+    model.weight.data_ptr()  # as saving it would, which changes nothing
+    compiled(x)
+    change(model)
+    assert_close(compiled(x), model(x))
+    assert (cubek.stats().exact, len(graphs)) == (3, 2)
+
+
+@torch.no_grad()
+def test_weights_that_keep_changing_become_inputs(graphs):
+    model, x = linear(), torch.randn(8, 16)
+    compiled = torch.compile(model, backend="cubek")
+    with pytest.warns(CubekWarning, match="no longer frozen"):
+        for _ in range(6):
+            model.weight.add_(1)
+            assert_close(compiled(x), model(x))
+    assert len(graphs) == 3
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = linear()
+        self.written, self.replaced = nn.Buffer(torch.zeros(16)), nn.Buffer(torch.zeros(16))
+
+    def forward(self, x):
+        self.replaced = self.replaced + 1
+        return self.layer(x) + self.written.add_(1) * self.replaced
+
+
+@torch.no_grad()
+def test_buffers_that_the_model_changes_leave_its_weights_frozen(graphs):
+    model, x = Counting(), torch.randn(8, 16)
+    win([packed(8, 16, 16)])
+    compiled = torch.compile(model, backend="cubek")
+    for step in range(1, 5):
+        assert_close(compiled(x), model.layer(x) + step * step)
+    assert (cubek.stats().exact, len(graphs)) == (4, 2)
+
+
+class Wrapped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = linear()
+
+    def forward(self, x):
+        return self.layer(x)
+
+
+@torch.inference_mode()
+def test_like_layers_that_are_compiled_apart_each_freeze_their_own_weights(graphs):
+    x = torch.randn(8, 16)
+    win([packed(8, 16, 16)])
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for block in [Wrapped() for _ in range(3)]:
+            block.compile(backend="cubek", fullgraph=True)
+            assert_close(block(x), block.layer(x))
+    assert cubek.stats().exact == 3
+
+
+@torch.no_grad()
+def test_options_are_inductors_and_can_turn_freezing_off(graphs):
+    model, x = linear(), torch.randn(8, 16)
+    _, calls = captured(torch.compile(model, backend="cubek", options={"freezing": False}), x)
+    assert calls == {MatmulProblem(8, 16, 16, b_layout="col"): 1}
+    with pytest.raises(RuntimeError, match="Unexpected optimization option frezing"):
+        torch.compile(model, backend="cubek", options={"frezing": False})(x)
+
+
+@pytest.mark.parametrize("freezes", [False, True])
+@torch.no_grad()
+def test_the_default_back_end_sees_an_optimized_model_as_the_plain_one(graphs, freezes):
+    model, x = nn.Sequential(linear(), nn.Linear(16, 512, bias=False)), torch.randn(8, 16)
+    want = model(x)
+    win([MatmulProblem(8, 16, 16, b_layout="col")])
+    with config.patch(freezing=freezes):
+        assert_close(torch.compile(cubek.optimize(model), fullgraph=True)(x), want)
+    ours = [name for name in targets(graphs[0]) if name.startswith("cubek")]
+    assert ours == ([] if freezes else ["cubek.site.default"])
+    assert len(graphs[0].graph.find_nodes(op="placeholder")) == (1 if freezes else 3)
+
+
+def test_the_back_end_is_registered_as_its_entry_point_says_without_importing_torch():
+    project = tomllib.loads((Path(cubek.__file__).parents[1] / "pyproject.toml").read_text())
+    home = project["project"]["entry-points"]["torch_dynamo_backends"]["cubek"]
+    backend = torch._dynamo.lookup_backend("cubek")
+    assert home == f"{backend.__module__}:{backend.__name__}"
+    program = "import sys, cubek; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)
