@@ -14,6 +14,8 @@ from cubek.core.trial import Trial
 
 NOISE_FLOOR = 0.02  # what two runs of one kernel differ by even when each looks steady
 TIE_BAND = 0.01
+# A race times a bare launch. An eager call must first find it, which torch's own need not.
+CALL_US = 3.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +35,9 @@ class Timing:
         """What a call costs. A captured graph replays without the host."""
         return self.time_us if captured else self.time_us + self.host_us
 
-    def beats(self, other: "Timing", captured: bool) -> bool:
-        """Whether this is faster than `other` by more than the noise."""
-        cost, rival = self.cost_us(captured), other.cost_us(captured)
+    def beats(self, other: "Timing", captured: bool, burden_us: float = 0.0) -> bool:
+        """Whether this is faster than `other` by more than the noise, with `burden_us` added."""
+        cost, rival = self.cost_us(captured) + burden_us, other.cost_us(captured)
         return rival - cost > max(NOISE_FLOOR * rival, math.hypot(self.spread_us, other.spread_us))
 
 
@@ -127,7 +129,10 @@ class Result:
         return {}
 
     def winner(self, *, captured: bool = False, deterministic: bool = False) -> Finalist:
-        """What serves: the vendor, unless ours won an undisturbed race by more than the noise."""
+        """What serves: the vendor, unless ours won an undisturbed race by more than the noise.
+
+        Outside a CUDA graph, it must also win back what our own call costs.
+        """
         own = self.own(captured=captured, deterministic=deterministic)
         if own and self.serves_alone(own, captured):
             return own
@@ -137,9 +142,18 @@ class Result:
         """Whether it would be the winner if no other finalist had raced."""
         if finalist.blueprint.atomic and not self.allow_atomics:
             return False
+        # A user's kernel pays for our call whichever config serves.
+        call_us = CALL_US if self.problem.product and not captured else 0.0
         return self.no_vendor or (
-            not (self.contended or self.undone) and finalist.timing.beats(self.vendor, captured)
+            not (self.contended or self.undone)
+            and finalist.timing.beats(self.vendor, captured, call_us)
         )
+
+    @property
+    def saved_us(self) -> float:
+        """By an eager call of the winner. There is no price for a vendor that is barred."""
+        saved_us = self.vendor.cost_us(False) - self.winner().timing.cost_us(False)
+        return math.inf if self.no_vendor else saved_us
 
     def timing_of(self, blueprint: Blueprint) -> Timing | None:
         """None, if it did not run in this race."""

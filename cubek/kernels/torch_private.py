@@ -14,6 +14,7 @@ from torch._guards import CompileContext
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import forward_ad
 from torch.library import Library, fallthrough_kernel
+from torch.nn import Module
 from torch.nn.modules.conv import _ConvNd
 from torch.utils._device import DeviceContext as DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -228,7 +229,8 @@ def node_number(node: Any) -> int:
 CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
 
 
-_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+_CALL = Module._wrapped_call_impl
+_MODULE_CALL = _CALL.__code__
 
 
 def module_called_in(frame: FrameType, otherwise: Any) -> Any:
@@ -269,6 +271,13 @@ def runs_its_class(module: Any, but_for_forward: bool = False) -> bool:
         or everyones._global_backward_hooks
         or everyones._global_backward_pre_hooks
     )
+
+
+def calls_its_class(module: Any) -> bool:
+    """As `runs_its_class`, for what stands in for `__call__`, which nothing else may replace."""
+    own = module.__dict__
+    is_replaced = CALL in own or own.get("_compiled_call_impl") or Module.__call__ is not _CALL
+    return not is_replaced and runs_its_class(module)
 
 
 def tied_modules(model: torch.nn.Module) -> set[int]:

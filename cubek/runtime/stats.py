@@ -229,5 +229,5 @@ def _race(entry: Result, deterministic: bool) -> str:
     if entry.contended:
         return f"{times}, but another process disturbed that race; sweep it again"
     if entry.winner(deterministic=deterministic).blueprint.is_vendor and ours < theirs:
-        return f"{times}, which is within the noise"
+        return f"{times}, which is within the noise and the cost of our call"
     return times

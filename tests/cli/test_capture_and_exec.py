@@ -1,6 +1,7 @@
 """`capture` and `exec` around real programs. Few of those import torch, as that takes seconds."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -144,5 +145,8 @@ def test_exec_serves_children_unless_disabled(tmp_path, single_threaded):
         [*TUNE, "exec", "--table", "tuned.json", "--", "sh", "-c", shell, sys.executable, program],
         cwd=tmp_path, capture_output=True, text=True,
     )  # fmt: skip
-    assert (done.returncode, done.stderr) == (5, "")
+    assert done.returncode == 5
+    assert re.fullmatch(
+        r"cubek-tune \(process \d+\): our kernels served 1 of 1 call\n", done.stderr
+    )
     assert sorted(done.stdout.splitlines()) == ["16.0 1", "off:16.0 0"]

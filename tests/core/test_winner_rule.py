@@ -8,6 +8,7 @@ import pytest
 from cubek import InputError
 from cubek.core.blueprint import VENDOR
 from cubek.core.result import Finalist, Timing
+from cubek.ops.user.problem import KernelProblem
 from tests.lookup.made_up import ATOMIC, PROBLEM, blueprint, finalist, result
 
 OURS = blueprint()
@@ -34,7 +35,16 @@ def test_a_win_must_pass_two_percent_and_both_spreads(
     time_us, spread_us, vendor_spread_us, expected
 ):
     vendor = Timing(100.0, vendor_spread_us)
-    assert winner(finalist(OURS, time_us, spread_us), vendor=vendor) == expected
+    assert winner(finalist(OURS, time_us, spread_us), vendor=vendor, captured=True) == expected
+
+
+def test_an_eager_win_must_also_repay_our_own_call():
+    assert [winner(finalist(OURS, us)) for us in (94.9, 95.0)] == [OURS, VENDOR]
+    small = {"vendor": Timing(4.0, 0.0)}
+    assert winner(finalist(OURS, 2.0), **small) == VENDOR
+    assert winner(finalist(OURS, 2.0), **small, captured=True) == OURS
+    users = result(KernelProblem("softmax", ("n",), (8,), ()), finalist(OURS, 2.0), **small)
+    assert users.winner().blueprint == OURS
 
 
 def test_host_cost_counts_only_outside_capture():

@@ -9,6 +9,7 @@ import pytest
 
 from cubek import Table
 from cubek.core.blueprint import VENDOR
+from cubek.core.result import Timing
 from cubek.core.tiling import Size, TilingScheme
 from cubek.lookup import borrowing, kd_tree
 from cubek.lookup.borrowing import Loss
@@ -61,7 +62,8 @@ def test_the_vendor_serves_near_its_own_win_however_many_farther_ones_we_won():
 
 
 def test_a_slight_win_is_lent_nearby_but_not_far_away():
-    assert [lent([raced(256, 96, 99)], m).blueprint for m in (260, 1000)] == [A, VENDOR]
+    slight = replace(raced(256, 960, 990), vendor=Timing(1000.0, 0.0))
+    assert [lent([slight], m).blueprint for m in (260, 1000)] == [A, VENDOR]
 
 
 def test_a_lead_in_a_contended_race_is_no_evidence_for_us():

@@ -1,5 +1,6 @@
 """Small models, and tables in which our kernels win whatever those run."""
 
+from contextlib import contextmanager
 from dataclasses import replace
 from heapq import nsmallest
 
@@ -11,6 +12,7 @@ import cubek
 from cubek.core.result import Timing
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
+from cubek.runtime.intercept import everywhere
 from tests.runtime.tables import result
 
 
@@ -61,6 +63,17 @@ def table_winning(problems, lost=lambda problem: False, **fields):
         entry = result(device.hardware, problem, *smallest, **fields)
         entries.append(replace(entry, vendor=Timing(1.0, 0.0)) if lost(problem) else entry)
     return cubek.Table([device.hardware], entries)
+
+
+@contextmanager
+def applied(table):
+    """As in a process under `cubek-tune exec`."""
+    cubek.use(table)
+    everywhere.serve(table)
+    try:
+        yield
+    finally:
+        everywhere.serve(cubek.Table())
 
 
 def problems_of(run):

@@ -1,4 +1,4 @@
-"""Whatever a program does with a plain model, it does with an optimized one.
+"""Whatever a program does with a plain model, it does with an optimized one, and under `exec`.
 
 Each feature is a function of `prepare`, which is `cubek.optimize` or does nothing. Our kernel wins
 every product and convolution that it can run.
@@ -7,6 +7,7 @@ every product and convolution that it can run.
 import copy
 import io
 import pickle
+import re
 from dataclasses import dataclass, replace
 
 import numpy
@@ -21,7 +22,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cubek
 from cubek import ConvProblem
-from tests.runtime.models import Net, images, table_winning
+from tests.runtime.models import Net, applied, images, table_winning
 from tests.runtime.tables import PROBLEM, cpu_blueprint, result
 
 pytestmark = [
@@ -432,6 +433,23 @@ def test_it_is_as_with_the_plain_model(name, runs):
             torch.compiler.reset()
         with torch.compiler.set_stance(stance):
             outcomes.append(run(prepare))
+    torch.testing.assert_close(outcomes[1], outcomes[0], rtol=2e-4, atol=2e-4)
+    assert bool(runs) or not served
+
+
+# Dynamo takes seconds for each, and under `exec` they all meet the same few lines.
+TRACED = re.compile("compile(?!d_with_a_break)|strict=True|control_flow|patched_functional|flex")
+
+
+@pytest.mark.parametrize("name", [name for name in FEATURES if not TRACED.search(name)])
+def test_it_is_as_without_exec(name, runs):
+    (run, served), outcomes = FEATURES[name], []
+    for table in (cubek.Table(), winning_everything()):
+        torch.manual_seed(0)
+        if "compile" in name:
+            torch.compiler.reset()
+        with applied(table), torch.compiler.set_stance("default" if table else "force_eager"):
+            outcomes.append(run(lambda model: model))
     torch.testing.assert_close(outcomes[1], outcomes[0], rtol=2e-4, atol=2e-4)
     assert bool(runs) or not served
 

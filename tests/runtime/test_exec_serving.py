@@ -1,6 +1,5 @@
 """Torch's own calls served from a table, as they are in each process under `cubek-tune exec`."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -15,7 +14,7 @@ from cubek.kernels.discovery import find_device
 from cubek.ops.conv.vendor import VendorConv
 from cubek.runtime.intercept import hooks
 from tests.runtime.conv_operands import RAW
-from tests.runtime.models import table_winning
+from tests.runtime.models import applied, table_winning
 from tests.runtime.tables import (
     PROBLEM,
     cpu_blueprint,
@@ -25,16 +24,6 @@ from tests.runtime.tables import (
 )
 
 pytestmark = pytest.mark.torch
-
-
-@contextmanager
-def applied(table):
-    cubek.use(table)
-    hooks.serve(table)
-    try:
-        yield
-    finally:
-        hooks.serve(cubek.Table())
 
 
 def test_each_captured_call_of_a_training_step_is_an_exact_hit(monkeypatch):

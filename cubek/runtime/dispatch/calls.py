@@ -12,7 +12,7 @@ from cubek.core import forks
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.kernels import torch_private
 from cubek.kernels.launch import Launch
-from cubek.runtime.dispatch import guards, serving, shortcuts
+from cubek.runtime.dispatch import guards, passes, serving, shortcuts
 from cubek.runtime.dispatch.planner import (
     Plan,
     Planner,
@@ -111,6 +111,9 @@ def find_for_a_layer(
 
     def without_our_autograd(planner: Planner) -> tuple[Any, Sequence[Plan]]:
         launch, plans = plan(planner)
+        # On a GPU, the next such call may be inside a CUDA graph, where the winner differs.
+        if tensors[0].is_cpu and not (planner.host or any(plan.is_ours for plan in plans)):
+            launch = passes.noting(launch, planner.ledger.tally(*(p.outcome for p in plans)))
         # Where torch serves every pass, they are all counted with the forward one.
         trains_ours = guards.gradients_wanted(*tensors) and not any(p.is_deferred for p in plans)
         return (lambda *_: None, []) if trains_ours else (launch, plans)

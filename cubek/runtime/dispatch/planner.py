@@ -56,6 +56,7 @@ class Plan:
     # For a weight that is laid out ahead: torch plainly won, or ours serves though it did not win.
     has_won: bool = False
     is_next_best: bool = False
+    saved_us: float = 0.0  # for each call, as its entry's race suggests
     reason: str = ""  # why torch serves, where the fields above do not say
 
     @property
@@ -263,13 +264,15 @@ class Planner:
         if not self._may_serve(device, entry):
             return _by_torch(problem, *evidence, stale=True)
         if blueprint.is_vendor:
-            return _by_torch(problem, *evidence, reason="a disturbed race" * entry.contended)
+            why = "undone by tune" if entry.undone else "a disturbed race" * entry.contended
+            return _by_torch(problem, *evidence, reason=why)
         if (launch := self._prepare(device, problem, blueprint, geometry)) is None:
             return _by_torch(problem, *evidence, reason="our kernel could not be built")
         if obstacle := self._obstacle(device, problem, blueprint, geometry, captured, entry):
             why = self._mention_obstacle(problem, blueprint, obstacle)
             return _by_torch(problem, *evidence, obstacle=why)
-        return Plan(launch, blueprint, *evidence)
+        scale = problem.operations / entry.problem.operations
+        return Plan(launch, blueprint, *evidence, saved_us=entry.saved_us * scale)
 
     def _obstacle(
         self,

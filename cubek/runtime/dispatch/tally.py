@@ -82,7 +82,8 @@ class _Thread(threading.local):
     planned = False  # the program made one of our calls, and what serves it is settled
     counted = False  # a capture has it, or is not to see it
     saving: object = None  # the saved-tensor hook that was in force at the nearest open door
-    gains = 0  # calls that the hooks have served, or whose misses a service is to hear of
+    passed: Tally | None = None  # of the layer's call that torch has just served
+    saved_us = 0.0  # by the calls that have passed the hooks, less what that cost them
 
 
 thread = _Thread()

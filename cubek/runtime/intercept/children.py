@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cubek.runtime.intercept import recorder
 
-_TABLE = "CUBEK_EXEC"
+_TABLE, _FIRST = "CUBEK_EXEC", "CUBEK_EXEC_PID"
 _BOOT = str(Path(__file__).with_name("boot"))
 
 
@@ -21,16 +21,19 @@ def for_capture(folders: list[Path]) -> dict[str, str]:
 
 
 def for_table(source: str, stale: str, **options: object) -> dict[str, str]:
-    return _python_path() | {_TABLE: json.dumps({"source": source, "stale": stale} | options)}
+    """For the program that is about to take this process's place."""
+    settings = json.dumps({"source": source, "stale": stale} | options)
+    return _python_path() | {_TABLE: settings, _FIRST: str(os.getpid())}
 
 
 def join() -> None:
     """What a child does once it has imported torch."""
     from cubek.runtime.dispatch import planner, serving
-    from cubek.runtime.intercept import hooks
+    from cubek.runtime.intercept import everywhere, hooks
 
     if recorder.is_capturing():
         hooks.watch(True)
     if os.environ.get(_TABLE) and not planner.is_disabled():
         serving.use(**json.loads(os.environ[_TABLE]))
-        hooks.serve(serving.current.planner.table)
+        everywhere.serve(serving.current.planner.table)
+        everywhere.say_at_exit(os.environ.get(_FIRST) == str(os.getpid()))

@@ -29,7 +29,7 @@ from cubek.kernels.torch_private import (
     saved_tensor_hooks,
 )
 from cubek.runtime.compile.operators import is_exporting, is_left_to_our_backend
-from cubek.runtime.dispatch import serving
+from cubek.runtime.dispatch import passes, serving
 from cubek.runtime.dispatch.coverage import may_win
 from cubek.runtime.dispatch.tally import thread
 from cubek.runtime.intercept import hooks
@@ -40,7 +40,7 @@ from cubek.runtime.intercept.scope import also_recomputed, runs_as_it_is, within
 _MOST_WATCHES = 64  # for one table
 _ATTRIBUTES = (CALL, REPLICATE, "__reduce_ex__")  # that a door gives its module
 # A library may patch a class's `forward` at any time.
-_LAYERS: dict[type, tuple[Any, Any]] = {
+STOCK_LAYERS: dict[type, tuple[Any, Any]] = {
     kind: (class_code(kind), call)
     for each in hooks.OPERATIONS
     for kind, call in each.LAYERS.items()
@@ -59,7 +59,7 @@ class Door:
     """What calling a module runs. It refers to the module weakly, so that `del` frees a model.
 
     A layer's is open if the table could win the layer. The root's opens once a watched call has
-    shown that something else in the model gains.
+    shown that the model's other products gain more than the hooks cost them.
     """
 
     def __init__(self, module: Module | None, is_open: bool, is_root: bool, freezes: bool) -> None:
@@ -68,6 +68,7 @@ class Door:
         self.keeper: Keeper | None = None
         self._planner: Callable[[], object] = _nothing  # weak, or its table would live on
         self._watched: set[object] = set()
+        self._passes: passes.Passes = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, is_traced = self._module(), is_dynamo_compiling()
@@ -80,6 +81,11 @@ class Door:
                 return called(*args, **kwargs)
             if self.is_root and self._planner() is not serving.current.planner:
                 self.review(module)
+            if self._passes and len(args) == 1 and type(args[0]) is Tensor:
+                tally = self._passes.get(passes.kind_of(args[0]))
+                if tally and not (self.keeper or includes_key(SPARE_KEY)):
+                    tally.calls += 1
+                    return getattr(type(module), CALL)(module, *args, **kwargs)
             if len(args) == 2 and args[1] is _ONWARD:
                 args = args[:1]
             elif self.keeper and len(args) == 1 and not kwargs and type(args[0]) is Tensor:
@@ -90,24 +96,21 @@ class Door:
                     return self._watch(module, partial(call, module, *args, **kwargs))
                 return call(module, *args, **kwargs)
         kind = type(module)
-        stock, call_layer = _LAYERS.get(kind, (None, None))
+        stock, call_layer = STOCK_LAYERS.get(kind, (None, None))
         is_plain_call = self.is_open and len(args) == 1 and not kwargs and type(args[0]) is Tensor
         if call_layer and is_plain_call and class_code(kind) == stock and runs_its_class(module):
             out = call_layer(module, args[0]) if is_traced or not is_profiling() else None
+            if not is_traced and thread.passed:
+                passes.remember(self._passes, args[0])
             if out is not None:
                 return out
         if is_traced:
             with nullcontext() if torch_private.is_tracing_a_branch() else Routing():
                 return getattr(kind, CALL)(module, *args, **kwargs)
-        run = partial(getattr(kind, CALL), module, *args, **kwargs)
-        if self.is_open and (saving := saved_tensor_hooks(True)):
-            run = partial(also_recomputed, saving[0], run)
-        if (is_open := self.is_open) != includes_key(SPARE_KEY):
-            return within(is_open, bool(call_layer), run)
-        gains = thread.gains
-        out = run()
+        saved_us, run = thread.saved_us, partial(getattr(kind, CALL), module, *args, **kwargs)
+        out = through_hooks(self.is_open, bool(call_layer), run)
         if not self.is_root:  # a layer's gains are no reason to open the root's door
-            thread.gains = gains
+            thread.saved_us = saved_us
         return out
 
     def _onward(self, module: Module, x: Tensor) -> Any:
@@ -139,9 +142,9 @@ class Door:
 
     @runs_as_it_is
     def _watch(self, model: Module, run: Callable[[], Any]) -> Any:
-        gains = thread.gains
+        thread.saved_us = 0.0
         out = within(True, False, run)
-        if thread.gains > gains:
+        if thread.saved_us > 0:
             self.is_open = True
             for layer, is_won in _layers(model):
                 if not is_won and layer is not model and CALL not in vars(layer):
@@ -152,7 +155,7 @@ class Door:
     def review(self, model: Module) -> None:
         """Start afresh with the table that now serves."""
         self._planner, self._watched = weakref.ref(serving.current.planner), set()
-        self.is_open = False
+        self.is_open, self._passes = False, {}
         tied = torch_private.tied_modules(model) if self.freezes else set()
         for layer, is_won in _layers(model):
             freezes = self.freezes and id(layer) not in tied
@@ -189,6 +192,14 @@ class Door:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Door":
         return _door(memo.get(id(self._module())), *self._settings)
+
+
+@runs_as_it_is
+def through_hooks(is_open: bool, is_layer: bool, run: Callable[[], Any]) -> Any:
+    """With this thread's hooks on or off, however they were."""
+    if is_open and (saving := saved_tensor_hooks(True)):
+        run = partial(also_recomputed, saving[0], run)
+    return run() if is_open == includes_key(SPARE_KEY) else within(is_open, is_layer, run)
 
 
 def _door(module: Module | None, is_open: bool, is_root: bool, freezes: bool = False) -> Door:

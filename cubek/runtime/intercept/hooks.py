@@ -3,10 +3,12 @@
 There they see the backward pass and compiled graphs' library calls, after autograd and autocast
 have done their work. Those of `capture` and `exec` sit at BackendSelect, which these operators
 leave free and every thread passes. Those of `optimize` sit at a key that a thread passes only while
-it includes it, so that the rest of the program pays nothing.
+it includes it, so that the rest of the program pays nothing. A hook of `exec` is taken off once it
+has cost more than it has saved.
 """
 
 import json
+import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -39,6 +41,10 @@ from cubek.runtime.dispatch.tally import Tally, thread
 from cubek.runtime.intercept import keepers, recorder
 
 _EVERYWHERE = "BackendSelect"
+
+HOOK_US = 30.0  # what passing one costs a call in a model, whose other work has emptied the caches
+_CREDIT_US = 256 * HOOK_US
+_QUIET_CALLS = 32
 
 
 class TorchCall(Protocol):
@@ -75,9 +81,21 @@ OPERATIONS: list[Calls] = parts("call")
 READERS = {name: (read, each.RULES) for each in OPERATIONS for name, read in each.READERS.items()}
 KEEPERS = [meeting for each in OPERATIONS for meeting in each.KEEPERS]
 
+
+@dataclass(slots=True)
+class _Account:
+    """What one operator's hook has saved under `exec`, less what it has cost."""
+
+    balance_us: float = _CREDIT_US
+    # While it is in debt: the last thread to pass, and how many times in a row it has.
+    thread: int = 0
+    calls: int = 0
+
+
+taken_off: dict[str, object] = {}  # by operator: its kernel, in which a thread may still be
 _lock = threading.Lock()
 _libraries: dict[tuple[str, str], Library] = {}  # by operator and key
-_served: set[str] = set()
+_served: dict[str, _Account] = {}
 _kept: list[keepers.Meeting] = []
 _watching = _scoped = False
 
@@ -99,9 +117,17 @@ def watch(watching: bool) -> None:
 def serve(table: Table) -> None:
     """On every thread. Operators and layers that the table cannot win are left alone."""
     global _served, _kept
-    won = [entry.problem for entry in table.entries if entry.problem.product and entry.served()]
-    _kept = [meeting for meeting in KEEPERS if any(map(meeting.could_serve, won))]
-    _served = {name for each in won for name in part(each.op, "call").operators_for(each)}
+    has_gpu = serving.current.planner.host is not None or torch.backends.cuda.is_built()
+    here = (each for each in table.entries if has_gpu or table.devices[each.device].kind == "cpu")
+    won = [each for each in here if each.problem.product and each.served()]
+    _kept = [meeting for meeting in KEEPERS if any(meeting.could_serve(e.problem) for e in won)]
+    # A CUDA graph replays with no hook.
+    paying = (
+        e.problem for e in won if e.saved_us > HOOK_US or table.devices[e.device].kind == "gpu"
+    )
+    operators = (name for each in paying for name in part(each.op, "call").operators_for(each))
+    _served = {name: _Account() for name in set(operators)}
+    taken_off.clear()
     _update()
 
 
@@ -135,13 +161,24 @@ def _update() -> None:
                 library.impl(name, _hook(name, found.redispatch, key), key, with_keyset=True)
 
 
+def _take_off(name: str, account: _Account) -> None:
+    """Torch changes its table with no lock, so this waits until one thread alone is calling."""
+    own = threading.get_ident()
+    account.thread, account.calls = own, account.calls + 1 if account.thread == own else 1
+    if account.calls >= _QUIET_CALLS:
+        with forks.uninterrupted(), _lock:
+            if not _watching and _served.pop(name, None):
+                taken_off[name] = torch.library.get_kernel(f"aten::{name}", _EVERYWHERE)
+                torch_private.unregister(_libraries.pop((name, _EVERYWHERE)))
+
+
 @dataclass(slots=True)
 class _Known:
     """What is settled for the calls with one key."""
 
     launch: Launch | None = None
     tally: Tally | None = None
-    is_gain: bool = False
+    saved_us: float = 0.0
     texts: tuple[str, ...] | None = None  # for a capture, once such a call has succeeded
 
 
@@ -156,7 +193,9 @@ def _plan(planner: Planner, call: TorchCall | str | None, arguments: Any, out: A
     outcomes = [plan.outcome for plan in plans]
     is_reported = planner.reports and any(each.missed for each in outcomes)
     tally = planner.ledger.tally(*outcomes) if outcomes else planner.ledger.left_to_torch()
-    return _Known(launch, tally, bool(launch) or is_reported)
+    # Its gain is for whoever replays the graph, or hears of the miss.
+    is_kept = is_reported or (launch and guards.is_capturing(arguments[0].is_cuda))
+    return _Known(launch, tally, math.inf if is_kept else sum(plan.saved_us for plan in plans))
 
 
 def _texts(call: TorchCall | str | None, on_gpu: bool) -> tuple[str, ...]:
@@ -200,7 +239,13 @@ def _hook(name: str, by_torch: Callable[..., Any], key_name: str) -> Callable[..
             tally = state.planner.ledger.left_to_torch() if known.launch else known.tally
         if tally:
             tally.calls += 1
-            thread.gains += known.is_gain
+        if saved_us := known.saved_us:
+            # Without the hook, a later run of this very call would round another way.
+            if saved_tensor_hooks(True) or torch_private.is_deterministic():
+                saved_us = math.inf
+            thread.saved_us += saved_us
+            if not is_scoped and (account := _served.get(name)):
+                account.balance_us += saved_us
         if recorder.writers:
             if known.texts is None:
                 known.texts = _texts(reading(arguments, options), on_gpu)
@@ -217,6 +262,12 @@ def _hook(name: str, by_torch: Callable[..., Any], key_name: str) -> Callable[..
         saving = is_scoped and saved_tensor_hooks(True)
         is_repeatable = not saving or saving[0] is thread.saving
         serves = (is_repeatable if is_scoped else name in _served) and not thread.planned
+        if is_scoped:
+            thread.saved_us -= HOOK_US
+        elif account := _served.get(name):
+            account.balance_us -= HOOK_US
+            if account.balance_us < 0:
+                _take_off(name, account)
         if thread.counted or not (serves or recorder.writers) or not is_dense:
             return by_torch(keys, *arguments, **options)
         thread.counted = True
