@@ -143,18 +143,41 @@ def pack_conv(weight: Tensor, window: tuple[Any, ...], input_shape: tuple[int, .
     return packed
 
 
+def _onednn_activation(name: str) -> tuple[Any, ...]:
+    return "swish" if name == "silu" else name, [], "none" if name == "gelu" else ""
+
+
 def packed_conv(window: tuple[Any, ...], activation: str) -> Callable[..., Tensor]:
     """It takes x, a weight from `pack_conv`, a bias and a residual. The last two may be None."""
     operator = torch.ops.mkldnn._convolution_pointwise
     unary, binary = operator.default, operator.binary
-    name = "swish" if activation == "silu" else activation
-    applied: tuple[Any, ...] = (name, [], "none" if activation == "gelu" else "")
-    added = (*window, "add", 1.0, None if activation == "none" else name, *applied[1:])
+    applied = _onednn_activation(activation)
+    added = (*window, "add", 1.0, None if activation == "none" else applied[0], *applied[1:])
     return lambda x, w, bias, residual: (
         unary(x, w, bias, *window, *applied)
         if residual is None
         else binary(x, residual, w, bias, *added)
     )
+
+
+def pack_linear(weight: Tensor, rows: int, by_mkl: bool) -> Tensor:
+    """oneDNN's order serves any number of rows, and MKL's only that one."""
+    ops = torch.ops
+    pack = ops.mkl._mkl_reorder_linear_weight if by_mkl else ops.mkldnn._reorder_linear_weight
+    packed: Tensor = pack(weight, rows)
+    return packed
+
+
+def mkl_linear(rows: int, like: Tensor) -> Callable[..., Tensor]:
+    """It takes x, a weight from `pack_linear` and a bias. Only the shape of `like` is read."""
+    multiply = torch.ops.mkl._mkl_linear.default
+    return lambda x, w, bias: multiply(x, w, like, bias, rows)
+
+
+def onednn_linear(activation: str) -> Callable[..., Tensor]:
+    """As `mkl_linear`."""
+    multiply, applied = torch.ops.mkldnn._linear_pointwise.default, _onednn_activation(activation)
+    return lambda x, w, bias: multiply(x, w, bias, *applied)
 
 
 def pack_int4(codes: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The check and the timing of products with a quantized weight or block scales."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from cubek.autotune.measure import operands
 from cubek.autotune.measure.checker import Checker
 from cubek.autotune.measure.timers import WallTimer
 from cubek.kernels.cpu.device import CpuDevice
-from cubek.kernels.layouts import Rows, Weight, dequantized, reading
+from cubek.kernels.layouts import Rows, Weight, arranged, dequantized, layout_of, reading
 from cubek.kernels.vendor import ACTIVATIONS, vendor_for
 
 pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("one_torch_thread")]
@@ -118,3 +119,16 @@ def test_a_cpu_times_a_layer_on_weights_that_have_left_the_cache(problem, copies
         sample()
     assert len(set(seen)) == copies and len({a for a, _ in seen}) == 1
     assert seen[:copies] == seen[copies : 2 * copies]
+
+
+@pytest.mark.parametrize("rival", ["mkl", "onednn"])
+@pytest.mark.parametrize(("dtype", "epilogue"), [("fp32", "bias_gelu"), ("bf16", "none")])
+def test_a_compiled_graphs_rival_has_its_weight_packed_and_passes_the_check(rival, dtype, epilogue):
+    problem = MatmulProblem(
+        5, 48, 40, dtype, weight_format="packed", epilogue=epilogue, rival=rival
+    )
+    launch = vendor_for(problem)
+    assert Checker(problem, "cpu").check(launch).fault is None
+    weight = arranged(layout_of(launch), operands.random_operands(problem, "cpu"))[1]
+    assert weight.is_mkldnn or dtype != "fp32" or not torch.backends.mkl.is_available()
+    assert problem.family != replace(problem, rival="").family

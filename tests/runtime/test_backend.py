@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -81,7 +82,8 @@ def win(problems, device="cpu", **fields):
 
 
 def packed(m, n, k, epilogue="none"):
-    return MatmulProblem(m, n, k, weight_format="packed", epilogue=epilogue)
+    rival = "mkl" if torch.backends.mkl.is_available() else "onednn"
+    return MatmulProblem(m, n, k, weight_format="packed", epilogue=epilogue, rival=rival)
 
 
 def captured(run, *inputs):
@@ -105,7 +107,7 @@ def test_capture_then_tune_then_call_serves_fused_packed_layers_at_any_size():
     got, calls = captured(compiled, x)
     assert_close(got, model(x))
     assert calls == {packed(8, 32, 16, "bias_gelu"): 1, packed(8, 16, 32, "bias"): 1}
-    win(calls)
+    win([*calls, *(replace(each, rival="onednn") for each in calls)])  # as for open sizes
     for shape in ((2, 4), (3, 3), (2, 5), (50, 40)):
         assert_close(compiled(x := torch.randn(*shape, 16)), model(x))
     stats = cubek.stats()
@@ -192,6 +194,21 @@ def test_an_activation_is_fused_only_if_it_is_ours_and_the_sole_reader(
     got, calls = captured(torch.compile(lambda x: after(layer(x)), backend="cubek"), x)
     assert_close(got, after(layer(x)))
     assert [problem.epilogue for problem in calls] == [epilogue]
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@torch.no_grad()
+def test_queries_keys_and_values_are_one_product(graphs, has_bias):
+    layers, last = [nn.Linear(16, n, has_bias) for n in (16, 8, 24)], linear()
+
+    def model(x):
+        q, k, v = (layer(x) for layer in layers)
+        return last(q), k, v
+
+    got, calls = captured(torch.compile(model, backend="cubek"), x := torch.randn(8, 16))
+    assert_close(got, model(x))
+    assert calls == {packed(8, 48, 16, "bias" if has_bias else "none"): 1, packed(8, 16, 16): 1}
+    assert not any("mkl" in name for name in targets(graphs[0]))
 
 
 def test_a_bias_keeps_its_gradient_when_the_weights_is_ours(graphs):

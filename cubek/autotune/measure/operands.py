@@ -124,8 +124,15 @@ def arranged_calls(
     weights = [held[id(call[1])] for call in calls]
     if is_cold:
         first = {at: each for at, each in weights[0].items() if each is not None}
-        copies = ceil_div(cold_bytes(), sum(each.nbytes for each in first.values()))
-        clones = ({at: each.clone() for at, each in first.items()} for _ in range(copies - 1))
+        # MKL's order has megabytes that are never touched, and must stay at its address.
+        repacks = first[1].is_mkldnn
+        size = calls[0][1].nbytes if repacks else sum(each.nbytes for each in first.values())
+        clones = (
+            {1: arranged(layout, calls[0], problem.WEIGHT_PLACES)[1]}
+            if repacks
+            else {at: each.clone() for at, each in first.items()}
+            for _ in range(ceil_div(cold_bytes(), size) - 1)
+        )
         weights = [weights[0], *(weights[0] | each for each in clones)]
     turns = range(max(len(calls), len(weights)))
     return [_with(calls[turn % len(calls)], weights[turn % len(weights)]) for turn in turns]

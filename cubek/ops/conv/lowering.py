@@ -31,6 +31,7 @@ from cubek.runtime.compile.nodes import (
     Reading,
     activation_after,
     aten,
+    holder,
     is_like,
     only_user,
     strides_in_order,
@@ -128,7 +129,8 @@ def _frozen(
     nodes = (node, added) if added and residual else (node,)
     activation, after = activation_after(nodes[-1])
     call = Convolution(window, True, FORWARD, activation, tuple(w.shape))
-    return [Reading(call, (x, None, bias, residual), (*nodes, *after), partial(_Filters, w, call))]
+    operands = (x, None, bias, residual)
+    return [Reading(call, operands, (*nodes, *after), lambda: {1: holder(_Filters(w, call))})]
 
 
 def _by_onednn(node: Node, context: Context) -> list[Reading]:
@@ -165,25 +167,23 @@ def _gradients(node: Node, context: Context) -> list[Reading]:
     if is_transposed or not window or any(u.target is not operator.getitem for u in node.users):
         return []
 
-    def left_out(place: int, site: Node) -> Node:
+    def results(place: int, site: Node) -> dict[Node, Node]:
         """Torch sums a bias's gradient only along with the weight's, so that goes too."""
         wanted: Any = node.args[-1]
         spared = (1, 2) if place else (0,)
         node.update_arg(10, [each and at not in spared for at, each in enumerate(wanted)])
+        found = {user: site for user in node.users if user.args[1] == place}
         for of_bias in [user for user in node.users if place and user.args[1] == 2]:
+            summed = (node.args[0], [0, *range(2, value(dy).dim())])
             with node.graph.inserting_before(node):
-                total = node.graph.call_function(
-                    aten.sum.dim_IntList, (node.args[0], [0, *range(2, value(dy).dim())])
-                )
-            total.meta.update(of_bias.meta)
-            of_bias.replace_all_uses_with(total)
-        return site
+                found[of_bias] = node.graph.call_function(aten.sum.dim_IntList, summed)
+        return found
 
     is_channels_last = _lies_channels_last(context, x, w)
     return [
         Reading(
             Convolution(window, is_channels_last, GRADIENTS[place]),
-            (dy, (w, x)[place]), (user,), like=(x, w)[place], finish=partial(left_out, place),
+            (dy, (w, x)[place]), (user,), like=(x, w)[place], results=partial(results, place),
         )
         for user in node.users
         for place in (0, 1)

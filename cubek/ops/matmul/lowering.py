@@ -1,9 +1,11 @@
 """Reading the products of Inductor's graph, frozen or not."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
@@ -16,7 +18,7 @@ from cubek.kernels.dtypes import DTYPE_NAMES
 from cubek.kernels.vendor import IN_PLACE
 from cubek.ops.matmul import reading
 from cubek.ops.matmul.packed import INPUTS
-from cubek.ops.matmul.problem import PACKED, MatmulProblem
+from cubek.ops.matmul.problem import MKL, ONEDNN, PACKED, MatmulProblem
 from cubek.ops.matmul.vendor import Fusion, vendor_for_fusion
 from cubek.ops.matmul.weights import PackedWeight
 from cubek.runtime.compile.nodes import (
@@ -24,11 +26,16 @@ from cubek.runtime.compile.nodes import (
     Reading,
     activation_after,
     aten,
+    holder,
     is_like,
     only_user,
+    operator_of,
     strides_in_order,
     value,
 )
+
+_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+_FEWEST_JOINED = 3  # their results are no longer dense, which attention does not mind
 
 
 class Product(NamedTuple):
@@ -64,6 +71,7 @@ class Layer(NamedTuple):
     n: int
     has_bias: bool
     activation: str
+    rival: str
     op: str = "matmul"
 
     def shape(self, a: Tensor, b: Tensor) -> Sequence[Any]:
@@ -78,7 +86,7 @@ class Layer(NamedTuple):
         *rows, k = operands[0].shape
         problem = MatmulProblem(
             prod(rows), self.n, k, DTYPE_NAMES[out.dtype], weight_format=PACKED,
-            epilogue=epilogue_name(self.has_bias, self.activation),
+            rival=self.rival,            epilogue=epilogue_name(self.has_bias, self.activation),
         )  # fmt: skip
         return problem, problem.geometry
 
@@ -88,52 +96,94 @@ class Layer(NamedTuple):
         return out.copy_(IN_PLACE[self.activation](sums))
 
 
-def _layer(node: Node, x: Any, weight: Tensor, bias: Any, by_rows: bool = True) -> list[Reading]:
-    """`by_rows`, the weight is [N, K]."""
-    if weight.dtype not in INPUTS or value(x).dtype != weight.dtype:
-        return []
-    reshape = only_user(node, aten.reshape.default)
-    activation, after = activation_after(reshape or node)
-    reshape = reshape if after else None
+class _Frozen(NamedTuple):
+    """A node that multiplies by a constant weight."""
 
-    def packed() -> PackedWeight:
-        return PackedWeight.of(weight.to_dense() if by_rows else weight.t())
+    node: Node
+    x: Node
+    weight: Tensor  # [N, K]
+    bias: Node | None
+    rival: str
 
-    def finish(site: Node) -> Node:
-        if reshape is None:
-            return site
-        return site.graph.call_function(aten.reshape.default, (site, reshape.args[1]))
+    @classmethod
+    def of(cls, node: Node, context: Context) -> Self | None:
+        arguments: Any = node.args
+        if (operator := operator_of(node)) is inductor_private.MKL_LINEAR:
+            (x, _, w, bias, _), rival = arguments, MKL
+        elif operator is inductor_private.MKLDNN_LINEAR and arguments[3] == "none":
+            (x, w, bias), rival = arguments[:3], ONEDNN
+        elif operator in (aten.mm, aten.addmm) and (operands := _operands(node)):
+            (x, w, bias), rival = (*operands, None)[:3], ""
+        else:
+            return None
+        if (weight := context.constant(w)) is None or weight.dtype not in INPUTS:
+            return None
+        return cls(node, x, weight if rival else weight.t(), bias, rival)
 
-    call = Layer(weight.shape[not by_rows], bias is not None, activation)
-    return [Reading(call, (x, None, bias, None), (node, *after), packed, finish=finish)]
-
-
-def _by_mkl(node: Node, context: Context) -> list[Reading]:
-    x, _, unpacked, bias, _ = node.args
-    return [] if (w := context.constant(unpacked)) is None else _layer(node, x, w, bias)
-
-
-def _by_onednn(node: Node, context: Context) -> list[Reading]:
-    x, packed, bias, fused, *_ = node.args
-    w = context.constant(packed) if fused == "none" else None
-    return [] if w is None else _layer(node, x, w, bias)
+    def activation(self) -> tuple[str, tuple[Node, ...]]:
+        return activation_after(only_user(self.node, aten.reshape.default) or self.node)
 
 
-def _product(node: Node, context: Context) -> list[Reading]:
+def _operands(node: Node) -> tuple[Node, ...] | None:
+    """Those of one of aten's products, if a launch takes them as they are."""
     arguments: Any = node.args
     *added, a, b = arguments
-    bias = added[0] if added else None
-    if any(scale != 1 for scale in node.kwargs.values()) or value(a).dtype not in INPUTS:
-        return []
-    if bias and not is_like(value(bias), value(b), value(b).shape[-1:]):
-        return []
-    if value(b).dim() == 2 and (w := context.constant(b)) is not None:
-        return _layer(node, a, w, bias, by_rows=False)
-    return [Reading(Product(bool(added)), (a, b, *added), (node,))]
+    is_plain = value(a).dtype in INPUTS and all(scale == 1 for scale in node.kwargs.values())
+    is_row = not added or is_like(value(added[0]), value(b), value(b).shape[-1:])
+    return (a, b, *added) if is_plain and is_row else None
 
 
-READERS = {
-    **dict.fromkeys((aten.mm, aten.addmm, aten.bmm, aten.baddbmm), _product),
-    inductor_private.MKL_LINEAR: _by_mkl,
-    inductor_private.MKLDNN_LINEAR: _by_onednn,
-}
+def _alone(layer: _Frozen) -> Reading:
+    node, x, weight, bias, rival = layer
+    activation, after = layer.activation()
+
+    def constants() -> dict[int, Tensor]:
+        return {1: holder(PackedWeight.of(weight.to_dense()))}
+
+    def results(site: Node) -> dict[Node, Node]:
+        if after and (reshape := only_user(node, aten.reshape.default)):
+            site = site.graph.call_function(aten.reshape.default, (site, reshape.args[1]))
+        return {(node, *after)[-1]: site}
+
+    call = Layer(len(weight), bias is not None, activation, rival)
+    return Reading(call, (x, None, bias, None), (node, *after), constants, results=results)
+
+
+def _joined(layers: Sequence[_Frozen]) -> Reading:
+    """As attention's queries, keys and values: their input is then packed once, for one launch."""
+    first, ends = layers[0], [0, *accumulate(len(each.weight) for each in layers)]
+
+    def constants() -> dict[int, Tensor]:
+        weight = PackedWeight.of(torch.cat([each.weight.to_dense() for each in layers]))
+        biases = {2: torch.cat([value(each.bias) for each in layers])} if first.bias else {}
+        return {1: holder(weight), **biases}
+
+    def results(site: Node) -> dict[Node, Node]:
+        return {
+            each.node: site.graph.call_function(aten.slice.Tensor, (site, -1, start, end))
+            for each, (start, end) in zip(layers, pairwise(ends), strict=True)
+        }
+
+    call = Layer(ends[-1], first.bias is not None, "none", first.rival)
+    nodes = tuple(each.node for each in reversed(layers))
+    return Reading(call, (first.x, None, first.bias, None), nodes, constants, results=results)
+
+
+def _read(node: Node, context: Context) -> list[Reading]:
+    if not (layer := _Frozen.of(node, context)):
+        operands = _operands(node) if operator_of(node) in _PRODUCTS else None
+        return [Reading(Product(len(operands) > 2), operands, (node,))] if operands else []
+    siblings = [
+        each
+        for user in sorted(layer.x.users)
+        if user not in context.claimed and (each := _Frozen.of(user, context))
+        if (each.x, each.rival, each.activation()[0]) == (layer.x, layer.rival, "none")
+        if (context.constant(each.bias) is not None if layer.bias else each.bias is None)
+    ]
+    is_first = len(siblings) >= _FEWEST_JOINED and siblings[0].node is node
+    return [_joined(siblings) if is_first else _alone(layer)]
+
+
+READERS = dict.fromkeys(
+    (*_PRODUCTS, inductor_private.MKL_LINEAR, inductor_private.MKLDNN_LINEAR), _read
+)

@@ -33,6 +33,8 @@ SCALINGS = ("none", "tensor", "row", "block")
 SCALE_BLOCK = 128  # block scaling has a scale for each 1x128 of A, and each 128x128 of B
 PACKED = "packed"  # a weight of the input's own type, which is constant
 WEIGHT_FORMATS = ("none", PACKED, *WEIGHT_TYPES)
+# What Inductor gives a frozen weight to: MKL in fp32 where the rows are fixed, and else oneDNN.
+MKL, ONEDNN = "mkl", "onednn"
 TIMES_SIGN = re.compile("[xX\N{MULTIPLICATION SIGN}]")
 
 
@@ -65,7 +67,8 @@ class MatmulProblem(_Keyed):
 
     With a `weight_format`, B is a linear layer's weight that is laid out ahead of the call. A
     quantized one has a scale, and perhaps a zero point, for each `group_size` of a column's K; 0
-    stands for all of K.
+    stands for all of K. A packed one races torch's plain product, unless it names the `rival` that
+    a compiled graph would run, which has packed the weight too.
 
     `precision` is what the caller allows: "tf32" for fp32 inputs, or "fast" for fp8 ones, which
     is torch's `use_fast_accum`.
@@ -91,6 +94,7 @@ class MatmulProblem(_Keyed):
     weight_format: str = field(default="", metadata=SPARSE)
     group_size: int = field(default=0, metadata=SPARSE)
     zero_points: bool = field(default=False, metadata=SPARSE)
+    rival: str = field(default="", metadata=SPARSE)
 
     def __post_init__(self) -> None:
         def settle(name: str, value: object) -> None:
@@ -106,7 +110,7 @@ class MatmulProblem(_Keyed):
             usual = self.sum_dtype
         settle("out_dtype", parse_dtype(self.out_dtype or usual, OUTPUT_DTYPES))
         settle("precision", parse_precision(self.precision, self.dtype))
-        if self.weight_format or self.group_size or self.zero_points is not False:
+        if self.weight_format or self.group_size or self.zero_points is not False or self.rival:
             for name, value in self._weight_fields().items():
                 settle(name, value)
         # A single row is stored the same way in both layouts.
@@ -134,10 +138,14 @@ class MatmulProblem(_Keyed):
             raise InputError("group_size is for a quantized weight; give its weight_format too")
         if self.zero_points and name not in ("int8", "int4"):
             raise InputError("zero_points is for a weight_format of int8 or int4")
+        rival = parse_choice("rival", self.rival or "none", ("none", MKL, ONEDNN))
+        if rival != "none" and name != PACKED:
+            raise InputError("rival is for a weight_format of packed")
         if name == "none":
-            return {"weight_format": ""}
+            return {"weight_format": "", "rival": ""}
         group = group if group < self.k else 0
-        return {"weight_format": name, "group_size": group, "b_layout": "col"}
+        rival = "" if rival == "none" else rival
+        return {"weight_format": name, "group_size": group, "b_layout": "col", "rival": rival}
 
     def to_json(self) -> dict[str, Any]:
         # A sweep file that gives MXFP4 no group means its usual one.
@@ -265,7 +273,7 @@ class MatmulProblem(_Keyed):
     @property
     def family(self) -> Hashable:
         types = (self.dtype, self.out_dtype, self.precision, self.epilogue, self.scaling)
-        weight = (self.weight_format, self.group_size, self.zero_points)
+        weight = (self.weight_format, self.group_size, self.zero_points, self.rival)
         return self.op, *types, self.a_layout, self.b_layout, *weight
 
     @property
@@ -361,6 +369,7 @@ class MatmulProblem(_Keyed):
             f"weight={self.weight_format}": self.weight_format,
             f"group={self.group_size}": self.group_size,
             "zero_points": self.zero_points,
+            f"rival={self.rival}": self.rival,
             f"align={self.align_bytes}": self.align_bytes < FULL_ALIGN_BYTES,
             self.precision: self.precision != "ieee",
             f"scaling={self.scaling}": self.scaling != "none",

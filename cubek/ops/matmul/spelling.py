@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from cubek.core.errors import InputError
 from cubek.core.fields import FULL_ALIGN_BYTES, parse_choice
 from cubek.core.types import TYPES, WEIGHT_TYPES, parse_dtype
-from cubek.ops.matmul.problem import TIMES_SIGN, WEIGHT_FORMATS, MatmulProblem, parse_shape
+from cubek.ops.matmul.problem import PACKED, TIMES_SIGN, WEIGHT_FORMATS, MatmulProblem, parse_shape
 from cubek.workloads.ranges import ShapeRange, is_range, parse_size
 from cubek.workloads.spelling import (
     BATCH,
@@ -132,6 +132,7 @@ class _Matmul(Spelling):
             "for fp8 also block (1x128 by 128x128).",
         ),
         *WEIGHT_FIELDS,
+        Field("rival"),
         Field(
             "out_dtype",
             option="for fp8 and int8, bf16 (the default), fp16, fp32; int32 for plain int8 sums.",
@@ -194,6 +195,8 @@ class _Matmul(Spelling):
         # A weight's defaults pass over the entries that cannot have them, such as attention's.
         if "weight_format" not in given and not _could_be_a_layer(values):
             values.pop("weight_format", None)
+        if "rival" not in given and _weight_format(values) != PACKED:
+            values.pop("rival", None)
         return settle_weight(values, given, defaults)
 
     def objection(self, option: str, value: object, problems: Sequence[MatmulProblem]) -> str:

@@ -1,8 +1,9 @@
 """Torch's products with a weight that is laid out ahead."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from cubek.kernels import torch_private
 from cubek.kernels.launch import Launch
 from cubek.kernels.layouts import Layout, Rows, Weight, dequantized, reading, row_blocks
 from cubek.kernels.vendor import IN_PLACE
-from cubek.ops.matmul.problem import MatmulProblem
+from cubek.ops.matmul.problem import MKL, MatmulProblem
 
 # From here on, dequantizing for torch's dense product beats its quantized one.
 _MANY_ROWS = 256
@@ -68,6 +69,46 @@ class TorchInt4:
         return held == self
 
 
+@dataclass(frozen=True)
+class TorchPacked:
+    """What Inductor's frozen products read. A weight stays plain where that library is absent."""
+
+    only_rows: int  # for MKL, and 0 for oneDNN
+    usual_rows: int = field(repr=False)  # the `repr` names a weight's copy, and one serves all
+
+    def pack(self, weight: Weight) -> Weight:
+        values = weight.values.contiguous()
+        has_mkl = values.dtype == torch.float32 and torch.backends.mkl.is_available()
+        if not torch_private.has_packed_conv(values) or (self.only_rows and not has_mkl):
+            return Weight(values)
+        return Weight(torch_private.pack_linear(values, self.usual_rows, bool(self.only_rows)))
+
+    def unpack(self, packed: Weight, start: int, stop: int, k: int) -> Weight:
+        raise TypeError("torch's order depends on the processor, so a weight never moves into it")
+
+    def accepts(self, held: Layout) -> bool:
+        return held == self
+
+
+def _as_inductor(problem: MatmulProblem) -> Launch:
+    by_mkl, activate = problem.rival == MKL, IN_PLACE[problem.activation]
+
+    @cache
+    def multiply() -> Launch:
+        if not by_mkl:
+            return torch_private.onednn_linear(problem.activation)
+        like = torch.empty((), dtype=torch.float32, device="cpu").expand(problem.n, problem.k)
+        sums = torch_private.mkl_linear(problem.m, like)
+        return lambda *operands: activate(sums(*operands))
+
+    def launch(x: Tensor, w: Tensor, bias: Any, *absent: None, out: Tensor | None = None) -> Tensor:
+        result = multiply()(x, w, bias) if w.is_mkldnn else activate(functional.linear(x, w, bias))
+        return result if out is None else out.copy_(result)
+
+    vars(launch)["always_allocates"] = True
+    return reading(TorchPacked(problem.m * by_mkl, problem.m), launch)
+
+
 @cache
 def _multiplies_narrow(device_type: str, dtype: torch.dtype) -> bool:
     """Whether torch's 16-bit product is the faster there."""
@@ -83,6 +124,8 @@ def wide_type(x: Tensor) -> torch.dtype:
 
 def launch_for(problem: MatmulProblem) -> Launch:
     """Torch at its best, which with 16-bit inputs may round the scales or the weight likewise."""
+    if problem.rival:
+        return _as_inductor(problem)
     n, k, format, group = problem.n, problem.k, problem.weight_format, problem.group_size
     is_decode = problem.dtype == "bf16" and problem.m < _MANY_ROWS
     has_int4 = is_decode and format == "int4" and (group or k) in _INT4_GROUPS and not n % _MULTIPLE

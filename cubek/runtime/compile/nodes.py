@@ -58,15 +58,23 @@ class Constant(Protocol):
     def laid_out(self, layout: Layout, moves: bool = True) -> Weight: ...
 
 
+def holder(weight: Constant) -> Tensor:
+    """A graph's constants are tensors, so this one stands for the weight, and lives as long."""
+    tensor = torch.zeros(1, 1, device="cpu")  # one of fewer axes would be inlined
+    vars(tensor)["weight"] = weight
+    return tensor
+
+
 class Reading(NamedTuple):
     """Some nodes that one launch could replace."""
 
     call: Call
     operands: tuple[Node | None, ...]  # as the launch takes them
-    nodes: tuple[Node, ...]  # in order; the last has the result
-    weight: Callable[[], Constant] | None = None  # for the second operand, which is then None
+    nodes: tuple[Node, ...]  # the launch goes just before the last
+    constants: Callable[[], dict[int, Tensor]] = dict  # by place, the operands that it makes
     like: Node | None = None  # what has the result's shape, where the operands do not tell it
-    finish: Callable[[Node], Node] = lambda node: node  # from the launch's node to the result
+    # Given the launch's node, what replaces which nodes. By default it replaces the last.
+    results: Callable[[Node], dict[Node, Node]] | None = None
 
 
 class Context(NamedTuple):
@@ -84,6 +92,12 @@ class Context(NamedTuple):
 
 class Lowering(Protocol):
     READERS: dict[Any, Callable[[Node, Context], Sequence[Reading]]]  # by operator
+
+
+def operator_of(node: Node) -> Any:
+    """Inductor names some by their default overload. The others take other arguments."""
+    packet = getattr(node.target, "overloadpacket", None)
+    return packet if node.target is getattr(packet, "default", None) else node.target
 
 
 def value(node: Any) -> Any:

@@ -17,7 +17,14 @@ from cubek.kernels import inductor_private
 from cubek.kernels.device import Device
 from cubek.kernels.inductor_private import hint, is_open
 from cubek.runtime.compile import sites
-from cubek.runtime.compile.nodes import Context, Lowering, Reading, strides_in_order, value
+from cubek.runtime.compile.nodes import (
+    Context,
+    Lowering,
+    Reading,
+    operator_of,
+    strides_in_order,
+    value,
+)
 from cubek.runtime.dispatch import serving
 from cubek.runtime.dispatch.coverage import Sketch, may_win
 from cubek.runtime.dispatch.planner import Planner, is_disabled
@@ -113,24 +120,21 @@ def _replace(module: GraphModule, reading: Reading, on_gpu: bool, moved: dict[An
     graph, last = module.graph, reading.nodes[-1]
     operands = [moved.get(each, each) for each in reading.operands]
     name = sites.name_of(reading.call, [each and value(each) for each in operands], on_gpu)
+    with inductor_private.on_real_tensors():
+        constants = reading.constants()
     with graph.inserting_before(last):
-        if reading.weight:
-            with inductor_private.on_real_tensors():
-                module.register_buffer(held := f"cubek_{last.name}", sites.holder(reading.weight()))
-            operands[1] = graph.get_attr(held)
+        for place, tensor in constants.items():
+            held = f"cubek_{last.name}_{place}"
+            module.register_buffer(held, inductor_private.as_frozen(tensor))
+            operands[place] = graph.get_attr(held)
         site = graph.call_function(
             sites.SITE, (operands, moved.get(reading.like, reading.like), name)
         )
-        site.meta.update(reading.nodes[0].meta)
-        moved[last] = result = reading.finish(site)
-    result.meta.update(last.meta)
-    last.replace_all_uses_with(result)
-
-
-def _operator(target: Any) -> Any:
-    """Inductor names some by their default overload. The others take other arguments."""
-    packet = getattr(target, "overloadpacket", None)
-    return packet if target is getattr(packet, "default", None) else target
+        results = reading.results(site) if reading.results else {last: site}
+    for old, new in results.items():
+        new.meta.update(old.meta)
+        old.replace_all_uses_with(new)
+    moved.update(results)
 
 
 def rewrite(decisions: Decisions, module: GraphModule, is_channels_last: bool) -> None:
@@ -140,8 +144,10 @@ def rewrite(decisions: Decisions, module: GraphModule, is_channels_last: bool) -
     context = Context(planner.host is None, is_channels_last, set())
     won = []
     for node in module.graph.nodes:
-        read = _READERS.get(_operator(node.target))
-        for reading in read(node, context) if read else ():
+        read = _READERS.get(operator_of(node))
+        with inductor_private.on_real_tensors():
+            readings = read(node, context) if read and node not in context.claimed else ()
+        for reading in readings:
             context.claimed.update(reading.nodes)
             with suppress(InputError, Refusal), inductor_private.on_real_tensors():
                 if isinstance(device := planner.device(value(reading.operands[0])), Refusal):

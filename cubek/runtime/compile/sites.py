@@ -19,19 +19,12 @@ from cubek.kernels.device import Device
 from cubek.kernels.launch import Launch
 from cubek.kernels.layouts import layout_of
 from cubek.kernels.vendor import vendor_of
-from cubek.runtime.compile.nodes import Call, Constant
+from cubek.runtime.compile.nodes import Call
 from cubek.runtime.dispatch import calls, serving
 from cubek.runtime.dispatch.planner import Plan, Planner
 from cubek.runtime.dispatch.tally import OTHER_FORMAT, Tally
 
 _calls: dict[str, Call] = {}  # by name
-
-
-def holder(weight: Constant) -> Tensor:
-    """A graph's constants are tensors, so this one stands for the weight, and lives as long."""
-    tensor = inductor_private.as_frozen(torch.zeros(1, 1))  # one of fewer axes would be inlined
-    vars(tensor)["weight"] = weight
-    return tensor
 
 
 def describe(

@@ -15,7 +15,7 @@ _FIELDS = {
     OTHER_DTYPE: ("dtype", "precision"),
     OTHER_FORMAT: ("layout",),
     "another bias or activation": ("epilogue",),
-    "another weight format": ("weight_format", "group_size", "zero_points", "b_layout"),
+    "another weight format": ("weight_format", "group_size", "zero_points", "b_layout", "rival"),
 }
 
 # By device, operation and reason: the values that those fields have in the table's entries.
