@@ -37,7 +37,10 @@ _FEW_CHANNELS = 16  # a tap of fewer is too short to be a run, or to repay a tra
 _MOST_ROOM_BYTES = 2**23  # for a thread's block of rows
 _KEPT_WEIGHT_BYTES = 2**18  # so few stay in any L2 from one block of rows to the next
 _PIECES = 16  # in a share, so that a thread that ends early can take some
-_MEMORY_COST = 1.6  # of reading a weight between multiplications, over a bare stream
+# With this many rows each, threads share out only rows. In a model they then find their inputs in
+# their own caches, which a race of one layer cannot show.
+_OWN_ROWS = 96
+_MEMORY_COST = 2.0  # of reading a weight between multiplications, over a bare stream
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class DirectConv(Microkernel[ConvProblem, FilterTile]):
 
     DECLINE: ClassVar[str] = "no tile suits this problem"
     SIDES: ClassVar[tuple[int, ...]] = (0,)
-    SLIVERS: ClassVar[tuple[int, ...]] = (8, 16, 34, 68)
+    SLIVERS: ClassVar[tuple[int, ...]] = (8, 17, 34)
     DEPTHS: ClassVar[tuple[int, ...]] = (128, 512)
 
     tile: FilterTile
@@ -216,7 +219,8 @@ def _time_us(hardware: Hardware, problem: ConvProblem, kernel: DirectConv, share
     # Later blocks of rows find the weight in L2 if it fits, and else in the last cache.
     again = 0.5 if spilt + weight_bytes / hardware.l2_bytes > 0.8 else 0.02
     fetch = weight_bytes * _MEMORY_COST / (hardware.memory_gb_per_s * 1e3 / hardware.workers)
-    fetch *= 1 + again * (blocks - 1)
+    fetch *= (1 + 1 / shares.m) / 2 + again * (blocks - 1)  # threads fetch for each other
+    multiply *= 1 + 0.1 / min(kernel.block.m / tile.rows, 16)  # each block starts on cold lines
     each = float((multiply**2 + fetch**2) ** 0.5) + counts.packed_bytes / cost.COPY_RATE
     return cost.on_team_us(hardware, counts, each)
 
@@ -234,7 +238,8 @@ class CpuConvPacked(CpuRoutine[ConvProblem, DirectConv]):
         slivers = ceil_div(kernel.rows(problem), tile.rows)
         lower = max((each for each in kernel.SLIVERS if each < seen), default=0)
         for shares in thread_grids(hardware.workers, 1, slivers, _panels(problem, tile)):
-            if lower < ceil_div(slivers, shares.m):  # or a shorter block is the same launch
+            is_new = lower < ceil_div(slivers, shares.m)  # or a shorter block is the same launch
+            if is_new and (shares.n == 1 or kernel.rows(problem) < _OWN_ROWS * shares.m * shares.n):
                 yield self._candidate(hardware, problem, kernel, shares)
 
     def _candidate(
