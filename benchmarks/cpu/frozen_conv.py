@@ -162,8 +162,11 @@ def report(
         return [str(len(chosen)), *(f"{us:,.0f}" for us in (own, *others)), *ratios]
 
     rows = [
-        [str(problem).replace(" channels_last weight=packed", ""), name]
-        + row([at for at, each in enumerate(problems) if each == problem])
+        [
+            str(problem).replace(" channels_last weight=packed", ""),
+            name,
+            *row([at for at, each in enumerate(problems) if each == problem]),
+        ]
         for problem, name in ours.items()
     ]
     rivals = (f">/{name}" for name in list(passes)[1:])

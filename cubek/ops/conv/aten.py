@@ -74,4 +74,6 @@ READERS = {"_convolution": _convolution, "convolution_backward": _convolution_ba
 
 
 def operators_for(problem: ConvProblem) -> list[str]:
+    if problem.is_laid_out:  # no call that torch dispatches has such a weight
+        return []
     return ["convolution_backward"] if problem.pass_ == WEIGHT_GRAD else list(READERS)

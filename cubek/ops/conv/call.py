@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from cubek.core.fields import epilogue_name
-from cubek.ops.conv import aten, eager, plans, traced
+from cubek.ops.conv import aten, eager, frozen, plans, traced
 from cubek.ops.conv.problem import DATA_GRAD, FORWARD, GRADIENTS, PASSES, PerAxis
 from cubek.ops.conv.vendor import CONVOLUTIONS
 from cubek.runtime.dispatch.calls import activation_name
@@ -176,7 +176,7 @@ def _call_layer(rank: int, name: str, layer: Any, x: Tensor) -> Tensor | None:
     return traced.convolve(x, layer.weight, layer.bias, rank, window, "none", None)
 
 
-KEEPERS = ()
+KEEPERS = (frozen.MEETING,)
 LAYERS = {
     kind: partial(_call_layer, rank, f"conv{rank}d")
     for rank, kind in enumerate((nn.Conv1d, nn.Conv2d, nn.Conv3d), start=1)

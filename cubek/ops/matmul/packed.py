@@ -141,7 +141,7 @@ def _wins_unpacked(planner: Planner, device: Device, problem: MatmulProblem) -> 
         unpacked = replace(problem, weight_format="", b_layout=layout)
         hit = planner.table.lookup(unpacked, device.hardware.id)
         if hit.entry:
-            return not (hit.blueprint.is_vendor or staleness.changes(planner.table, hit.entry))
+            return staleness.ours_won(planner.table, hit)
     return False
 
 

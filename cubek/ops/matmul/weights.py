@@ -28,7 +28,7 @@ by_handle: "WeakValueDictionary[int, PackedWeight]" = WeakValueDictionary()
 
 
 @cache
-def _anchor(device: torch.device) -> Tensor:
+def anchor_on(device: torch.device) -> Tensor:
     with torch.inference_mode(False), torch_private.unobserved():
         return torch.zeros(1, device=device)
 
@@ -68,7 +68,7 @@ class PackedWeight:
         values = self._home[1].values
         self.device, self.dtype = values.device, values.dtype
         # In a call's key these two stand for the weight, however it lies.
-        self.anchor = _anchor(self.device)
+        self.anchor = anchor_on(self.device)
         self.kind = repr(
             (self.shape, self.format, self.dtype, self.group_size, self.has_zero_points)
         )

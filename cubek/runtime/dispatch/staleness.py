@@ -11,7 +11,7 @@ from cubek.kernels import cuda
 from cubek.kernels.device import NO_COMPILER, Device
 from cubek.kernels.discovery import device_for, find_device
 from cubek.kernels.freshness import expected_toolchain, serving_toolchain
-from cubek.lookup.table import Table
+from cubek.lookup.table import Hit, Table
 
 Stale = Literal["vendor", "serve", "error"]
 
@@ -27,6 +27,11 @@ def parse_stale(stale: object) -> Stale:
 def changes(table: Table, entry: Result) -> str:
     """In words; empty for a fresh entry."""
     return "; ".join(entry.toolchain.changes(expected_toolchain(table, entry)))
+
+
+def ours_won(table: Table, hit: Hit) -> bool:
+    """In a race that is still fresh."""
+    return bool(hit.entry and not (hit.blueprint.is_vendor or changes(table, hit.entry)))
 
 
 def may_be_fresh(table: Table, entry: Result) -> bool:

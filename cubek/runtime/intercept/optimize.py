@@ -22,7 +22,8 @@ def optimize(model: ModelT, *, freeze: bool = False) -> ModelT:
     """Serve `model`'s products and convolutions from the table of `cubek.use`. Returns it.
 
     The change is made in place, and `cubek.restore` undoes it. With `freeze`, a linear layer's
-    weight is packed for its kernels and its own memory is let go, until torch next needs it.
+    weight is packed for its kernels and its own memory is let go, until torch next needs it. A
+    convolution layer's channels-last calls read a packed copy of its weight.
     """
     if not isinstance(freeze, bool):
         raise InputError(f"freeze is {reprlib.repr(freeze)}; give True or False")

@@ -1,7 +1,7 @@
 """`cpu_conv_packed` and `cpu_winograd`: convolutions with a weight that is laid out ahead."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import ClassVar, Self
@@ -211,10 +211,11 @@ def _time_us(hardware: Hardware, problem: ConvProblem, kernel: DirectConv, share
     multiply = counts.operations / (hardware.vector_tflops * 1e6 / hardware.workers)
     multiply *= max(1, (tile.rows - 2) / height) * (1 + 0.5 * (1 / height + 1 / tile.vectors))
     multiply *= 1 + 4 * counts.steps * 2 * share.m * share.n / counts.operations  # sums in and out
-    panel_bytes = min(kernel.block.k, share.k) * tile.cols * problem.element_bytes
-    multiply *= 1 + 0.04 * (panel_bytes > hardware.l1_bytes)
+    block_bytes = tile.cols * kernel.filter_bytes(problem) / counts.steps
+    multiply *= 1 + (0.12 if tile.side else 0.04) * (block_bytes > 0.8 * hardware.l1_bytes)
+    multiply *= 1 + 0.2 / (blocks * share.n / tile.cols)  # few pieces are hard to help with
     spilt = counts.shared_bytes / hardware.l2_bytes
-    multiply *= 1 + 0.25 * min(spilt, 2) ** 2
+    multiply *= 1 + 0.3 * min(spilt, 2) ** 2
     weight_bytes = share.n * kernel.filter_bytes(problem)
     # Later blocks of rows find the weight in L2 if it fits, and else in the last cache.
     again = 0.5 if spilt + weight_bytes / hardware.l2_bytes > 0.8 else 0.02
@@ -241,6 +242,19 @@ class CpuConvPacked(CpuRoutine[ConvProblem, DirectConv]):
             is_new = lower < ceil_div(slivers, shares.m)  # or a shorter block is the same launch
             if is_new and (shares.n == 1 or kernel.rows(problem) < _OWN_ROWS * shares.m * shares.n):
                 yield self._candidate(hardware, problem, kernel, shares)
+
+    def survey(self, hardware: Hardware, problem: ConvProblem) -> Iterator[Candidate | Refusal]:
+        """The best of each way to sum opens a search, as the estimate compares those worst."""
+        outcomes = list(super().survey(hardware, problem))
+        ranked = sorted(
+            (c for c in outcomes if isinstance(c, Candidate)), key=lambda c: -c.estimate_us
+        )
+        bests = {each.blueprint.knobs["sums"]: each for each in ranked}.values()
+        opens = not problem.is_depthwise
+        return (
+            replace(c, opens=opens) if isinstance(c, Candidate) and c in bests else c
+            for c in outcomes
+        )
 
     def _candidate(
         self, hardware: Hardware, problem: ConvProblem, kernel: DirectConv, shares: Size
