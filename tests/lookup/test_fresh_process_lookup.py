@@ -56,5 +56,5 @@ def test_ranks_with_other_hash_seeds_and_entry_orders_agree_on_every_tie(tmp_pat
 def test_public_names_are_listed_before_they_load_and_others_are_absent():
     listed = run_python("import cubek; print(*dir(cubek))").split()
     assert {"load", "use", "matmul", "MatmulProblem", "Table", "Blueprint"} <= set(listed)
-    with pytest.raises(AttributeError, match="no attribute 'tune'"):
-        _ = cubek.tune
+    with pytest.raises(AttributeError, match="no attribute 'retune'"):
+        _ = cubek.retune
