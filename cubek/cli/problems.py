@@ -1,6 +1,7 @@
 """`cubek-tune problems`, and the workload that it and `sweep` are given."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,6 +17,7 @@ from cubek.cli.problem_options import (
 )
 from cubek.core.errors import InputError
 from cubek.core.fields import parse_extent
+from cubek.core.usage import Usage
 from cubek.workloads.models.problems import parse_tokens
 from cubek.workloads.reading import Reading
 from cubek.workloads.sources import read_into, suite_files
@@ -28,6 +30,7 @@ class Workload:
     works: list[Work]
     readings: list[Reading]
     captured_us: int | None  # the time of the programs, if all the work is from captures
+    usages: list[Usage]  # of each suite and file
 
 
 @app.with_groups(typed=typed_problems(many=True), options=field_options())
@@ -62,8 +65,13 @@ def read_workload(
     counts, ranks = parse_tokens(tokens or ()), 1 if tp is None else parse_extent("--tp", tp)
     readings = [Reading(source, options, counts, ranks) for source in sources or ()]
     works: list[Work] = []
+    usages = []
     for reading in readings:
-        works += read_into(reading)
+        works += (own := read_into(reading))
+        # Many folders have a `shapes.toml` or a `config.json`.
+        is_suite = reading.name.lower() in suite_files()
+        name = reading.name.lower() if is_suite else str(Path(reading.name).absolute())
+        usages.append(Usage.of(name, {x.problem: x.calls for x in own}, reading.captured_us))
         for remark in reading.remarks():
             display.note(f"{reading.name}: {remark}")
     if (tokens or tp) and not any(each.is_model for each in readings):
@@ -80,7 +88,8 @@ def read_workload(
     for product in filter(None, (work.problem.product for work in works)):
         product.require_possible()
     times = [each.captured_us for each in readings]
-    return Workload(merge(works), readings, sum(times) if all(times) and not typed else None)
+    captured_us = sum(times) if all(times) and not typed else None
+    return Workload(merge(works), readings, captured_us, usages)
 
 
 @app.with_groups(workload=read_workload)

@@ -13,7 +13,7 @@ from cubek.core.errors import InputError
 from cubek.core.files import Kind, begins, check_output, write_output
 from cubek.core.hardware import DEVICE_KINDS
 from cubek.lookup.table import Table
-from cubek.report.page import by_device, render_report
+from cubek.report.page import by_device, render_report, time_saved
 from cubek.report.templating import counted, require_extra
 
 _SUFFIXES = (".html", ".htm")
@@ -50,7 +50,9 @@ def report_command(
             {"device": each.hardware.id, "origin": each.hardware.origin, **asdict(each.summary)}
             for each in by_device(table, stale)
         ]
-        display.print_json({"file": str(output), "entries": len(table), "devices": devices})
+        saved = [{"name": x.title} | x.saving.to_json() for x in time_saved(table, store, stale)]
+        document = {"file": str(output), "entries": len(table), "devices": devices}
+        display.print_json(document | {"savings": saved})
     models = len({entry.device for entry in table.entries})
     display.say(f"wrote {output}: {counted(len(table), 'result')} on {counted(models, 'device')}")
     if not table:

@@ -18,7 +18,6 @@ from cubek.autotune.workers.local_executor import share_imports
 from cubek.cli import app, display
 from cubek.cli.problems import Workload, read_workload
 from cubek.cli.progress import SweepProgress
-from cubek.cli.savings import Saving, savings
 from cubek.cli.sweep_devices import (
     SweepDevices,
     Timeouts,
@@ -30,8 +29,10 @@ from cubek.core.codec import Json, encode
 from cubek.core.errors import InputError
 from cubek.core.hardware import Origin
 from cubek.core.problem import GemmProblem
+from cubek.core.usage import Usage
 from cubek.kernels.discovery import find_devices
 from cubek.ops.user.seal import require_own
+from cubek.report.savings import Saving, savings
 from cubek.workloads.lengths import unmet_lengths
 from cubek.workloads.shards import parse_shard, shard
 from cubek.workloads.toml_file import attachments_of
@@ -146,12 +147,18 @@ def read_site(
 
 
 def run_sweep(
-    chosen: SweepDevices, options: Options, db: str | None, spare: Sequence[GemmProblem] = ()
+    chosen: SweepDevices,
+    options: Options,
+    db: str | None,
+    spare: Sequence[GemmProblem] = (),
+    usages: Sequence[Usage] = (),
 ) -> Report:
     from cubek.db.store import Store
 
     calls = {work.problem: work.calls for work in chosen.works}
     store, problems, first = Store(db), list(calls), chosen.devices[0]
+    for usage in usages:
+        store.put_usage(usage)
     with SweepProgress(chosen.devices, problems, options.budget_s) as progress:
         if first.hardware.origin == Origin.SIMULATED:
             progress.note(f"{first.name} proves results; its times say nothing about a card")
@@ -194,7 +201,8 @@ def sweep_command(
     with site.devices(works, folders) as chosen:
         # With the vendor barred, a winner is lent to any length.
         follows = workload.captured_us and not options.no_vendor
-        report = run_sweep(chosen, options, site.db, unmet_lengths(works) if follows else ())
+        spare = unmet_lengths(works) if follows else []
+        report = run_sweep(chosen, options, site.db, spare, workload.usages)
     # A model with two toolchains has two results for a problem, and saves its time only once.
     results = {(done.result.device, done.result.problem): done.result for done in report.outcomes}
     _show(report, savings(results.values(), works, workload.captured_us), as_json)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
 from sqlalchemy import Connection, select
@@ -14,15 +15,18 @@ from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
+from cubek.core.usage import Usage
 from cubek.db.connection import Database
 from cubek.db.location import Given, locate
 from cubek.db.schema import REVISION, DeviceRow, ResultRow
 from cubek.db.store import (
     SUBJECT,
+    read_usages,
     row_key,
     select_trials,
     set_result,
     set_trial,
+    set_usage,
     trial_in,
     write_device,
 )
@@ -53,6 +57,7 @@ class Holdings:
     devices: dict[str, Hardware] = field(default_factory=dict)
     results: dict[Subject, Dated[Result]] = field(default_factory=dict)
     trials: dict[tuple[Subject, Blueprint], Dated[Trial]] = field(default_factory=dict)
+    usages: dict[str, Usage] = field(default_factory=dict)
 
     @classmethod
     def of_table(cls, table: Table) -> "Holdings":
@@ -107,11 +112,15 @@ def combine(parts: Iterable[Holdings]) -> Holdings:
         for subject, row in part.results.items()
     )
     devices = merge_devices(hardware for part in parts for hardware in part.devices.values())
-    return Holdings(devices, _undated_in_order(_strongest(results, strength)), trials)
+    usages = sorted(
+        (each for part in parts for each in part.usages.values()), key=attrgetter("swept_at")
+    )
+    latest = {each.name: each for each in usages}
+    return Holdings(devices, _undated_in_order(_strongest(results, strength)), trials, latest)
 
 
 def _read(connection: Connection, revision: str = REVISION) -> Holdings:
-    held = Holdings()
+    held = Holdings(usages={each.name: each for each in read_usages(connection, revision)})
     for document in connection.scalars(select(DeviceRow.hardware).order_by(DeviceRow.id)):
         hardware = decode(Hardware, document)
         held.devices[hardware.id] = hardware
@@ -150,6 +159,9 @@ def _write(connection: Connection, before: Holdings, after: Holdings) -> None:
     for device, hardware in sorted(after.devices.items()):
         if hardware != before.devices.get(device):
             write_device(connection, hardware)
+    for name, usage in after.usages.items():
+        if usage != before.usages.get(name):
+            set_usage(connection, usage)
     trials = [
         (row_key(*subject) | {"blueprint_key": digest(blueprint)}, subject, row)
         for (subject, blueprint), row in after.trials.items()

@@ -7,7 +7,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from cubek.core.codec import Json
 
-REVISION = "0003"
+REVISION = "0004"
 
 
 class Base(DeclarativeBase):
@@ -68,6 +68,13 @@ class ResultRow(Measured, Base):
     )
 
     result: Mapped[Json]
+
+
+class UsageRow(Base):
+    __tablename__ = "workloads"
+
+    name_key: Mapped[str] = mapped_column(primary_key=True)
+    usage: Mapped[Json]
 
 
 # The rest belong to the service.

@@ -11,15 +11,16 @@ from typing import Any
 from sqlalchemy import Connection, func, insert, select, update
 
 from cubek.core.blueprint import Blueprint
-from cubek.core.codec import Json, decode, digest, encode
+from cubek.core.codec import Json, decode, digest, encode, text_digest
 from cubek.core.hardware import Hardware
 from cubek.core.problem import Problem, problem_from_json
 from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
+from cubek.core.usage import Usage
 from cubek.db.connection import Database
 from cubek.db.location import Given, locate
-from cubek.db.schema import REVISION, Base, DeviceRow, ResultRow, TrialRow
+from cubek.db.schema import REVISION, Base, DeviceRow, ResultRow, TrialRow, UsageRow
 from cubek.lookup.merge import Findings, findings_in, heeding, standing
 from cubek.lookup.table import Table
 
@@ -98,6 +99,17 @@ def set_trial(
 def set_result(connection: Connection, result: Result, measured_at: float) -> None:
     key = row_key(result.device, result.problem, result.toolchain)
     upsert(connection, ResultRow, key, {"result": encode(result), "measured_at": measured_at})
+
+
+def set_usage(connection: Connection, usage: Usage) -> None:
+    key = text_digest(ascii(usage.name))  # a path may hold what no database takes as text
+    upsert(connection, UsageRow, {"name_key": key}, {"usage": encode(usage)})
+
+
+def read_usages(connection: Connection, revision: str) -> list[Usage]:
+    """The latest first."""
+    documents = connection.scalars(select(UsageRow.usage)).all() if revision >= "0004" else ()
+    return sorted((decode(Usage, each) for each in documents), key=lambda each: -each.swept_at)
 
 
 def write_trial(
@@ -181,6 +193,14 @@ class Store:
     def add_trial(self, device: str, problem: Problem, toolchain: Toolchain, trial: Trial) -> None:
         with self.database.transaction(write=True) as connection:
             write_trial(connection, device, problem, toolchain, trial, self.database.revision)
+
+    def put_usage(self, usage: Usage) -> None:
+        with self.database.transaction(write=True) as connection:
+            set_usage(connection, usage)
+
+    def usages(self) -> list[Usage]:
+        with self.database.decoding(), self.database.transaction(write=False) as connection:
+            return read_usages(connection, self.database.revision)
 
     def trials(self, device: str, problem: Problem, toolchain: Toolchain) -> list[Trial]:
         key = row_key(device, problem, toolchain)

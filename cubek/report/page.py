@@ -11,8 +11,10 @@ from cubek.core.hardware import Hardware
 from cubek.core.problem import Problem
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import Trial
+from cubek.core.usage import Usage
 from cubek.lookup.table import Table
 from cubek.report import refusals, searches
+from cubek.report.savings import Gain, gains
 from cubek.report.speed_charts import MAX_ROOFLINES, histogram, rooflines
 from cubek.report.standings import StaleMark, Standing, Summary, is_real, spread, summarize
 from cubek.report.templating import fill, require_extra
@@ -20,6 +22,7 @@ from cubek.report.win_map import MAX_MAPS, win_maps
 
 MAX_DEVICES = 8  # with a section of their own
 MAX_LISTED = 200
+MAX_GAINS = 12
 
 _UNFOLDED = 10  # rows at each end of a long list
 _MAX_TOOLCHAINS = 4
@@ -27,6 +30,8 @@ _MAX_TOOLCHAINS = 4
 
 class TrialSource(Protocol):
     def trials(self, device: str, problem: Problem, toolchain: Toolchain) -> list[Trial]: ...
+
+    def usages(self) -> list[Usage]: ...
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,13 @@ def by_device(table: Table, stale: StaleMark | None) -> list[DeviceResults]:
         summary = summarize(hardware, standings, stale)
         devices.append(DeviceResults(f"device-{index + 1}", hardware, standings, summary))
     return sorted(devices, key=lambda each: (not each.is_real, -len(each.standings)))
+
+
+def time_saved(table: Table, source: TrialSource | None, stale: StaleMark | None) -> list[Gain]:
+    """Torch serves a stale entry, and a simulated device's times rank nothing."""
+    real = (each for each in table.entries if is_real(table.devices[each.device]))
+    usages = source.usages() if source else []
+    return gains([each for each in real if not (stale and stale(each))], usages) if usages else []
 
 
 def _rows(device: DeviceResults, stale: StaleMark | None) -> list[Row]:
@@ -98,7 +110,8 @@ def _section(
     fair = [each for each in standings if not each.result.contended] if device.is_real else []
     read = _searches(device, source)
     undisturbed = {each.result.problem for each in fair}
-    timed = [search for search in read if search.problem in undisturbed]
+    timed = [search for search in read if search.problem in undisturbed and search.speedups()]
+    long = [search for search in timed if len(search.trials) >= searches.FEWEST_TRIALS]
     operations = groupby(standings, lambda each: each.result.problem.op)
     toolchains = Counter(each.result.toolchain for each in standings)
     return {
@@ -111,8 +124,10 @@ def _section(
         "rooflines": rooflines(f"{name}-roofline", hardware, fair),
         "maps": win_maps(f"{name}-map", fair),
         "searches": len(read),
-        "progress": searches.progress_charts(f"{name}-search", timed),
-        "settling": searches.median_settling(timed),
+        "long_searches": len(long),
+        "short_searches": len(timed) - len(long),
+        "progress": searches.progress_charts(f"{name}-search", long),
+        "settling": searches.median_settling(long),
         "outcomes": Counter(x.state for search in read for x in search.trials).most_common(),
         "failures": refusals.failures(read),
         "planning": refusals.plan_again(hardware, [each.result for each in standings]),
@@ -150,6 +165,9 @@ def render_report(
         refresh_s=None,
         devices=devices,
         sections=[_section(device, trials, stale) for device in devices[:MAX_DEVICES]],
+        gains=time_saved(table, trials, stale),
+        max_gains=MAX_GAINS,
+        fewest_trials=searches.FEWEST_TRIALS,
         has_trials=trials is not None,
         progress_key=searches.PROGRESS_KEY,
         max_failures=refusals.MAX_FAILURES,

@@ -15,6 +15,7 @@ from cubek.report.templating import ratio
 
 MAX_SEARCHES = 48  # whose trials are read
 MAX_PLOTTED_SEARCHES = 6
+FEWEST_TRIALS = 8  # these go by the estimate, so fewer show nothing of a search
 
 _MAX_DOTS = 80
 
@@ -56,7 +57,7 @@ def median_settling(searches: Sequence[Search]) -> int | None:
 
 
 def progress_charts(name: str, searches: Sequence[Search]) -> list[Chart]:
-    timed = spread([search for search in searches if search.speedups()], MAX_PLOTTED_SEARCHES)
+    timed = spread(searches, MAX_PLOTTED_SEARCHES)
     return [_progress(f"{name}-{index}", search) for index, search in enumerate(timed)]
 
 

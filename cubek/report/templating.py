@@ -32,6 +32,17 @@ def ratio(value: float | None) -> str:
     return number(None) if value is None else f"{value:,.2f}\N{MULTIPLICATION SIGN}"
 
 
+def duration(time_us: float) -> str:
+    for unit, size in (("s", 1e6), ("ms", 1e3)):
+        if time_us >= size:
+            return f"{time_us / size:,.1f} {unit}"
+    return f"{time_us:.1f} us"
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
@@ -59,7 +70,10 @@ def _environment() -> "Environment":
         lstrip_blocks=True,
     )
     environment.filters.update(
-        {each.__name__: each for each in (number, ratio, counted, share, clipped)}
+        {
+            each.__name__: each
+            for each in (number, ratio, duration, percent, counted, share, clipped)
+        }
     )
     return environment
 

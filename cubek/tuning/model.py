@@ -148,6 +148,7 @@ class _Tuning:
         share = min(max(_TIMED_RUNS * run_us / 1e6 / self.budget_s, _LEAST_SHARE), _MOST_SHARE)
         seconds = self.deadline - monotonic() - share * self.budget_s
         is_sound = results.sweep_within(self.device, self.calls, seconds)
+        results.keep_calls(self.model, self.calls)
         self.deadline = monotonic() + share * self.budget_s
         self.table = results.serve(self.device)
         if undone := self.mismatch(self.difference()):

@@ -17,6 +17,7 @@ from cubek.core.errors import InputError
 from cubek.core.hardware import Origin
 from cubek.core.problem import GemmProblem
 from cubek.core.result import Result
+from cubek.core.usage import Usage
 from cubek.db.store import Store
 from cubek.kernels import cuda
 from cubek.kernels.device import Device
@@ -77,6 +78,12 @@ def sweep_within(device: Device, calls: Calls, seconds: float) -> bool:
             "those problems; tune again with a larger budget when the device is quiet"
         )
     return 2 * contended < len(results)
+
+
+def keep_calls(model: object, calls: Calls) -> None:
+    """For the report, under the name that it was loaded by, or else its class's."""
+    name = str(getattr(model, "name_or_path", "") or type(model).__name__)
+    Store().put_usage(Usage.of(name, {work.problem: work.calls for work in fold(calls)}))
 
 
 def serve(device: Device, table: Table | None = None) -> Table:

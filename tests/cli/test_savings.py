@@ -6,8 +6,9 @@ import pytest
 
 from cubek import MatmulProblem
 from cubek.cli.problems import read_workload
-from cubek.cli.savings import savings
 from cubek.core.result import Timing
+from cubek.db.store import Store
+from cubek.report.savings import savings
 from cubek.workloads.ranges import ShapeRange, Span
 from cubek.workloads.toml_file import write_sweep_file
 from cubek.workloads.work import Work
@@ -73,3 +74,6 @@ def test_a_sweep_reports_it(results, tmp_path, monkeypatch):
     (saving,) = done.json["savings"]
     assert (saving["saved_us"], saving["share"], saving["captured_share"]) == (9000, 0.45, 0.1)
     assert "expect to save 9.0 ms" in done.err
+    (usage,) = Store().usages()
+    assert (usage.name, usage.captured_us) == (str(tmp_path / "shapes.toml"), 90_000)
+    assert dict(zip(usage.problems, usage.calls, strict=True)) == {WON: 100, LOST: 2000, FAILED: 7}

@@ -16,6 +16,7 @@ from cubek.core.result import Finalist, Timing
 from cubek.core.tiling import GlobalPartition, Size, TilingScheme
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import State, Trial
+from cubek.core.usage import Usage
 from cubek.db.store import Store
 from tests.db.stocked import run_sql
 
@@ -138,3 +139,11 @@ def test_writing_to_an_old_store_replaces_its_rows_and_does_not_double_them(stor
     trials = store.trials("stand-in", PROBLEM, TOOLCHAIN)
     assert (len(trials), trials[0]) == (7, again)
     assert [result.trials for result in store.results("stand-in", PROBLEM)] == [40, 20]
+
+
+def test_a_store_keeps_a_workloads_calls(tmp_path):
+    run_sql(path := tmp_path / "old.db", (SAMPLES / "store_0004.sql").read_text())
+    usage = Usage("/models/bert/shapes.toml", (PROBLEM, CONV), (24, 1), 9000, 1.5e9)
+    assert Store(path, create=False).usages() == [usage]
+    Store(path).put_usage(later := replace(usage, calls=(1, 1)))
+    assert Store(path).usages() == [later]

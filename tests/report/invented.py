@@ -9,6 +9,7 @@ from cubek.core.hardware import Origin
 from cubek.core.result import Timing
 from cubek.core.tiling import Size, TilingScheme
 from cubek.core.trial import State, Trial
+from cubek.core.usage import Usage
 from cubek.kernels.gpu.catalogue import CATALOGUE
 from cubek.lookup.table import Table
 from cubek.ops.conv.problem import ConvProblem
@@ -26,8 +27,8 @@ WEIGHTS = ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (1024, 4096
 class Trials:
     """The same trials for every problem."""
 
-    def __init__(self, *trials):
-        self._trials, self.asked = list(trials), []
+    def __init__(self, *trials, usages=()):
+        self._trials, self.asked, self.usages = list(trials), [], lambda: usages
 
     def trials(self, device, problem, toolchain):
         self.asked.append(problem)
@@ -95,4 +96,6 @@ def hostile_report_inputs():
         toolchain=replace(users.toolchain, compiler=HOSTILE + "\ud800\x00"),
     )
     crash = Trial(blueprint(strategy=HOSTILE), State.CRASH, HOSTILE + "w" * 300)
-    return Table([device, HOST], [users, ours, on_host(4)]), Trials(timed(1.5), crash)
+    return Table([device, HOST], [users, ours, on_host(4)]), Trials(
+        *[timed(1.5)] * 7, crash, usages=[Usage.of(HOSTILE.replace("/", "|"), {users.problem: 3})]
+    )

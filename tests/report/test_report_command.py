@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from cubek.core.usage import Usage
 from cubek.db.store import Store
 from cubek.kernels.discovery import current_toolchain
 from cubek.lookup.exporter import export
@@ -33,15 +34,19 @@ def test_a_stores_report_has_its_searches_and_marks_what_is_stale(tmp_path):
     fresh, old = on_host(1, toolchain=now), on_host(2, 200.0, toolchain=replace(now, torch="1.0"))
     store = Store()
     store.add_device(HOST)
-    store.add_trial(HOST.id, fresh.problem, now, timed(1.75))
+    for depth in range(1, 9):
+        store.add_trial(HOST.id, fresh.problem, now, timed(1.75, depth))
+    store.put_usage(Usage.of("demo", {fresh.problem: 10, old.problem: 3}))
     store.put_result(fresh)
     store.put_result(old)
-    (device,) = call("cubek-tune report --json").json["devices"]
+    document = call("cubek-tune report --json").json
+    (device,), (saving,) = document["devices"], document["savings"]
+    assert (saving["name"], saving["saved_us"], saving["untimed_calls"]) == ("demo", 500, 3)
     assert (device["own_winners"], device["vendor_winners"], device["stale"]) == (1, 1, 1)
     assert (device["own_speedup"], device["served_speedup"]) == pytest.approx((1, 2**0.5))
     page = parse((tmp_path / "report.html").read_text(encoding="utf-8"))
     assert ["stale: torch" in row[0] for row in rows(page, "speedups")] == [False, True]
-    assert "1.75\N{MULTIPLICATION SIGN} at trial 1 of 1" in text(part(page, "search"))
+    assert "1.75\N{MULTIPLICATION SIGN} at trial 1 of 8" in text(part(page, "search"))
 
 
 @pytest.mark.parametrize("name", ["stand-in", "gpu", "STAND"])

@@ -34,7 +34,7 @@ def opened(browser, tmp_path):  # noqa: F811
 
 
 def test_a_report_draws_its_charts_with_no_request_at_any_width(browser, tmp_path):  # noqa: F811
-    html = render_report(card_table(rows=5), Trials(timed(0.7), timed(1.2)))
+    html = render_report(card_table(rows=5), Trials(*[timed(0.7), timed(1.2)] * 4))
     (file := tmp_path / "report.html").write_text(html, encoding="utf-8")
     with visit(browser, file.as_uri()) as seen:
         for width in (DESKTOP, 740, PHONE):

@@ -9,6 +9,7 @@ import pytest
 
 from cubek.core.result import Timing
 from cubek.core.trial import State, Trial
+from cubek.core.usage import Usage
 from cubek.kernels.discovery import device_for
 from cubek.kernels.selection import offer
 from cubek.lookup.table import Table
@@ -78,7 +79,37 @@ def test_the_charts_hold_every_fair_race(mixed):
 
 
 def test_a_table_says_that_it_has_no_trials(mixed):
+    assert "A table holds no calls" in text(mixed)
     assert "A table holds no trials" in text(part(mixed, "search"))
+
+
+def test_the_page_leads_with_each_workloads_time_saved_by_its_calls():
+    won, lost, barred = on_host(1, 25.0), on_host(2, 200.0), on_host(3, 150.0, no_vendor=True)
+    calls = {won.problem: 40, lost.problem: 60, on_host(9).problem: 7}
+    usages = [
+        Usage.of("/home/me/bert/shapes.toml", calls, 30_000),
+        Usage.of("never swept here", {on_host(9).problem: 1}),
+        Usage.of("forced", {barred.problem: 2}),
+    ]
+    page = report(won, lost, barred, trials=Trials(usages=usages))
+    first, second = page.find(".//main/section").iterfind("div[@class='gain']")
+    assert text(first).startswith(
+        "bert/shapes.toml 3.0 ms saved 30% of the 10.0 ms that torch takes for 100 calls "
+        "That is 10% of the captured program's 30.0 ms. "
+        "Not counted, for want of a fresh result: 7 calls."
+    )
+    assert rows(first, "listing") == [
+        ["2x64x64 fp32", "60", "6.0 ms", "0.0 us"],
+        ["1x64x64 fp32", "40", "4.0 ms", "3.0 ms"],
+    ]
+    assert text(second).startswith("forced 100.0 us lost 50% of")
+
+
+@pytest.mark.parametrize("trials", [7, 8])
+def test_a_search_is_drawn_from_eight_trials(trials):
+    page = report(users_result("softmax", 512), trials=Trials(*[timed(1.5)] * trials))
+    assert ("too few to draw" in text(part(page, "search"))) == (trials == 7)
+    assert len(part(page, "search").findall(".//figure")) == (trials == 8)
 
 
 def test_the_hosts_time_explains_a_winner_that_looks_wrong():
@@ -136,7 +167,7 @@ def test_an_empty_store_says_what_to_run():
 def test_a_large_table_is_summed_whole_and_shown_in_a_stated_part():
     entries = [on_host(m, 50 + m / 20) for m in range(1, 3001)]
     entries += [on_host(m, dtype="fp16", finalists=()) for m in range(1, 301)]
-    trials = Trials(timed(1.5))
+    trials = Trials(*[timed(1.5)] * 8)
     html = render_report(Table([HOST], entries), trials)
     page = parse(html)
     listed = [row[2] for row in rows(page, "speedups")]

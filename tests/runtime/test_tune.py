@@ -96,6 +96,7 @@ def test_a_model_that_gains_is_served_timed_and_shown(lab, capsys, freeze):
     assert {each.is_laid_out for each in lab.sweeps[0]} == {freeze}
     rows = {each.names: (each.calls, each.after_us, each.is_estimate) for each in tuned.layers}
     assert rows == dict.fromkeys([("0",), ("2",)], (1, pytest.approx(8e3), False))
+    assert [(each.name, each.calls) for each in Store().usages()] == [("Sequential", (1, 1))]
     shown = capsys.readouterr().out
     assert "8x32x24" in shown and "1.25x as fast: 20.0 ms before and 16.0 ms after" in shown
 

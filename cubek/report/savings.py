@@ -2,12 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
+from heapq import nlargest
+from pathlib import PurePath
 
 from cubek.core.codec import Json
+from cubek.core.problem import Problem
 from cubek.core.result import Result
+from cubek.core.usage import Usage
+from cubek.report.templating import duration
 from cubek.workloads.work import Work
 
 _SLACK = 1.25  # a program that is all products may take a little less than their races predict
+_DEAREST = 4
 
 
 @dataclass(frozen=True)
@@ -44,25 +50,18 @@ class Saving:
     def __str__(self) -> str:
         verb = "save" if self.saved_us >= 0 else "lose"
         text = (
-            f"on {self.device}, expect to {verb} {_duration(abs(self.saved_us))}: "
-            f"{abs(self.share):.0%} of the {_duration(self.vendor_us)} that "
+            f"on {self.device}, expect to {verb} {duration(abs(self.saved_us))}: "
+            f"{abs(self.share):.0%} of the {duration(self.vendor_us)} that "
             f"{self.calls:,} {'call takes' if self.calls == 1 else 'calls take'} untuned"
         )
         if self.captured_us and self.captured_share is not None:
             text += (
-                f", and {abs(self.captured_share):.0%} of the {_duration(self.captured_us)} that "
+                f", and {abs(self.captured_share):.0%} of the {duration(self.captured_us)} that "
                 "the captured program ran from its first call to its last"
             )
         if self.untimed_calls:
             text += f"; {self.untimed_calls:,} more calls were not timed"
         return text
-
-
-def _duration(time_us: float) -> str:
-    for unit, size in (("s", 1e6), ("ms", 1e3)):
-        if time_us >= size:
-            return f"{time_us / size:,.1f} {unit}"
-    return f"{time_us:.1f} us"
 
 
 def savings(
@@ -82,4 +81,30 @@ def savings(
         untimed = sum(calls.values()) - count
         saved_us = vendor_us - served_us
         found.append(Saving(device, len(timed), count, untimed, vendor_us, saved_us, captured_us))
+    return found
+
+
+@dataclass(frozen=True)
+class Gain:
+    """What one model or sweep file saves on one device."""
+
+    title: str
+    saving: Saving
+    dearest: list[tuple[Problem, Saving]]  # the problems that take the most of torch's time
+
+
+def gains(results: Sequence[Result], usages: Iterable[Usage]) -> list[Gain]:
+    found = []
+    for usage in usages:
+        works = {work.problem: work for work in map(Work, usage.problems, usage.calls)}
+        own = [each for each in results if each.problem in works]
+        # A report may be passed on, so it shows no more of a path than tells files apart.
+        title = "/".join(PurePath(usage.name).parts[-2:]).lstrip("/")
+        for saving in savings(own, list(works.values()), usage.captured_us or None):
+            parts = (
+                (each.problem, savings([each], [works[each.problem]], None)[0])
+                for each in own
+                if each.device == saving.device
+            )
+            found.append(Gain(title, saving, nlargest(_DEAREST, parts, lambda x: x[1].vendor_us)))
     return found
