@@ -94,3 +94,9 @@ def tune_for(model, *inputs, **options):
     cubek.optimize(model)
     cubek.use(table_winning(problems_of(lambda: model(*inputs)), **options))
     return model
+
+
+def shifted(tensor, offset):
+    """As in a mapped safetensors file whose header has an odd length."""
+    memory = bytearray(offset) + tensor.detach().numpy().tobytes()
+    return torch.frombuffer(memory, dtype=tensor.dtype, offset=offset).view(tensor.shape)

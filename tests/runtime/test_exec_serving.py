@@ -14,7 +14,7 @@ from cubek.kernels.discovery import find_device
 from cubek.ops.conv.vendor import VendorConv
 from cubek.runtime.intercept import hooks
 from tests.runtime.conv_operands import RAW
-from tests.runtime.models import applied, table_winning
+from tests.runtime.models import applied, shifted, table_winning
 from tests.runtime.tables import (
     PROBLEM,
     cpu_blueprint,
@@ -123,12 +123,6 @@ def test_linear_layers_are_met_only_where_a_keeper_could_serve_one(fields, is_me
     with applied(table_of("cpu", MatmulProblem(8, 24, 16, **fields), cpu_blueprint())):
         assert ("_call_impl" in vars(nn.Linear)) == is_met
     assert "_call_impl" not in vars(nn.Linear)
-
-
-def shifted(tensor, offset):
-    """As in a mapped safetensors file whose header has an odd length."""
-    memory = bytearray(offset) + tensor.detach().numpy().tobytes()
-    return torch.frombuffer(memory, dtype=tensor.dtype, offset=offset).view(tensor.shape)
 
 
 @pytest.mark.parametrize("offset", [1, 2])

@@ -12,6 +12,7 @@ from cubek import ExpertsProblem, GroupedProblem, InputError, QuantizedWeight, R
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.ops.grouped import vendor
+from tests.runtime.models import shifted
 from tests.runtime.tables import result, table_of
 
 pytestmark = pytest.mark.torch
@@ -69,11 +70,19 @@ def test_strides_that_torch_refuses_and_a_gradient_that_is_a_broadcast_work(stra
         close(ours, torchs)
 
 
+def test_a_stack_that_starts_in_the_middle_of_an_element_is_served():
+    a, b = torch.randn(20, 16), torch.randn(4, 16, 8)
+    cubek.use(won(GroupedProblem(20, 8, 16, 4, b_layout="row")))
+    close(cubek.grouped_matmul(a, shifted(b, 2), offs=OFFS), functional.grouped_mm(a, b, offs=OFFS))
+    assert cubek.stats().exact == 1
+
+
 def test_a_stack_with_gaps_goes_to_torch_and_a_named_strategy_says_why():
     a, b = torch.randn(20, 16), torch.randn(4, 16, 16)[..., :8]
     cubek.use(won(GroupedProblem(20, 8, 16, 4)))
     close(cubek.grouped_matmul(a, b, offs=OFFS), functional.grouped_mm(a, b, offs=OFFS))
     assert cubek.stats().vendor == 1
+    assert cubek.stats().reasons == {"another memory format": 1}
     with pytest.raises(Refusal, match="gaps"):
         cubek.grouped_matmul(a, b, offs=OFFS, strategy="grouped_auto")
 

@@ -13,13 +13,12 @@ from cubek.core.problem import Problem
 from cubek.kernels.launch import Launch
 from cubek.ops.grouped import eager, plans, traced, vendor
 from cubek.ops.matmul import call as of_matmul
+from cubek.ops.matmul.packed import INPUTS
 from cubek.ops.matmul.weights import PackedWeight
 from cubek.runtime.compile.operators import are_plain, strategy_text
 from cubek.runtime.dispatch import guards
 from cubek.runtime.dispatch.coverage import Sketch
 from cubek.runtime.dispatch.planner import Plan, Planner, Strategy
-
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def grouped_matmul(
@@ -79,7 +78,7 @@ def _fault(a: Tensor, b: Tensor | PackedWeight, offs: Any) -> str | None:
         return f"{_shapes(a, b)}; give {wanted}"
     if a.shape[-1] != depth[0] or (axes == (3, 3) and a.shape[0] != b.shape[0]):
         return f"{_shapes(a, b)}, which cannot be multiplied"
-    if a.dtype not in _FLOATS or not (is_packed or a.dtype == b.dtype):
+    if a.dtype not in INPUTS or not (is_packed or a.dtype == b.dtype):
         return f"a is {a.dtype} and b {b.dtype}; give both as float32, bfloat16 or float16"
     if a.device != b.device:
         return f"a is on {a.device}, but b is on {b.device}; move one with `to`"

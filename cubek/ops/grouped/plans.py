@@ -24,6 +24,7 @@ from cubek.runtime.dispatch.planner import (
     check_strategy,
     is_disabled,
     names_vendor,
+    refused,
 )
 
 Stack = Tensor | PackedWeight
@@ -40,7 +41,7 @@ def kind_of(stack: Stack) -> str | None:
 
 
 def is_ready(tensor: Tensor, on_gpu: bool = True) -> bool:
-    alignment = FULL_ALIGN_BYTES if on_gpu else tensor.element_size()
+    alignment = FULL_ALIGN_BYTES if on_gpu else 1  # a mapped weight may start at any byte
     return tensor.is_contiguous() and not tensor.data_ptr() % alignment
 
 
@@ -89,9 +90,9 @@ def choose(
             raise device
         if not (problem := read(on_gpu := device.hardware.kind == "gpu")):
             return by_torch, False
-    except Refusal:
+    except Refusal as refusal:
         if strategy is None:
-            return by_torch, False
+            return refused(torch.empty, refusal.cause), False
         raise
     waits = must_serve and vendor.waits_for_host(problem, x.device)
     return planner.choose(device, problem, problem.geometry, strategy, must_serve, waits), on_gpu

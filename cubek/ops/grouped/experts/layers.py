@@ -9,7 +9,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -21,6 +20,7 @@ from cubek.ops.grouped.experts import eager, fp8_stacks, implementation
 from cubek.ops.grouped.experts.modules import Gate, gate_of, is_experts, weight_names
 from cubek.ops.grouped.experts.problem import ExpertsProblem
 from cubek.ops.grouped.problem import FORWARD, WEIGHT_GRAD, Ragged
+from cubek.ops.matmul.packed import INPUTS
 from cubek.registration import MODULES, MOE
 from cubek.runtime.compile.operators import are_plain, is_exporting, is_ours, known
 from cubek.runtime.dispatch import guards, serving
@@ -29,7 +29,6 @@ from cubek.runtime.dispatch.coverage import Sketch, may_win
 from cubek.runtime.intercept import recorder
 from cubek.runtime.intercept.keepers import Keeper, Meeting, keeper_at
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _Forward = Callable[..., Tensor]
 
 
@@ -77,7 +76,7 @@ def _are_inputs(x: Any) -> bool:
         type(x) is tuple
         and len(x) == 3
         and all(type(each) is Tensor and each.dim() == 2 for each in x)
-        and x[0].dtype in _FLOATS
+        and x[0].dtype in INPUTS
     )
 
 
