@@ -121,11 +121,11 @@ def _layers(
     planner: Planner, models: list[Module], totals: Counter[Outcome]
 ) -> Iterator[LayerStats]:
     """Calls are matched with layers only now, by their shapes, so that no call pays for it."""
-    shapes: dict[tuple[Sketch, ...], list[str]] = defaultdict(list)
+    shapes: dict[Any, list[str]] = defaultdict(list)
     for model in models:
         for name, module in model.named_modules():
             shapes[tuple(hooks.layer_sketches(module))].append(name or type(module).__name__)
-    groups: dict[Hashable, Counter[Outcome]] = {shape: Counter() for shape in shapes}
+    groups: dict[Any, Counter[Outcome]] = {shape: Counter() for shape in shapes}
     for outcome, calls in totals.items():
         if problem := outcome.problem:
             # A forward pass is first among a layer's, and the likeliest.
@@ -146,7 +146,7 @@ def _layers(
             for outcome, calls in counts.items():
                 problems[outcome.problem] += calls
             ours = sum(calls for outcome, calls in counts.items() if not outcome.reason)
-            names = tuple(shapes.get(key, ()))  # type: ignore[call-overload]
+            names = tuple(shapes.get(key, ()))
             yield LayerStats(names, dict(problems.most_common()), ours, _reasons(counts))
 
 

@@ -167,7 +167,8 @@ def _take_off(name: str, account: _Account) -> None:
     account.thread, account.calls = own, account.calls + 1 if account.thread == own else 1
     if account.calls >= _QUIET_CALLS:
         with forks.uninterrupted(), _lock:
-            if not _watching and _served.pop(name, None):
+            if name in _served and not _watching:
+                del _served[name]
                 taken_off[name] = torch.library.get_kernel(f"aten::{name}", _EVERYWHERE)
                 torch_private.unregister(_libraries.pop((name, _EVERYWHERE)))
 
