@@ -29,7 +29,7 @@ from benchmarks.cpu.race import PAUSE_S
 from benchmarks.models.jobs import JOBS, Job, Request
 from cubek.autotune.measure import sampling
 from cubek.cli.display import print_table, say
-from cubek.runtime.intercept import hooks
+from cubek.runtime.intercept import everywhere
 from cubek.runtime.sources.store import default_table
 from cubek.tuning.outputs import difference, leaves
 
@@ -47,11 +47,11 @@ class Side(NamedTuple):
 
 @contextmanager
 def as_under_exec(table: cubek.Table) -> Iterator[None]:
-    hooks.serve(table)
+    everywhere.serve(table)
     try:
         yield
     finally:
-        hooks.serve(cubek.Table())
+        everywhere.serve(cubek.Table())
 
 
 def onnx_side(job: Job, folder: Path) -> Side:

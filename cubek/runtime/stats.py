@@ -3,7 +3,7 @@
 import os
 import reprlib
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from pathlib import Path
@@ -19,7 +19,7 @@ from cubek.kernels import cuda, torch_private
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import find_device
 from cubek.runtime.dispatch import serving, staleness
-from cubek.runtime.dispatch.coverage import Sketch, may_win
+from cubek.runtime.dispatch.coverage import may_win
 from cubek.runtime.dispatch.planner import Plan, Planner, is_deterministic, is_disabled
 from cubek.runtime.dispatch.reasons import with_reasons
 from cubek.runtime.dispatch.tally import Outcome
