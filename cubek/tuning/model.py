@@ -33,6 +33,7 @@ from cubek.tuning.verdict import Tuned, Verdict, keep, recall, show, verdict_fil
 # What is kept back from the sweep for timing the model: runs, within these shares of the budget.
 _TIMED_RUNS, _LEAST_SHARE, _MOST_SHARE = 30, 0.08, 0.35
 _NOISE_ALLOWANCE = 10  # times what two runs of the plain model differ by
+_RECOMPILES = 24  # torch's 8 for each of three versions: captured, with our kernels, and without
 
 
 def _ours_served() -> bool:
@@ -177,6 +178,8 @@ class _CompiledTuning(_Tuning):
 
     @cached_property
     def compiled(self) -> Any:
+        config = torch.compiler.config
+        config.recompile_limit = max(config.recompile_limit, _RECOMPILES)
         if not self.runs.is_function:
             return torch.compile(self.model, backend="cubek")
         # The methods of torch's wrapper, such as `generate`, would call the plain model.

@@ -21,6 +21,7 @@ from cubek.kernels.layouts import layout_of
 from cubek.runtime.dispatch import serving
 from cubek.tuning import outputs, results, timing, verdict
 from tests.runtime.tables import cpu_blueprint, result
+from tests.runtime.test_backend import fresh_dynamo, graphs  # noqa: F401
 
 pytestmark = pytest.mark.torch
 
@@ -35,6 +36,8 @@ def mlp(*between):
 def own_verdicts(monkeypatch, tmp_path):
     monkeypatch.setattr(verdict, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(timing, "_MOST_ROUNDS", 5)
+    with torch.compiler.config.patch(recompile_limit=8):  # which `tune` raises
+        yield
 
 
 @pytest.fixture
@@ -212,6 +215,31 @@ def test_a_model_on_a_gpu_is_served_by_that_cards_kernels(lab):
     tuned = cubek.tune(nn.Linear(16, 24), [(X,)])
     assert list(tuned.table.devices) == ["stand-in"] and served(tuned.model) == 1
     assert tuned.layers[0].served_by.startswith("matmul_") and tuned.error < 1e-5
+
+
+class Generator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(16, 16)
+
+    def forward(self, x):
+        return self.layer(x)
+
+    def generate(self, x):
+        return self(self(x))
+
+
+@pytest.mark.usefixtures("fresh_dynamo", "graphs")
+@pytest.mark.parametrize(("extra_ms", "calls"), [(-2, 2), (3, 0)])
+def test_a_compiled_model_keeps_our_kernels_where_they_beat_inductors(lab, extra_ms, calls):
+    lab.extra_ms[16], model = extra_ms, Generator()
+    tuned = cubek.tune(model, lambda model: model.generate(X), freeze=True, compile=True)
+    with torch.no_grad():
+        torch.testing.assert_close(tuned.model.generate(X), model.generate(X))
+    assert (cubek.stats().exact, tuned.model is model) == (calls, not calls)
+    (layer,) = tuned.layers
+    assert layer.problem.is_laid_out and (layer.names, layer.calls) == (("layer",), 2)
+    assert (layer.served_by == "torch: undone") == (not calls)
 
 
 def test_a_real_sweep_fills_the_store():
