@@ -5,8 +5,8 @@
 With no source it takes ResNet-50 as it is once frozen. A source's forward convolutions that are not
 packed are given a packed weight, a bias and a ReLU. It tunes into a scratch store, and then each
 side runs every layer in turn, so that weights come from memory as in the model. A layer's inputs
-are written just before it. ONNX Runtime's times are its profiler's, without its changes of layout;
-it takes part if it is installed and the layers are fp32.
+are written just before it, and its result takes its residual's memory. ONNX Runtime's times are its
+profiler's, without its changes of layout; it takes part if it is installed and the layers are fp32.
 """
 
 import argparse
@@ -31,7 +31,7 @@ from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.kernels.launch import Launch
 from cubek.kernels.layouts import arranged, layout_of
-from cubek.kernels.vendor import vendor_for
+from cubek.kernels.vendor import race_settings, vendor_for
 from cubek.ops.conv.problem import CHANNELS_LAST, ConvProblem
 from cubek.workloads.toml_file import write_sweep_file
 from cubek.workloads.work import Work, merge
@@ -69,8 +69,9 @@ def launches_side(layers: list[Layer], prepare: Callable[[ConvProblem], Launch])
         times = []
         for launch, (x, weight, bias, residual, *_) in calls:
             residual, x = None if residual is None else residual.clone(), x.clone()
+            out = None if hasattr(launch, "always_allocates") else residual
             start = time.perf_counter()
-            launch(x, weight, bias, residual)
+            launch(x, weight, bias, residual, out=out)
             times.append((time.perf_counter() - start) * 1e6)
         return times
 
@@ -209,10 +210,10 @@ def main() -> None:
         }
     settle_allocator()
     layers = [(each, random_operands(each, "cpu")) for each in problems]
-    sides = {
-        "ours": launches_side(layers, lambda p: selection.prepare(device, p, best[p], p.geometry)),
-        "onednn": launches_side(layers, vendor_for),
-    }
+    with race_settings(problems[0]):
+        theirs = launches_side(layers, vendor_for)
+    ours = launches_side(layers, lambda p: selection.prepare(device, p, best[p], p.geometry))
+    sides = {"ours": ours, "onednn": theirs}
     names = {each: str(found.knobs.get("sums", "depthwise")) for each, found in best.items()}
     report(problems, race(layers, sides, arguments.rounds), names)
 

@@ -49,6 +49,7 @@ class Requirements:
     block_scales: bool = field(default=False, metadata=SPARSE)
     # A convolution's sizes and layouts are those of its `gemm`. It has these as well:
     max_k: int | None = None
+    min_channels: int = field(default=0, metadata=SPARSE)  # of each group's input
     max_pixels: int | None = None  # of the padded input, over the whole batch
     conv_pass: str | None = None
     conv_layouts: str | None = None  # as `ConvProblem.layouts` gives them

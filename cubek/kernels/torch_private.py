@@ -147,15 +147,21 @@ def _onednn_activation(name: str) -> tuple[Any, ...]:
     return "swish" if name == "silu" else name, [], "none" if name == "gelu" else ""
 
 
-def packed_conv(window: tuple[Any, ...], activation: str) -> Callable[..., Tensor]:
-    """It takes x, a weight from `pack_conv`, a bias and a residual. The last two may be None."""
+def packed_conv(window: tuple[Any, ...], activation: str, in_place: bool) -> Callable[..., Tensor]:
+    """It takes x, a weight from `pack_conv`, a bias and a residual. The last two may be None.
+
+    `in_place`, the result takes the residual's memory.
+    """
     operator = torch.ops.mkldnn._convolution_pointwise
     unary, binary = operator.default, operator.binary
+    onto = torch.ops.mkldnn._convolution_pointwise_.binary
     applied = _onednn_activation(activation)
     added = (*window, "add", 1.0, None if activation == "none" else applied[0], *applied[1:])
     return lambda x, w, bias, residual: (
         unary(x, w, bias, *window, *applied)
         if residual is None
+        else onto(residual, x, w, bias, *added)
+        if in_place
         else binary(x, residual, w, bias, *added)
     )
 

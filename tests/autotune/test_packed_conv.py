@@ -90,6 +90,25 @@ def test_torch_passes_the_check_and_fails_it_with_a_misplaced_residual(problem):
 
 
 @pytest.mark.torch
+def test_torch_writes_over_the_residual_in_a_race_and_nowhere_else():
+    import torch
+
+    from cubek.autotune.measure.operands import random_operands
+    from cubek.kernels.layouts import arranged
+    from cubek.kernels.vendor import race_settings, vendor_for
+
+    with race_settings(ADDING):
+        raced = vendor_for(ADDING)
+    serving = vendor_for(ADDING)
+    operands = arranged(serving.layout, random_operands(ADDING, "cpu"))
+    residual = operands[3].clone()
+    expected = serving(*operands)
+    assert torch.equal(operands[3], residual)
+    raced(*operands)
+    torch.testing.assert_close(operands[3], expected)
+
+
+@pytest.mark.torch
 @pytest.mark.triton
 def test_a_gpu_refuses_it_with_a_reason():
     from cubek.kernels import selection

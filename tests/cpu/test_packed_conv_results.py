@@ -21,12 +21,13 @@ from cubek.ops.conv.cpu import ROUTINES
 from tests.cpu.conv_cases import edge_problems, random_problem
 from tests.cpu.gemm_cases import HOST_ISAS, needs_vectors
 from tests.cpu.packed_driver import built, fenced_launch
+from tests.runtime.tables import table_of
 
 pytestmark = [pytest.mark.torch, needs_vectors, pytest.mark.usefixtures("one_torch_thread")]
 
 CONSTANT = {"layout": "channels_last", "out_layout": "auto", "weight_format": "packed"}
 USUAL = ConvProblem(
-    (2, 20, 11, 10), (40, 20, 3, 3), padding=1, epilogue="bias", residual=True, **CONSTANT
+    (2, 67, 11, 10), (40, 67, 3, 3), padding=1, epilogue="bias", residual=True, **CONSTANT
 )
 
 
@@ -37,7 +38,7 @@ def sketch(isa, sums, tile=(3, 16), slivers=2, chunks=1, shares=(1, 2)):
 
 
 def three_by_three(rng):
-    channels, padding = rng.choice([16, 19, 40]), (rng.randint(0, 3), rng.randint(0, 1))
+    channels, padding = rng.choice([64, 67, 88]), (rng.randint(0, 3), rng.randint(0, 1))
     return ConvProblem(
         (rng.randint(1, 2), channels, rng.randint(3, 13), rng.randint(3, 13)),
         (rng.choice([1, 16, 32, 37]), channels, 3, 3),
@@ -73,7 +74,7 @@ def test_any_sizes_and_blocks_pass_the_check_and_stay_inside_their_tensors(
 
 
 def test_a_depthwise_weight_is_laid_out_for_its_own_kernel():
-    problem = replace(USUAL, weight=(40, 1, 3, 3), groups=20, residual=False)
+    problem = replace(USUAL, weight=(134, 1, 3, 3), groups=67, residual=False)
     blueprint = selection.infer(device := CpuDevice(), problem, "conv_auto")
     launch = selection.prepare(device, problem, blueprint, problem.geometry)
     assert blueprint.strategy == "cpu_depthwise" and layout_of(launch)
@@ -118,7 +119,8 @@ def test_threads_that_help_each_other_give_the_same_bits(sums):
     [
         ({"weight_format": "", "residual": False}, "direct", (3, 16), "laid out ahead"),
         ({"stride": 2}, "f2", (3, 16), "no stride"),
-        ({"input": (1, 8, 5, 5), "weight": (8, 8, 3, 3)}, "f4", (3, 16), "16 input channels"),
+        ({"input": (1, 8, 5, 5), "weight": (8, 8, 3, 3)}, "f2", (3, 16), "16 input channels"),
+        ({"input": (1, 32, 5, 5), "weight": (8, 32, 3, 3)}, "f4", (3, 16), "64 input channels"),
         ({}, "f3", (3, 16), "two knobs"),
         ({}, "direct", (2, 16), "3 to 8 rows"),
         ({}, "direct", (8, 64), "does not hold"),
@@ -127,6 +129,13 @@ def test_threads_that_help_each_other_give_the_same_bits(sums):
 def test_what_it_cannot_run_is_refused_with_the_reason(fields, sums, tile, reason):
     with pytest.raises(Refusal, match=reason):
         selection.force(CpuDevice(), replace(USUAL, **fields), sketch(HOST_ISAS[-1], sums, tile))
+
+
+def test_a_winner_is_not_lent_to_a_layer_with_too_few_channels_for_it():
+    table = table_of("cpu", USUAL, selection.force(CpuDevice(), USUAL, sketch(HOST_ISAS[-1], "f4")))
+    more, fewer = (USUAL.with_extents((2, channels, 11, 10, 40)) for channels in (64, 60))
+    assert not table.lookup(more).blueprint.is_vendor
+    assert table.lookup(fewer).blueprint.is_vendor
 
 
 @pytest.mark.parametrize(

@@ -456,6 +456,8 @@ class ConvProblem(GemmProblem):
             return Refusal(
                 Cause.GRID, f"serves padded inputs of up to {requires.max_pixels:,} pixels"
             )
+        if self.group_inputs < requires.min_channels:
+            return Refusal(Cause.CALL, f"needs at least {requires.min_channels} input channels")
         if requires.depthwise and not self.is_depthwise:
             return Refusal(Cause.CALL, "needs one input channel in each group")
         if requires.pointwise and not self.is_pointwise:

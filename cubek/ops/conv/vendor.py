@@ -26,6 +26,7 @@ TRANSPOSED: dict[int, Callable[..., Tensor]] = {
 }
 
 _cudnn: Any = torch.backends.cudnn  # its settings are not in torch's annotations
+_racing = False
 _backward = torch.ops.aten.convolution_backward.default
 
 
@@ -140,7 +141,10 @@ class TorchFilters(FilterLayout):
 
 
 class PackedVendorConv(VendorConv):
-    """What Inductor runs once it has frozen the weight."""
+    """What Inductor runs once it has frozen the weight.
+
+    It writes over a residual that nothing else reads, which is faster. So does a race's timed call.
+    """
 
     def __init__(self, problem: ConvProblem) -> None:
         super().__init__(problem)
@@ -150,12 +154,12 @@ class PackedVendorConv(VendorConv):
         reading(TorchFilters(window, (images, channels, *added, *pixels)), self)
         # After a residual, torch fuses no activation but ReLU.
         is_late = problem.residual and problem.activation != "relu"
-        self._fused = (window, "none" if is_late else problem.activation)
+        self._fused, self._is_raced = (window, "none" if is_late else problem.activation), _racing
         self._late = IN_PLACE[problem.activation if is_late else "none"]
 
     @cached_property
-    def _packed(self) -> Callable[..., Tensor]:
-        return torch_private.packed_conv(*self._fused)
+    def _packed(self) -> list[Callable[..., Tensor]]:
+        return [torch_private.packed_conv(*self._fused, in_place) for in_place in (False, True)]
 
     def __call__(
         self,
@@ -170,10 +174,10 @@ class PackedVendorConv(VendorConv):
         if not b.is_mkldnn:
             sums = self._convolve(x, b, bias, *self._window)
             result = self._activate(sums if residual is None else sums.add_(residual))
-        elif x.dim() == 3:
-            result = self._late(self._packed(_planar(x), b, bias, _planar(residual))).squeeze(2)
         else:
-            result = self._late(self._packed(x, b, bias, residual))
+            convolve = self._packed[self._is_raced and out is None]
+            result = self._late(convolve(_planar(x), b, bias, _planar(residual)))
+            result = result.squeeze(2) if x.dim() == 3 else result
         return self._delivered(result, out)
 
 
@@ -214,6 +218,8 @@ def racing(wanted: str) -> Iterator[None]:
 
     It keeps the algorithm of a shape's first call, so no such call may come before this.
     """
+    global _racing
+    raced, _racing = _racing, True
     searched, allowed = _cudnn.benchmark, _cudnn.conv.fp32_precision
     # Torch's initial value follows the wider settings, and cannot be set again once replaced.
     differs = precision() != wanted
@@ -223,6 +229,6 @@ def racing(wanted: str) -> Iterator[None]:
     try:
         yield
     finally:
-        _cudnn.benchmark = searched
+        _racing, _cudnn.benchmark = raced, searched
         if differs:
             _cudnn.conv.fp32_precision = allowed

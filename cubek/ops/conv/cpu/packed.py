@@ -33,7 +33,9 @@ from cubek.ops.matmul.problem import PACKED
 _TILES = {"avx512": ((6, 64), (8, 48), (8, 32), (8, 16)), "avx2": ((6, 16),), "neon": ((6, 16),)}
 _ROWS = range(3, 9)
 _SIDES = {"direct": 0, "f2": 2, "f4": 4}  # of the outputs that one row of a product makes
-_FEW_CHANNELS = 16  # a tap of fewer is too short to be a run, or to repay a transform
+_FEW_CHANNELS = 16  # a tap of fewer is too short to be a run
+# By side. With fewer, a transform does not repay itself, or its error nears the check's bound.
+_LEAST_CHANNELS = {0: 0, 2: 16, 4: 64}
 _MOST_ROOM_BYTES = 2**23  # for a thread's block of rows
 _KEPT_WEIGHT_BYTES = 2**18  # so few stay in any L2 from one block of rows to the next
 _PIECES = 16  # in a share, so that a thread that ends early can take some
@@ -49,6 +51,10 @@ class FilterTile:
     rows: int
     cols: int
     side: int  # of a Winograd tile, or 0
+
+    @property
+    def size(self) -> Size:
+        return Size(self.rows, self.cols, CHUNK)
 
     @property
     def vectors(self) -> int:
@@ -95,11 +101,12 @@ class DirectConv(Microkernel[ConvProblem, FilterTile]):
         cls, hardware: Hardware, item: ConvProblem, settings: FilterTile
     ) -> Iterator[Self]:
         tile = settings
-        if tile.cols < round_up(item.group_outputs, STRIP) + STRIP or tile.cols == STRIP:
-            needed = ceil_div(cls(tile, tile_size(tile)).rows(item), tile.rows)
-            for slivers in dict.fromkeys(min(each, needed) for each in cls.SLIVERS):
-                for depth in (each for each in cls.DEPTHS if each < 4 * max(item.gemm.k, 33)):
-                    yield cls(tile, Size(slivers * tile.rows, tile.cols, depth))
+        if tile.cols > round_up(item.group_outputs, STRIP):
+            return
+        needed = ceil_div(cls(tile, tile.size).rows(item), tile.rows)
+        for slivers in dict.fromkeys(min(each, needed) for each in cls.SLIVERS):
+            for depth in cls.DEPTHS[: 1 if item.gemm.k <= cls.DEPTHS[0] else None]:
+                yield cls(tile, Size(slivers * tile.rows, tile.cols, depth))
 
     def rows(self, item: ConvProblem) -> int:
         return item.positions
@@ -158,8 +165,6 @@ class WinogradConv(DirectConv):
             return refusal
         if item.filter_size != (3, 3) or max(*item.stride, *item.dilation, item.groups) > 1:
             return Refusal(Cause.CALL, "needs a 3x3 filter, with no stride, dilation or groups")
-        if item.group_inputs < _FEW_CHANNELS:
-            return Refusal(Cause.CALL, f"needs at least {_FEW_CHANNELS} input channels")
         return None
 
     @property
@@ -187,10 +192,6 @@ class WinogradConv(DirectConv):
         estimate.packed_bytes = m * self.points * (channels + n) * FLOAT_BYTES
         estimate.shared_bytes = min(m, self.block.m) * self.row_bytes(item)
         estimate.loaded_bytes = m * self.tile.side**2 * channels * item.element_bytes
-
-
-def tile_size(tile: FilterTile) -> Size:
-    return Size(tile.rows, tile.cols, CHUNK)
 
 
 def _panels(problem: ConvProblem, tile: FilterTile) -> int:
@@ -260,11 +261,10 @@ class CpuConvPacked(CpuRoutine[ConvProblem, DirectConv]):
         self, hardware: Hardware, problem: ConvProblem, kernel: DirectConv, shares: Size
     ) -> Candidate:
         tile, block = kernel.tile, kernel.block
-        tiling = TilingScheme(
-            tile_size(tile), Size(block.m // tile.rows, 1, block.k // CHUNK), shares
-        )
+        tiling = TilingScheme(tile.size, Size(block.m // tile.rows, 1, block.k // CHUNK), shares)
         knobs = {"sums": next(name for name, side in _SIDES.items() if side == tile.side)}
-        blueprint = self.blueprint(problem, tile, knobs, {"weight_format": PACKED}, tiling=tiling)
+        needs = {"weight_format": PACKED, "min_channels": _LEAST_CHANNELS[tile.side]}
+        blueprint = self.blueprint(problem, tile, knobs, needs, tiling=tiling)
         return Candidate(blueprint, _time_us(hardware, problem, kernel, shares))
 
     def _adopt(self, hardware: Hardware, problem: ConvProblem, blueprint: Blueprint) -> Candidate:
