@@ -46,6 +46,7 @@ class KernelEstimate:
     threads: int = 1  # of one cube
     multiplying_threads: int = 1
     loader_registers: int = 0  # of each of the other threads
+    register_shares: int = 1  # with loaders, a cube takes this fraction of an SM's registers
     minimum_bytes: int = 0
     reduced_bytes: int = 0  # partial sums that a second launch adds
     atomics: int = 0  # of one cube

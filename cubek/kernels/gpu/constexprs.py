@@ -116,6 +116,10 @@ class ScalesForm:
     zero_points: bool = False
     taken_off: int = 0  # of each zero point, as its codes were decoded
 
+    @property
+    def kinds(self) -> int:
+        return 1 + (self.in_blocks or self.zero_points)
+
 
 @dataclass(frozen=True)
 class OperandForm:
@@ -226,6 +230,15 @@ class KernelForm(WorkForm):
     def leaves_running(self) -> bool:
         """Whether a wgmma may outlast its step. One that reads registers may not."""
         return self.product == "wgmma" and not (self.promoted or self.rhs.codes)
+
+    @property
+    def scaled_teams(self) -> int:
+        """Those that have scales of their own."""
+        return self.lhs.parts if self.scales and self.scales.in_blocks else self.rhs.parts
+
+    @property
+    def scaled_lines(self) -> int:
+        return self.lhs.rows if self.scales and self.scales.in_blocks else self.rhs.cols
 
     @property
     def lane_terms(self) -> int:

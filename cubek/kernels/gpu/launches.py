@@ -300,7 +300,7 @@ def multiplying(
     options |= {"launch_pdl": True} if form.dependent else {}
     was_seen_to_spill = form.prefetch or form.in_launch or kernel.instruction == "tcgen05"
     was_seen_to_spill |= form.rhs.codes is not None
-    registers = limit if was_seen_to_spill and not form.loader_planes else None
+    registers = limit if was_seen_to_spill and not form.loader_planes else kernel.shared_registers
     if strategy.needs_gluon:
         entry, planes, depth = _GLUON, form.planes_m * form.planes_n, 1
     else:

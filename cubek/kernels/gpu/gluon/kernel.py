@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from cubek.kernels.gpu.gluon import primitives as hw
 from cubek.kernels.gpu.gluon.output import gather_splits, write
+from cubek.kernels.gpu.gluon.scales import allocate_scales
 from cubek.kernels.gpu.gluon.specialized import walk_in_teams, walk_in_tensor_memory
 from cubek.kernels.gpu.gluon.stages import (
     allocate_buffers,
@@ -114,7 +115,8 @@ def gluon_kernel(
     LHS: tl.constexpr = KERNEL.lhs
     RHS: tl.constexpr = KERNEL.rhs
     sizes = (m, n, k, batches, shares, own)
-    operands = ((a, m, k, a_batch, a_lead, own), (b, k, n, b_batch, b_lead, own))
+    scales = (a_scale, b_scale)
+    operands = ((a, m, k, a_batch, a_lead, own), (b, k, n, b_batch, b_lead, own), scales)
     outputs = (out, partials, bias, a_scale, b_scale)
     if LHS.transport == "tma":
         full = allocate_signals(KERNEL.depth, 1, RHS.cluster == "cols", KERNEL)
@@ -122,7 +124,7 @@ def gluon_kernel(
         full = allocate_signals(KERNEL.depth, 32 * KERNEL.loader_planes, False, KERNEL)
     else:
         full = 0
-    ring = (allocate_buffers(a, LHS), allocate_buffers(b, RHS), full)
+    ring = (allocate_buffers(a, LHS), allocate_buffers(b, RHS), full, allocate_scales(KERNEL))
     if KERNEL.product == "tcgen05":
         walk_in_tensor_memory(operands, ring, outputs, sizes, KERNEL)
     elif KERNEL.loader_planes > 0:

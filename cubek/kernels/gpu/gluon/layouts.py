@@ -79,6 +79,16 @@ def a_sums_layout(kernel: KernelForm) -> Any:
 
 
 @gluon.constexpr_function
+def scales_layout(kernel: KernelForm) -> Any:
+    return gl.SwizzledSharedLayout(1, 1, 1, [0], [[1]] * (kernel.cubes - 1))
+
+
+@gluon.constexpr_function
+def scales_loading_layout(kernel: KernelForm) -> Any:
+    return gl.BlockedLayout([1], [32], [kernel.loader_planes], [0], [[1]] * (kernel.cubes - 1))
+
+
+@gluon.constexpr_function
 def tensor_memory_layout(kernel: KernelForm) -> Any:
     cluster = {"cga_layout": _along_rows(kernel), "two_ctas": True} if kernel.cubes > 1 else {}
     return blackwell.TensorMemoryLayout((128, kernel.instruction_n), 1, **cluster)

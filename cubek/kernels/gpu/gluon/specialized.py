@@ -19,6 +19,7 @@ from cubek.kernels.gpu.gluon.output import (
     write,
     write_strip,
 )
+from cubek.kernels.gpu.gluon.scales import read_scales, request_scales
 from cubek.kernels.gpu.gluon.stages import (
     allocate_signals,
     begin_work,
@@ -31,7 +32,7 @@ from cubek.kernels.gpu.gluon.stages import (
 )
 from cubek.kernels.gpu.jit.loaders import element_type
 from cubek.kernels.gpu.jit.placement import work_item, work_items
-from cubek.kernels.gpu.jit.scales import load_scales, scaled
+from cubek.kernels.gpu.jit.scales import scaled
 from cubek.kernels.gpu.jit.splits import open_ticket
 
 
@@ -65,6 +66,11 @@ def produce(
             # On the first lap this names the phase before the first, which counts as past.
             for each in tl.static_range(len(empty)):
                 hw.wait(empty[each].index(slot), (done // KERNEL.depth + 1) % 2)
+            if KERNEL.scales is not None:
+                start = (place[1], place[2], step * KERNEL.block_k)
+                request_scales(operands[2], ring[3], sizes, start, slot, KERNEL)
+                if KERNEL.lhs.transport == "tma":  # before the arrival that could end the phase
+                    hw.arrive_after_copies(ring[2].index(slot), increment_count=True)
             request(pinned, ring, place, step, last, slot, zero, KERNEL)
             if KERNEL.lhs.transport == "async":
                 hw.arrive_after_copies(ring[2].index(slot), increment_count=False)
@@ -82,52 +88,33 @@ def _release(empty: tl.tuple, done: tl.tensor, wanted: tl.tensor, KERNEL: tl.con
 
 
 @gluon.jit
-def _scales_of(
-    sums: tl.tensor, site: tl.tuple, corner: tl.tuple, step: tl.tensor, KERNEL: tl.constexpr
-) -> tl.tuple:
-    """Each thread loads those of its own sums."""
-    SCALES: tl.constexpr = KERNEL.scales
-    outputs, place, sizes = site
-    rows, cols = hw.own_indices(sums)
-    if KERNEL.swapped:
-        rows, cols = cols, rows
-    start = (place[1] + corner[0], place[2] + corner[1], step * KERNEL.block_k)
-    return load_scales(outputs[3:], sizes[:3], start, (rows, cols), SCALES)
-
-
-@gluon.jit
 def _walk(
     ring: tl.tuple,
     signals: tl.tuple,
     steps: tl.tuple,
-    site: tl.tuple,
-    corner: tl.tuple,
     TEAM: tl.constexpr,
     KERNEL: tl.constexpr,
 ) -> tl.tensor:
-    """A team's sums over a run of the cube's steps, which starts at step `first` of K."""
+    """A team's sums over a run of the cube's steps."""
     SCALES: tl.constexpr = KERNEL.scales
     # With one product left running, the tensor cores never wait for a signal.
     RUNNING: tl.constexpr = 1 if KERNEL.leaves_running else 0
     empty, turns = signals
-    start, stop, first = steps
+    start, stop = steps
     sums = zero_sums(KERNEL)
     short = sums
-    if SCALES is not None:
-        scales = _scales_of(sums, site, corner, first, KERNEL)
     for done in range(start, stop):
         slot = done % KERNEL.depth
         hw.wait(ring[2].index(slot), done // KERNEL.depth % 2)
         if KERNEL.product == "wgmma" and KERNEL.lhs.transport == "async":
             hw.fence()
         tiles = factors(ring, slot, TEAM, KERNEL)
-        if SCALES is not None:  # they are loaded a step ahead
-            later = _scales_of(sums, site, corner, first + done + 1 - start, KERNEL)
+        if SCALES is not None:
+            scales = read_scales(ring[3], slot, TEAM, KERNEL)
             a_sums = sums_of_a(tiles, KERNEL) if SCALES.zero_points else 0.0
             short = multiply(tiles, short, KERNEL, 0)
             _release(empty, done + 1, True, KERNEL)
             sums += scaled(short, scales, a_sums, SCALES)
-            scales = later
         elif KERNEL.promoted:  # the other team has the tensor cores while this one adds
             short = multiply(tiles, short, KERNEL, 0)
             _release(empty, done + 1, True, KERNEL)
@@ -169,7 +156,7 @@ def consume(
             if KERNEL.in_launch:
                 open_ticket(outputs[1], place[3], TEAM, OUT)
             site = (outputs, place, sizes)
-            sums = _walk(ring, (empty, turns), (done, stop, first), site, corner, TEAM, KERNEL)
+            sums = _walk(ring, (empty, turns), (done, stop), TEAM, KERNEL)
             write(sums, site, staging, corner, KERNEL)
             if KERNEL.in_launch:
                 gather_splits(site, corner, TEAM, KERNEL)

@@ -1,7 +1,7 @@
 """Filling a stage's buffers and multiplying them: what every walk shares.
 
-A `ring` is (A's buffers, B's buffers, a signal for each slot that says it is full). Where teams
-share a stage, one operand has a buffer in each slot for each of them.
+A `ring` is (A's buffers, B's buffers, a signal for each slot that says it is full, any scales'
+buffers). Where teams share a stage, one operand has a buffer in each slot for each of them.
 """
 
 import triton.language as tl

@@ -370,6 +370,9 @@ class _Language:
     def zeros(self, shape: list[int], dtype: Any, layout: object) -> Any:
         return tl.full(shape, 0, dtype)
 
+    def arange(self, start: int, end: int, layout: object) -> Any:
+        return tl.arange(start, end)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(gl, name)
 

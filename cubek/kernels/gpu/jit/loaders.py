@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from cubek.kernels.gpu.jit.codes import unpack
-from cubek.kernels.gpu.jit.scales import load_scales
+from cubek.kernels.gpu.jit.scales import address_scales
 
 # Where it sees no axis of a tile run along memory, Triton 3.6 lays lanes along the first.
 LANES_ALONG_LAST_AXIS = tl.constexpr(not triton.__version__.startswith("3.6."))
@@ -124,7 +124,11 @@ def _step_scales(operands: tl.tuple, corner: tl.tuple, KERNEL: tl.constexpr) -> 
     else:
         indices = rows[:, None], cols[None, :]
     sizes = (operands[0][1], operands[1][2], operands[0][2])
-    return load_scales(operands[2], sizes, (row, col, depth), indices, SCALES)
+    places = address_scales(operands[2], sizes, (row, col, depth), indices, SCALES)
+    scales: tl.tuple = ()
+    for each in tl.static_range(len(places)):
+        scales += (tl.load(places[each][0], places[each][1], 0.0),)
+    return scales
 
 
 @triton.jit

@@ -8,14 +8,14 @@ import triton.language as tl
 
 
 @triton.jit
-def load_scales(
+def address_scales(
     sources: tl.tuple,
     sizes: tl.tuple,
     corner: tl.tuple,
     indices: tl.tuple,
     SCALES: tl.constexpr,
 ) -> tl.tuple:
-    """A's and B's; or a weight's, and any zero points. Past an edge they are zero.
+    """Pointers and a mask for A's and for B's; or for a weight's, and for any zero points.
 
     `corner` is (row, column, depth), and `indices` are the rows and columns that count from it.
     """
@@ -26,16 +26,13 @@ def load_scales(
     if SCALES.in_blocks:
         of_a = sources[0] + group + rows.to(tl.int64) * tl.cdiv(k, SCALES.depth)
         of_b = sources[1] + group * tl.cdiv(n, SCALES.depth) + col // SCALES.depth
-        scales: tl.tuple = (
-            tl.load(of_a, (rows < m) & (depth < k), 0.0),
-            tl.load(of_b, (col < n) & (depth < k), 0.0),
-        )
+        places: tl.tuple = ((of_a, (rows < m) & (depth < k)), (of_b, (col < n) & (depth < k)))
     else:
         offsets, mask = group * n + cols, (cols < n) & (depth < k)
-        scales = (tl.load(sources[1] + offsets, mask, 0.0),)
+        places = ((sources[1] + offsets, mask),)
         if SCALES.zero_points:
-            scales += (tl.load(sources[0] + offsets, mask, 0.0),)
-    return scales
+            places += ((sources[0] + offsets, mask),)
+    return places
 
 
 @triton.jit

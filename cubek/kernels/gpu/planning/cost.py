@@ -76,14 +76,14 @@ def memory_of(hardware: Hardware) -> Memory:
 
 
 def most_registers(threads: int) -> int:
-    """For each thread of a cube that has an NVIDIA SM to itself."""
-    return min(_MAX_REGISTERS, _REGISTERS_PER_SM // threads)
+    """For each of the threads on an NVIDIA SM, which hands them out in eights."""
+    return min(_MAX_REGISTERS, _REGISTERS_PER_SM // threads // 8 * 8)
 
 
 def register_limit(hardware: Hardware, counts: KernelEstimate) -> int:
     """For a thread that multiplies. Those that only load hand their spare registers over."""
     loaders = (counts.threads - counts.multiplying_threads) * counts.loader_registers
-    spare = _REGISTERS_PER_SM * hardware.plane_width // 32 - loaders
+    spare = _REGISTERS_PER_SM * hardware.plane_width // 32 // counts.register_shares - loaders
     return min(_MAX_REGISTERS, spare // counts.multiplying_threads)
 
 
@@ -94,8 +94,8 @@ def spills(hardware: Hardware, counts: KernelEstimate) -> bool:
 
 def resident_cubes(hardware: Hardware, counts: KernelEstimate) -> int:
     """How many cubes one SM holds at once."""
-    if counts.loader_registers:  # handing registers over needs the whole file
-        return 1
+    if counts.loader_registers:
+        return max(1, min(counts.register_shares, hardware.shared_bytes // counts.shared_bytes))
     registers = min(counts.registers, _MAX_REGISTERS) * counts.threads * 32 // hardware.plane_width
     by_registers, by_threads = _REGISTERS_PER_SM // registers, _THREADS_PER_SM // counts.threads
     by_shared = hardware.shared_bytes // counts.shared_bytes

@@ -227,6 +227,11 @@ class GpuKernel(Microkernel[Task, BlockSettings]):
         return self.planes.threads
 
     @property
+    def shared_registers(self) -> int | None:
+        """What each thread starts with, where planes hand registers over and share an SM."""
+        return None
+
+    @property
     def stage_bytes(self) -> int:
         return self.lines_bytes(self.block.m, self.block.n, self.block.k)
 

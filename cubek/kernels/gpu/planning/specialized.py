@@ -12,6 +12,7 @@ from cubek.core.microkernel import CubePlanes, KernelEstimate
 from cubek.core.routine import accepted, refuse
 from cubek.core.tiling import Size, ceil_div, round_up
 from cubek.kernels.gpu.planning import triton_release
+from cubek.kernels.gpu.planning.cost import most_registers
 from cubek.kernels.gpu.planning.division import LANES
 from cubek.kernels.gpu.planning.explicit import SWIZZLES, ExplicitMatmul
 from cubek.kernels.gpu.planning.instructions import GROUP_INSTRUCTIONS, GROUP_PLANES
@@ -22,8 +23,11 @@ from cubek.kernels.gpu.planning.strategy import Arithmetic, Transport
 
 _MAX_LOADER_LOADS = 32  # by one loader thread in a step; each holds an address and a mask
 _MAX_LOADER_REGISTERS = 168
-_REGISTERS_OF_THREE = 504  # threads, one from each of a cube's three groups of planes
+_RESIDENTS = (1, 2, 3, 4)
+_LEAST_SHARED_DEPTH = 3
+_LEAST_TEAM_REGISTERS = 80
 _TEAM_SCRATCH_BYTES = 16384  # two of these fit beside four stages of 128x256x64
+_SCALES_REGISTERS = 16
 _LEAST_STRIP_COLS = 16
 _TENSOR_MEMORY_ROWS = 128
 _MOST_CLUSTER_ROWS = 256  # the largest TMA box
@@ -44,9 +48,12 @@ class SpecializedMatmul(ExplicitMatmul):
     KNOBS: ClassVar[dict[str, str]] = ExplicitMatmul.KNOBS | {
         "consumers": "cooperative or ping_pong",
         "cluster": "2",
+        "resident": "2, 3 or 4",
     }
 
     consumers: Consumers = Consumers.LOCKSTEP
+    # Cubes that share an SM. They fill each other's waits, and one starts while another ends.
+    resident: int = 1
 
     @classmethod
     def arranged(cls, knobs: Knobs) -> dict[str, Any]:
@@ -54,6 +61,7 @@ class SpecializedMatmul(ExplicitMatmul):
         return {
             "consumers": next(named, Consumers.LOCKSTEP),
             "cubes": 2 if knobs.get("cluster") == 2 else 1,
+            "resident": next((each for each in _RESIDENTS if each == knobs.get("resident")), 1),
         }
 
     @classmethod
@@ -64,6 +72,7 @@ class SpecializedMatmul(ExplicitMatmul):
 
     def checked(self) -> Self | Refusal:
         fault = self._consumers_fault() or (self.cubes > 1 and self._cluster_fault())
+        fault = fault or (self.resident > 1 and self._resident_fault())
         return refuse(fault) if fault else super().checked()
 
     def _consumers_fault(self) -> str | None:
@@ -90,6 +99,13 @@ class SpecializedMatmul(ExplicitMatmul):
             return "a cluster's stages have at most 128 rows each, and at least 128 columns"
         return None
 
+    def _resident_fault(self) -> str | None:
+        if self.instruction == "tcgen05" or self.cubes > 1:
+            return "a cluster, or a cube that uses tensor memory, has its SM to itself"
+        if self.team_registers < _LEAST_TEAM_REGISTERS:
+            return f"{self.resident} resident cubes leave their teams too few registers"
+        return None
+
     def placement_fault(self, placement: Placement) -> str | None:
         if self.consumers == Consumers.PING_PONG and not placement.several_stages:
             return "ping_pong consumers need a cube of several stages"
@@ -110,6 +126,8 @@ class SpecializedMatmul(ExplicitMatmul):
             knobs["consumers"] = self.consumers.value
         if self.cubes > 1:
             knobs["cluster"] = self.cubes
+        if self.resident > 1:
+            knobs["resident"] = self.resident
         return knobs
 
     @property
@@ -148,7 +166,19 @@ class SpecializedMatmul(ExplicitMatmul):
     def loader_registers(self) -> int:
         loads = self.loads_per_step(self.loading_planes * LANES)
         least = 64 if self.instruction == "tcgen05" else 40  # one team leaves more to spare
+        least += _SCALES_REGISTERS * bool(self.task.scales)
         return min(_MAX_LOADER_REGISTERS, round_up(least + round(4 * loads), 8))
+
+    @property
+    def shared_registers(self) -> int | None:
+        return most_registers(self.resident * self.threads) if self.resident > 1 else None
+
+    @property
+    def team_registers(self) -> int:
+        """What the loaders leave, in the steps that are allowed."""
+        groups = self.threads // (GROUP_PLANES * LANES)
+        spare = groups * most_registers(self.resident * self.threads) - self.loader_registers
+        return spare // (groups - 1) // 8 * 8
 
     @property
     def splits_b(self) -> bool:
@@ -157,7 +187,11 @@ class SpecializedMatmul(ExplicitMatmul):
 
     @property
     def stage_bytes(self) -> int:
-        return self.lines_bytes(self.block.m, self.block.n // (1 + self.splits_b), self.block.k)
+        block, scales = self.block, self.task.scales
+        tiles = self.lines_bytes(block.m, block.n // (1 + self.splits_b), block.k)
+        return tiles + (
+            4 * scales.kinds * (block.m if scales.in_blocks else block.n) if scales else 0
+        )
 
     @property
     def _has_strips(self) -> bool:
@@ -211,10 +245,21 @@ class SpecializedMatmul(ExplicitMatmul):
                     continue
                 if kernel.loads_per_step(kernel.loading_planes * LANES) > _MAX_LOADER_LOADS:
                     continue
-                spare = hardware.shared_bytes - kernel.shared_bytes(True)
-                deepest = max(2, min(most, 2 + spare // kernel.stage_bytes))
-                for depth in dict.fromkeys((deepest, (deepest + 3) // 2)):
-                    yield replace(kernel, depth=depth)
+                yield from kernel._rings(hardware, most)
+
+    def _rings(self, hardware: Hardware, most: int) -> Iterator[Self]:
+        """As deep as fits, for each number of resident cubes. Alone, also half as deep."""
+        for resident in _RESIDENTS:
+            spare = hardware.shared_bytes // resident - self.shared_bytes(True)
+            deepest = min(most, self.depth + spare // self.stage_bytes)
+            if resident == 1:
+                for depth in dict.fromkeys((max(2, deepest), (max(2, deepest) + 3) // 2)):
+                    yield replace(self, depth=depth)
+                continue
+            kernel = replace(self, depth=deepest, resident=resident)
+            if deepest < _LEAST_SHARED_DEPTH or kernel._resident_fault():
+                return
+            yield kernel
 
     def estimate(
         self, item: Task, cube_space: Size, planes: CubePlanes, estimate: KernelEstimate
@@ -222,7 +267,7 @@ class SpecializedMatmul(ExplicitMatmul):
         self.count_staging(cube_space, estimate)
         # A buffer is kept until the product after its own has begun.
         estimate.steps_ahead = self.depth - 1.5
-        estimate.loader_registers = self.loader_registers
+        estimate.loader_registers, estimate.register_shares = self.loader_registers, self.resident
         estimate.barriers_per_step = self.team_planes // GROUP_PLANES - 1
         self.count_product(cube_space, planes, estimate)
         if self.product.promotes(item) or item.codes:
@@ -243,8 +288,7 @@ class SpecializedMatmul(ExplicitMatmul):
             "loader_planes": self.loading_planes,
             "loader_registers": self.loader_registers,
             "teams": self.teams,
-            # Two teams share what the loaders leave, in the steps that are allowed.
-            "team_registers": (_REGISTERS_OF_THREE - self.loader_registers) // 2 // 8 * 8,
+            "team_registers": self.team_registers,
             "takes_turns": self.consumers == Consumers.PING_PONG,
             "cubes": self.cubes,
             "sum_buffers": (self.instruction == "tcgen05") * (1 + placement.several_stages),
