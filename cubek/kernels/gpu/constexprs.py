@@ -144,7 +144,7 @@ class OperandForm:
     buffers: int = 0
     swizzle_bytes: int = 0
     element_bytes: int = 2
-    parts: int = 1  # tiles of a stage, one for each team
+    parts: int = 1  # tiles of a stage, which the teams share out
     cluster: str = ""  # its two cubes hold half of its "rows" or "cols" each, or "both" hold it all
 
     @property
@@ -221,6 +221,7 @@ class KernelForm(WorkForm):
     loader_planes: int = 0
     loader_registers: int = 0
     teams: int = 1
+    team_parts: int = 1  # of a stage, that one team multiplies in turn
     team_registers: int = 0
     takes_turns: bool = False  # the teams take alternate stages, not halves of each
     cubes: int = 1  # of a cluster

@@ -88,46 +88,71 @@ def _release(empty: tl.tuple, done: tl.tensor, wanted: tl.tensor, KERNEL: tl.con
 
 
 @gluon.jit
-def _walk(
+def _add_promoted(
+    held: tl.tuple,
     ring: tl.tuple,
-    signals: tl.tuple,
-    steps: tl.tuple,
-    TEAM: tl.constexpr,
+    empty: tl.tuple,
+    done: tl.tensor,
+    PART: tl.constexpr,
     KERNEL: tl.constexpr,
-) -> tl.tensor:
-    """A team's sums over a run of the cube's steps."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """A step's product, apart from the sums. The other team multiplies while this one adds."""
     SCALES: tl.constexpr = KERNEL.scales
+    sums, short = held
+    slot = done % KERNEL.depth
+    tiles = factors(ring, slot, PART, KERNEL)
+    if SCALES is not None:
+        scales = read_scales(ring[3], slot, PART, KERNEL)
+        a_sums = sums_of_a(tiles, KERNEL) if SCALES.zero_points else 0.0
+    short = multiply(tiles, short, KERNEL, 0)
+    if (PART + 1) % KERNEL.team_parts == 0:
+        _release(empty, done + 1, True, KERNEL)
+    if SCALES is not None:
+        sums += scaled(short, scales, a_sums, SCALES)
+    else:
+        sums += short
+    return sums, short
+
+
+@gluon.jit
+def _walk(
+    ring: tl.tuple, signals: tl.tuple, steps: tl.tuple, TEAM: tl.constexpr, KERNEL: tl.constexpr
+) -> tl.tuple:
+    """The sums of each of a team's parts, over a run of the cube's steps."""
+    PARTS: tl.constexpr = KERNEL.team_parts
     # With one product left running, the tensor cores never wait for a signal.
     RUNNING: tl.constexpr = 1 if KERNEL.leaves_running else 0
     empty, turns = signals
     start, stop = steps
-    sums = zero_sums(KERNEL)
-    short = sums
+    first = zero_sums(KERNEL)
+    second, short = first, first
     for done in range(start, stop):
         slot = done % KERNEL.depth
         hw.wait(ring[2].index(slot), done // KERNEL.depth % 2)
         if KERNEL.product == "wgmma" and KERNEL.lhs.transport == "async":
             hw.fence()
-        tiles = factors(ring, slot, TEAM, KERNEL)
-        if SCALES is not None:
-            scales = read_scales(ring[3], slot, TEAM, KERNEL)
-            a_sums = sums_of_a(tiles, KERNEL) if SCALES.zero_points else 0.0
-            short = multiply(tiles, short, KERNEL, 0)
-            _release(empty, done + 1, True, KERNEL)
-            sums += scaled(short, scales, a_sums, SCALES)
-        elif KERNEL.promoted:  # the other team has the tensor cores while this one adds
-            short = multiply(tiles, short, KERNEL, 0)
-            _release(empty, done + 1, True, KERNEL)
-            sums += short
+        if KERNEL.promoted:
+            first, short = _add_promoted((first, short), ring, empty, done, TEAM * PARTS, KERNEL)
+            if PARTS > 1:
+                # Or its adds would be put off, and both halves' short sums held at once.
+                first = hw.wait_for_group_mma(0, deps=[first])
+                second, short = _add_promoted(
+                    (second, short), ring, empty, done, TEAM * PARTS + 1, KERNEL
+                )
         else:
-            sums = multiply(tiles, sums, KERNEL, RUNNING)
+            first = multiply(factors(ring, slot, TEAM, KERNEL), first, KERNEL, RUNNING)
             _release(empty, done + 1 - RUNNING, done >= start + RUNNING, KERNEL)
     if KERNEL.takes_turns:
         hw.arrive(turns.index(1 - TEAM), True)
     if RUNNING > 0:
-        sums = hw.wait_for_group_mma(0, deps=[sums])
+        first = hw.wait_for_group_mma(0, deps=[first])
         _release(empty, stop, stop > start, KERNEL)
-    return sums
+    return first, second
+
+
+@gluon.jit
+def _corner(PART: tl.constexpr, KERNEL: tl.constexpr) -> tl.tuple:
+    return PART % KERNEL.lhs.parts * KERNEL.lhs.rows, PART % KERNEL.rhs.parts * KERNEL.rhs.cols
 
 
 @gluon.jit
@@ -141,7 +166,7 @@ def consume(
     KERNEL: tl.constexpr,
 ) -> None:
     OUT: tl.constexpr = KERNEL.out
-    corner = (TEAM % KERNEL.lhs.parts * KERNEL.lhs.rows, TEAM % KERNEL.rhs.parts * KERNEL.rhs.cols)
+    PARTS: tl.constexpr = KERNEL.team_parts
     staging = allocate_staging(outputs[0], OUT)
     done = 0  # steps of all items so far: it picks the slot, and the phase of its signal
     taken = 0
@@ -157,9 +182,10 @@ def consume(
                 open_ticket(outputs[1], place[3], TEAM, OUT)
             site = (outputs, place, sizes)
             sums = _walk(ring, (empty, turns), (done, stop), TEAM, KERNEL)
-            write(sums, site, staging, corner, KERNEL)
+            for part in gl.static_range(PARTS):
+                write(sums[part], site, staging, _corner(TEAM * PARTS + part, KERNEL), KERNEL)
             if KERNEL.in_launch:
-                gather_splits(site, corner, TEAM, KERNEL)
+                gather_splits(site, _corner(TEAM, KERNEL), TEAM, KERNEL)
         done = stop
         taken += 1
     retire_staging(OUT)
@@ -172,7 +198,7 @@ def walk_in_teams(
     LOADERS: tl.constexpr = KERNEL.loader_planes
     LOADER_REGISTERS: tl.constexpr = KERNEL.loader_registers
     TEAM_REGISTERS: tl.constexpr = KERNEL.team_registers
-    READERS: tl.constexpr = KERNEL.lhs.parts * KERNEL.rhs.parts
+    READERS: tl.constexpr = KERNEL.lhs.parts * KERNEL.rhs.parts // KERNEL.team_parts
     empty: tl.tuple = (allocate_signals(KERNEL.depth, READERS, False, KERNEL),)
     if KERNEL.cubes > 1:  # the first cube sends B to both, so it must hear from both
         empty += (allocate_signals(KERNEL.depth, READERS, True, KERNEL),)

@@ -27,7 +27,7 @@ _RESIDENTS = (1, 2, 3, 4)
 _LEAST_SHARED_DEPTH = 3
 _LEAST_TEAM_REGISTERS = 80
 _TEAM_SCRATCH_BYTES = 16384  # two of these fit beside four stages of 128x256x64
-_SCALES_REGISTERS = 16
+_CROWDING_SUMS = 128  # in each thread
 _LEAST_STRIP_COLS = 16
 _TENSOR_MEMORY_ROWS = 128
 _MOST_CLUSTER_ROWS = 256  # the largest TMA box
@@ -111,6 +111,8 @@ class SpecializedMatmul(ExplicitMatmul):
             return "ping_pong consumers need a cube of several stages"
         if self.cubes > 1 and placement.cuts_k:
             return "a cluster cannot split K"
+        if self.team_parts > 1 and placement.in_launch:
+            return "a team that multiplies by halves cannot add up splits in the launch"
         if not placement.tma_store:
             return None
         if self.task.strategy.transport != Transport.TMA or not self._has_strips:
@@ -138,7 +140,18 @@ class SpecializedMatmul(ExplicitMatmul):
     def parts(self) -> tuple[int, int]:
         if self.consumers != Consumers.COOPERATIVE:
             return 1, 1
-        return (2, 1) if (self.product.owners[1] == 1) != self.product.swapped else (1, 2)
+        is_tall = (self.product.owners[1] == 1) != self.product.swapped
+        return (2 * self.team_parts, 1) if is_tall else (1, 2)
+
+    @property
+    def team_parts(self) -> int:
+        """Promoted sums need as many registers again, so many are multiplied by halves."""
+        product, block = self.product, self.block
+        is_crowded = block.m * block.n >= _CROWDING_SUMS * self.planes.threads
+        is_tall = block.m > 16 * self.planes.count and not product.swapped
+        halved = is_crowded and is_tall and self.instruction == "wgmma"
+        shares = self.consumers == Consumers.COOPERATIVE
+        return 2 if halved and shares and product.promotes(self.task) else 1
 
     @property
     def team_owners(self) -> tuple[int, int]:
@@ -166,7 +179,6 @@ class SpecializedMatmul(ExplicitMatmul):
     def loader_registers(self) -> int:
         loads = self.loads_per_step(self.loading_planes * LANES)
         least = 64 if self.instruction == "tcgen05" else 40  # one team leaves more to spare
-        least += _SCALES_REGISTERS * bool(self.task.scales)
         return min(_MAX_LOADER_REGISTERS, round_up(least + round(4 * loads), 8))
 
     @property
@@ -199,13 +211,18 @@ class SpecializedMatmul(ExplicitMatmul):
         grouped = self.instruction in GROUP_INSTRUCTIONS and self.team_planes == GROUP_PLANES
         return grouped and not self.product.swapped
 
+    @property
+    def _strip_bytes(self) -> int:
+        """Half as many make room for the scales of four stages of 256x128x128."""
+        return _TEAM_SCRATCH_BYTES // (self.team_parts if self.task.scales else 1)
+
     def strip_cols(self, placement: Placement) -> int:
         part = self.part
         if not self._has_strips:
             return part.n
         size = self.written_bytes(placement)
         # Two strips are under way at once where TMA writes them, or tensor memory is read.
-        room = _TEAM_SCRATCH_BYTES // (1 + (placement.tma_store or self.instruction == "tcgen05"))
+        room = self._strip_bytes // (1 + (placement.tma_store or self.instruction == "tcgen05"))
         return min(part.n, max(_LEAST_STRIP_COLS, room // (part.m // self.cubes * size)))
 
     @property
@@ -213,7 +230,7 @@ class SpecializedMatmul(ExplicitMatmul):
         rows = self.part.m // self.cubes
         most = super().scratch_bytes
         if self._has_strips:
-            most = max(_TEAM_SCRATCH_BYTES, 2 * rows * _LEAST_STRIP_COLS * 4)
+            most = max(self._strip_bytes, 2 * rows * _LEAST_STRIP_COLS * 4)
         return self.teams * min(rows * self.part.n * 4, most)
 
     def shared_bytes(self, several_stages: bool) -> int:
@@ -272,6 +289,8 @@ class SpecializedMatmul(ExplicitMatmul):
         self.count_product(cube_space, planes, estimate)
         if self.product.promotes(item) or item.codes:
             estimate.exposed_sums //= self.teams**2  # the other team multiplies meanwhile
+        if self.team_parts > 1:
+            estimate.registers -= self.part.m * self.part.n // (GROUP_PLANES * LANES)
         if self.instruction == "tcgen05":
             estimate.registers += self.strip_cols(Placement()) if self._has_strips else self.block.m
         estimate.writes_overlap = (
@@ -288,6 +307,7 @@ class SpecializedMatmul(ExplicitMatmul):
             "loader_planes": self.loading_planes,
             "loader_registers": self.loader_registers,
             "teams": self.teams,
+            "team_parts": self.team_parts,
             "team_registers": self.team_registers,
             "takes_turns": self.consumers == Consumers.PING_PONG,
             "cubes": self.cubes,
