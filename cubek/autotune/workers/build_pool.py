@@ -76,7 +76,7 @@ class BuildPool:
     def __init__(self, timeout_s: float = COMPILE_TIMEOUT_S, sharers: int = 1) -> None:
         """`sharers` is how many pools divide this machine's cores."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        size = max(1, min(cores or 1, _MAX_WORKERS) // sharers)
+        self.size = size = max(1, min(cores or 1, _MAX_WORKERS) // sharers)
         self._timeout_s = timeout_s
         self._workers = [Worker(__name__, "Builder") for _ in range(size)]
         self._idle: LifoQueue[Worker] = LifoQueue()  # last in first, so few need ever start

@@ -51,7 +51,7 @@ class LocalExecutor:
         run_timeout_s: float = RUN_TIMEOUT_S,
         tell: Callable[[str], None] = lambda note: None,
     ) -> None:
-        self.device = device
+        self.device, self.compilers = device, builds.size
         self._builds = builds
         self._run_timeout_s = run_timeout_s
         self._tell = tell
