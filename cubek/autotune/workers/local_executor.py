@@ -51,7 +51,7 @@ class LocalExecutor:
         run_timeout_s: float = RUN_TIMEOUT_S,
         tell: Callable[[str], None] = lambda note: None,
     ) -> None:
-        self.device, self.compilers = device, builds.size
+        self.device = device
         self._builds = builds
         self._run_timeout_s = run_timeout_s
         self._tell = tell
@@ -60,6 +60,10 @@ class LocalExecutor:
         self._loaded: Problem | None = None
         self._deadline_s = run_timeout_s
         self._stop = threading.Event()
+
+    @property
+    def compilers(self) -> int:
+        return self._builds.size
 
     def turn(self) -> AbstractContextManager[object]:
         return turns.turn(self.device, self._tell, self._stop)
