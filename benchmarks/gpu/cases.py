@@ -189,13 +189,14 @@ def format_cases(device: Device) -> Cases:
     if not is_real(device):
         return {each: first_choice(device, each, LIKELIEST[2]) for each in problems[:2]}
     names = (*LIKELIEST, "vecmat_plane_parallel")
+    large = replace(blocks, m=4360, n=4232, k=1008)  # so that cubes stay, and go by halves
     return {
         problem: [
             each.blueprint
             for name in names
             for each in selection.offer(device, problem, name).candidates[:1]
         ]
-        for problem in (replace(each, m=rows) for each in problems for rows in (1, m))
+        for problem in (*(replace(each, m=rows) for each in problems for rows in (1, m)), large)
     }
 
 

@@ -28,6 +28,7 @@ TALL = MatmulProblem(280, 136, 72, "bf16", b_layout="col", epilogue="bias_relu")
 TURNED = MatmulProblem(264, 136, 40, "fp16", batch=2, a_layout="col")
 DECODE = MatmulProblem(5, 136, 200, "bf16", b_layout="col", epilogue="bias")
 FP8 = MatmulProblem(136, 136, 144, "fp8", b_layout="col", scaling="row")
+BLOCKS = MatmulProblem(296, 136, 272, "fp8", b_layout="col", scaling="block")
 INT8 = MatmulProblem(136, 264, 144, "int8", b_layout="col")
 
 
@@ -111,6 +112,12 @@ CASES = {
     "fp8 copies": h100(FP8, COPIES, (128, 128, 64), 8, {}, GATHERED),
     "fp8 fast": h100(replace(FP8, precision="fast"), TMA, (128, 256, 64), 8, {}, BOXED),
     "fp8 swapped": h100(replace(FP8, m=3), TMA, (8, 64, 64), 4, SWAPPED, GATHERED),
+    "fp8 by halves": h100(replace(FP8, m=296), TMA, (256, 128, 64), 8, {}, STREAM),
+    "block scales by halves": h100(BLOCKS, TMA, (256, 128, 128), 8, {}, BOXED),
+    "block scales copies": h100(BLOCKS, COPIES, (128, 128, 64), 8, {}, STAYS),
+    "block scales cluster": h100(BLOCKS, TMA, (128, 128, 128), 8, CLUSTER, STAYS),
+    "resident": h100(DECODE, TMA, (8, 64, 64), 4, SWAPPED | {"resident": 4}, GATHERED),
+    "resident teams": h100(DECODE, TMA, (8, 128, 64), 8, SWAPPED | {"resident": 2}, EARLY),
     "int8": h100(INT8, TMA, (128, 256, 64), 8, {}, BOXED),
     "tensor memory": b200(TALL, TMA, (128, 128, 32), 4, {}, BOXED | EARLY),
     "tensor memory copies": b200(TURNED, COPIES, (128, 128, 32), 4, {}, STREAM),

@@ -74,6 +74,18 @@ def test_a_dependent_launch_is_asked_for_and_awaited(name):
     assert not of_case("ping-pong").metadata.launch_pdl
 
 
+def test_resident_cubes_fit_one_sm_together():
+    kernel = of_case("resident")
+    made = compiler.describe(kernel)
+    assert 4 * made.registers * 32 * kernel.metadata.num_warps <= 65536
+    assert not made.spill_bytes
+
+
+def test_promoted_halves_take_turns_in_one_set_of_registers():
+    made = compiler.describe(of_case("block scales by halves"))
+    assert (made.spill_bytes, made.serialized) == (0, False)
+
+
 def test_only_the_first_cube_of_a_cluster_sends_b():
     """Only it waits for both cubes' readers, so a Triton that had each send half would race."""
     assert [each["block_size"] for each in of_case("cluster").metadata.tensordesc_meta[:2]] == [
