@@ -1,13 +1,15 @@
 """Llama 3's decode step and ResNet's training step in plain torch, with random weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 Step = Callable[[], Tensor]
+Compiler = Mapping[str, Any]  # the arguments of `torch.compile`; with none, a step runs eagerly
 
 
 @dataclass(frozen=True)
@@ -119,11 +121,11 @@ def resnet(depths: Sequence[int] = (3, 4, 6, 3), width: int = 64, classes: int =
     return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
 
-def decode_step(model: nn.Module, tokens: Tensor, backend: str | None) -> Step:
-    if backend:  # the layers share one graph, which compiles in a 32nd of the time
+def decode_step(model: nn.Module, tokens: Tensor, compiler: Compiler) -> Step:
+    if compiler:  # the layers share one graph, which compiles in a 32nd of the time
         for layer in model.modules():
             if isinstance(layer, DecoderLayer):
-                layer.compile(backend=backend, fullgraph=True, dynamic=False)
+                layer.compile(**compiler, fullgraph=True, dynamic=False)
 
     @torch.no_grad()
     def step() -> Tensor:
@@ -133,11 +135,11 @@ def decode_step(model: nn.Module, tokens: Tensor, backend: str | None) -> Step:
     return step
 
 
-def training_step(model: nn.Module, images: Tensor, backend: str | None) -> Step:
+def training_step(model: nn.Module, images: Tensor, compiler: Compiler) -> Step:
     """In fp16, under autocast. A rate of 0 does all the work, and keeps twins' weights alike."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9)
     labels = torch.arange(len(images), device=images.device)
-    forward = torch.compile(model, backend=backend, dynamic=False) if backend else model
+    forward = torch.compile(model, **compiler, dynamic=False) if compiler else model
 
     def step() -> Tensor:
         optimizer.zero_grad()

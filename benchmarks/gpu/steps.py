@@ -3,8 +3,8 @@
     python -m benchmarks.gpu.steps llama [--device stand-in]     # Llama-3-8B, decoding in bf16
     python -m benchmarks.gpu.steps resnet [--device stand-in]    # ResNet-50, training in fp16
 
-Each runs eagerly, eagerly in a CUDA graph, and compiled in a CUDA graph. Problems that the store
-lacks are swept first.
+Each runs eagerly, eagerly in a CUDA graph, and compiled in a CUDA graph, where the "cubek" back end
+stands beside Inductor's max-autotune. Problems that the store lacks are swept first.
 """
 
 import copy
@@ -23,7 +23,15 @@ from torch import Tensor, nn
 
 import cubek
 from benchmarks.gpu.cases import RESNET_BATCH
-from benchmarks.gpu.models import Llama, LlamaSizes, Step, decode_step, resnet, training_step
+from benchmarks.gpu.models import (
+    Compiler,
+    Llama,
+    LlamaSizes,
+    Step,
+    decode_step,
+    resnet,
+    training_step,
+)
 from benchmarks.gpu.race import Piece, argument_parser, require_close
 from benchmarks.gpu.reports import speeds
 from cubek.autotune.measure import sampling
@@ -33,6 +41,8 @@ from cubek.kernels.device import Card
 from cubek.ops.conv.problem import DATA_GRAD, PASSES
 
 MODES = ("eager", "graph", "compiled graph")
+COMPILERS = ({"mode": "max-autotune-no-cudagraphs"}, {"backend": "cubek"})  # torch's, and ours
+REHEARSED = ({"backend": "aot_eager"},) * 2
 ROUNDS = 21
 WARM_STEPS = 3  # in which torch compiles, cuDNN searches and the optimizer makes its state
 MOST_ERROR = 0.2  # of the logits: rounding grows through dozens of random 16-bit layers
@@ -45,7 +55,7 @@ class Workload:
     name: str
     model: Callable[[], nn.Module]
     inputs: Callable[[], Tensor]
-    step: Callable[[nn.Module, Tensor, str | None], Step]
+    step: Callable[[nn.Module, Tensor, Compiler], Step]
 
 
 def workloads(name: str, is_real: bool) -> list[Workload]:
@@ -141,10 +151,13 @@ def measure(piece: Piece, case: tuple[str, Workload, str]) -> Json:
     torch.compiler.reset()
     gc.collect()  # the last row's twins refer to themselves
     piece.use(table)
-    backend = ("inductor" if piece.is_real else "aot_eager") if "compiled" in mode else None
+    compilers = (COMPILERS if piece.is_real else REHEARSED) if "compiled" in mode else ({}, {})
     model, inputs = built(workload, piece.device.torch_device)
     models = {"torch": twin(model), side: cubek.optimize(twin(model))}
-    steps = {name: workload.step(each, inputs, backend) for name, each in models.items()}
+    steps = {
+        name: workload.step(each, inputs, compiler)
+        for (name, each), compiler in zip(models.items(), compilers, strict=True)
+    }
     warm = WARM_STEPS if piece.is_real else 1
     sides = {name: Side.of(step, card, "graph" in mode, warm) for name, step in steps.items()}
     rounds = sampling.rounds([each.sampler for each in sides.values()])
