@@ -52,6 +52,7 @@ class Bench:
 
     def __init__(self, device: Device) -> None:
         self._device, self._held = device, ExitStack()
+        self._contended, self._asked_at = False, -math.inf
         device.activate()
 
     def load(self, problem: Problem) -> float:
@@ -59,7 +60,9 @@ class Bench:
         self._held.close()  # frees the last problem's tensors before the next are made
         rig: Rig = self._held.enter_context(part(problem.op, "check").rig(self._device, problem))
         self._held.callback(self._unload)
-        self._rig, self._contended, self._asked_at = rig, False, -math.inf
+        self._rig = rig
+        if self._contended:  # a new problem asks again
+            self._contended, self._asked_at = False, -math.inf
         return rig.vendor_seconds
 
     def _unload(self) -> None:
