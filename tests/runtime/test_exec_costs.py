@@ -83,10 +83,25 @@ def test_a_win_too_small_for_a_hook_is_served_only_at_a_layer(runs):
     layer = nn.Linear(16, 24)
     saved = pickle.dumps(layer)
     with applied(table(PROBLEM, LAYER, vendor_us=20.0)):
-        assert not (is_hooked("mm") or is_hooked("addmm"))
+        assert not (is_hooked("mm") or is_hooked("addmm") or "__call__" in vars(nn.Conv2d))
         torch.testing.assert_close(layer(A), A @ layer.weight.T + layer.bias)
         assert len(pickle.dumps(layer)) == len(saved)
     assert [run.problem for run in runs] == [LAYER] and "__call__" not in vars(nn.Linear)
+
+
+@pytest.mark.parametrize("first", [None, "served", "compiled"])
+@torch.no_grad()
+def test_a_class_of_layers_is_left_if_only_torch_has_served_it(first, monkeypatch):
+    monkeypatch.setattr(everywhere, "_PATIENCE", 5)
+    layer = nn.Linear(16, 24)
+    with applied(table(LAYER)):
+        if first == "served":
+            layer(A)
+        elif first == "compiled":
+            torch.compile(nn.Sequential(layer), backend="eager", fullgraph=True)(FAR)
+        for _ in range(9):
+            torch.testing.assert_close(layer(FAR), FAR @ layer.weight.T + layer.bias)
+        assert ("__call__" in vars(nn.Linear)) == bool(first)
 
 
 def test_a_layer_is_served_in_training_after_its_hook_was_taken_off(runs):

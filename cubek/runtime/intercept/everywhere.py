@@ -4,6 +4,7 @@ Torch's own layers are met in their classes, at less than a hook's cost. Hooks h
 """
 
 import atexit
+import math
 import os
 import sys
 import weakref
@@ -15,6 +16,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
+from cubek.core.operation import part
 from cubek.kernels import torch_private
 from cubek.kernels.torch_private import (
     CALL,
@@ -33,21 +35,35 @@ from cubek.runtime.intercept.doors import STOCK_LAYERS, through_hooks
 from cubek.runtime.intercept.scope import runs_as_it_is
 from cubek.runtime.stats import stats
 
+_PATIENCE = 1024
+
 # By id, since a layer must show no sign of us. None for one that the table cannot win.
 _layers: dict[int, Passes | None] = {}
-_met: list[Any] = []  # classes
+# By class: the calls that torch may yet serve before we leave it. Endless once ours has served.
+_patience: dict[Any, float] = {}
 serving.on_new_table.append(_layers.clear)
 
 
 def serve(table: Table) -> None:
     """On every thread. Operators and layers that the table cannot win are left alone."""
     hooks.serve(table)
-    while _met:
-        del _met.pop().__call__
-    if any(entry.problem.product and entry.served() for entry in table.entries):
-        _met.extend(STOCK_LAYERS)
-    for kind in _met:
-        kind.__call__ = _class_call(kind)
+    while _patience:
+        _leave(_patience.popitem()[0])
+    won = {entry.problem.op for entry in table.entries if entry.problem.product and entry.served()}
+    for kind in STOCK_LAYERS.keys() & {kind for op in won for kind in part(op, "call").LAYERS}:
+        _patience[kind], kind.__call__ = _PATIENCE, _class_call(kind)
+
+
+def _leave(kind: Any) -> None:
+    with suppress(AttributeError):  # it has been left
+        del kind.__call__
+
+
+@torch_private.constant_while_tracing
+def _stay() -> bool:
+    """Leaving a class would have Dynamo compile again."""
+    _patience.update(dict.fromkeys(_patience, math.inf))
+    return True
 
 
 def _class_call(kind: Any) -> Any:
@@ -63,6 +79,8 @@ def _class_call(kind: Any) -> Any:
         out = call_layer(layer, x)
         if thread.passed:
             passes.remember(known, x)
+        elif out is not None:
+            _patience[kind] = math.inf
         # A hook that was taken off may be wanted again, as when training follows an evaluation.
         if out is None and hooks.taken_off and is_grad_enabled() and not any_autocast():
             hooks.serve_in_scopes()
@@ -71,11 +89,16 @@ def _class_call(kind: Any) -> Any:
 
     @runs_as_it_is
     def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and (known := _layers.get(id(layer), ())) is not None:
+        if is_dynamo_compiling() and _stay():
+            return super(kind, layer).__call__(*args, **kwargs)
+        if (known := _layers.get(id(layer), ())) is not None:
             is_plain = type(layer) is kind and len(args) == 1 and type(args[0]) is Tensor
             is_open = is_plain and not (kwargs or (known and kind_of(args[0]) in known))
             if is_open and (out := serve_layer(layer, args[0])) is not None:
                 return out
+        _patience[kind] -= 1
+        if _patience[kind] < 0:
+            _leave(kind)
         return super(kind, layer).__call__(*args, **kwargs)
 
     return call
@@ -98,7 +121,8 @@ def _say_who_served(pid: int, is_first: bool) -> None:
         return
     counted = stats(Module())
     parts = [counted.summary] if counted.layers or counted.reasons else []
-    if unpaid := ", ".join(hooks.taken_off):
+    left = (kind.__name__ for kind, calls in _patience.items() if calls < 0)
+    if unpaid := ", ".join([*hooks.taken_off, *left]):
         parts.append(f"torch served more, uncounted, once hooking {unpaid} had not paid")
     elif any(known is None or known for known in _layers.copy().values()):
         parts.append("calls that went straight to torch are not counted")
