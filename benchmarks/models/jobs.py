@@ -23,6 +23,7 @@ class Job:
     kind: str  # transformers' class for it
     request: Callable[[random.Random], Request]
     counts: tuple[int, int]  # of the requests that it is tuned on, and of the others that are timed
+    burst: int = 1  # of those, in a round
     generates: bool = False
 
     def load(self, **options: Any) -> Any:
@@ -85,8 +86,8 @@ def _texts(most: int, tokens: tuple[int, int], draws: random.Random) -> Request:
 
 JOBS = {
     "resnet": Job("microsoft/resnet-50", "AutoModelForImageClassification", _image, (1, 4)),
-    "mixed": Job(MINILM, "AutoModel", partial(_texts, 8, (8, 96)), (40, 10)),
-    "short": Job(MINILM, "AutoModel", partial(_texts, 1, (6, 24)), (40, 40)),
+    "mixed": Job(MINILM, "AutoModel", partial(_texts, 8, (8, 96)), (40, 20), 2),
+    "short": Job(MINILM, "AutoModel", partial(_texts, 1, (6, 24)), (40, 40), 8),
     "vit": Job("google/vit-base-patch16-224", "AutoModelForImageClassification", _image, (1, 2)),
     "generate": Job(
         "HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", partial(_texts, 1, (36, 56)),

@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from itertools import islice
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +25,6 @@ import torch
 from torch._inductor import config as inductor_config
 
 import cubek
-from benchmarks.cpu.race import PAUSE_S
 from benchmarks.models.jobs import JOBS, Job, Request
 from cubek.autotune.measure import sampling
 from cubek.cli.display import print_table, say
@@ -59,6 +58,8 @@ def onnx_side(job: Job, folder: Path) -> Side:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    # Or its threads would spin on into the next side's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(job.exported(folder), options)
     return Side(lambda request: session.run(None, {k: v.numpy() for k, v in request.items()})[0])
 
@@ -93,14 +94,14 @@ def make_sides(
     return sides, stated
 
 
-def sample_us(side: Side, requests: list[Request], warming: list[Request]) -> float:
-    time.sleep(PAUSE_S)
+def sample_us(side: Side, bursts: Iterator[list[Request]]) -> float:
+    """The second of two runs: switching `exec` on makes every side plan its calls again."""
+    requests = next(bursts)
     with side.setting():
-        for request in warming:
-            side.answer(request)
-        start = time.perf_counter()
-        for request in requests:
-            side.answer(request)
+        for _ in range(2):
+            start = time.perf_counter()
+            for request in requests:
+                side.answer(request)
         return (time.perf_counter() - start) * 1e6 / len(requests)
 
 
@@ -120,11 +121,16 @@ def measure(name: str, given: argparse.Namespace) -> Figures:
         say(f"{name}, {label}: outputs differ by {error:.1e}; {cubek.stats().summary}")
         if not error <= MOST_ERROR[torch.bfloat16 if job.generates else torch.float32]:
             raise SystemExit(f"{name}: {label} gives other outputs than eager")
-    # Switching `exec` on makes every side plan its calls again, so each is warmed up on them all.
-    warming = requests if "exec" in sides else requests[:1]
-    samplers = [partial(sample_us, side, requests, warming) for side in sides.values()]
-    times = zip(*islice(sampling.rounds(samplers), given.rounds), strict=True)
-    say(f"{name} took {time.perf_counter() - start:.0f} s")
+    bursts = [requests[at : at + job.burst] for at in range(0, len(requests), job.burst)]
+    rows, deadline = [], time.perf_counter() + given.seconds
+    for row in sampling.rounds(
+        [partial(sample_us, each, cycle(bursts)) for each in sides.values()]
+    ):
+        rows.append(row)
+        if time.perf_counter() > deadline:
+            break
+    times = zip(*rows, strict=True)
+    say(f"{name} took {time.perf_counter() - start:.0f} s, with {len(rows)} rounds")
     return {"times": dict(zip(sides, times, strict=True)), "stated": stated}
 
 
@@ -184,7 +190,7 @@ def main() -> None:
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     parser.add_argument("--budget", default="3m", help="for each call of cubek.tune")
     parser.add_argument("--plain-budget", help="another for the one that optimize and exec share")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--seconds", type=float, default=90, help="of timing, for each job")
     parser.add_argument("--work", type=Path, metavar="FOLDER", help="in place of a scratch one")
     given = parser.parse_args()
     if unknown := set(given.jobs) - set(JOBS):

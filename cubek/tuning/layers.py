@@ -49,7 +49,7 @@ def watch(runs: Runs, model: Any) -> tuple[Calls, Owners]:
     recorder.listeners.append(note)
     try:
         with runs.undisturbed(), capture() as seen:
-            runs.run(model)
+            runs.run(model, runs.steps)
     finally:
         recorder.listeners.remove(note)
     owners: Owners = defaultdict(set)
@@ -95,10 +95,12 @@ def _raced(table: Table, device: Device, calls: Calls) -> Times:
     return Times([before_us], [after_us])
 
 
-def _served_by(table: Table, device: Device, problem: GemmProblem) -> str:
-    if not (entry := table.lookup(problem, device.hardware.id).entry):
+def _served_by(table: Table, device: Device, problem: GemmProblem, is_compiled: bool) -> str:
+    if not (entry := (hit := table.lookup(problem, device.hardware.id)).entry):
         return "torch: not tuned"
-    if not (blueprint := explain(problem, device.name).blueprint).is_vendor:
+    # A graph takes only winners, where a frozen layer also takes a kernel that tied.
+    is_lost = is_compiled and hit.blueprint.is_vendor
+    if not (is_lost or (blueprint := explain(problem, device.name).blueprint).is_vendor):
         return blueprint.strategy
     return "torch" + (": undone" if entry.undone else ": contended" * entry.contended)
 
@@ -110,6 +112,7 @@ def describe(
     calls: Calls,
     owners: Owners,
     timed: Mapping[Hashable, Times],
+    is_compiled: bool,
 ) -> tuple[Layer, ...]:
     """The slowest first."""
     alike: dict[Hashable, set[Module]] = defaultdict(set)
@@ -125,7 +128,7 @@ def describe(
             names=tuple(name or type(each).__name__ for name, each in named if each in modules),
             problem=busiest,
             calls=sum(own.values()),
-            served_by=_served_by(table, device, busiest),
+            served_by=_served_by(table, device, busiest, is_compiled),
             before_us=times.before_us,
             after_us=times.after_us,
             is_estimate=line not in timed,

@@ -31,7 +31,8 @@ from cubek.tuning.timing import Stopwatch, Times
 from cubek.tuning.verdict import Tuned, Verdict, keep, recall, show, verdict_file, winners_in
 
 # What is kept back from the sweep for timing the model: runs, within these shares of the budget.
-_TIMED_RUNS, _LEAST_SHARE, _MOST_SHARE = 30, 0.08, 0.35
+_TIMED_RUNS, _LEAST_SHARE, _MOST_SHARE = 70, 0.1, 0.3
+_TRIMMING_RUNS = 20  # with time for fewer, the model is judged only as a whole
 _NOISE_ALLOWANCE = 10  # times what two runs of the plain model differ by
 _RECOMPILES = 24  # torch's 8 for each of three versions: captured, with our kernels, and without
 
@@ -48,13 +49,15 @@ def _too_slow(times: Times, how: str) -> str:
 class _Tuning:
     """Serves the model by `optimize`."""
 
+    is_compiled = False
+
     def __init__(self, runs: Runs, freeze: bool, budget_s: float) -> None:
         self.runs, self.model, self.freeze, self.budget_s = runs, runs.model, freeze, budget_s
         self.deadline = monotonic() + budget_s
         largest = max(runs.tensors, key=torch.Tensor.numel, default=torch.empty(0))
         device = serving.current.planner.device(largest)
         assert isinstance(device, Device)
-        self.device, self.stopwatch = device, Stopwatch(runs, device)
+        self.device = device
         self.table, self.calls = Table(), layers.Calls()
         self.expected = runs.outputs(self.model)
         if not any(self.expected):
@@ -87,7 +90,7 @@ class _Tuning:
     def trim(self) -> None:
         """Undo the winners that lose where the model runs them."""
         with self.stopwatch.by_layer(layers.lone_layers(self.owners)):
-            self.timed = self.stopwatch.race(self.plain, self.served, self.share_of_the_rest(0.4))
+            self.timed = self.stopwatch.race(self.plain, self.served, self.share_of_the_rest(0.3))
         lines = layers.by_line(self.calls)
         for line in lines.keys() & self.timed.keys():
             if (times := self.timed[line]).plainly_loses and self.undo(lines[line]):
@@ -111,10 +114,10 @@ class _Tuning:
     def run(self) -> Tuned:
         if is_disabled() or not self.plain_calls:
             why = "it makes no product or convolution that we tune"
-            time_us = self.stopwatch.sample(self.model)[None]
+            time_us = Stopwatch(self.runs, self.device).run_us
             why = "CUBEK_DISABLE is set" if is_disabled() else why
             return Tuned(self.model, time_us, time_us, 0.0, self.table, (), why)
-        settings = type(self).__name__, self.freeze
+        settings = self.is_compiled, self.freeze
         file = verdict_file(self.model, self.device, self.plain_calls, *settings)
         verdict = recall(file)
         if verdict and self.stands(verdict):
@@ -143,20 +146,23 @@ class _Tuning:
 
     def search(self) -> tuple[Verdict, bool]:
         """Also whether the device was quiet enough for it to be kept."""
-        run_us = self.stopwatch.sample(self.plain())[None]
+        self.stopwatch = Stopwatch(self.runs, self.device)
+        run_us, part_s = self.stopwatch.run_us, self.stopwatch.part_s
         self.calls = self.capture()
         self.plain()
-        share = min(max(_TIMED_RUNS * run_us / 1e6 / self.budget_s, _LEAST_SHARE), _MOST_SHARE)
-        seconds = self.deadline - monotonic() - share * self.budget_s
+        share = min(max(_TIMED_RUNS * part_s / self.budget_s, _LEAST_SHARE), _MOST_SHARE)
+        comparing_s = run_us / 1e6  # once before the timing, and once after
+        seconds = self.deadline - monotonic() - share * self.budget_s - 2 * comparing_s
         is_sound = results.sweep_within(self.device, self.calls, seconds)
         results.keep_calls(self.model, self.calls)
-        self.deadline = monotonic() + share * self.budget_s
+        self.deadline = monotonic() + share * self.budget_s + comparing_s
         self.table = results.serve(self.device)
         if undone := self.mismatch(self.difference()):
             self.undo(self.calls)
             times = Times([run_us], [run_us])
         else:
-            self.trim()
+            if self.deadline - monotonic() > _TRIMMING_RUNS * part_s:
+                self.trim()
             times = self.stopwatch.race(self.plain, self.served, self.deadline)[None]
             undone = self.objection(times)
         verdict = Verdict(
@@ -166,7 +172,13 @@ class _Tuning:
             before_us=times.before_us,
             after_us=times.after_us,
             layers=layers.describe(
-                self.model, self.table, self.device, self.calls, self.owners, self.timed
+                self.model,
+                self.table,
+                self.device,
+                self.calls,
+                self.owners,
+                self.timed,
+                self.is_compiled,
             ),
             undone=undone,
         )
@@ -175,6 +187,8 @@ class _Tuning:
 
 class _CompiledTuning(_Tuning):
     """Serves it by our back end, whose graphs follow the table."""
+
+    is_compiled = True
 
     @cached_property
     def compiled(self) -> Any:
@@ -219,7 +233,7 @@ class _CompiledTuning(_Tuning):
         display.note("compiling without our kernels, to see that they pay")
         with self.compiling():
             self.runs.outputs(self.inductors())
-        times = self.stopwatch.race(self.inductors, self.served, self.share_of_the_rest(0.4))[None]
+        times = self.stopwatch.race(self.inductors, self.served, self.share_of_the_rest(0.3))[None]
         display.note(f"with them it runs at {times.before_us / times.after_us:.2f}x that")
         if times.plainly_loses:
             self.undo(self.calls)

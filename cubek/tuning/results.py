@@ -30,7 +30,7 @@ from cubek.workloads.lengths import fold, line_of, unmet_lengths
 from cubek.workloads.work import Work
 
 _CALL_US = 5.0  # about what the smallest call costs
-_VISIT_S = 2.5  # and a problem's first trial and race
+_VISIT_S = 1.2  # and a problem's first trial and race, at the least
 _SHORTEST_S = 15.0  # in which the workers start, and a few problems are visited
 _FEWEST_PROBLEMS = 3
 
@@ -59,7 +59,7 @@ def sweep_within(device: Device, calls: Calls, seconds: float) -> bool:
 
     # A sweep's own budget lets every problem have its first race, however late that is.
     cutoff = threading.Timer(max(seconds, _SHORTEST_S), executor.close)
-    options = Options(budget_s=max(seconds - _VISIT_S, 1.0))
+    options = Options(budget_s=max(seconds - 2 * _VISIT_S, 1.0))
     is_a_card = device.card and device.hardware.origin == Origin.PROBED
     cutoff.start()
     try:

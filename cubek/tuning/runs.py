@@ -20,10 +20,11 @@ from cubek.kernels import cuda
 from cubek.runtime.intercept.optimize import restore
 from cubek.tuning.outputs import Trace, leaves, tensors_in
 
-Examples = Sequence[Any] | Callable[[Any], object]
+Step = Callable[[Any], object]  # it is given the model
+Examples = Sequence[Any] | Step
 
 
-def _steps(examples: Examples) -> list[Callable[[Any], object]]:
+def _steps(examples: Examples) -> list[Step]:
     if callable(examples):
         return [examples]
     # A tuple of tensors could as well be one call's arguments.
@@ -59,7 +60,7 @@ class Runs:
     """Only a function can compute gradients, and not for a model that is to be frozen."""
 
     def __init__(self, model: Module, examples: Examples, freeze: bool) -> None:
-        self._steps, self.model = _steps(examples), restore(model)
+        self.steps, self.model = _steps(examples), restore(model)
         self.is_function = callable(examples)
         self.draws = False  # random numbers, as `outputs` finds
         self._may_train = self.is_function and not freeze
@@ -118,10 +119,10 @@ class Runs:
     def _gradient_mode(self) -> Any:
         return torch.set_grad_enabled(self._may_train and torch.is_grad_enabled())
 
-    def run(self, model: Any) -> None:
-        """All the examples, once. Its caller leaves the model `undisturbed`."""
+    def run(self, model: Any, steps: list[Step]) -> None:
+        """Its caller leaves the model `undisturbed`."""
         with self._gradient_mode():
-            for step in self._steps:
+            for step in steps:
                 step(model)
 
     def outputs(self, model: Any) -> list[Trace]:
@@ -139,7 +140,7 @@ class Runs:
             if self.is_function:
                 hooks.enter_context(model.register_forward_hook(note, with_kwargs=True))
             before = self._generators()
-            for step in self._steps:
+            for step in self.steps:
                 traces.append(trace := [])
                 out = step(model)
                 trace += leaves(out)

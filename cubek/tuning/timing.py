@@ -1,11 +1,11 @@
 """Timing two versions of a model in alternating rounds, as a whole and layer by layer."""
 
+import math
 import statistics
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
 from time import monotonic, perf_counter
 from typing import Any, NamedTuple
 
@@ -14,12 +14,13 @@ from torch.nn import Module
 from cubek.autotune.measure import sampling
 from cubek.core.result import NOISE_FLOOR
 from cubek.kernels.device import Device
-from cubek.tuning.runs import Runs
+from cubek.tuning.runs import Runs, Step
 
 Version = Callable[[], Any]  # makes the model that version, and gives what is to be called
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 31
-_SAMPLE_S = 0.02
+_FEWEST_ROUNDS, _ENOUGH_ROUNDS = 3, 15
+_SAMPLE_S, _PART_US = 0.02, 3e5
+_PRECISION = 0.01  # of the speed-up
 _PLAIN_ROUNDS, _PLAIN_SHARE = 5, 0.8  # a loss is plain if it shows in this share of so many rounds
 
 
@@ -40,6 +41,15 @@ class Times(NamedTuple):
         return self.before_us * statistics.median([*ratios] or [1])
 
     @property
+    def is_settled(self) -> bool:
+        """Whether more rounds would say little more."""
+        ratios = [math.log(after / before) for before, after in zip(*self, strict=True)]
+        if len(ratios) < _ENOUGH_ROUNDS:
+            return False
+        low, _, high = statistics.quantiles(ratios)
+        return (high - low) / math.sqrt(len(ratios)) < _PRECISION  # about the median's own error
+
+    @property
     def pays(self) -> bool:
         return self.before_us > self.after_us * (1 + NOISE_FLOOR)
 
@@ -50,45 +60,60 @@ class Times(NamedTuple):
 
 
 class Stopwatch:
+    """A round runs only a part of many examples. Short rounds follow a drifting clock closely."""
+
     def __init__(self, runs: Runs, device: Device) -> None:
         self._runs, self._card = runs, device.card
-        self._spent: Counter[Hashable] = Counter()  # seconds, by group of layers
+        self._spent: dict[Hashable, float] = defaultdict(float)  # seconds, by group of layers
+        alone = {step: self._sample(runs.model, [step], 0)[None] for step in runs.steps}
+        self.run_us = sum(alone.values())  # of all the examples, on the model as it is now
+        count = min(len(alone), math.ceil(self.run_us / _PART_US))
+        self.part_s = self.run_us / count / 1e6
+        parts: list[dict[Step, float]] = [{} for _ in range(count)]
+        for step in sorted(alone, key=alone.__getitem__, reverse=True):
+            min(parts, key=lambda part: sum(part.values()))[step] = alone[step]
+        self._parts = [(list(part), self.run_us / sum(part.values())) for part in parts]
 
     def _now(self) -> float:
         if self._card:
             self._card.synchronize()
         return perf_counter()
 
-    def sample(self, model: Any) -> Counter[Hashable]:
+    def _sample(self, model: Any, steps: list[Step], least_s: float) -> dict[Hashable, float]:
         """Microseconds for one run: by group of layers, and under None for the whole."""
         with self._runs.undisturbed():
             self._spent.clear()
             start, count = self._now(), 0
-            while not count or perf_counter() - start < _SAMPLE_S:
-                self._runs.run(model)
+            while not count or perf_counter() - start < least_s:
+                self._runs.run(model, steps)
                 count += 1
-            self._spent[None] = self._now() - start  # type: ignore[assignment]
-        return Counter({key: 1e6 * seconds / count for key, seconds in self._spent.items()})
+            self._spent[None] = self._now() - start
+        return {key: 1e6 * seconds / count for key, seconds in self._spent.items()}
 
     def race(self, before: Version, after: Version, deadline: float) -> dict[Hashable, Times]:
-        current: tuple[Version | None, Any] = None, None
+        rows: list[Any] = []
+        current: tuple[Any, Any] = None, None
+        model = None
 
         def sampler(version: Version) -> Any:
-            nonlocal current
-            if current[0] is not version:
-                current = version, version()
-                with self._runs.undisturbed():  # it packs weights, and fills the caches
-                    self._runs.run(current[1])
-            return self.sample(current[1])
+            nonlocal current, model
+            steps, scale = self._parts[len(rows) % len(self._parts)]
+            if current != (version, steps):
+                model, current = model if current[0] is version else version(), (version, steps)
+                self._sample(model, steps, 0)  # it packs weights, plans, and fills the caches
+            return {key: scale * us for key, us in self._sample(model, steps, _SAMPLE_S).items()}
 
-        rows: list[Any] = []
-        rounds = sampling.rounds([partial(sampler, before), partial(sampler, after)])
-        for row in islice(rounds, _MOST_ROUNDS):
+        def times(key: Hashable) -> Times:
+            return Times(
+                *([each.get(key, 0.0) for each in side] for side in zip(*rows, strict=True))
+            )
+
+        for row in sampling.rounds([partial(sampler, before), partial(sampler, after)]):
             rows.append(row)
-            if len(rows) >= _FEWEST_ROUNDS and monotonic() > deadline:
+            is_late = len(rows) >= _FEWEST_ROUNDS and monotonic() > deadline
+            if is_late or (len(rows) >= len(self._parts) and times(None).is_settled):
                 break
-        sides = list(zip(*rows, strict=True))
-        return {key: Times(*([each[key] for each in side] for side in sides)) for key in rows[0][0]}
+        return {key: times(key) for key in rows[0][0]}
 
     @contextmanager
     def by_layer(self, groups: Mapping[Module, Hashable]) -> Iterator[None]:
@@ -101,7 +126,7 @@ class Stopwatch:
                 return plain(layer, *arguments, **keywords)
             start = self._now()
             out = plain(layer, *arguments, **keywords)
-            self._spent[key] += self._now() - start  # type: ignore[assignment]
+            self._spent[key] += self._now() - start
             return out
 
         kind.__call__ = timed

@@ -18,7 +18,7 @@ from cubek.kernels.device import Device
 from cubek.lookup.table import Table
 from cubek.tuning.layers import Calls, Layer
 
-_SHOWN_LAYERS = 30
+_SHOWN_LAYERS, _NAME_WIDTH = 30, 32
 
 
 def _ms(time_us: float) -> str:
@@ -51,7 +51,9 @@ class Tuned:
 
 
 def _row(layer: Layer) -> list[object]:
-    first, *others = layer.names or [None]
+    first, *others = layer.names or ["-"]
+    if len(first) > _NAME_WIDTH:
+        first = "..." + first[-_NAME_WIDTH:].split(".", 1)[-1]
     times = (layer.before_us, layer.after_us)
     return [
         f"{first} (+{len(others)})" if others else first,

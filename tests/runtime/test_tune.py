@@ -20,6 +20,7 @@ from cubek.kernels.discovery import find_device
 from cubek.kernels.layouts import layout_of
 from cubek.runtime.dispatch import serving
 from cubek.tuning import outputs, results, timing, verdict
+from cubek.tuning.runs import Runs
 from tests.runtime.tables import cpu_blueprint, result
 from tests.runtime.test_backend import fresh_dynamo, graphs  # noqa: F401
 
@@ -35,7 +36,7 @@ def mlp(*between):
 @pytest.fixture(autouse=True)
 def own_verdicts(monkeypatch, tmp_path):
     monkeypatch.setattr(verdict, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(timing, "_MOST_ROUNDS", 5)
+    monkeypatch.setattr(timing, "_ENOUGH_ROUNDS", 5)
     with torch.compiler.config.patch(recompile_limit=8):  # which `tune` raises
         yield
 
@@ -102,6 +103,22 @@ def test_a_model_that_gains_is_served_timed_and_shown(lab, capsys, freeze):
     assert [(each.name, each.calls) for each in Store().usages()] == [("Sequential", (1, 1))]
     shown = capsys.readouterr().out
     assert "8x32x24" in shown and "1.25x as fast: 20.0 ms before and 16.0 ms after" in shown
+
+
+def test_many_examples_are_timed_in_parts_and_stated_as_a_whole(lab, monkeypatch):
+    model, rows = nn.Linear(16, 24), []
+
+    def take_a_while(module, x):
+        rows.append(len(x[0]))
+        lab.now_s += len(x[0])
+
+    model.register_forward_pre_hook(take_a_while)
+    runs = Runs(model, [(X[:count],) for count in (1, 2, 3, 4)], freeze=False)
+    monkeypatch.setattr(timing, "_PART_US", 6e6)
+    watch = timing.Stopwatch(runs, find_device("cpu"))
+    times = watch.race(lambda: model, lambda: model, deadline=0)[None]
+    assert rows[4:] == [4, 1] * 4 + [3, 2] * 4 + [4, 1] * 4
+    assert (times.before_us, times.after_us) == pytest.approx((1e7, 1e7), 0.01)
 
 
 def test_the_next_process_sweeps_only_for_a_larger_budget_or_another_store(lab, monkeypatch):
