@@ -217,25 +217,52 @@ def expose(name: str, function: Callable[..., Any]) -> None:
     setattr(extern_kernels, name, function)
 
 
-class _Call(ir.ExternKernelOut):
+class _Call(ir.ExternKernel):
     """Its function takes all the sizes and strides as one tuple, the operands, and `out`."""
 
     given: Sequence[bool]
+    out: Any
 
     def codegen_args(self) -> list[str]:
         inputs: Any = self.inputs
-        forms = (form for each in (*inputs, self) for form in (each.get_size(), each.get_stride()))
+        forms = (
+            form for each in (*inputs, self.out) for form in (each.get_size(), each.get_stride())
+        )
         key = V.graph.wrapper_code.codegen_shape_tuple([size for form in forms for size in form])
         references = iter(super().codegen_args())
         return [key, *(next(references) if is_given else "None" for is_given in self.given)]
 
 
+class _IntoNew(_Call, ir.ExternKernelOut):
+    out = property(lambda self: self)
+
+
+class _OverLast(_Call, ir.ExternKernelAlloc):
+    """Its last operand's memory takes the result, which spares the cache a tensor."""
+
+    out = property(lambda self: self.inputs[-1])
+
+    def codegen_args(self) -> list[str]:
+        return [*(arguments := super().codegen_args()), f"out={arguments[-1]}"]
+
+
+def _is_last_to_read(node: Any) -> bool:
+    """Whether its last operand is memory that only earlier calls of ours have read."""
+    *others, last = node.args[0]
+    if last is None or last in others or last.target is not node.target:
+        return False
+    return all(user.target is node.target and not node < user for user in last.users)
+
+
 def lower_to_calls(
-    operator: Any, strides_of: Callable[[str, int, Sequence[Any]], Sequence[Any] | None]
+    operator: Any,
+    strides_of: Callable[[str, int, Sequence[Any]], Sequence[Any] | None],
+    may_overwrite: Callable[[str], bool],
 ) -> None:
     """For an operator of (operands, like, name), which becomes a call of what has that name.
 
     `strides_of` takes the name, an operand's place and its sizes. None lets it lie as it does.
+    `may_overwrite` says whether that call's `out` may be its last operand.
     """
 
     def lay(operand: Any, name: str, place: int) -> Any:
@@ -245,14 +272,18 @@ def lower_to_calls(
         return ir.ExternKernel.require_exact_strides(operand, strides)
 
     def lower(operands: Sequence[Any], like: Any, name: str) -> Any:
-        result = V.graph.current_node.meta["val"]
-        sizes, strides = map(convert_shape_to_inductor, (result.shape, result.stride()))
-        call = _Call(
-            ir.FixedLayout(result.device, result.dtype, sizes, strides),
-            [lay(each, name, place) for place, each in enumerate(operands) if each is not None],
-            python_kernel_name=f"extern_kernels.{name}",
-        )
+        result, function = (node := V.graph.current_node).meta["val"], f"extern_kernels.{name}"
+        inputs = [lay(each, name, place) for place, each in enumerate(operands) if each is not None]
+        call: _Call
+        if may_overwrite(name) and _is_last_to_read(node):
+            nothing = ir.NoneLayout(device=result.device)
+            call = _OverLast(nothing, inputs, python_kernel_name=function)
+            call.mutation_outputs = [ir.MutationOutput(nothing, call.out, call)]
+        else:
+            sizes, strides = map(convert_shape_to_inductor, (result.shape, result.stride()))
+            layout = ir.FixedLayout(result.device, result.dtype, sizes, strides)
+            call = _IntoNew(layout, inputs, python_kernel_name=function)
         call.given = [each is not None for each in operands]
-        return ir.TensorBox.create(call)
+        return ir.TensorBox.create(call.out)
 
     register_lowering(operator, type_promotion_kind=None)(lower)

@@ -1,5 +1,6 @@
 """`backend="cubek"`. A C++ compile takes seconds, so Inductor's graphs need none, or are read."""
 
+import re
 import subprocess
 import sys
 import tomllib
@@ -12,6 +13,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.select_algorithm import extern_kernels
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -123,6 +125,25 @@ class Block(nn.Module):
 
     def forward(self, x):
         return F.relu(self.norm(self.body(x)) + self.shortcut(x))
+
+
+@torch.no_grad()
+def test_a_convolution_writes_over_a_residual_that_nothing_reads_later():
+    a, b, c, d, e = (nn.Conv2d(8, 8, 1, bias=False).to(memory_format=LAST) for _ in "abcde")
+
+    def blocks(x):
+        first = a(x) + x  # the caller's
+        second = b(first) + first  # which the same call reads
+        third = d(c(second)) + second  # the only one that is spent
+        return e(c(third)) + third, third
+
+    compiled = torch.compile(blocks, backend="cubek", fullgraph=True)
+    x = torch.randn(2, 8, 6, 6).contiguous(memory_format=LAST)
+    (got, calls), (code, *_) = run_and_get_code(captured, compiled, x)
+    assert_close(got, blocks(x))
+    assert len(re.findall(r"(buf\d+), out=\1\)", code)) == 1
+    win(calls)
+    assert_close(compiled(x), blocks(x))
 
 
 @torch.no_grad()

@@ -49,6 +49,11 @@ class Convolution(NamedTuple):
     constant: tuple[int, ...] = ()  # the shape of a weight that is laid out ahead
     op: str = "conv"
 
+    @property
+    def may_overwrite(self) -> bool:
+        """Its last operand is then a residual, or None."""
+        return bool(self.constant)
+
     def shape(self, a: Tensor, b: Tensor) -> Sequence[Any]:
         filters, _, *taps = self.constant or b.shape
         axes = zip(a.shape[2:], taps, *self.window[:3], strict=True)
@@ -84,8 +89,8 @@ class Convolution(NamedTuple):
             problem = self.describe(operands, out, "ieee")[0] if len(a) else None
             return VendorConv(problem)(a, b, out=out) if problem else out.zero_()
         w = b.weight.filters if self.constant else b
-        out.copy_(CONVOLUTIONS[a.dim() - 2](a, w, bias, *self.window))
-        return IN_PLACE[self.activation](out if residual is None else out.add_(residual))
+        sums = CONVOLUTIONS[a.dim() - 2](a, w, bias, *self.window)
+        return IN_PLACE[self.activation](out.copy_(sums if residual is None else sums + residual))
 
 
 class _Filters:

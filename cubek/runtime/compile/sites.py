@@ -106,4 +106,8 @@ _library = Library("cubek", "FRAGMENT")
 _library.define("site(Tensor?[] operands, Tensor? like, str name) -> Tensor")
 register_fake("cubek::site", _fake, lib=_library)
 SITE = torch.ops.cubek.site.default
-inductor_private.lower_to_calls(SITE, lambda name, *operand: _calls[name].strides(*operand))
+inductor_private.lower_to_calls(
+    SITE,
+    lambda name, *operand: _calls[name].strides(*operand),
+    lambda name: getattr(_calls[name], "may_overwrite", False),
+)
