@@ -45,8 +45,10 @@ Side = Callable[[], list[float]]  # one pass: each layer's microseconds
 
 def resnet50() -> Iterator[ConvProblem]:
     def conv(side: int, taken: int, made: int, taps: int = 1, **fields: Any) -> ConvProblem:
-        fields = {"padding": taps // 2, "epilogue": "bias_relu"} | _FROZEN | fields
-        return ConvProblem((1, taken, side, side), (made, taken, taps, taps), **fields)
+        fields = _FROZEN | {"epilogue": "bias_relu"} | fields
+        return ConvProblem(
+            (1, taken, side, side), (made, taken, taps, taps), padding=taps // 2, **fields
+        )
 
     yield conv(224, 3, 64, 7, stride=2)
     side, channels = 56, 64

@@ -200,3 +200,20 @@ class BlockedGemm(Microkernel[MatmulProblem, BlockSettings]):
         self.tile.estimate(item, cube_space, planes, estimate)
         if self.tile.isa.bf16_dot or not self.pack_b:
             estimate.fetched_bytes //= narrowing
+
+
+@dataclass(frozen=True)
+class PanelTile:
+    """A register tile over a weight that lies in panels."""
+
+    isa: Isa
+    rows: int
+    cols: int
+
+    @property
+    def vectors(self) -> int:
+        return self.cols // self.isa.lanes
+
+    @property
+    def registers(self) -> int:
+        return (self.rows + 1) * self.vectors + 1

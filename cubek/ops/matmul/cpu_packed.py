@@ -15,8 +15,8 @@ from cubek.core.routine import Candidate, accepted, refuse
 from cubek.core.tiling import Level, Size, TilingScheme, ceil_div, next_power_of_two, round_up
 from cubek.core.types import WEIGHT_TYPES
 from cubek.kernels.cpu import cost
-from cubek.kernels.cpu.compiler import CHUNK, ISAS, STRIP, Isa, Library
-from cubek.kernels.cpu.microkernel import FLOAT_BYTES
+from cubek.kernels.cpu.compiler import CHUNK, ISAS, STRIP, Library
+from cubek.kernels.cpu.microkernel import FLOAT_BYTES, PanelTile
 from cubek.kernels.cpu.routine import (
     MAX_SCRATCH_BYTES,
     CpuRoutine,
@@ -53,20 +53,9 @@ def _strip_lines(problem: MatmulProblem) -> int:
 
 
 @dataclass(frozen=True)
-class PackedTile:
-    isa: Isa
-    rows: int
-    cols: int
+class PackedTile(PanelTile):
     staged: bool  # a block of the weight is decoded into the cache, and not by every tile
     fetches: int = 1  # cache lines that it asks for ahead, for each strip that it multiplies
-
-    @property
-    def vectors(self) -> int:
-        return self.cols // self.isa.lanes
-
-    @property
-    def registers(self) -> int:
-        return (self.rows + 1) * self.vectors + 1
 
     @property
     def defines(self) -> dict[str, int]:

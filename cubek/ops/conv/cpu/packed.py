@@ -14,8 +14,8 @@ from cubek.core.operand import Geometry
 from cubek.core.routine import Candidate, accepted, refuse
 from cubek.core.tiling import Level, Size, TilingScheme, ceil_div, round_up
 from cubek.kernels.cpu import cost
-from cubek.kernels.cpu.compiler import CHUNK, ISAS, STRIP, Isa, Library
-from cubek.kernels.cpu.microkernel import FLOAT_BYTES
+from cubek.kernels.cpu.compiler import CHUNK, ISAS, STRIP, Library
+from cubek.kernels.cpu.microkernel import FLOAT_BYTES, PanelTile
 from cubek.kernels.cpu.routine import (
     CpuRoutine,
     activation_number,
@@ -46,23 +46,12 @@ _MEMORY_COST = 2.0  # of reading a weight between multiplications, over a bare s
 
 
 @dataclass(frozen=True)
-class FilterTile:
-    isa: Isa
-    rows: int
-    cols: int
+class FilterTile(PanelTile):
     side: int  # of a Winograd tile, or 0
 
     @property
     def size(self) -> Size:
         return Size(self.rows, self.cols, CHUNK)
-
-    @property
-    def vectors(self) -> int:
-        return self.cols // self.isa.lanes
-
-    @property
-    def registers(self) -> int:
-        return (self.rows + 1) * self.vectors + 1
 
     @property
     def defines(self) -> dict[str, int]:
