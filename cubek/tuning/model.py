@@ -96,9 +96,17 @@ class _Tuning:
             if (times := self.timed[line]).plainly_loses and self.undo(lines[line]):
                 self.timed[line] = Times(times.before, times.before)
 
+    def idleness(self) -> str:
+        """Why nothing has changed, if nothing has."""
+        if _ours_served():
+            return ""
+        if any(self.table.lookup(each, self.device.hardware.id).entry for each in self.calls):
+            return "none of our kernels won here"
+        return "none of its problems was tuned; give a larger budget"
+
     def objection(self, times: Times) -> str:
-        if not _ours_served():
-            return "none of our kernels is faster than torch here"
+        if idle := self.idleness():
+            return idle
         if times.plainly_loses:
             self.undo(self.calls)
         return _too_slow(times, "with our kernels")
@@ -157,10 +165,10 @@ class _Tuning:
         results.keep_calls(self.model, self.calls)
         self.deadline = monotonic() + share * self.budget_s + comparing_s
         self.table = results.serve(self.device)
+        times = Times([run_us], [run_us])
         if undone := self.mismatch(self.difference()):
             self.undo(self.calls)
-            times = Times([run_us], [run_us])
-        else:
+        elif not (undone := self.idleness()):
             if self.deadline - monotonic() > _TRIMMING_RUNS * part_s:
                 self.trim()
             times = self.stopwatch.race(self.plain, self.served, self.deadline)[None]
@@ -237,6 +245,9 @@ class _CompiledTuning(_Tuning):
         display.note(f"with them it runs at {times.before_us / times.after_us:.2f}x that")
         if times.plainly_loses:
             self.undo(self.calls)
+
+    def idleness(self) -> str:
+        return ""
 
     def objection(self, times: Times) -> str:
         return _too_slow(times, "compiled,")

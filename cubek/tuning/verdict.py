@@ -71,7 +71,7 @@ def show(tuned: Tuned) -> None:
         display.print_table(headers, map(_row, shown))
     if more := len(tuned.layers) - len(shown):
         print(f"{more} smaller layers are in the result's `layers`")
-    if any(layer.is_estimate for layer in shown):
+    if any(layer.is_estimate and layer.before_us for layer in shown):
         print("~ is from the layer's races, and was not timed inside the model")
     print(tuned, flush=True)
 

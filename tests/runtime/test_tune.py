@@ -20,6 +20,7 @@ from cubek.kernels.discovery import find_device
 from cubek.kernels.layouts import layout_of
 from cubek.runtime.dispatch import serving
 from cubek.tuning import outputs, results, timing, verdict
+from cubek.tuning.results import sweep_within
 from cubek.tuning.runs import Runs
 from tests.runtime.tables import cpu_blueprint, result
 from tests.runtime.test_backend import fresh_dynamo, graphs  # noqa: F401
@@ -60,7 +61,7 @@ def lab(monkeypatch, no_first_checks):
         launch.layout = layout_of(real)
         return real if blueprint.is_vendor else launch
 
-    def sweep_within(device, calls, seconds):
+    def planted(device, calls, seconds):
         lab.sweeps.append(calls)
         (store := Store()).add_device(device.hardware)
         for problem in calls.keys() - set(store.problems(device.hardware.id)):
@@ -72,7 +73,7 @@ def lab(monkeypatch, no_first_checks):
     monkeypatch.setattr(timing, "perf_counter", read)
     monkeypatch.setattr(timing, "_SAMPLE_S", 0)
     monkeypatch.setattr(selection, "prepare", costing)
-    monkeypatch.setattr(results, "sweep_within", sweep_within)
+    monkeypatch.setattr(results, "sweep_within", planted)
     return lab
 
 
@@ -282,7 +283,7 @@ def test_a_sweep_takes_the_heaviest_problems_and_is_cut_off(monkeypatch):
     monkeypatch.setattr(results.LocalExecutor, "close", lambda self: is_closed.set())
     layer = cubek.MatmulProblem(512, 1, 512)
     calls = {replace(layer, n=n): count for n, count in ((64, 1), (128, 99), (256, 1), (512, 1))}
-    results.sweep_within(find_device("cpu"), calls, 0.01)
+    sweep_within(find_device("cpu"), calls, 0.01)
     assert swept == [128, 512, 256]
 
 
@@ -327,6 +328,14 @@ def test_outputs_are_compared_in_any_nest(found, expected, difference):
 def test_bad_arguments_are_refused(given, remedy):
     with pytest.raises(cubek.InputError, match=remedy):
         cubek.tune(**{"model": mlp(), "examples": [(X,)]} | given)
+
+
+def test_a_sweep_that_found_nothing_says_so_and_is_not_remembered(lab, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(results, "run_sweep", lambda *_: Report())
+        patch.setattr(results, "sweep_within", sweep_within)
+        assert "give a larger budget" in cubek.tune(mlp(), [(X,)]).undone
+    assert cubek.tune(mlp(), [(X,)]).speedup > 1
 
 
 def test_with_nothing_to_tune_the_model_is_only_timed(lab, monkeypatch):
