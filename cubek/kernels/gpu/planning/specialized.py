@@ -102,6 +102,8 @@ class SpecializedMatmul(ExplicitMatmul):
     def _resident_fault(self) -> str | None:
         if self.instruction == "tcgen05" or self.cubes > 1:
             return "a cluster, or a cube that uses tensor memory, has its SM to itself"
+        if self.task.strategy.transport != Transport.TMA:  # its loaders' registers vary by call
+            return "only cubes that load by TMA can share an SM"
         if self.team_registers < _LEAST_TEAM_REGISTERS:
             return f"{self.resident} resident cubes leave their teams too few registers"
         return None
