@@ -11,7 +11,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as functorch_config
-from torch._guards import CompileContext, TracingContext
+from torch._guards import CompileContext, TracingContext, detect_fake_mode
 from torch._inductor import config, ir
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.freezing import enforce_as_strided_input_layout
@@ -157,26 +157,36 @@ def reset() -> None:
 
 
 def compile_with(
-    rewrite: Callable[[fx.GraphModule, bool], None],
+    rewrite: Callable[[fx.GraphModule, bool], Callable[[], None] | None],
     module: fx.GraphModule,
     inputs: Sequence[Any],
     options: dict[str, Any],
 ) -> Any:
-    """`rewrite` gets each graph of aten's once it is frozen, and whether it goes channels-last."""
+    """`rewrite` gets each graph of aten's once it is frozen, and whether it goes channels-last.
+
+    What it returns is called at each run of that graph.
+    """
 
     def compile_graph(graph: fx.GraphModule, examples: Sequence[Any], **facts: Any) -> Any:
-        if not (config.cpp_wrapper or config.fx_wrapper):  # which cannot call Python
-            if facts.get("layout_opt") is None:
-                is_inference = facts.get("is_inference", False)
-                with V.set_fake_mode(torch._guards.detect_fake_mode(examples)):
-                    choice = GraphLowering.decide_layout_opt(graph, is_inference=is_inference)
-                facts["layout_opt"] = choice
-            # A backward graph's inputs lie as the forward one has left them.
-            for node, example in zip(graph.graph.find_nodes(op="placeholder"), examples):  # noqa: B905
-                if facts.get("is_backward") and isinstance(example, Tensor):
+        if config.cpp_wrapper or config.fx_wrapper:  # which cannot call Python
+            return compile_fx_inner(graph, examples, **facts)
+        if facts.get("layout_opt") is None:  # it follows from the nodes that we may take
+            is_inference = facts.get("is_inference", False)
+            with V.set_fake_mode(detect_fake_mode(examples)):
+                choice = GraphLowering.decide_layout_opt(graph, is_inference=is_inference)
+            facts["layout_opt"] = choice
+        if facts.get("is_backward"):  # its inputs lie as the forward graph has left them
+            for node, example in zip(
+                graph.graph.find_nodes(op="placeholder"), examples, strict=True
+            ):
+                if isinstance(example, Tensor):
                     node.meta["val"] = example
-            rewrite(graph, facts["layout_opt"])
-        return compile_fx_inner(graph, examples, **facts)
+        at_each_run = rewrite(graph, facts["layout_opt"])
+        compiled: Any = compile_fx_inner(graph, examples, **facts)
+        if at_each_run:
+            run = compiled.current_callable
+            compiled.current_callable = lambda inputs: at_each_run() or run(inputs)
+        return compiled
 
     # That cache is keyed before the rewrite. Inductor's own is keyed after it, and stays on.
     with functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
@@ -218,19 +228,24 @@ def expose(name: str, function: Callable[..., Any]) -> None:
 
 
 class _Call(ir.ExternKernel):
-    """Its function takes all the sizes and strides as one tuple, the operands, and `out`."""
+    """Its function takes all the sizes and strides as one tuple, the operands, and `out`.
+
+    It returns `out`, or a new tensor that lies alike where torch can only allocate its result.
+    """
 
     given: Sequence[bool]
     out: Any
 
-    def codegen_args(self) -> list[str]:
+    def codegen(self, wrapper: Any) -> None:
         inputs: Any = self.inputs
         forms = (
             form for each in (*inputs, self.out) for form in (each.get_size(), each.get_stride())
         )
-        key = V.graph.wrapper_code.codegen_shape_tuple([size for form in forms for size in form])
-        references = iter(super().codegen_args())
-        return [key, *(next(references) if is_given else "None" for is_given in self.given)]
+        key = wrapper.codegen_shape_tuple([size for form in forms for size in form])
+        references = iter(self.codegen_args())
+        operands = ", ".join(next(references) if is_given else "None" for is_given in self.given)
+        call = f"{self.python_kernel_name}({key}, {operands}, out={self.out.codegen_reference()})"
+        wrapper.writeline(f"{self.out.get_name()} = {call}")
 
 
 class _IntoNew(_Call, ir.ExternKernelOut):
@@ -241,9 +256,6 @@ class _OverLast(_Call, ir.ExternKernelAlloc):
     """Its last operand's memory takes the result, which spares the cache a tensor."""
 
     out = property(lambda self: self.inputs[-1])
-
-    def codegen_args(self) -> list[str]:
-        return [*(arguments := super().codegen_args()), f"out={arguments[-1]}"]
 
 
 def _is_last_to_read(node: Any) -> bool:

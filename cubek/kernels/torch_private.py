@@ -56,8 +56,17 @@ def unobserved() -> Iterator[None]:
 has_storage = _c._has_storage
 is_view = Tensor._is_view
 lazy_clone, is_copy_on_write = torch._lazy_clone, _c._is_cow_tensor
+storage_address = _c._data_address  # which leaves a copy-on-write mark as it is
 swap_implementations = _c._swap_tensor_impl
 map_tensors: Callable[..., Any] = tree_map_only
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """For reading only. It shares the memory until the other is written, even by address."""
+    keeper, size = lazy_clone(tensor), tensor.untyped_storage().nbytes()
+    storage = _c._construct_storage_from_data_pointer(storage_address(keeper), tensor.device, size)
+    vars(storage)["keeper"] = keeper
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def storage_users(tensor: Tensor) -> int:

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 
 import cubek
 from cubek import CubekWarning, MatmulProblem, Refusal, Table
-from cubek.kernels import inductor_private, selection
+from cubek.kernels import inductor_private, selection, torch_private
 from cubek.kernels.discovery import find_device
 from cubek.runtime.compile import sites
 from tests.runtime.tables import result
@@ -48,8 +48,7 @@ class Interpreter(torch.fx.Interpreter):
                 strides = sites._calls[name].strides(place, each.shape) or each.stride()
                 operands[place] = each.new_empty_strided(each.shape, strides).copy_(each)
         form = tuple((t.shape, t.stride()) for t in (*operands, out) if t is not None)
-        getattr(extern_kernels, name)(form, *operands, out=out)
-        return out
+        return getattr(extern_kernels, name)(form, *operands, out=out)
 
 
 @pytest.fixture
@@ -57,13 +56,16 @@ def graphs(monkeypatch):
     """Those that Inductor would have generated code for. They are run node by node."""
     found = []
 
-    def interpreted(graph, examples, **facts):
-        found.append(graph)
-        run = lambda inputs: Interpreter(graph).run(*inputs)  # noqa: E731
-        run._boxed_call = True
-        return run
+    class Interpreted:
+        def __init__(self, graph, examples, **facts):
+            found.append(graph)
+            self._boxed_call = True
+            self.current_callable = lambda inputs: Interpreter(graph).run(*inputs)
 
-    monkeypatch.setattr(inductor_private, "compile_fx_inner", interpreted)
+        def __call__(self, inputs):
+            return self.current_callable(inputs)
+
+    monkeypatch.setattr(inductor_private, "compile_fx_inner", Interpreted)
     return found
 
 
@@ -179,7 +181,8 @@ def test_a_training_step_runs_our_kernels_forward_and_backward(device):
     _, eager = captured(step, model)
     win(eager, device)
     assert_close(step(compiled), step(model), atol=2e-2, rtol=2e-2)
-    assert cubek.stats().exact == len(cubek.runtime.dispatch.serving.current.planner.table) >= 5
+    stats = cubek.stats()  # a CPU has no kernel for a convolution's weight gradient
+    assert (stats.exact, stats.vendor) == ((5, 1) if device == "cpu" else (6, 0))
     assert captured(step, compiled)[1] == eager
 
 
@@ -189,8 +192,10 @@ def test_a_node_stays_inductors_until_a_table_says_that_we_win(graphs):
     compiled = torch.compile(model, backend="cubek")
     win([packed(8, 16, 16)], finalists=())
     compiled(x)
+    assert cubek.stats().reasons == {"torch won": 1}
     win([packed(8, 512, 16)])  # which changes nothing here
     assert_close(compiled(x), model(x))
+    assert cubek.stats().misses == {packed(8, 16, 16): 1}
     win([packed(8, 16, 16)])
     assert_close(compiled(x), model(x))
     assert ["cubek.site.default" in targets(graph) for graph in graphs] == [False, True]
@@ -232,21 +237,25 @@ def test_queries_keys_and_values_are_one_product(graphs, has_bias):
     assert not any("mkl" in name for name in targets(graphs[0]))
 
 
-def test_a_bias_keeps_its_gradient_when_the_weights_is_ours(graphs):
-    conv, x = nn.Conv2d(4, 8, 3), torch.randn(2, 4, 5, 5, requires_grad=True)
+@pytest.mark.parametrize(
+    "make", [lambda: nn.Conv2d(4, 8, 3), lambda: nn.ConvTranspose2d(4, 8, 3, 2, 1, 1, groups=2)]
+)
+def test_each_pass_of_a_convolution_with_a_bias_is_a_launch(graphs, make):
+    conv, x = make(), torch.randn(2, 4, 5, 5, requires_grad=True)
 
     def step(run):
         return torch.autograd.grad(run(x).square().sum(), [x, *conv.parameters()])
 
     got, calls = captured(step, torch.compile(conv, backend="cubek"))
     assert_close(got, step(conv), atol=1e-4, rtol=1e-4)
-    assert len(calls) == 3 and not any("convolution" in name for name in targets(graphs[1]))
+    assert len(calls) == 3 and not any("convolution" in n for g in graphs for n in targets(g))
 
 
 CHANGES = {
     "in place": lambda model: model.weight.add_(1),
     "through data": lambda model: model.weight.data[0].zero_(),
     "new data": lambda model: setattr(model.weight, "data", torch.randn(16, 16)),
+    "turned": lambda model: model.weight.t_(),
     "replaced": lambda model: setattr(model, "weight", nn.Parameter(torch.randn(16, 16))),
 }
 
@@ -263,6 +272,15 @@ def test_a_changed_weight_is_frozen_again(graphs, change):
     change(model)
     assert_close(compiled(x), model(x))
     assert (cubek.stats().exact, len(graphs)) == (3, 2)
+
+
+@torch.no_grad()
+def test_a_frozen_graph_shares_the_weights_memory_and_leaves_their_seals_whole(graphs):
+    model, x = nn.LayerNorm(16), torch.randn(8, 16)
+    torch.compile(model, backend="cubek")(x)
+    addresses = {each.data_ptr() for each in graphs[0].buffers()}  # as a kernel would ask
+    assert addresses == set(map(torch_private.storage_address, model.parameters()))
+    assert all(map(torch_private.is_copy_on_write, model.parameters()))
 
 
 @torch.no_grad()

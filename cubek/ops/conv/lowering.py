@@ -24,7 +24,8 @@ from cubek.ops.conv.problem import (
     WEIGHT_GRAD,
     ConvProblem,
 )
-from cubek.ops.conv.vendor import CONVOLUTIONS, VendorConv
+from cubek.ops.conv.vendor import CONVOLUTIONS, lies_as
+from cubek.ops.conv.window import ConvTensor
 from cubek.ops.matmul.problem import PACKED
 from cubek.runtime.compile.nodes import (
     Context,
@@ -47,6 +48,7 @@ class Convolution(NamedTuple):
     pass_: str = FORWARD
     activation: str = "none"
     constant: tuple[int, ...] = ()  # the shape of a weight that is laid out ahead
+    output_padding: tuple[int, ...] = ()  # of a transposed call, which is a data gradient
     op: str = "conv"
 
     @property
@@ -57,6 +59,14 @@ class Convolution(NamedTuple):
     def shape(self, a: Tensor, b: Tensor) -> Sequence[Any]:
         filters, _, *taps = self.constant or b.shape
         axes = zip(a.shape[2:], taps, *self.window[:3], strict=True)
+        if self.output_padding:
+            grown = (
+                (size - 1) * stride - 2 * padding + gap * (count - 1) + added + 1
+                for (size, count, stride, padding, gap), added in zip(
+                    axes, self.output_padding, strict=True
+                )
+            )
+            return a.shape[0], b.shape[1] * self.window[3], *grown
         sizes = (
             (size + 2 * padding - gap * (count - 1) - 1) // stride + 1
             for size, count, stride, padding, gap in axes
@@ -83,14 +93,22 @@ class Convolution(NamedTuple):
         )  # fmt: skip
         return problem, problem.geometry
 
-    def by_torch(self, *operands: Any, out: Tensor) -> object:
+    def by_torch(self, *operands: Any, out: Tensor) -> Tensor:
         a, b, bias, residual = (*operands, None, None)[:4]
-        if self.pass_ != FORWARD:
-            problem = self.describe(operands, out, "ieee")[0] if len(a) else None
-            return VendorConv(problem)(a, b, out=out) if problem else out.zero_()
-        w = b.weight.filters if self.constant else b
-        sums = CONVOLUTIONS[a.dim() - 2](a, w, bias, *self.window)
-        return IN_PLACE[self.activation](out.copy_(sums if residual is None else sums + residual))
+        *axes, groups = self.window
+        if self.pass_ == FORWARD:
+            w = b.weight.filters if self.constant else b
+            result = CONVOLUTIONS[a.dim() - 2](a, w, bias, *self.window)
+            IN_PLACE[self.activation](result if residual is None else result.add_(residual))
+        else:
+            of_weight = self.pass_ == WEIGHT_GRAD
+            tensors = (a, b, out) if of_weight else (a, out, b)  # only the form of `out` is read
+            window = (*axes, False, (0,) * (a.dim() - 2), groups)
+            wanted = (not of_weight, of_weight, False)
+            result = aten.convolution_backward.default(*tensors, None, *window, wanted)[of_weight]
+        if lies_as(result, ConvTensor(tuple(out.shape), self.is_channels_last)):
+            return result.as_strided_(out.shape, out.stride())
+        return out.copy_(result)
 
 
 class _Filters:
@@ -109,12 +127,13 @@ class _Filters:
         return self.served.setdefault(repr(layout), weight)
 
 
-def _window(rank: int, *given: Any) -> tuple[Any, ...] | None:
-    """None if it varies from call to call."""
-    *axes, groups = given
+def _window(w: Any, *given: Any) -> tuple[Any, ...] | None:
+    """From aten's arguments. None if they vary, or pad an output by more than a gradient has."""
+    (*axes, groups), rank = given, value(w).dim() - 2
     if not all(type(each) is int for each in (groups, *(n for axis in axes for n in axis))):
         return None
-    return *(tuple(axis) * (rank // len(axis)) for axis in axes), groups
+    *window, added = (tuple(axis) * (rank // len(axis)) for axis in axes)
+    return (*window, groups) if all(map(operator.lt, added, window[0])) else None
 
 
 def _frozen(
@@ -142,7 +161,7 @@ def _by_onednn(node: Node, context: Context) -> list[Reading]:
     _, packed, bias, padding, stride, dilation, groups, fused, *_ = node.args
     if fused != "none" or (w := context.constant(packed)) is None:
         return []
-    window = _window(w.dim() - 2, stride, padding, dilation, groups)
+    window = _window(packed, stride, padding, dilation, [0], groups)
     return _frozen(node, context, w, bias, window) if window else []
 
 
@@ -152,13 +171,24 @@ def _lies_channels_last(context: Context, x: Node, w: Node) -> bool:
     return is_turned or formats != {torch.contiguous_format}
 
 
+def _with_bias(node: Node, site: Node) -> dict[Node, Node]:
+    if bias := node.args[2]:
+        shape = [-1, *(1 for _ in value(node).shape[2:])]
+        column = site.graph.call_function(aten.reshape.default, (bias, shape))
+        site = site.graph.call_function(aten.add.Tensor, (site, column))
+    return {node: site}
+
+
 def _forward(node: Node, context: Context) -> list[Reading]:
     arguments: Any = node.args
-    x, w, bias, *axes, is_transposed, _, groups = arguments
-    window = _window(value(w).dim() - 2, *axes, groups)
-    if is_transposed or not window or value(x).dim() != value(w).dim():
+    x, w, bias, *axes, is_transposed, added, groups = arguments
+    if not (window := _window(w, *axes, added, groups)) or value(x).dim() != value(w).dim():
         return []
     is_channels_last = _lies_channels_last(context, x, w)
+    if is_transposed:
+        added = tuple(added) * (len(window[0]) // len(added))
+        call = Convolution(window, is_channels_last, DATA_GRAD, output_padding=added)
+        return [Reading(call, (x, w), (node,), results=partial(_with_bias, node))]
     if is_channels_last and (constant := context.constant(w)) is not None:
         return _frozen(node, context, constant, bias, window)
     operands = (x, w, bias) if bias else (x, w)
@@ -167,9 +197,9 @@ def _forward(node: Node, context: Context) -> list[Reading]:
 
 def _gradients(node: Node, context: Context) -> list[Reading]:
     arguments: Any = node.args
-    dy, x, w, _, *axes, is_transposed, _, groups, _ = arguments
-    window = _window(value(w).dim() - 2, *axes, groups)
-    if is_transposed or not window or any(u.target is not operator.getitem for u in node.users):
+    dy, x, w, _, *axes, is_transposed, added, groups, _ = arguments
+    window = _window(w, *axes, added, groups)
+    if not window or any(u.target is not operator.getitem for u in node.users):
         return []
 
     def results(place: int, site: Node) -> dict[Node, Node]:
@@ -185,10 +215,13 @@ def _gradients(node: Node, context: Context) -> list[Reading]:
         return found
 
     is_channels_last = _lies_channels_last(context, x, w)
+    # A transposed call has the roles of the input and the output swapped.
+    passes = (FORWARD, WEIGHT_GRAD) if is_transposed else GRADIENTS
+    operands = (dy, w), (x, dy) if is_transposed else (dy, x)
     return [
         Reading(
-            Convolution(window, is_channels_last, GRADIENTS[place]),
-            (dy, (w, x)[place]), (user,), like=(x, w)[place], results=partial(results, place),
+            Convolution(window, is_channels_last, passes[place]),
+            operands[place], (user,), like=(x, w)[place], results=partial(results, place),
         )
         for user in node.users
         for place in (0, 1)

@@ -61,7 +61,7 @@ class Product(NamedTuple):
             raise read
         return read
 
-    def by_torch(self, *operands: Any, out: Tensor) -> object:
+    def by_torch(self, *operands: Any, out: Tensor) -> Tensor:
         return vendor_for_fusion(Fusion(self.has_bias))(*operands, out=out)
 
 
@@ -90,7 +90,7 @@ class Layer(NamedTuple):
         )  # fmt: skip
         return problem, problem.geometry
 
-    def by_torch(self, *operands: Any, out: Tensor) -> object:
+    def by_torch(self, *operands: Any, out: Tensor) -> Tensor:
         x, held, bias, _ = operands
         sums = functional.linear(x, held.weight.unpacked(), bias)
         return out.copy_(IN_PLACE[self.activation](sums))

@@ -1,6 +1,6 @@
 """`torch.compile(model, backend="cubek")`: Inductor, with our winners in its graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,6 @@ from torch.fx import GraphModule
 
 from cubek.kernels import inductor_private
 from cubek.runtime.compile import freezing
-from cubek.runtime.compile.freezing import Watched
 from cubek.runtime.compile.rewrite import Decisions, rewrite
 from cubek.runtime.dispatch import serving
 
@@ -31,18 +30,16 @@ def backend(
         inputs = inductor_private.remaining_inputs()
     decisions = Decisions()
 
-    def change(graph: GraphModule, is_channels_last: bool) -> None:
+    def change(graph: GraphModule, is_channels_last: bool) -> Callable[[], None] | None:
         freezing.part_from(weights, graph)
-        rewrite(decisions, graph, is_channels_last)
+        return rewrite(decisions, graph, is_channels_last)
 
     settings["freezing"] = bool(weights)
     compiled = inductor_private.compile_with(change, module, inputs, settings)
     inductor_private.guard(decisions.hold, "cubek's table has other winners, or a capture is on")
     read_anew = inductor_private.not_frozen()
     if frozen := [each for each in weights if id(each.tensor) not in read_anew]:
-        inductor_private.guard(
-            lambda: all(map(Watched.is_unchanged, frozen)), "a frozen weight has changed"
-        )
+        inductor_private.guard(freezing.all_unchanged(frozen), "a frozen weight has changed")
     return compiled
 
 

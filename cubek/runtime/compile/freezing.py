@@ -3,10 +3,11 @@
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import filterfalse
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -43,11 +44,24 @@ class Watched:
         return self._seal is not None
 
 
+def all_unchanged(weights: Sequence[Watched]) -> Callable[[], bool]:
+    """Every call of a model asks, so each weight is asked only once the seals look different."""
+    tensors, seen = [each.tensor for each in weights], None
+
+    def holds() -> bool:
+        nonlocal seen
+        if Seal.summary(tensors) != seen:
+            seen = Seal.summary(tensors) if all(map(Watched.is_unchanged, weights)) else None
+        return seen is not None
+
+    return holds
+
+
 @dataclass
 class _History:
     """Of one model's weights, by the way that frames reach them."""
 
-    watched: dict[str, Watched] = field(default_factory=dict)
+    watched: WeakValueDictionary[str, Watched] = field(default_factory=WeakValueDictionary)
     restless: set[str] = field(default_factory=set)  # buffers that change by themselves
     freezes: int = 1
 
@@ -59,7 +73,7 @@ class _History:
             and not (known.tensor is each.tensor and known.is_unchanged())
         ]
         for each in changed:
-            del self.watched[each.name]
+            self.watched.pop(each.name, None)
         if not any(isinstance(each.tensor, nn.Parameter) for each in changed):
             self.restless.update(each.name for each in changed)
             return
@@ -77,10 +91,11 @@ class _History:
         """None for one that is to stay an input."""
         if self.freezes > _MOST_FREEZES or weight.name in self.restless:
             return None
-        is_new = weight.name not in self.watched and weight.tensor.layout is torch.strided
-        if is_new and not weight.tensor.is_meta and (seal := Seal.on(weight.tensor)):
-            self.watched[weight.name] = Watched(weight.tensor, seal)
-        return self.watched.get(weight.name)
+        tensor, watched = weight.tensor, self.watched.get(weight.name)
+        has_memory = tensor.layout is torch.strided and not tensor.is_meta
+        if not watched and has_memory and (seal := Seal.on(tensor)):
+            watched = self.watched[weight.name] = Watched(tensor, seal)
+        return watched
 
 
 _histories = WeakIdKeyDictionary()  # by `owner_of`
@@ -114,15 +129,11 @@ def freeze(module: GraphModule, inputs: Sequence[Any]) -> list[Watched]:
 
 
 def part_from(weights: Sequence[Watched], module: GraphModule) -> None:
-    """Gives a frozen graph constants of its own, since its kernels would break a weight's seal.
-
-    Each goes on sharing the memory until one side asks for its address.
-    """
+    """Gives a frozen graph constants of its own, since its kernels would break a weight's seal."""
     storages = {each.tensor.untyped_storage() for each in weights}
     for name, tensor in list(module.named_buffers()) + list(module.named_parameters()):
-        if tensor.layout is torch.strided and (storage := tensor.untyped_storage()) in storages:
+        if tensor.layout is torch.strided and tensor.untyped_storage() in storages:
             with inductor_private.on_real_tensors(), exclusively(tensor):
-                is_whole = tensor.nbytes == storage.nbytes()
-                own = torch_private.lazy_clone(tensor) if is_whole else tensor.clone()
+                own = torch_private.snapshot(tensor)
             delattr(module, name)
             module.register_buffer(name, inductor_private.as_frozen(own))

@@ -46,8 +46,8 @@ class Call(Protocol):
     ) -> tuple[GemmProblem, Geometry]:
         """Reads no memory. Raises a Refusal or an InputError where no problem describes it."""
 
-    def by_torch(self, *operands: Any, out: Tensor) -> object:
-        """For the rare call that no problem describes, or whose operands are misaligned."""
+    def by_torch(self, *operands: Any, out: Tensor) -> Tensor:
+        """Returns `out` or what lies alike, and keeps no tensor: it may be in a graph's pool."""
 
 
 class Constant(Protocol):

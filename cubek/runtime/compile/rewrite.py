@@ -1,7 +1,8 @@
 """Putting our launches in Inductor's graph, wherever the table says that they win."""
 
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from cubek.core.blueprint import VENDORS
 from cubek.core.errors import InputError, Refusal
 from cubek.core.operand import Geometry
 from cubek.core.operation import parts
@@ -28,6 +30,7 @@ from cubek.runtime.compile.nodes import (
 from cubek.runtime.dispatch import serving
 from cubek.runtime.dispatch.coverage import Sketch, may_win
 from cubek.runtime.dispatch.planner import Planner, is_disabled
+from cubek.runtime.dispatch.tally import Outcome
 from cubek.runtime.intercept import recorder
 
 _LOWERINGS: list[Lowering] = parts("lowering")
@@ -42,20 +45,21 @@ class _Question(NamedTuple):
     geometry: Geometry
     sketch: Sketch | None  # of all its calls, where their sizes vary
 
-    def is_won(self, planner: Planner) -> bool:
-        """It also builds and checks the kernel, which a CUDA graph's capture could not."""
+    def loss(self, planner: Planner) -> Outcome | None:
+        """None if it is. This builds and checks its kernel, which a CUDA graph's capture cannot."""
         device = planner.device(torch.empty(0, device=self.place))
-        if isinstance(device, Refusal) or planner.is_idle(None):
-            return False
+        assert isinstance(device, Device)
         plan = planner.choose(device, self.problem, self.geometry, None, guesses=False)
-        if plan.is_ours and not plan.is_next_best:
-            return True
-        if self.sketch:
-            return not plan.stale and may_win(planner, self.sketch, self.place.type)
-        if device.hardware.kind != "gpu" or plan.stale or plan.obstacle:
-            return False
-        in_a_graph = planner.table.lookup(self.problem, device.hardware.id, captured=True)
-        return not in_a_graph.blueprint.is_vendor
+        if plan.is_next_best:
+            plan = replace(plan, blueprint=VENDORS[self.problem.op])
+        is_won = plan.is_ours
+        if not (is_won or plan.stale or plan.obstacle):
+            if self.sketch:
+                is_won = may_win(planner, self.sketch, self.place.type)
+            elif device.hardware.kind == "gpu":
+                in_a_graph = planner.table.lookup(self.problem, device.hardware.id, captured=True)
+                is_won = not in_a_graph.blueprint.is_vendor
+        return None if is_won else plan.outcome
 
 
 @dataclass
@@ -63,25 +67,39 @@ class Decisions:
     """What the graphs of one frame, forward and backward, have taken from the table."""
 
     is_captured: bool = field(default_factory=recorder.is_capturing)
-    answers: dict[_Question, bool] = field(default_factory=dict)
+    losses: dict[_Question, Outcome | None] = field(default_factory=dict)
     planner: Any = field(default_factory=lambda: ref(serving.current.planner))
 
-    def ask(self, question: _Question) -> bool:
+    def wins(self, question: _Question) -> bool:
         """A capture must see every call, so all are ours while it lasts."""
-        if question not in self.answers:
-            self.answers[question] = self.is_captured or question.is_won(serving.current.planner)
-        return self.answers[question]
+        if question not in self.losses:
+            planner = serving.current.planner
+            self.losses[question] = None if self.is_captured else question.loss(planner)
+        return not self.losses[question]
 
     def hold(self) -> bool:
         """Whether compiling again would give the same graphs. Each call of the frame asks."""
         if bool(recorder.writers) != self.is_captured:
-            return not self.answers
+            return not self.losses
         if (planner := serving.current.planner) is not self.planner() and not self.is_captured:
             with inductor_private.on_real_tensors():
-                if any(each.is_won(planner) != was for each, was in list(self.answers.items())):
-                    return False
-            self.planner = ref(planner)
+                losses = {each: each.loss(planner) for each in list(self.losses)}
+            if any(bool(loss) != bool(self.losses[each]) for each, loss in losses.items()):
+                return False
+            self.losses, self.planner = losses, ref(planner)
         return True
+
+    def counter(self, lost: Sequence[_Question]) -> Callable[[], None]:
+        """It counts all of a graph's nodes that stay Inductor's, with one addition."""
+
+        def count() -> None:
+            state = serving.current
+            if not (tally := state.launches.get(count)):
+                outcomes = filter(None, map(self.losses.get, lost))
+                tally = state.remember(count, state.planner.ledger.tally(*outcomes))
+            tally.calls += 1
+
+        return count
 
 
 def _example(fake: Any, strides: Any, growth: int) -> Tensor:
@@ -137,31 +155,40 @@ def _replace(module: GraphModule, reading: Reading, on_gpu: bool, moved: dict[An
     moved.update(results)
 
 
-def rewrite(decisions: Decisions, module: GraphModule, is_channels_last: bool) -> None:
-    if is_disabled():
-        return
-    planner = serving.current.planner
-    context = Context(planner.host is None, is_channels_last, set())
-    won = []
+def _readings(module: GraphModule, context: Context) -> Iterator[tuple[Reading, Device, _Question]]:
     for node in module.graph.nodes:
         read = _READERS.get(operator_of(node))
-        with inductor_private.on_real_tensors():
-            readings = read(node, context) if read and node not in context.claimed else ()
-        for reading in readings:
+        for reading in read(node, context) if read and node not in context.claimed else ():
             context.claimed.update(reading.nodes)
-            with suppress(InputError, Refusal), inductor_private.on_real_tensors():
-                if isinstance(device := planner.device(value(reading.operands[0])), Refusal):
-                    raise device
-                if decisions.ask(_question(reading, device)):
-                    won.append((reading, device.hardware.kind == "gpu"))
-    if not won:
-        return
-    inductor_private.keep_strides_that_are_read(module)
-    moved: dict[Any, Node] = {}
-    for reading, on_gpu in won:
-        _replace(module, reading, on_gpu, moved)
-    before = {node.target for node in module.graph.find_nodes(op="get_attr")}
+            device = serving.current.planner.device(value(reading.operands[0]))
+            if isinstance(device, Device):
+                with suppress(InputError, Refusal):
+                    yield reading, device, _question(reading, device)
+
+
+def _remove_what_is_unread(module: GraphModule) -> None:
+    constants = {node.target for node in module.graph.find_nodes(op="get_attr")}
     module.graph.eliminate_dead_code()
-    for unread in before - {node.target for node in module.graph.find_nodes(op="get_attr")}:
+    for unread in constants - {node.target for node in module.graph.find_nodes(op="get_attr")}:
         delattr(module, unread)
     module.recompile()
+
+
+def rewrite(
+    decisions: Decisions, module: GraphModule, is_channels_last: bool
+) -> Callable[[], None] | None:
+    """Returns what counts the nodes that are left."""
+    if is_disabled():
+        return None
+    context = Context(serving.current.planner.host is None, is_channels_last, set())
+    with inductor_private.on_real_tensors():
+        found = list(_readings(module, context))
+        won = [(reading, device) for reading, device, asked in found if decisions.wins(asked)]
+    if won:
+        inductor_private.keep_strides_that_are_read(module)
+        moved: dict[Any, Node] = {}
+        for reading, device in won:
+            _replace(module, reading, device.hardware.kind == "gpu", moved)
+        _remove_what_is_unread(module)
+    lost = [asked for *_, asked in found if not decisions.wins(asked)]
+    return decisions.counter(lost) if lost else None

@@ -1,6 +1,6 @@
 """What a compiled graph calls in a node's place. It passes no dispatcher, and plans once a size."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,24 +34,18 @@ def describe(
     return call.describe(operands, out, vendor_of(call.op).precision() if on_gpu else "ieee")
 
 
-def _into_out(launch: Launch) -> Launch:
-    """Generated code reads `out`, which can take another tensor's memory at no cost."""
-    if not getattr(launch, "always_allocates", False):
-        return launch
-    return lambda *operands, out: out.set_(launch(*operands))  # type: ignore[call-overload]
-
-
-def _with_weight(plan: Plan) -> Launch:
-    launch, layout = _into_out(plan.launch), layout_of(plan.launch)
+def _launch(call: Call, plan: Plan) -> Launch:
+    launch, layout = plan.launch, layout_of(plan.launch)
     if layout is None:
-        return launch
-    name, moves = repr(layout), plan.is_ours
+        return launch if plan.is_ours else call.by_torch
+    name, is_ours = repr(layout), plan.is_ours
+    allocates = getattr(launch, "always_allocates", False)
 
-    def run(x: Tensor, held: Any, *others: Any, out: Tensor) -> Tensor:
-        weight = held.weight.served.get(name) or held.weight.laid_out(layout, moves)
-        return launch(x, weight[0], *others, out=out)
+    def with_weight(x: Tensor, held: Any, *others: Any, out: Tensor) -> Tensor:
+        weight = held.weight.served.get(name) or held.weight.laid_out(layout, is_ours)
+        return launch(x, weight[0], *others, out=None if allocates else out)
 
-    return run
+    return with_weight
 
 
 @forks.uninterrupted()
@@ -65,15 +59,15 @@ def _bind(call: Call, planner: Planner, operands: Any, out: Tensor) -> tuple[Lau
         return call.by_torch, planner.ledger.left_to_torch(), 0
     plan = planner.choose(device, problem, geometry, None, guesses=False)
     unit = FULL_ALIGN_BYTES if device.hardware.kind == "gpu" else problem.element_bytes
-    launch = calls.watch(_with_weight(plan), [plan])
+    launch = calls.watch(_launch(call, plan), [plan])
     return launch, planner.ledger.tally(plan.outcome), (unit - 1) * plan.is_ours
 
 
-def _site(name: str, call: Call, on_gpu: bool) -> Callable[..., None]:
+def _site(name: str, call: Call, on_gpu: bool) -> Launch:
     read_settings = part(call.op, "call").RULES.on_gpu if on_gpu else None
     threads = torch.get_num_threads
 
-    def site(form: tuple[int, ...], a: Tensor, b: Tensor, *others: Any, out: Tensor) -> None:
+    def site(form: tuple[int, ...], a: Tensor, b: Tensor, *others: Any, out: Tensor) -> Tensor:
         state = serving.current
         key = name, form, read_settings(a) if read_settings else threads()
         launch, tally, low_bits = state.launches.get(key) or state.remember(
@@ -81,8 +75,9 @@ def _site(name: str, call: Call, on_gpu: bool) -> Callable[..., None]:
         )
         if (a.data_ptr() | b.data_ptr()) & low_bits:
             launch, tally = call.by_torch, state.planner.ledger.left_to_torch(OTHER_FORMAT)
-        launch(a, b, *others, out=out)
         tally.calls += 1
+        result: Tensor = launch(a, b, *others, out=out)
+        return result
 
     return site
 

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -225,11 +225,13 @@ class Seal:
     writes there or gives out the address.
     """
 
+    _newest = object()  # of all tokens
+
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._alias = tensor, tensor.detach()
         self._shared = vars(tensor.untyped_storage())
         if not torch_private.is_copy_on_write(tensor):  # or another seal would seem unbroken
-            self._shared[_HUSK] = object()
+            self._shared[_HUSK] = Seal._newest = object()
             torch_private.lazy_clone(self._alias)
             self._shared["resize_"] = partial(_resize, weakref.ref(tensor.untyped_storage()))
         self._token = self._shared.get(_HUSK)
@@ -245,6 +247,13 @@ class Seal:
                     return None
                 replace_memory(tensor, tensor.detach().clone())
             return cls(tensor)
+
+    @staticmethod
+    def summary(tensors: Sequence[Tensor]) -> object:
+        """While it stays the same, seals on these that were whole still are. It is quicker."""
+        readers = torch_private.is_copy_on_write, torch_private.storage_address
+        ways: tuple[Any, ...] = (*readers, Tensor.storage_offset, Tensor.stride)
+        return Seal._newest, [list(map(read, tensors)) for read in ways]
 
     def is_whole(self) -> bool:
         return (
