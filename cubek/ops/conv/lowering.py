@@ -40,6 +40,10 @@ from cubek.runtime.compile.nodes import (
 )
 
 
+def _all_four(a: Any, b: Any, bias: Any = None, residual: Any = None) -> tuple[Any, ...]:
+    return a, b, bias, residual
+
+
 class Convolution(NamedTuple):
     """One pass, whose tensors are all dense in one memory format."""
 
@@ -81,7 +85,7 @@ class Convolution(NamedTuple):
     def describe(
         self, operands: Sequence[Any], out: Tensor, precision: str
     ) -> tuple[ConvProblem, Geometry]:
-        a, b, bias, residual = (*operands, None, None)[:4]
+        a, b, bias, residual = _all_four(*operands)
         x, w = {FORWARD: (a, b), DATA_GRAD: (out, b), WEIGHT_GRAD: (b, out)}[self.pass_]
         stride, padding, dilation, groups = self.window
         problem = ConvProblem(
@@ -94,7 +98,7 @@ class Convolution(NamedTuple):
         return problem, problem.geometry
 
     def by_torch(self, *operands: Any, out: Tensor) -> Tensor:
-        a, b, bias, residual = (*operands, None, None)[:4]
+        a, b, bias, residual = _all_four(*operands)
         *axes, groups = self.window
         if self.pass_ == FORWARD:
             w = b.weight.filters if self.constant else b

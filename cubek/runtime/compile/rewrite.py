@@ -116,8 +116,12 @@ def _example(fake: Any, strides: Any, growth: int) -> Tensor:
     return torch.empty_strided(sizes, strides, dtype=fake.dtype, device="meta")
 
 
+def _values(operands: Sequence[Node | None]) -> list[Any]:
+    return [each and value(each) for each in operands]
+
+
 def _question(reading: Reading, device: Device) -> _Question:
-    call, fakes = reading.call, [each and value(each) for each in reading.operands]
+    call, fakes = reading.call, _values(reading.operands)
     result = value(reading.like or reading.nodes[0])
 
     def described(growth: int) -> tuple[GemmProblem, Geometry]:
@@ -137,7 +141,7 @@ def _question(reading: Reading, device: Device) -> _Question:
 def _replace(module: GraphModule, reading: Reading, on_gpu: bool, moved: dict[Any, Node]) -> None:
     graph, last = module.graph, reading.nodes[-1]
     operands = [moved.get(each, each) for each in reading.operands]
-    name = sites.name_of(reading.call, [each and value(each) for each in operands], on_gpu)
+    name = sites.name_of(reading.call, _values(operands), on_gpu)
     with inductor_private.on_real_tensors():
         constants = reading.constants()
     with graph.inserting_before(last):
