@@ -19,7 +19,6 @@ from cubek.kernels import cuda, torch_private
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import find_device
 from cubek.runtime.dispatch import serving, staleness
-from cubek.runtime.dispatch.coverage import may_win
 from cubek.runtime.dispatch.planner import Plan, Planner, is_deterministic, is_disabled
 from cubek.runtime.dispatch.reasons import with_reasons
 from cubek.runtime.dispatch.tally import Outcome
@@ -105,7 +104,7 @@ def stats(model: Module | None = None, *, reset: bool = False) -> Stats:
         **kinds,
         misses=dict(misses.most_common()),
         reasons=_reasons(+totals),
-        layers=tuple(_layers(planner, models, totals)),
+        layers=tuple(_layers(models, totals)),
     )
 
 
@@ -117,9 +116,7 @@ def _reasons(totals: Counter[Outcome]) -> dict[str, int]:
     return dict(reasons.most_common())
 
 
-def _layers(
-    planner: Planner, models: list[Module], totals: Counter[Outcome]
-) -> Iterator[LayerStats]:
+def _layers(models: list[Module], totals: Counter[Outcome]) -> Iterator[LayerStats]:
     """Calls are matched with layers only now, by their shapes, so that no call pays for it."""
     shapes: dict[Any, list[str]] = defaultdict(list)
     for model in models:
@@ -138,10 +135,10 @@ def _layers(
             unnamed = 0, (problem.family, problem.extents[1:])
             key = min(passes, key=itemgetter(0), default=unnamed)[1]
             groups.setdefault(key, Counter())[outcome] = calls
-    closed = {shape for shape in shapes if not any(may_win(planner, each) for each in shape)}
     for key, counts in groups.items():
-        # A layer that the table cannot win is seen only in a watched call, which a reset forgets.
-        if counts := +counts or (counts if key in closed else Counter()):
+        # A layer that is left to torch is no longer counted, so a reset must not hide it.
+        is_left = key in shapes and all(outcome.reason for outcome in counts)
+        if counts := +counts or (counts if is_left else Counter()):
             problems: Counter[Any] = Counter()
             for outcome, calls in counts.items():
                 problems[outcome.problem] += calls

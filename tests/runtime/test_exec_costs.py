@@ -140,6 +140,18 @@ def test_an_input_that_torch_won_goes_straight_to_it_until_the_next_table(
     assert runs[-1].problem == short
 
 
+@torch.no_grad()
+def test_a_layer_that_only_torch_serves_loses_its_door_until_a_new_kind_of_call(runs):
+    cubek.use(table(LAYER, lost=[replace(LAYER, m=1)]))
+    model = cubek.optimize(nn.Sequential(nn.Linear(16, 24)))
+    for has_door in (False, True):
+        for _ in range(40):
+            model(FAR)
+        assert ("_call_impl" in vars(model[0])) == has_door
+        model(A), model(A)
+    assert len(runs) == 4
+
+
 class Products(nn.Module):
     def forward(self, x, others):
         pass_on(others)

@@ -1,6 +1,7 @@
 """What an optimized model's modules run when they are called: the hooks are switched here."""
 
 import inspect
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -38,6 +39,7 @@ from cubek.runtime.intercept.routing import Routing
 from cubek.runtime.intercept.scope import also_recomputed, runs_as_it_is, within
 
 _MOST_WATCHES = 64  # for one table
+_PATIENCE = 32  # calls of a layer that only torch has served, until its door is taken away
 _ATTRIBUTES = (CALL, REPLICATE, "__reduce_ex__")  # that a door gives its module
 # A library may patch a class's `forward` at any time.
 STOCK_LAYERS: dict[type, tuple[Any, Any]] = {
@@ -69,6 +71,7 @@ class Door:
         self._planner: Callable[[], object] = _nothing  # weak, or its table would live on
         self._watched: set[object] = set()
         self._passes: passes.Passes = {}
+        self._patience = math.inf if is_root else _PATIENCE
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, is_traced = self._module(), is_dynamo_compiling()
@@ -85,6 +88,9 @@ class Door:
                 tally = self._passes.get(passes.kind_of(args[0]))
                 if tally and not (self.keeper or includes_key(SPARE_KEY)):
                     tally.calls += 1
+                    self._patience -= 1
+                    if self._patience < 0:
+                        detach(module)
                     return getattr(type(module), CALL)(module, *args, **kwargs)
             if len(args) == 2 and args[1] is _ONWARD:
                 args = args[:1]
@@ -102,6 +108,8 @@ class Door:
             out = call_layer(module, args[0]) if is_traced or not is_profiling() else None
             if not is_traced and thread.passed:
                 passes.remember(self._passes, args[0])
+            elif not is_traced:
+                self._patience = math.inf
             if out is not None:
                 return out
         if is_traced:
@@ -142,6 +150,9 @@ class Door:
 
     @runs_as_it_is
     def _watch(self, model: Module, run: Callable[[], Any]) -> Any:
+        for layer, is_won in _layers(model):
+            if is_won and CALL not in vars(layer):  # it may gain in this kind of call
+                attach(layer)
         thread.saved_us = 0.0
         out = within(True, False, run)
         if thread.saved_us > 0:

@@ -51,7 +51,8 @@ def serve(table: Table) -> None:
         _leave(_patience.popitem()[0])
     won = {entry.problem.op for entry in table.entries if entry.problem.product and entry.served()}
     for kind in STOCK_LAYERS.keys() & {kind for op in won for kind in part(op, "call").LAYERS}:
-        _patience[kind], kind.__call__ = _PATIENCE, _class_call(kind)
+        _patience[kind] = _PATIENCE
+        kind.__call__ = _class_call(kind)  # type: ignore[method-assign]
 
 
 def _leave(kind: Any) -> None:
