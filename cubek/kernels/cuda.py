@@ -118,7 +118,6 @@ def is_busy(index: int) -> bool:
 @contextmanager
 def waiting() -> Iterator[None]:
     """For a process that holds a context while its workers time. They then take it for no rival."""
-    torch.cuda.synchronize()
     torch.cuda.empty_cache()
     os.environ[_WAITING] = "1"
     try:

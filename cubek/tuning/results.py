@@ -27,7 +27,7 @@ from cubek.runtime.dispatch import serving
 from cubek.runtime.dispatch.next_best import torch_plainly_won
 from cubek.tuning.layers import Calls
 from cubek.workloads.lengths import fold, line_of, unmet_lengths
-from cubek.workloads.work import Work
+from cubek.workloads.work import Work, ranges_of
 
 _CALL_US = 5.0  # about what the smallest call costs
 _VISIT_S = 1.2  # and a problem's first trial and race, at the least
@@ -55,12 +55,17 @@ def sweep_within(device: Device, calls: Calls, seconds: float) -> bool:
     works.sort(key=time_us, reverse=True)
     if not (works := works[: max(_FEWEST_PROBLEMS, int(seconds / _VISIT_S))]):
         return True
+    kept = {work.problem for work in works}
+    whole = {each for each in ranges_of(works) if kept.issuperset(each.first_problems())}
+    works = [each if whole.issuperset(each.ranges) else replace(each, ranges=()) for each in works]
     executor = LocalExecutor(device, BuildPool(), tell=display.note)
 
     # A sweep's own budget lets every problem have its first race, however late that is.
     cutoff = threading.Timer(max(seconds, _SHORTEST_S), executor.close)
     options = Options(budget_s=max(seconds - 2 * _VISIT_S, 1.0))
-    is_a_card = device.card and device.hardware.origin == Origin.PROBED
+    if card := device.card:
+        card.synchronize()
+    is_a_card = card and device.hardware.origin == Origin.PROBED
     cutoff.start()
     try:
         with cuda.waiting() if is_a_card else nullcontext():

@@ -273,7 +273,7 @@ def test_a_sweep_takes_the_heaviest_problems_and_is_cut_off(monkeypatch):
     swept = []
 
     def run_sweep(chosen, options, db, spare):
-        swept.extend(work.problem.n for work in chosen.works)
+        swept.extend((work.problem.extents[:2], work.ranges) for work in chosen.works)
         assert is_closed.wait(60)
         return Report()
 
@@ -283,8 +283,9 @@ def test_a_sweep_takes_the_heaviest_problems_and_is_cut_off(monkeypatch):
     monkeypatch.setattr(results.LocalExecutor, "close", lambda self: is_closed.set())
     layer = cubek.MatmulProblem(512, 1, 512)
     calls = {replace(layer, n=n): count for n, count in ((64, 1), (128, 99), (256, 1), (512, 1))}
+    calls |= {replace(layer, m=m, n=768): 1 for m in (1, 2, 3, 4, 512)}  # a part of a range
     sweep_within(find_device("cpu"), calls, 0.01)
-    assert swept == [128, 512, 256]
+    assert swept == [((512, n), ()) for n in (128, 768, 512)]
 
 
 @dataclass
