@@ -24,6 +24,9 @@
 #include "team.h"
 #include "tiles.h"
 
+// Only the last slivers of a block ask for the next, lest A and C push it out of L2 again.
+#define ASKING_SLIVERS 8
+
 // A routine's `plan` packs this. Strides are in elements.
 struct plan {
     i64 m, n, k, batch;

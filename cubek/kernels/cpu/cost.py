@@ -25,7 +25,7 @@ _NARROW_VECTOR_COST = 1.1  # nothing on cores that split wide vectors, 2 on thos
 _PREFETCH_STREAMS = 32  # pages that the L2 prefetcher follows at once
 _PREFETCH_BYTES = 512
 _PAGE_BYTES = 4096
-_ASKING_SLIVERS = 8  # as in gemm.h
+_ASKING_SLIVERS = 8  # as in block.h
 
 
 def time_us(

@@ -21,9 +21,6 @@ INLINE i64 outputs(const struct plan *plan) { return matrices(plan) * plan->m * 
 #define PART_ROWS 16
 #define ROWS_WORTH_JOINING 96
 
-// Only the last slivers of a block ask for the next, lest A and C push it out of L2 again.
-#define ASKING_SLIVERS 8
-
 // A 16-bit C cannot hold sums between blocks of K, so all of K is walked for a band of columns at a
 // time. Each band packs A anew, which over this many columns costs about 1%.
 #define BAND_COLS (PACKS_SLIVERS ? 1 : 1024)

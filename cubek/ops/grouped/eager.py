@@ -8,8 +8,9 @@ from torch import Tensor
 from cubek.core.errors import InputError
 from cubek.kernels.launch import Launch
 from cubek.ops.grouped import plans
-from cubek.ops.grouped.plans import Stack, ready
+from cubek.ops.grouped.plans import Stack
 from cubek.ops.grouped.problem import MOST_GROUPS, WEIGHT_GRAD, GroupedProblem
+from cubek.ops.matmul.packed import ready
 from cubek.runtime.dispatch.calls import Planned, find
 from cubek.runtime.dispatch.planner import Plan, Planner, Strategy
 

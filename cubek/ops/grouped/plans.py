@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from cubek.core.errors import Cause, Refusal
-from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.kernels import torch_private
 from cubek.kernels.dtypes import DTYPE_NAMES
 from cubek.kernels.launch import Launch
@@ -15,6 +14,7 @@ from cubek.kernels.layouts import Weight, layout_of
 from cubek.ops.grouped import vendor
 from cubek.ops.grouped.problem import DTYPES, Ragged
 from cubek.ops.matmul import plans as of_matmul
+from cubek.ops.matmul.packed import is_ready
 from cubek.ops.matmul.weights import PackedWeight
 from cubek.runtime.dispatch import calls, guards
 from cubek.runtime.dispatch.planner import (
@@ -38,17 +38,6 @@ def anchor_of(stack: Stack) -> Tensor:
 def kind_of(stack: Stack) -> str | None:
     """With its anchor, all that a plan depends on."""
     return stack.kind if isinstance(stack, PackedWeight) else None
-
-
-def is_ready(tensor: Tensor, on_gpu: bool = True) -> bool:
-    alignment = FULL_ALIGN_BYTES if on_gpu else 1  # a mapped weight may start at any byte
-    return tensor.is_contiguous() and not tensor.data_ptr() % alignment
-
-
-def ready(tensor: Tensor, on_gpu: bool = True) -> Tensor:
-    if is_ready(tensor, on_gpu):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def fields_of(x: Tensor, on_gpu: bool, *stacks: Stack) -> dict[str, Any]:

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from cubek.kernels.layouts import dequantized
 from cubek.ops.grouped import eager, vendor
 from cubek.ops.grouped.plans import Stack
 from cubek.ops.matmul.weights import by_handle
@@ -49,16 +47,7 @@ def _fake(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
 
 
 def _input_gradient(dy: Tensor, offs: Tensor, handle: int, k: int, strategy: None) -> Tensor:
-    weight = by_handle[handle]
-
-    def multiply(rows: Tensor, group: int) -> Tensor:
-        parts = (
-            rows[:, at].float() @ dequantized(part, weight.format, weight.group_size, torch.float32)
-            for at, part in weight.blocks(group)
-        )
-        return sum(parts, next(parts))
-
-    return vendor.in_turn(dy, offs, k, multiply)
+    return vendor.in_turn(dy, offs, k, by_handle[handle].input_gradient)
 
 
 register("grouped_matmul", "Tensor a, Tensor b, Tensor offs", eager.grouped_matmul, _fake)

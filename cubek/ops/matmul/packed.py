@@ -14,7 +14,7 @@ from cubek.core.fields import FULL_ALIGN_BYTES, epilogue_name
 from cubek.kernels import torch_private
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Launch
-from cubek.kernels.layouts import dequantized, layout_of
+from cubek.kernels.layouts import layout_of
 from cubek.kernels.vendor import ACTIVATIONS
 from cubek.ops.matmul.plans import RULES
 from cubek.ops.matmul.problem import PACKED, MatmulProblem
@@ -145,8 +145,15 @@ def _wins_unpacked(planner: Planner, device: Device, problem: MatmulProblem) -> 
     return False
 
 
-def _is_ready(tensor: Tensor | None) -> bool:
-    return tensor is None or (tensor.is_contiguous() and not tensor.data_ptr() % FULL_ALIGN_BYTES)
+def is_ready(tensor: Tensor, on_gpu: bool = True) -> bool:
+    alignment = FULL_ALIGN_BYTES if on_gpu else 1  # a mapped weight may start at any byte
+    return tensor.is_contiguous() and not tensor.data_ptr() % alignment
+
+
+def ready(tensor: Tensor, on_gpu: bool = True) -> Tensor:
+    if is_ready(tensor, on_gpu):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _with_weight(plan: Plan, x: Tensor, bias: Tensor | None) -> Launch:
@@ -158,20 +165,9 @@ def _with_weight(plan: Plan, x: Tensor, bias: Tensor | None) -> Launch:
         values, scales, zero_points = weight.served.get(name) or weight.laid_out(layout, moves)
         return launch(x, values, bias, None, scales, zero_points)
 
-    def copied(tensor: Any) -> Any:
-        return tensor if _is_ready(tensor) else tensor.clone(memory_format=torch.contiguous_format)
-
-    if _is_ready(x) and (bias is None or (bias.is_contiguous() and x.is_cpu)):
+    if is_ready(x) and (bias is None or (bias.is_contiguous() and x.is_cpu)):
         return serve
-    return lambda x, weight, bias: serve(copied(x), weight, copied(bias))
-
-
-def _input_gradient(dy: Tensor, weight: PackedWeight) -> Tensor:
-    parts = (
-        dy[..., rows].float() @ dequantized(part, weight.format, weight.group_size, torch.float32)
-        for rows, part in weight.blocks()
-    )
-    return sum(parts, next(parts)).to(dy.dtype)
+    return lambda x, weight, bias: serve(ready(x), weight, bias if bias is None else ready(bias))
 
 
 def _bias_gradient(dy: Tensor) -> Tensor:
@@ -187,7 +183,7 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         of_x, of_bias, *_ = ctx.needs_input_grad
-        dx = _input_gradient(dy, ctx.weight) if of_x else None
+        dx = ctx.weight.input_gradient(dy).to(dy.dtype) if of_x else None
         return dx, _bias_gradient(dy) if of_bias else None, None, None
 
 
@@ -217,7 +213,7 @@ graphs.register(
 graphs.register(
     "packed_gradient",
     "Tensor dy, SymInt weight, SymInt k",
-    lambda dy, handle, k, strategy: _input_gradient(dy, by_handle[handle]).contiguous(),
+    lambda dy, handle, k, strategy: by_handle[handle].input_gradient(dy).to(dy.dtype).contiguous(),
     lambda dy, handle, k: dy.new_empty((*dy.shape[:-1], k)),
 )
 graphs.differentiable("packed_linear", 2, _backward)

@@ -89,6 +89,14 @@ class PackedWeight:
         n, k = self.shape[-2:]
         return row_blocks(*self._home, n, k, matrix * n)
 
+    def input_gradient(self, dy: Tensor, matrix: int = 0) -> Tensor:
+        """In fp32. No dequantized copy of the matrix is ever whole."""
+        parts = (
+            dy[..., rows].float() @ dequantized(part, self.format, self.group_size, torch.float32)
+            for rows, part in self.blocks(matrix)
+        )
+        return sum(parts, next(parts))
+
     def _whole(self) -> Weight:
         layout, packed = self._home
         return layout.unpack(packed, 0, prod(self.shape[:-1]), self.shape[-1])

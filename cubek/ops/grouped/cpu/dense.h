@@ -7,7 +7,6 @@
 #include "strided.h"
 
 #define MOST_KEPT (1 << 21)  // floats of A. A chunk with more is packed again for each span
-#define ASKING_SLIVERS 8     // as in gemm.h
 
 INLINE int is_swapped(const struct plan *plan) { return 0; }
 

@@ -11,7 +11,8 @@ from cubek.core.fields import epilogue_name
 from cubek.ops.grouped import plans
 from cubek.ops.grouped.experts import vendor
 from cubek.ops.grouped.experts.problem import GATES, ExpertsProblem
-from cubek.ops.grouped.plans import Stack, anchor_of, kind_of, ready
+from cubek.ops.grouped.plans import Stack, anchor_of, kind_of
+from cubek.ops.matmul.packed import ready
 from cubek.ops.matmul.weights import PackedWeight
 from cubek.runtime.dispatch import guards
 from cubek.runtime.dispatch.calls import Planned, find
