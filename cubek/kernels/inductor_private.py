@@ -43,15 +43,22 @@ def _output() -> Any:
     return InstructionTranslator.current_tx().output
 
 
+def _backend_place() -> tuple[Any, str]:
+    """Under DDP it is given the graph in parts, by a splitter that is made for each frame."""
+    splitter = getattr(_output().compiler_fn, "__self__", None)
+    is_split = hasattr(splitter, "backend_compile_fn")
+    return (splitter, "backend_compile_fn") if is_split else (_output(), "compiler_fn")
+
+
 def current_backend() -> Any:
     """What `torch.compile` has made of its `backend`, `mode` and `options`."""
-    compiler = _output().compiler_fn
+    compiler = getattr(*_backend_place())
     return getattr(compiler, "_torchdynamo_orig_backend", compiler)
 
 
 def replace_backend(backend: Callable[..., Any]) -> None:
     """For the graph that is being traced, and no other."""
-    _output().compiler_fn = backend
+    setattr(*_backend_place(), backend)
 
 
 def inductor_options(backend: Any) -> dict[str, Any] | None:

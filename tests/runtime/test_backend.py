@@ -357,6 +357,20 @@ def test_the_default_back_end_sees_an_optimized_model_as_the_plain_one(graphs, f
     assert len(graphs[0].graph.find_nodes(op="placeholder")) == (1 if freezes else 3)
 
 
+def test_the_parts_of_an_optimized_model_under_ddp_have_launches_and_no_operators(graphs, request):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    model, x = nn.Sequential(*(nn.Linear(512, 512, False) for _ in "ab")), torch.randn(8, 512)
+    want = model(x)
+    win([MatmulProblem(8, 512, 512, b_layout="col")])
+    parallel = nn.parallel.DistributedDataParallel(cubek.optimize(model), bucket_cap_mb=1)
+    assert_close(torch.compile(parallel)(x), want)
+    ours = [[name for name in targets(graph) if name.startswith("cubek")] for graph in graphs]
+    assert ours == [["cubek.site.default"]] * 2
+
+
 def test_the_back_end_is_registered_as_its_entry_point_says_without_importing_torch():
     project = tomllib.loads((Path(cubek.__file__).parents[1] / "pyproject.toml").read_text())
     home = project["project"]["entry-points"]["torch_dynamo_backends"]["cubek"]
