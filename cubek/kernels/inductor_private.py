@@ -120,10 +120,10 @@ def owner_of(held: Held) -> object:
     return module if isinstance(module, nn.Module) else output.root_tx.f_code
 
 
-def is_first_compile() -> bool:
+def earlier_compiles() -> int:
     """Of this frame, since Dynamo was last reset."""
     compile_id: Any = CompileContext.current_compile_id()
-    return not compile_id.frame_compile_id
+    return int(compile_id.frame_compile_id or 0)
 
 
 def make_constant(module: Any, held: Held) -> None:

@@ -336,6 +336,16 @@ def test_like_layers_that_are_compiled_apart_each_freeze_their_own_weights(graph
 
 
 @torch.no_grad()
+def test_models_that_share_a_function_are_frozen_while_it_has_compiles_to_spare(graphs):
+    compiled = torch.compile(lambda x, held: held[0](x), backend="cubek", fullgraph=True)
+    models, x = [linear() for _ in range(6)], torch.randn(8, 16)
+    with torch._dynamo.config.patch(recompile_limit=5), pytest.warns(CubekWarning):
+        for model in models:
+            assert_close(compiled(x, [model]), model(x))
+    assert [len(graph.graph.find_nodes(op="placeholder")) for graph in graphs] == [1, 1, 1, 2]
+
+
+@torch.no_grad()
 def test_options_are_inductors_and_can_turn_freezing_off(graphs):
     model, x = linear(), torch.randn(8, 16)
     _, calls = captured(torch.compile(model, backend="cubek", options={"freezing": False}), x)

@@ -21,6 +21,7 @@ from cubek.kernels.inductor_private import Held
 from cubek.runtime.intercept.hollow import Seal, exclusively
 
 _MOST_FREEZES = 2  # of one model. Each costs a compile, and Dynamo allows only a few.
+_SPARE_COMPILES = 3  # of those that it allows a frame, which several models may reach
 
 
 def _checksum(tensor: Tensor) -> int:
@@ -72,12 +73,14 @@ class _History:
             if (known := self.watched.get(each.name))
             and not (known.tensor is each.tensor and known.is_unchanged())
         ]
+        is_another_model = all(self.watched[e.name].tensor is not e.tensor for e in changed)
         for each in changed:
             self.watched.pop(each.name, None)
         if not any(isinstance(each.tensor, nn.Parameter) for each in changed):
             self.restless.update(each.name for each in changed)
             return
-        self.freezes += 1
+        left = torch.compiler.config.recompile_limit - inductor_private.earlier_compiles()
+        self.freezes += not is_another_model or left <= _SPARE_COMPILES
         if self.freezes > _MOST_FREEZES:
             self.watched.clear()
             warnings.warn(
@@ -114,7 +117,7 @@ def freeze(module: GraphModule, inputs: Sequence[Any]) -> list[Watched]:
         owned[inductor_private.owner_of(weight)].append(weight)
     chosen = []
     for owner, weights in owned.items():
-        if inductor_private.is_first_compile() and not isinstance(owner, nn.Module):
+        if not (inductor_private.earlier_compiles() or isinstance(owner, nn.Module)):
             _histories.pop(owner, None)
         history = _histories.setdefault(owner, _History())
         with inductor_private.on_real_tensors():
