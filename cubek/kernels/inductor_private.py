@@ -36,6 +36,7 @@ def _operator(name: str) -> Any:
 MKL_LINEAR = _operator("mkl._mkl_linear")
 MKLDNN_LINEAR = _operator("mkldnn._linear_pointwise")
 MKLDNN_CONVOLUTION = _operator("mkldnn._convolution_pointwise")
+KEEP_STRIDE_ORDER = _operator("prims.inductor_force_stride_order")  # of a frozen graph's outputs
 
 
 # Dynamo, while it traces a frame or has handed its graph to a back end.

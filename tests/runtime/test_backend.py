@@ -229,12 +229,19 @@ def test_queries_keys_and_values_are_one_product(graphs, has_bias):
 
     def model(x):
         q, k, v = (layer(x) for layer in layers)
-        return last(q), k, v
+        return last(q), k + 1, v + 1
 
     got, calls = captured(torch.compile(model, backend="cubek"), x := torch.randn(8, 16))
     assert_close(got, model(x))
     assert calls == {packed(8, 48, 16, "bias" if has_bias else "none"): 1, packed(8, 16, 16): 1}
     assert not any("mkl" in name for name in targets(graphs[0]))
+
+
+@torch.no_grad()
+def test_products_that_are_returned_stay_dense_and_apart():
+    layers, x = [linear() for _ in "qkv"], torch.randn(2, 4, 16)
+    got, _ = captured(torch.compile(lambda x: [each(x) for each in layers], backend="cubek"), x)
+    assert_close(got, [each(x) for each in layers], check_stride=True)
 
 
 @pytest.mark.parametrize(

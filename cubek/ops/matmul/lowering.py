@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from math import prod
+from operator import getitem
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -86,7 +87,7 @@ class Layer(NamedTuple):
         *rows, k = operands[0].shape
         problem = MatmulProblem(
             prod(rows), self.n, k, DTYPE_NAMES[out.dtype], weight_format=PACKED,
-            rival=self.rival,            epilogue=epilogue_name(self.has_bias, self.activation),
+            rival=self.rival, epilogue=epilogue_name(self.has_bias, self.activation),
         )  # fmt: skip
         return problem, problem.geometry
 
@@ -169,6 +170,18 @@ def _joined(layers: Sequence[_Frozen]) -> Reading:
     return Reading(call, (first.x, None, first.bias, None), nodes, constants, results=results)
 
 
+def _is_returned(node: Node) -> bool:
+    """Itself or as a view. The caller expects it dense, and in memory of its own."""
+    aliases = (getitem, inductor_private.KEEP_STRIDE_ORDER)
+    return node.op == "output" or any(
+        _is_returned(user)
+        for user in node.users
+        if user.op == "output"
+        or operator_of(user) in aliases
+        or getattr(user.target, "is_view", False)
+    )
+
+
 def _read(node: Node, context: Context) -> list[Reading]:
     if not (layer := _Frozen.of(node, context)):
         operands = _operands(node) if operator_of(node) in _PRODUCTS else None
@@ -178,6 +191,7 @@ def _read(node: Node, context: Context) -> list[Reading]:
         for user in sorted(layer.x.users)
         if user not in context.claimed and (each := _Frozen.of(user, context))
         if (each.x, each.rival, each.activation()[0]) == (layer.x, layer.rival, "none")
+        if not _is_returned(user)
         if (context.constant(each.bias) is not None if layer.bias else each.bias is None)
     ]
     is_first = len(siblings) >= _FEWEST_JOINED and siblings[0].node is node
