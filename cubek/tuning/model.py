@@ -62,7 +62,13 @@ class _Tuning:
         self.expected = runs.outputs(self.model)
         if not any(self.expected):
             raise InputError("the examples give no output to compare; have them call the model")
+        held = runs.held_elements()
         self.plain_calls, self.owners = layers.watch(runs, self.model)
+        if runs.held_elements() != held:
+            raise InputError(
+                "an example grows with each run, as a cache of keys and values does, and has now "
+                "run twice; give a function that makes it anew and calls the model"
+            )
         self.timed: dict[Hashable, Times] = {}  # by line
 
     def plain(self) -> Module:
@@ -206,6 +212,7 @@ class _CompiledTuning(_Tuning):
             return torch.compile(self.model, backend="cubek")
         # The methods of torch's wrapper, such as `generate`, would call the plain model.
         twin = copy.copy(self.model)
+        self.runs.modes.append((twin, twin.training))
         twin.forward = torch.compile(twin.forward, backend="cubek")
         return twin
 

@@ -34,6 +34,13 @@ def tensors_in(value: object) -> list[Tensor]:
     return [each for each in _parts(value) if isinstance(each, Tensor)]
 
 
+def held_in(value: object, depth: int = 3) -> list[Tensor]:
+    """Also those in other objects' attributes, as in a cache of keys and values."""
+    objects = [each for each in _parts(value) if not isinstance(each, Tensor | torch.nn.Module)]
+    inside = [getattr(each, "__dict__", None) for each in objects]
+    return tensors_in(value) + (held_in(inside, depth - 1) if depth else [])
+
+
 def _copies(parts: Iterable[Any]) -> Iterator[Tensor]:
     for part in parts:
         if isinstance(part, Tensor):

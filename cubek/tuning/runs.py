@@ -18,7 +18,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from cubek.core.errors import InputError
 from cubek.kernels import cuda
 from cubek.runtime.intercept.optimize import restore
-from cubek.tuning.outputs import Trace, leaves, tensors_in
+from cubek.tuning.outputs import Trace, held_in, leaves, tensors_in
 
 Step = Callable[[Any], object]  # it is given the model
 Examples = Sequence[Any] | Step
@@ -45,7 +45,8 @@ def _steps(examples: Examples) -> list[Step]:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, Parameter) and tensor.layout == torch.strided
+    is_strided = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+    return type(tensor) in (Tensor, Parameter) and is_strided
 
 
 def _put_back(tensor: Tensor, saved: Tensor) -> None:
@@ -64,18 +65,19 @@ class Runs:
         self.is_function = callable(examples)
         self.draws = False  # random numbers, as `outputs` finds
         self._may_train = self.is_function and not freeze
-        inputs = [] if self.is_function else tensors_in(examples)
+        self._listed = [] if self.is_function else examples
+        inputs = tensors_in(self._listed)
         self.tensors: list[Tensor] = [*model.parameters(), *model.buffers(), *inputs]
         if any(map(torch.nn.parameter.is_lazy, self.tensors)):
             raise InputError("the model has lazy parameters; call it once before you tune it")
         if others := {each.device.type for each in self.tensors} - {"cpu", "cuda"}:
             raise InputError(f"our kernels do not run on {min(others)}; move it to a CPU or a GPU")
         self._cards = sorted({each.device.index for each in self.tensors if each.is_cuda})
-        self._modes = [(module, module.training) for module in model.modules()]
+        self.modes = [(module, module.training) for module in model.modules()]
         # A buffer that is no part of the state is a cache, which the module may replace.
         state, buffers = model.state_dict(keep_vars=True), model.named_buffers()
         self._buffers = {name: buffer for name, buffer in buffers if name in state}
-        self._values = self._copies([*model.buffers(), *inputs])
+        self._values = self._copies([*model.buffers(), *held_in(self._listed)])
         self._weights = self._copies(list(model.parameters()) * self._may_train)
         self._optimizers: WeakKeyDictionary[Optimizer, Any] = WeakKeyDictionary()
 
@@ -83,9 +85,16 @@ class Runs:
     def _copies(tensors: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         return [(each, each.detach().to("cpu", copy=True)) for each in filter(_is_plain, tensors)]
 
+    def held_elements(self) -> int:
+        return sum(each.numel() for each in held_in(self._listed))
+
     def _before_a_step(self, optimizer: Optimizer, *_: object) -> None:
+        """It may train weights beyond the model, or those that a first run left as they were."""
         if optimizer not in self._optimizers:
-            self._optimizers[optimizer] = copy.deepcopy(optimizer.state_dict())
+            kept = {id(tensor) for tensor, _ in self._weights}
+            trained = (each for group in optimizer.param_groups for each in group["params"])
+            others = self._copies([each for each in trained if id(each) not in kept])
+            self._optimizers[optimizer] = copy.deepcopy(optimizer.state_dict()), others
 
     @contextmanager
     def undisturbed(self) -> Iterator[None]:
@@ -101,7 +110,7 @@ class Runs:
             yield
 
     def _reset(self) -> None:
-        for module, is_training in self._modes:
+        for module, is_training in self.modes:
             if module.training != is_training:
                 module.training = is_training
         for name, buffer in self.model.named_buffers():
@@ -110,8 +119,10 @@ class Runs:
                 setattr(self.model.get_submodule(path), own, found)
         for tensor, saved in (*self._values, *self._weights):
             _put_back(tensor, saved)
-        for optimizer, state in self._optimizers.items():
+        for optimizer, (state, weights) in self._optimizers.items():
             optimizer.load_state_dict(copy.deepcopy(state))
+            for tensor, saved in weights:
+                _put_back(tensor, saved)
 
     def _generators(self) -> list[Tensor]:
         return [torch.get_rng_state(), *map(cuda.generator_state, self._cards)]
@@ -149,6 +160,6 @@ class Runs:
             gradients = leaves([each.grad for each in weights if each.grad is not None])
             if gradients:  # together, since one that should be 0 is all rounding
                 traces[-1].append(torch.cat([each.flatten() for each in gradients]))
-            elif all(torch.equal(now.cpu(), saved) for now, saved in self._weights):
+            elif not self._optimizers and all(a.cpu().equal(b) for a, b in self._weights):
                 self._weights = []  # it does not train, so their copies' memory is let go
         return traces

@@ -213,9 +213,44 @@ def test_a_training_step_leaves_no_trace(lab):
     assert len(lab.sweeps[0]) == 5 and not tuned.undone and tuned.error < 1e-5
 
 
+def test_weights_are_put_back_after_a_warm_up_from_zero_and_beyond_the_model(lab):
+    model, head = mlp(), nn.Linear(32, 2)
+    lab.extra_ms = dict.fromkeys((16, 24, 32, 2), 0)
+    weights = [*model.parameters(), *head.parameters()]
+    optimizer = torch.optim.SGD(weights, 0.1)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step, 1))
+
+    def step(model):
+        for _ in range(min(schedule.last_epoch + 1, 2)):
+            head(model(X)).square().mean().backward()
+            optimizer.step(), schedule.step(), optimizer.zero_grad()
+
+    before = copy.deepcopy(weights)
+    cubek.tune(model, step)
+    torch.testing.assert_close(weights, before, rtol=0, atol=0)
+
+
 def test_an_input_that_the_model_writes_to_is_put_back(lab):
     model, x = nn.Sequential(nn.SiLU(inplace=True), mlp()), X.clone()
     assert cubek.tune(model, [x]).error < 1e-5 and x.equal(X)
+
+
+class Remembering(nn.Linear):
+    def forward(self, x, cache):
+        cache.layers[0].keys = torch.cat([cache.layers[0].keys, x])
+        return super().forward(x)
+
+
+def test_an_example_that_grows_is_refused(lab):
+    cache = SimpleNamespace(layers=[SimpleNamespace(keys=X)])
+    with pytest.raises(cubek.InputError, match="makes it anew"):
+        cubek.tune(Remembering(16, 24), [{"x": X, "cache": cache}])
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_input_may_be_nested(lab):
+    tuned = cubek.tune(nn.Linear(16, 24), [torch.nested.nested_tensor([X, X[:3]])])
+    assert tuned.error < 1e-5
 
 
 def test_an_error_in_the_examples_leaves_the_model_plain(lab):
@@ -258,6 +293,13 @@ def test_a_compiled_model_keeps_our_kernels_where_they_beat_inductors(lab, extra
     (layer,) = tuned.layers
     assert layer.problem.is_laid_out and (layer.names, layer.calls) == (("layer",), 2)
     assert (layer.served_by == "torch: undone") == (not calls)
+
+
+@pytest.mark.usefixtures("fresh_dynamo", "graphs")
+def test_a_compiled_model_keeps_the_mode_that_a_function_changed(lab):
+    model = Generator().eval()
+    tuned = cubek.tune(model, lambda model: model.train()(X), freeze=True, compile=True)
+    assert tuned.model is not model and not any(each.training for each in tuned.model.modules())
 
 
 def test_a_real_sweep_fills_the_store():
