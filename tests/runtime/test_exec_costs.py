@@ -104,6 +104,15 @@ def test_a_class_of_layers_is_left_if_only_torch_has_served_it(first, monkeypatc
         assert ("__call__" in vars(nn.Linear)) == bool(first)
 
 
+def test_leaving_a_class_keeps_the_programs_own_patch(monkeypatch):
+    monkeypatch.setattr(everywhere, "_PATIENCE", 5)
+    layer = nn.Linear(16, 24)
+    with applied(table(LAYER)), monkeypatch.context() as patch:
+        found = nn.Linear.__call__
+        patch.setattr(nn.Linear, "__call__", lambda *given: found(*given).sum())
+        assert [layer(FAR).dim() for _ in range(9)] == [0] * 9
+
+
 def test_a_layer_is_served_in_training_after_its_hook_was_taken_off(runs):
     layer = nn.Linear(16, 24)
     with applied(table(LAYER)):

@@ -41,6 +41,7 @@ _PATIENCE = 1024
 _layers: dict[int, Passes | None] = {}
 # By class: the calls that torch may yet serve before we leave it. Endless once ours has served.
 _patience: dict[Any, float] = {}
+_calls: dict[Any, Any] = {}  # by class: what we made its `__call__`
 serving.on_new_table.append(_layers.clear)
 
 
@@ -52,12 +53,14 @@ def serve(table: Table) -> None:
     won = {entry.problem.op for entry in table.entries if entry.problem.product and entry.served()}
     for kind in STOCK_LAYERS.keys() & {kind for op in won for kind in part(op, "call").LAYERS}:
         _patience[kind] = _PATIENCE
-        kind.__call__ = _class_call(kind)  # type: ignore[method-assign]
+        kind.__call__ = _calls[kind] = _class_call(kind)  # type: ignore[method-assign]
 
 
 def _leave(kind: Any) -> None:
-    with suppress(AttributeError):  # it has been left
-        del kind.__call__
+    """What the program has since put there stays."""
+    with suppress(AttributeError):  # another thread has left it
+        if vars(kind).get("__call__") is _calls[kind]:
+            del kind.__call__
 
 
 @torch_private.constant_while_tracing
