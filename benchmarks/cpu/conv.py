@@ -17,7 +17,8 @@ import cubek
 from benchmarks.cpu.race import Side, Tuned, argument_parser, race, slowest_served, summary, tune
 from cubek.autotune.measure.operands import random_operands
 from cubek.cli.display import print_table
-from cubek.ops.conv.problem import FORMATS, FORWARD, ConvProblem
+from cubek.ops.conv.fields import FORMATS, FORWARD
+from cubek.ops.conv.problem import ConvProblem
 from cubek.workloads.sources import read_source
 from cubek.workloads.work import merge
 

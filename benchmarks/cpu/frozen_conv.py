@@ -32,7 +32,8 @@ from cubek.kernels.discovery import find_device
 from cubek.kernels.launch import Launch
 from cubek.kernels.layouts import arranged, layout_of
 from cubek.kernels.vendor import race_settings, vendor_for
-from cubek.ops.conv.problem import CHANNELS_LAST, ConvProblem
+from cubek.ops.conv.fields import CHANNELS_LAST
+from cubek.ops.conv.problem import ConvProblem
 from cubek.workloads.toml_file import write_sweep_file
 from cubek.workloads.work import Work, merge
 

@@ -27,7 +27,8 @@ from cubek.core.problem import GemmProblem
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.ops.conv.cpu import ROUTINES
-from cubek.ops.conv.problem import FORMATS, ConvProblem
+from cubek.ops.conv.fields import FORMATS
+from cubek.ops.conv.problem import ConvProblem
 from cubek.ops.matmul.problem import MatmulProblem
 
 SIDES = (1024, 2048, 4096, 8192)

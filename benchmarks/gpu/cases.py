@@ -11,7 +11,8 @@ from cubek.core.problem import GemmProblem
 from cubek.kernels import selection
 from cubek.kernels.device import Device
 from cubek.kernels.gpu.planning.placement import Placement
-from cubek.ops.conv.problem import PASSES, ConvProblem
+from cubek.ops.conv.fields import PASSES
+from cubek.ops.conv.problem import ConvProblem
 from cubek.ops.grouped.experts.problem import ExpertsProblem
 from cubek.ops.grouped.problem import GroupedProblem
 from cubek.ops.matmul.problem import MatmulProblem

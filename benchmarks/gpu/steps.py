@@ -38,7 +38,7 @@ from cubek.autotune.measure import sampling
 from cubek.core.codec import Json, encode
 from cubek.core.problem import GemmProblem
 from cubek.kernels.device import Card
-from cubek.ops.conv.problem import DATA_GRAD, PASSES
+from cubek.ops.conv.fields import DATA_GRAD, PASSES
 
 MODES = ("eager", "graph", "compiled graph")
 COMPILERS = ({"mode": "max-autotune-no-cudagraphs"}, {"backend": "cubek"})  # torch's, and ours

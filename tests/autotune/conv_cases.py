@@ -7,7 +7,8 @@ from torch.nn import functional
 
 from cubek.core.fields import EPILOGUES
 from cubek.ops.conv.check import each_tap
-from cubek.ops.conv.problem import FORMATS, PASSES, ConvProblem
+from cubek.ops.conv.fields import FORMATS, PASSES
+from cubek.ops.conv.problem import ConvProblem
 
 
 @st.composite

@@ -11,7 +11,8 @@ from cubek.autotune.measure.checker import Checker
 from cubek.autotune.measure.operands import random_calls, random_operands
 from cubek.kernels.vendor import vendor_for
 from cubek.ops.conv.check import reference
-from cubek.ops.conv.problem import PASSES, ConvProblem
+from cubek.ops.conv.fields import PASSES
+from cubek.ops.conv.problem import ConvProblem
 from tests.autotune.conv_cases import by_autograd, conv_problems
 from tests.autotune.test_checking import beside, to_tf32
 

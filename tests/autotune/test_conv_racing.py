@@ -17,7 +17,8 @@ from cubek.core.hardware import GIB
 from cubek.kernels.discovery import find_device
 from cubek.kernels.vendor import vendor_for
 from cubek.ops.conv import vendor
-from cubek.ops.conv.problem import PASSES, ConvProblem
+from cubek.ops.conv.fields import PASSES
+from cubek.ops.conv.problem import ConvProblem
 from tests.autotune.planted import PlantedDevice
 from tests.autotune.scripted import MemorySink, Notes, ScriptedExecutor
 from tests.autotune.test_graph_timing import AsynchronousCard, CardedDevice

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from cubek import ConvProblem, InputError, MatmulProblem
 from cubek.core.codec import digest
 from cubek.core.problem import problem_from_json
-from cubek.ops.conv.problem import FORMATS, MAX_SIZE, MAX_STRIDE, PASSES
+from cubek.ops.conv.fields import FORMATS, MAX_SIZE, MAX_STRIDE, PASSES
 
 SHAPES = {"input": (2, 6, 9, 8), "weight": (4, 6, 3, 3)}
 

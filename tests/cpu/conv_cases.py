@@ -17,7 +17,8 @@ from cubek.kernels.cpu.microkernel import RegisterTile
 from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.ops.conv.cpu.depthwise import DepthwiseTile
 from cubek.ops.conv.cpu.microkernel import ConvMatrices
-from cubek.ops.conv.problem import FORMATS, ConvProblem
+from cubek.ops.conv.fields import FORMATS
+from cubek.ops.conv.problem import ConvProblem
 from tests.cpu.gemm_cases import assert_finishes, blueprint_of
 
 _ONE = Size(1, 1, 1)

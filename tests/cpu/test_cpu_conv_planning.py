@@ -14,7 +14,8 @@ from cubek.kernels import selection
 from cubek.kernels.cpu.compiler import ELEMENTS
 from cubek.kernels.cpu.device import CpuDevice, probe
 from cubek.ops.conv.cpu import ROUTINES
-from cubek.ops.conv.problem import FORMATS, ConvProblem
+from cubek.ops.conv.fields import FORMATS
+from cubek.ops.conv.problem import ConvProblem
 from cubek.workloads.sources import read_source
 from tests.cpu.conv_cases import conv_blueprint, depthwise_blueprint, random_problem, small_tiles
 

@@ -11,7 +11,8 @@ from cubek.core.tiling import Size
 from cubek.kernels import selection
 from cubek.kernels.cpu.device import CpuDevice
 from cubek.ops.conv.cpu.depthwise import DepthwiseTile
-from cubek.ops.conv.problem import FORMATS, ConvProblem
+from cubek.ops.conv.fields import FORMATS
+from cubek.ops.conv.problem import ConvProblem
 from tests.cpu.conv_cases import (
     assert_convolves,
     cases_for,

@@ -14,7 +14,7 @@ from cubek.core.blueprint import Schedule
 from cubek.core.fields import EPILOGUES
 from cubek.kernels import selection
 from cubek.kernels.gpu.device import InterpreterDevice
-from cubek.ops.conv.problem import FORMATS, PASSES
+from cubek.ops.conv.fields import FORMATS, PASSES
 from tests.gpu.conv_cases import by_torch, check, sized
 from tests.gpu.cubek_names import CONVOLUTIONS
 

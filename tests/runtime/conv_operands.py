@@ -10,7 +10,7 @@ from cubek import Blueprint, ConvProblem, Table
 from cubek.core.tiling import Size, TilingScheme
 from cubek.kernels.discovery import find_device
 from cubek.kernels.dtypes import TORCH_DTYPES
-from cubek.ops.conv.problem import PASSES
+from cubek.ops.conv.fields import PASSES
 from tests.autotune.conv_cases import activated, by_autograd, convolved, wide
 from tests.runtime.tables import result
 

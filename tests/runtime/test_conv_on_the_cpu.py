@@ -8,7 +8,7 @@ from hypothesis import given, settings
 import cubek
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
-from cubek.ops.conv.problem import FORMATS
+from cubek.ops.conv.fields import FORMATS
 from cubek.runtime.single_run import rehearse
 from tests.autotune.conv_cases import conv_problems
 from tests.runtime.conv_operands import LAYER, assert_is_torchs, ours, serve, tensors_of

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import cubek
 from cubek import ConvProblem, CubekWarning
 from cubek.ops.conv import eager, plans
-from cubek.ops.conv.problem import FORMATS, PASSES
+from cubek.ops.conv.fields import FORMATS, PASSES
 from cubek.ops.conv.vendor import racing
 from cubek.runtime.dispatch import serving
 from tests.autotune.conv_cases import conv_problems

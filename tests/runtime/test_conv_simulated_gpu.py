@@ -8,7 +8,7 @@ import cubek
 from cubek import ConvProblem
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
-from cubek.ops.conv.problem import PASSES
+from cubek.ops.conv.fields import PASSES
 from tests.runtime.conv_operands import LAYER, all_passes, assert_is_torchs, tensors_of
 from tests.runtime.tables import result
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from cubek.ops.conv.problem import PASSES
+from cubek.ops.conv.fields import PASSES
 from cubek.ops.conv.problem import ConvProblem as Conv
 from cubek.workloads.work import Work
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from cubek.core.problem import Problem
 from cubek.kernels.launch import Launch
 from cubek.ops.conv import reading, vendor
+from cubek.ops.conv.fields import FORWARD, GRADIENTS, WEIGHT_GRAD
 from cubek.ops.conv.plans import plan_conv, plan_gradients
-from cubek.ops.conv.problem import FORWARD, GRADIENTS, WEIGHT_GRAD, ConvProblem
+from cubek.ops.conv.problem import ConvProblem
 from cubek.ops.conv.reading import ConvCall
 from cubek.runtime.dispatch.planner import Plan, Planner
 

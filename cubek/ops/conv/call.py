@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from cubek.core.fields import epilogue_name
 from cubek.ops.conv import aten, eager, frozen, plans, traced
-from cubek.ops.conv.problem import DATA_GRAD, FORWARD, GRADIENTS, PASSES, PerAxis
+from cubek.ops.conv.fields import DATA_GRAD, FORWARD, GRADIENTS, PASSES, PerAxis
 from cubek.ops.conv.vendor import CONVOLUTIONS
 from cubek.runtime.dispatch.calls import activation_name
 from cubek.runtime.dispatch.coverage import Sketch

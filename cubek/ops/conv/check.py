@@ -19,7 +19,8 @@ from cubek.autotune.measure.operands import CHUNK
 from cubek.autotune.measure.reference import activate, no_routings
 from cubek.core.tiling import ceil_div
 from cubek.ops.conv import residual_inputs
-from cubek.ops.conv.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem
+from cubek.ops.conv.fields import DATA_GRAD, FORWARD, WEIGHT_GRAD
+from cubek.ops.conv.problem import ConvProblem
 from cubek.ops.conv.window import Axis
 
 Index = tuple[Tensor | int, ...]

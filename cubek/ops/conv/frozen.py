@@ -11,8 +11,9 @@ from torch import Tensor, is_grad_enabled, nn
 from cubek.core.errors import InputError, Refusal
 from cubek.kernels.layouts import Layout, Weight, layout_of
 from cubek.kernels.torch_private import class_code, own_parameters, runs_its_class
+from cubek.ops.conv.fields import CHANNELS_LAST, FORWARD
 from cubek.ops.conv.plans import RULES
-from cubek.ops.conv.problem import CHANNELS_LAST, FORWARD, ConvProblem
+from cubek.ops.conv.problem import ConvProblem
 from cubek.ops.conv.reading import ConvCall, describe, packed_problem
 from cubek.ops.conv.vendor import CONVOLUTIONS, lies_as
 from cubek.ops.matmul.frozen import ABSENT

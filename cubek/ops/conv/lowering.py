@@ -15,15 +15,15 @@ from cubek.kernels import inductor_private
 from cubek.kernels.layouts import Layout, Weight
 from cubek.kernels.torch_private import suggest_memory_format
 from cubek.kernels.vendor import IN_PLACE
-from cubek.ops.conv.problem import (
+from cubek.ops.conv.fields import (
     CHANNELS_LAST,
     CONTIGUOUS,
     DATA_GRAD,
     FORWARD,
     GRADIENTS,
     WEIGHT_GRAD,
-    ConvProblem,
 )
+from cubek.ops.conv.problem import ConvProblem
 from cubek.ops.conv.vendor import CONVOLUTIONS, lies_as
 from cubek.ops.conv.window import ConvTensor
 from cubek.ops.matmul.problem import PACKED

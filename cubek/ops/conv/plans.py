@@ -15,14 +15,7 @@ from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.kernels import torch_private
 from cubek.kernels.vendor import ACTIVATIONS
 from cubek.ops.conv import reading, vendor
-from cubek.ops.conv.problem import (
-    CHANNELS_LAST,
-    FORWARD,
-    GRADIENTS,
-    MAX_SIZE,
-    WEIGHT_GRAD,
-    per_axis,
-)
+from cubek.ops.conv.fields import CHANNELS_LAST, FORWARD, GRADIENTS, MAX_SIZE, WEIGHT_GRAD, per_axis
 from cubek.ops.conv.reading import ConvCall
 from cubek.ops.conv.window import ConvTensor
 from cubek.runtime.dispatch import guards

@@ -22,69 +22,31 @@ from cubek.core.fields import (
 from cubek.core.operand import Operand
 from cubek.core.problem import BATCH_WEIGHT, K_WEIGHT, GemmProblem
 from cubek.core.tiling import ceil_div
-from cubek.core.types import parse_dtype
+from cubek.ops.conv.fields import (
+    CHANNELS_LAST,
+    CONTIGUOUS,
+    CONV_PRECISIONS,
+    DATA_GRAD,
+    FORMATS,
+    FORWARD,
+    MAX_SIZE,
+    MAX_TAPS,
+    PASSES,
+    WEIGHT_GRAD,
+    PerAxis,
+    check_channels,
+    parse_conv_dtype,
+    parse_layouts,
+    parse_shape,
+    parse_spelt,
+    parse_window,
+    shown,
+)
 from cubek.ops.conv.window import Axis, ConvTensor
 from cubek.ops.matmul.problem import PACKED, MatmulProblem
 
-CONV_DTYPES = ("fp16", "bf16", "fp32")
-CONV_PRECISIONS = ("ieee", "tf32")
-CONTIGUOUS, CHANNELS_LAST = FORMATS = ("contiguous", "channels_last")
-FORWARD, DATA_GRAD, WEIGHT_GRAD = PASSES = ("forward", "data_grad", "weight_grad")
-GRADIENTS = PASSES[1:]
-
-# Kernels work out coordinates in 32 bits.
-MAX_SIZE = 2**30
-MAX_STRIDE = 2**15
-MAX_TAPS = 2**20
-
 _EVERY_BATCH_UP_TO = 256  # the most images in a TMA box, whose shape follows the batch
 _COLD_WEIGHTS = 2**15  # in one layer; smaller ones take no time to read
-
-_SPELLINGS = {
-    **dict.fromkeys(
-        ("ncw", "ncl", "nchw", "ncdhw", "channels_first", "contiguous_format"), CONTIGUOUS
-    ),
-    **dict.fromkeys(("nwc", "nlc", "nhwc", "ndhwc", "channels_last_3d"), CHANNELS_LAST),
-    **dict.fromkeys(("fwd", "fprop"), FORWARD),
-    **dict.fromkeys(("dgrad", "data", "backward_data", "bwd_data", "input_grad"), DATA_GRAD),
-    **dict.fromkeys(("wgrad", "weight", "backward_weight", "bwd_weight"), WEIGHT_GRAD),
-}
-
-PerAxis = int | Sequence[int]
-
-
-def _spelt(name: str, value: object, choices: tuple[str, ...]) -> str:
-    word = str(value).strip().lower().removeprefix("torch.").replace("-", "_").replace(" ", "_")
-    word = _SPELLINGS.get(word, word)
-    return word if word in choices else parse_choice(name, value, choices)
-
-
-def _dtype(spelling: object) -> str:
-    try:
-        return parse_dtype(spelling, CONV_DTYPES)
-    except InputError as error:  # it may be a dtype that matmul knows
-        raise InputError(f"{error} for a convolution") from None
-
-
-def _shape(name: str, value: Any, example: str) -> tuple[int, ...]:
-    if not isinstance(value, list | tuple) or not 3 <= len(value) <= 5:
-        raise InputError(
-            f"{name} is {reprlib.repr(value)}; give {example}, then 1 to 3 spatial sizes"
-        )
-    return tuple(parse_extent(f"a size of {name}", size, most=MAX_SIZE) for size in value)
-
-
-def per_axis(name: str, value: Any, rank: int, least: int, most: int) -> tuple[int, ...]:
-    values = tuple(value) if isinstance(value, list | tuple) else (value,)
-    if len(values) not in (1, rank):
-        raise InputError(
-            f"{name} has {len(values)} values; give one, or one for each of the {rank} spatial axes"
-        )
-    return tuple(parse_extent(name, each, least, most) for each in values) * (rank // len(values))
-
-
-def shown(sizes: Sequence[int]) -> str:
-    return "x".join(map(str, sizes))
 
 
 @dataclass(frozen=True, order=True, init=False)
@@ -145,11 +107,13 @@ class ConvProblem(GemmProblem):
         residual: bool = False,
     ) -> None:
         self._settle(
-            input=_shape("input", input, "the batch and the channels"),
-            weight=_shape("weight", weight, "the output channels and each group's input channels"),
+            input=parse_shape("input", input, "the batch and the channels"),
+            weight=parse_shape(
+                "weight", weight, "the output channels and each group's input channels"
+            ),
             groups=parse_extent("groups", groups),
-            dtype=_dtype(dtype),
-            pass_=_spelt("pass", pass_, PASSES),
+            dtype=parse_conv_dtype(dtype),
+            pass_=parse_spelt("pass", pass_, PASSES),
         )
         epilogue = parse_choice("epilogue", epilogue, EPILOGUES)
         held = parse_choice("weight_format", weight_format or "none", ("none", PACKED))
@@ -161,52 +125,16 @@ class ConvProblem(GemmProblem):
             weight_format=PACKED if held == PACKED and self.pass_ == FORWARD else "",
             residual=residual and self.pass_ == FORWARD,
         )
-        self._check_channels()
-        self._settle_window(stride, padding, dilation, extra_padding)
+        check_channels(self.input, self.weight, self.groups)
+        self._settle(**parse_window(self.weight[2:], stride, padding, dilation, extra_padding))
         self._check_sizes()
-        self._settle_layouts(layout, "same" if self.weight_format else weight_layout, out_layout)
+        layouts = layout, "same" if self.weight_format else weight_layout, out_layout
+        self._settle(**parse_layouts(self.input, self.weight, self.pass_, *layouts))
         self._settle(field_values=_field_values(self))  # as a MatmulProblem's
 
     def _settle(self, **values: object) -> None:
         for name, value in values.items():
             object.__setattr__(self, name, value)
-
-    def _check_channels(self) -> None:
-        if len(self.weight) != len(self.input):
-            raise InputError(
-                f"weight has {len(self.weight)} axes and input has {len(self.input)}; "
-                "give both the same number"
-            )
-        for channels, whose in ((self.input[1], "input's"), (self.weight[0], "weight's output")):
-            if channels % self.groups:
-                raise InputError(
-                    f"groups = {self.groups} does not divide the {whose} channels, {channels}"
-                )
-        if self.weight[1] * self.groups != self.input[1]:
-            each = f" in each of its {self.groups} groups" * (self.groups > 1)
-            raise InputError(
-                f"weight {shown(self.weight)} takes {self.weight[1]} input channels, but input "
-                f"{shown(self.input)} has {self.input[1] // self.groups}{each}"
-            )
-
-    def _settle_window(self, stride: Any, padding: Any, dilation: Any, extra: Any) -> None:
-        rank, taps = self.rank, self.weight[2:]
-        stride = per_axis("stride", stride, rank, 1, MAX_STRIDE)
-        dilation = per_axis("dilation", dilation, rank, 1, MAX_SIZE)
-        if isinstance(padding, str):
-            same = parse_choice("padding", padding, ("same", "valid")) == "same"
-            if same and max(stride) > 1:
-                raise InputError('padding "same" needs a stride of 1')
-            totals = [same * (count - 1) * gap for count, gap in zip(taps, dilation, strict=True)]
-            padding, extra = [total // 2 for total in totals], [total % 2 for total in totals]
-        self._settle(
-            stride=stride,
-            dilation=tuple(
-                gap if count > 1 else 1 for count, gap in zip(taps, dilation, strict=True)
-            ),
-            padding=per_axis("padding", padding, rank, 0, MAX_SIZE),
-            extra_padding=per_axis("extra_padding", extra, rank, 0, 1),
-        )
 
     def _check_sizes(self) -> None:
         if any(axis.out_size < 1 for axis in self.axes):
@@ -230,23 +158,6 @@ class ConvProblem(GemmProblem):
         ):
             if count > most:
                 raise InputError(f"{what} {count:,} elements; the limit is {most:,}")
-
-    def _settle_layouts(self, of_input: object, of_weight: object, of_out: object) -> None:
-        def by_torch(of_input: str, of_weight: str) -> str:
-            return CHANNELS_LAST if CHANNELS_LAST in (of_input, of_weight) else CONTIGUOUS
-
-        x = _spelt("layout", of_input, FORMATS)
-        w = _spelt("weight_layout", of_weight, (*FORMATS, "same")).replace("same", x)
-        out = _spelt("out_layout", of_out, (*FORMATS, "auto")).replace("auto", by_torch(x, w))
-        if self.pass_ == DATA_GRAD or ConvTensor(self.input, False).has_one_layout:
-            x = out
-        if self.pass_ == WEIGHT_GRAD or ConvTensor(self.weight, False).has_one_layout:
-            w = out
-        self._settle(
-            layout=x,
-            weight_layout="same" if w == x else w,
-            out_layout="auto" if out == by_torch(x, w) else out,
-        )
 
     @property
     def rank(self) -> int:

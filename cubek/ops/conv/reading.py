@@ -15,7 +15,7 @@ from cubek.core.fields import epilogue_name
 from cubek.kernels import torch_private
 from cubek.kernels.dtypes import DTYPE_NAMES
 from cubek.kernels.vendor import IN_PLACE
-from cubek.ops.conv.problem import (
+from cubek.ops.conv.fields import (
     CHANNELS_LAST,
     CONTIGUOUS,
     CONV_DTYPES,
@@ -23,9 +23,9 @@ from cubek.ops.conv.problem import (
     FORWARD,
     GRADIENTS,
     MAX_SIZE,
-    ConvProblem,
     per_axis,
 )
+from cubek.ops.conv.problem import ConvProblem
 from cubek.ops.conv.vendor import CONVOLUTIONS, TRANSPOSED, lies_as, padded_shape
 from cubek.ops.conv.window import ConvTensor
 from cubek.ops.matmul.problem import PACKED

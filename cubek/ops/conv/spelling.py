@@ -9,15 +9,15 @@ from typing import Any, ClassVar
 
 from cubek.core.errors import InputError
 from cubek.core.fields import PRECISIONS, parse_choice, parse_extent
-from cubek.ops.conv.problem import (
+from cubek.ops.conv.fields import (
     CHANNELS_LAST,
     CONV_PRECISIONS,
     FORWARD,
     MAX_SIZE,
     MAX_STRIDE,
     PASSES,
-    ConvProblem,
 )
+from cubek.ops.conv.problem import ConvProblem
 from cubek.ops.matmul.problem import PACKED, TIMES_SIGN
 from cubek.workloads.ranges import ShapeRange, is_range, parse_size, points
 from cubek.workloads.spelling import (

@@ -15,7 +15,8 @@ from cubek.kernels.launch import Launch
 from cubek.kernels.layouts import FilterLayout, Weight, reading
 from cubek.kernels.vendor import IN_PLACE
 from cubek.lookup.table import Hit, Table
-from cubek.ops.conv.problem import DATA_GRAD, FORWARD, ConvProblem
+from cubek.ops.conv.fields import DATA_GRAD, FORWARD
+from cubek.ops.conv.problem import ConvProblem
 from cubek.ops.conv.window import ConvTensor
 
 CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}

@@ -7,7 +7,7 @@ from typing import Any
 
 from cubek.core.errors import InputError
 from cubek.core.fields import parse_choice, parse_extent
-from cubek.ops.conv.problem import DATA_GRAD, FORWARD, PASSES, WEIGHT_GRAD
+from cubek.ops.conv.fields import DATA_GRAD, FORWARD, PASSES, WEIGHT_GRAD
 from cubek.ops.conv.spelling import ALL_PASSES, SPELLING
 from cubek.workloads.other_tools.records import number, parse_flags
 from cubek.workloads.reading import Reading, UnsupportedError

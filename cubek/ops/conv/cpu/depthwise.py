@@ -30,7 +30,8 @@ from cubek.kernels.cpu.routine import (
 )
 from cubek.ops.conv.cpu.microkernel import allocated_bytes, pass_refusal
 from cubek.ops.conv.cpu.routine import window_fields
-from cubek.ops.conv.problem import FORWARD, ConvProblem
+from cubek.ops.conv.fields import FORWARD
+from cubek.ops.conv.problem import ConvProblem
 
 _ACROSS = ("positions", "channels")
 _ONE = Size(1, 1, 1)

@@ -14,7 +14,8 @@ from cubek.core.hardware import Hardware
 from cubek.core.microkernel import CubePlanes, KernelEstimate
 from cubek.core.tiling import Size, ceil_div, round_up
 from cubek.kernels.cpu.microkernel import FLOAT_BYTES, BlockedGemm, BlockSettings, RegisterTile
-from cubek.ops.conv.problem import FORWARD, ConvProblem
+from cubek.ops.conv.fields import FORWARD
+from cubek.ops.conv.problem import ConvProblem
 from cubek.ops.matmul.problem import MatmulProblem
 
 _LINE = 16  # floats in a cache line

@@ -21,7 +21,8 @@ from cubek.kernels.cpu.routine import Loader
 from cubek.kernels.launch import Launch
 from cubek.ops.conv.cpu.microkernel import ConvMatrices
 from cubek.ops.conv.cpu.routine import CpuConv
-from cubek.ops.conv.problem import DATA_GRAD, FORMATS, ConvProblem
+from cubek.ops.conv.fields import DATA_GRAD, FORMATS
+from cubek.ops.conv.problem import ConvProblem
 from cubek.ops.conv.window import Axis
 
 if TYPE_CHECKING:

@@ -14,7 +14,8 @@ from cubek.kernels.cpu.cost import COPY_RATE, SCALAR_RATE, TRANSPOSE_RATE
 from cubek.kernels.cpu.microkernel import FLOAT_BYTES, BlockedGemm
 from cubek.kernels.cpu.routine import BlockedRoutine, blocking, packed
 from cubek.ops.conv.cpu.microkernel import BlockedConv, ConvMatrices, fit
-from cubek.ops.conv.problem import FORWARD, ConvProblem
+from cubek.ops.conv.fields import FORWARD
+from cubek.ops.conv.problem import ConvProblem
 from cubek.ops.conv.window import Axis
 from cubek.ops.matmul.problem import MatmulProblem
 

@@ -26,6 +26,7 @@ from cubek.kernels.gpu.launches import (
 )
 from cubek.kernels.gpu.planning.kernel import GpuKernel
 from cubek.kernels.gpu.planning.placement import Placement
+from cubek.ops.conv.fields import DATA_GRAD, FORWARD
 from cubek.ops.conv.gpu.constexprs import (
     AxisForm,
     AxisSizes,
@@ -41,7 +42,6 @@ from cubek.ops.conv.gpu.constexprs import (
     tensor_divisors,
 )
 from cubek.ops.conv.gpu.lowering import Lowering, Source, lowering_of, runs_along_channels
-from cubek.ops.conv.problem import DATA_GRAD, FORWARD
 
 _REPACK_TILE = 4096  # elements
 _REPACK_CHANNELS = 64

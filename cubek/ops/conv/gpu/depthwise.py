@@ -19,10 +19,10 @@ from cubek.kernels.gpu.planning.cost import OTHER_REGISTERS
 from cubek.kernels.gpu.planning.direct import DirectKernel
 from cubek.kernels.gpu.planning.kernel import BARRIER_BYTES, BlockSettings, GpuKernel, Task
 from cubek.kernels.gpu.planning.placement import Placement
+from cubek.ops.conv.fields import DATA_GRAD, FORWARD, WEIGHT_GRAD
 from cubek.ops.conv.gpu.binding import Reading
 from cubek.ops.conv.gpu.constexprs import DepthwiseForm, InPlaceForm, WindowForm
 from cubek.ops.conv.gpu.lowering import Lowering, Source, lowering_of, runs_along_channels
-from cubek.ops.conv.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD
 from cubek.ops.matmul.problem import MatmulProblem
 
 _PLANES = 4

@@ -16,7 +16,8 @@ from cubek.core.fields import FULL_ALIGN_BYTES
 from cubek.core.microkernel import Vectorization
 from cubek.core.tiling import Size, ceil_div, next_power_of_two, round_up
 from cubek.kernels.gpu.planning.kernel import GpuKernel, Task
-from cubek.ops.conv.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem
+from cubek.ops.conv.fields import DATA_GRAD, FORWARD, WEIGHT_GRAD
+from cubek.ops.conv.problem import ConvProblem
 from cubek.ops.conv.window import ConvTensor
 from cubek.ops.matmul.problem import MatmulProblem
 
