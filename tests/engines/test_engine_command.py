@@ -49,6 +49,8 @@ def load(path):
 class Card:
     """A config takes the time that its knob `us` says, and is wrong where that is 0."""
 
+    compilers = 1
+
     def __init__(self, name):
         self.device = copy.copy(find_device("interpreter"))
         self.device.hardware = replace(

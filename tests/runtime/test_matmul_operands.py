@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import cubek
 from cubek import MatmulProblem
-from cubek.core.errors import Cause
 from tests.runtime.operand_views import (
     FORMS,
     REGULAR_FORMS,
@@ -104,14 +103,13 @@ def test_views_of_one_shape_never_share_a_launch(runs, side):
                 assert runs[0].problem.align_bytes == (4 if form == "misaligned" else 16)
 
 
-def test_an_operand_that_starts_inside_an_element_goes_to_torch(runs):
+def test_an_operand_that_starts_inside_an_element_is_read_where_it_lies(runs):
     cubek.use(cpu_table_for_any_shape())
     a = torch.frombuffer(bytearray(4 * 16 + 1), dtype=torch.float32, offset=1).view(4, 4)
+    a.copy_(integers(4, 4))
     b = integers(4, 4)
-    assert_is_product(cubek.matmul(a, b), a, b)
-    with pytest.raises(cubek.Refusal) as raised:
-        cubek.matmul(a, b, "cpu_gemm")
-    assert (raised.value.cause, runs) == (Cause.ALIGNMENT, [])
+    assert_is_product(cubek.matmul(a, b, "cpu_gemm"), a, b)
+    assert [run.blueprint.strategy for run in runs] == ["cpu_gemm"]
 
 
 def test_the_output_is_fp32_whatever_the_default_dtype(runs):

@@ -59,7 +59,7 @@ class SharedCard:
 def in_lanes(executors: Sequence[LocalExecutor]) -> Sequence[Executor]:
     """Each card as many times as keeps its compilers busy. Other devices time on their cores."""
     kinds = {(each.device.hardware.kind, each.device.hardware.origin) for each in executors}
-    lanes = min(_MOST_LANES, executors[0].compilers // (_COMPILERS_PER_LANE * len(executors)))
-    if kinds != {("gpu", Origin.PROBED)} or lanes < 2:
+    if kinds != {("gpu", Origin.PROBED)}:
         return executors
-    return [SharedCard(each) for each in executors] * lanes
+    lanes = min(_MOST_LANES, executors[0].compilers // (_COMPILERS_PER_LANE * len(executors)))
+    return [SharedCard(each) for each in executors] * lanes if lanes > 1 else executors
