@@ -16,6 +16,7 @@ Trace = list[Tensor]  # copies of what one example gave, in the order that it wa
 
 _LEAST_TOLERANCE = 1e-3
 _NUMERIC = (int, float, np.generic, np.ndarray)
+_NARROWED = {"g": "d", "G": "D"}  # torch has no long double
 
 
 def _parts(value: Any) -> Iterator[Any]:
@@ -51,12 +52,15 @@ def _copies(parts: Iterable[Any]) -> Iterator[Tensor]:
         elif isinstance(part, str):
             yield torch.tensor([*map(ord, part)], dtype=torch.int32)
         elif isinstance(part, _NUMERIC) and (array := np.array(part)).dtype.kind in "biufc":
-            yield torch.from_numpy(array)
+            yield torch.from_numpy(array.astype(_NARROWED.get(array.dtype.char, array.dtype.char)))
+        elif not isinstance(part, torch.nn.Module):
+            yield from _copies(tensors_in(getattr(part, "__dict__", None)))
 
 
 def leaves(value: object) -> Trace:
-    """Tensors, arrays, numbers and text in any nest; or else in an object's attributes."""
-    return [*_copies(_parts(value))] or [*_copies(_parts(getattr(value, "__dict__", None)))]
+    """Tensors, arrays, numbers and text in any nest or one object; of inner objects, tensors."""
+    is_read_as_it_is = isinstance(value, (Tensor, Mapping, list, tuple, str, *_NUMERIC))
+    return [*_copies(_parts(value if is_read_as_it_is else getattr(value, "__dict__", value)))]
 
 
 class Difference(NamedTuple):

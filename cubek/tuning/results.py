@@ -80,8 +80,8 @@ def sweep_within(device: Device, calls: Calls, seconds: float) -> bool:
     results = [outcome.result for outcome in report.outcomes]
     if contended := sum(result.contended for result in results):
         display.note(
-            f"another process disturbed {contended} of {len(results)} races, so torch serves "
-            "those problems; tune again with a larger budget when the device is quiet"
+            f"another process disturbed {contended} of {len(results)} races, so they name no "
+            "winner; tune again with a larger budget when the device is quiet"
         )
     return 2 * contended < len(results)
 

@@ -49,11 +49,15 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, Parameter) and is_strided
 
 
+def _is_unchanged(tensor: Tensor, saved: Tensor) -> bool:
+    return tensor.equal(saved) or bool(((tensor == saved) | (tensor.isnan() & saved.isnan())).all())
+
+
 def _put_back(tensor: Tensor, saved: Tensor) -> None:
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         if tensor.shape != saved.shape:  # as a quantizer's observer grows
             tensor.resize_(saved.shape)
-        if not torch.equal(tensor, saved := saved.to(tensor.device)):
+        if not _is_unchanged(tensor, saved := saved.to(tensor.device)):
             tensor.copy_(saved)
 
 
@@ -160,6 +164,6 @@ class Runs:
             gradients = leaves([each.grad for each in weights if each.grad is not None])
             if gradients:  # together, since one that should be 0 is all rounding
                 traces[-1].append(torch.cat([each.flatten() for each in gradients]))
-            elif not self._optimizers and all(a.cpu().equal(b) for a, b in self._weights):
+            elif not self._optimizers and all(_is_unchanged(a.cpu(), b) for a, b in self._weights):
                 self._weights = []  # it does not train, so their copies' memory is let go
         return traces

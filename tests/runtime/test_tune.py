@@ -241,6 +241,12 @@ class Remembering(nn.Linear):
         return super().forward(x)
 
 
+def test_an_input_that_cannot_be_written_to_may_hold_nan(lab):
+    row = X[0].clone()
+    row[3] = math.nan
+    assert cubek.tune(mlp(), [row.expand(8, 16)]).speedup > 1
+
+
 def test_an_example_that_grows_is_refused(lab):
     cache = SimpleNamespace(layers=[SimpleNamespace(keys=X)])
     with pytest.raises(cubek.InputError, match="makes it anew"):
@@ -344,6 +350,8 @@ ONES, MASK = torch.ones(4), torch.tensor([1, -math.inf, math.nan])
     [
         (Out(ONES, {"a": [(ONES * 1.5,)]}), Out(ONES, {"a": [(ONES,)]}), (0.5, False)),
         (SimpleNamespace(a=np.ones(4) * 3), SimpleNamespace(a=np.ones(4)), (2, False)),
+        ((ONES, SimpleNamespace(a=ONES * 3)), (ONES, SimpleNamespace(a=ONES)), (2, False)),
+        (np.full(4, 3, np.longdouble), np.ones(4, np.longdouble), (2, False)),
         (MASK * 2, MASK, (1, False)),
         (MASK[:1] * math.nan, MASK[:1], (math.inf, False)),
         (ONES[:3], ONES, (math.inf, False)),
