@@ -1,5 +1,6 @@
 """The orders in which a constant weight may lie, and how a launch says which it reads."""
 
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -126,6 +127,11 @@ def reading(layout: Layout, launch: Launch) -> Launch:
     """Marks a launch as one that takes `layout`'s tensors for B, its scales and zero points."""
     vars(launch)["layout"] = layout
     return launch
+
+
+def key_of(value: object) -> str:
+    """Equal ones are one object, so a call neither hashes nor reads each weight's own."""
+    return sys.intern(repr(value))
 
 
 def layout_of(launch: Launch) -> Layout | None:

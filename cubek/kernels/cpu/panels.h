@@ -63,13 +63,20 @@ INLINE vec look_up(vec table, uvec codes) {
     __asm__("vpermps %2, %1, %0" : "=v"(found) : "v"(codes), "v"(table));
     return found;
 }
+// A load from a later byte shifts for free, and leaves the vector units half of the shifts. The last
+// strip's loads run into the scales.
+INLINE uvec codes_at(const char *strip, int k) {
+    uvec units = (uvec)load_units(strip + k / 2, 0);
+    __asm__("" : "+v"(units));  // or GCC loads it again for the shift, across two cache lines
+    return units >> k % 2 * 4;
+}
 INLINE vec int4_at(const char *strip, int k) {
     const vec table = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
-    return look_up(table, (uvec)load_units(strip, k) >> 4 * k);
+    return look_up(table, codes_at(strip, k));
 }
 INLINE vec e2m1_at(const char *strip, int k) {
     const vec table = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};
-    return look_up(table, (uvec)load_units(strip, k) >> 4 * k);
+    return look_up(table, codes_at(strip, k));
 }
 #else
 INLINE vec int4_at(const char *strip, int k) {

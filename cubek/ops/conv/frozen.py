@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 
 from cubek.core.errors import InputError, Refusal
-from cubek.kernels.layouts import Layout, Weight, layout_of
+from cubek.kernels.layouts import Layout, Weight, key_of, layout_of
 from cubek.kernels.torch_private import class_code, own_parameters, runs_its_class
 from cubek.ops.conv.fields import CHANNELS_LAST, FORWARD
 from cubek.ops.conv.plans import RULES
@@ -97,7 +97,7 @@ class FrozenConv(Keeper):
         if not plan.is_ours:
             return unserved, [plan]
         launch, layout, wanted = plan.launch, layout_of(plan.launch), problem.tensors[0]
-        name = repr(layout)  # which is quicker to hash
+        name = key_of(layout)
         is_ready = lies_as(x, wanted) and not x.data_ptr() % x.element_size()
 
         def serve(keeper: FrozenConv, x: Tensor, w: Tensor, bias: Tensor | None) -> Any:

@@ -12,7 +12,7 @@ from torch.fx import Node
 from cubek.core.fields import epilogue_name
 from cubek.core.operand import Geometry
 from cubek.kernels import inductor_private
-from cubek.kernels.layouts import Layout, Weight
+from cubek.kernels.layouts import Layout, Weight, key_of
 from cubek.kernels.torch_private import suggest_memory_format
 from cubek.kernels.vendor import IN_PLACE
 from cubek.ops.conv.fields import (
@@ -128,7 +128,7 @@ class _Filters:
         """Torch's order is another for each size, so it gets the plain one, as from Inductor."""
         with torch.inference_mode(False):
             weight = layout.pack(Weight(self.filters)) if moves else Weight(self.filters)
-        return self.served.setdefault(repr(layout), weight)
+        return self.served.setdefault(key_of(layout), weight)
 
 
 def _window(w: Any, *given: Any) -> tuple[Any, ...] | None:

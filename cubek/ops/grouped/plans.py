@@ -10,7 +10,7 @@ from cubek.core.errors import Cause, Refusal
 from cubek.kernels import torch_private
 from cubek.kernels.dtypes import DTYPE_NAMES
 from cubek.kernels.launch import Launch
-from cubek.kernels.layouts import Weight, layout_of
+from cubek.kernels.layouts import Weight, key_of, layout_of
 from cubek.ops.grouped import vendor
 from cubek.ops.grouped.problem import DTYPES, Ragged
 from cubek.ops.matmul import plans as of_matmul
@@ -91,7 +91,7 @@ def reader(launch: Launch) -> Callable[[Any], Weight]:
     """From a stack to the tensors that `launch` takes for it."""
     if (layout := layout_of(launch)) is None:
         return Weight
-    name = repr(layout)  # which is quicker to hash
+    name = key_of(layout)
     return lambda stack: stack.served.get(name) or stack.laid_out(layout)
 
 

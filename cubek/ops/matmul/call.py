@@ -50,8 +50,6 @@ def linear(
     """
     named = "none" if activation is None else activation_name(activation)
     if isinstance(w, PackedWeight):
-        if len(w.shape) > 2:
-            raise InputError(f"w is a stack of {w.shape[0]} weights; use cubek.grouped_matmul")
         result = packed.linear(x, w, bias, named, strategy)
         return result if out is None else _copied(result, out)
     if out is None:

@@ -14,7 +14,7 @@ from cubek.core.fields import FULL_ALIGN_BYTES, epilogue_name
 from cubek.kernels import torch_private
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Launch
-from cubek.kernels.layouts import layout_of
+from cubek.kernels.layouts import key_of, layout_of
 from cubek.kernels.vendor import ACTIVATIONS
 from cubek.ops.matmul.plans import RULES
 from cubek.ops.matmul.problem import PACKED, MatmulProblem
@@ -49,6 +49,7 @@ def linear(
     form = (weight.kind, activation, strategy)
     if launch := take(serving.current.shortcuts, form, x, weight.anchor, bias):
         return launch(x, weight, bias)
+    _refuse_a_stack(weight)
     why = guards.obstacle(x, weight.anchor, bias)
     if why is guards.AUTOCAST:
         cast: Any = autocast(x, weight, bias)
@@ -76,6 +77,11 @@ def offer(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor | None
     found = find(weight.kind, tensors, RULES, partial(_plan, x, weight, bias, "none", None, False))
     assert not isinstance(found, str)
     return found(x, weight, bias)
+
+
+def _refuse_a_stack(weight: PackedWeight) -> None:
+    if len(weight.shape) > 2:
+        raise InputError(f"w is a stack of {weight.shape[0]} weights; use cubek.grouped_matmul")
 
 
 def _fault(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> str | None:
@@ -159,7 +165,7 @@ def ready(tensor: Tensor, on_gpu: bool = True) -> Tensor:
 def _with_weight(plan: Plan, x: Tensor, bias: Tensor | None) -> Launch:
     launch, layout, moves = plan.launch, layout_of(plan.launch), plan.is_ours
     assert layout
-    name = repr(layout)  # which is quicker to hash
+    name = key_of(layout)
 
     def serve(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
         values, scales, zero_points = weight.served.get(name) or weight.laid_out(layout, moves)
@@ -191,6 +197,7 @@ class _Differentiable(torch.autograd.Function):
 def _traced(
     x: Tensor, weight: PackedWeight, bias: Tensor | None, activation: str, strategy: Strategy
 ) -> Tensor:
+    _refuse_a_stack(weight)
     fused = "none" if guards.gradients_wanted(x, bias) else activation
     text, (n, k) = graphs.strategy_text(strategy), weight.shape
     out: Tensor = graphs.ops.packed_linear(x, bias, weight.handle, n, k, fused, text)

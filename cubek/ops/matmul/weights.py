@@ -17,7 +17,7 @@ from cubek.core.fields import parse_choice, parse_extent
 from cubek.core.tiling import ceil_div
 from cubek.core.types import WEIGHT_TYPES
 from cubek.kernels import torch_private
-from cubek.kernels.layouts import Layout, Rows, Weight, dequantized, row_blocks
+from cubek.kernels.layouts import Layout, Rows, Weight, dequantized, key_of, row_blocks
 from cubek.ops.matmul import packings
 from cubek.ops.matmul.problem import PACKED
 
@@ -69,10 +69,10 @@ class PackedWeight:
         self.device, self.dtype = values.device, values.dtype
         # In a call's key these two stand for the weight, however it lies.
         self.anchor = anchor_on(self.device)
-        self.kind = repr(
+        self.kind = key_of(
             (self.shape, self.format, self.dtype, self.group_size, self.has_zero_points)
         )
-        self.served: dict[str, Weight] = {}  # by the `repr` of the layout that was asked for
+        self.served: dict[str, Weight] = {}  # by the key of the layout that was asked for
         self._is_settled = False
         self._lock = threading.Lock()
         by_handle[number := next(_handles)] = self
@@ -110,7 +110,7 @@ class PackedWeight:
     def laid_out(self, layout: Layout, moves: bool = True) -> Weight:
         """For a launch that asks for `layout`. The first that `moves` it frees the old order."""
         with self._lock, torch.inference_mode(False), torch_private.unobserved():
-            if found := self.served.get(repr(layout)):
+            if found := self.served.get(key_of(layout)):
                 return found
             held, packed = self._home
             if not layout.accepts(held):
@@ -118,7 +118,7 @@ class PackedWeight:
                 if moves and not self._is_settled:
                     self._home = layout, packed
             self._is_settled |= moves
-            return self.served.setdefault(repr(layout), packed)
+            return self.served.setdefault(key_of(layout), packed)
 
 
 class QuantizedWeight(PackedWeight):

@@ -17,7 +17,7 @@ from cubek.core.problem import GemmProblem
 from cubek.kernels import inductor_private
 from cubek.kernels.device import Device
 from cubek.kernels.launch import Launch
-from cubek.kernels.layouts import layout_of
+from cubek.kernels.layouts import key_of, layout_of
 from cubek.kernels.vendor import vendor_of
 from cubek.runtime.compile.nodes import Call
 from cubek.runtime.dispatch import calls, serving
@@ -38,7 +38,7 @@ def _launch(call: Call, plan: Plan) -> Launch:
     launch, layout = plan.launch, layout_of(plan.launch)
     if layout is None:
         return launch if plan.is_ours else call.by_torch
-    name, is_ours = repr(layout), plan.is_ours
+    name, is_ours = key_of(layout), plan.is_ours
     allocates = getattr(launch, "always_allocates", False)
 
     def with_weight(x: Tensor, held: Any, *others: Any, out: Tensor) -> Tensor:
