@@ -166,22 +166,25 @@ OUTLINE void pack_last(float *to, const element *from, i64 count) {
 
 // For each block of K, slivers of MR rows; in a sliver, each row has a chunk in turn. Past the edge
 // the last row repeats, and its results are dropped. `chosen` lists the rows, or is NULL.
-OUTLINE void pack_rows(float *to, const element *a, const int32_t *chosen, i64 rows, i64 k, i64 kc) {
+OUTLINE void pack_rows(float *packed, const element *a, const int32_t *chosen, i64 rows, i64 k, i64 kc) {
     if (is_stream(rows)) kc = round_up(k, CHUNK);
-    for (i64 front = 0; front < k; front += kc)
-        for (i64 top = 0; top < rows; top += MR) {
-            const element *from[MR];
-            UNROLL for (int i = 0; i < MR; i++) {
-                i64 row = min(top + i, rows - 1);
-                from[i] = a + (chosen ? chosen[row] : row) * k;
-            }
+    for (i64 top = 0; top < rows; top += MR) {  // so that each row is one long read
+        const element *from[MR];
+        UNROLL for (int i = 0; i < MR; i++) {
+            i64 row = min(top + i, rows - 1);
+            from[i] = a + (chosen ? chosen[row] : row) * k;
+        }
+        for (i64 front = 0; front < k; front += kc) {
             i64 at = front, back = min(front + kc, k);
+            i64 chunks = round_up(rows, MR) * front / CHUNK + top * ceil_div(back - front, CHUNK);
+            float *to = packed + chunks * A_CHUNK;
             for (; at + 2 * CHUNK <= back; at += 2 * CHUNK, to += 2 * MR * A_CHUNK)
                 UNROLL for (int i = 0; i < MR; i++) pack_chunks(to + i * A_CHUNK, from[i] + at);
             for (; at < back; at += CHUNK, to += MR * A_CHUNK)
                 for (int i = 0; i < MR; i++)
                     pack_last(to + i * A_CHUNK, from[i] + at, min(CHUNK, back - at));
         }
+    }
 }
 
 // Some rows by some columns of C, for all of K. One thread sums it, so any thread may.
@@ -191,12 +194,16 @@ struct piece {
 
 // The template defines these. A sliver's sums lie by vectors of columns, each with its MR rows.
 struct target;
+static void fetch_rows(const struct target *target, struct piece part);
 static void write_rows(const struct target *target, const float *sums, struct piece part);
 
 INLINE void multiply_block(const struct target *target, struct step step, struct piece piece,
                            int is_last, int has_next) {
     const i64 slivers = ceil_div(piece.rows, MR), vectors = ceil_div(piece.cols, LANES);
     for (i64 sliver = 0; sliver < slivers; sliver++) {
+        struct piece part = {piece.top + sliver * MR, piece.left, min(MR, piece.rows - sliver * MR),
+                             piece.cols};
+        if (is_last) fetch_rows(target, part);
         step.line = has_next ? sliver * FETCHES : STRIP_LINES;
         for (i64 at = 0, width; at < vectors; at += width) {
             width = at + NV <= vectors ? NV : 1;
@@ -205,8 +212,6 @@ INLINE void multiply_block(const struct target *target, struct step step, struct
             if (width < NV) edge_tile(&step, at);
             else whole_tile(&step, at);
         }
-        struct piece part = {piece.top + sliver * MR, piece.left, min(MR, piece.rows - sliver * MR),
-                             piece.cols};
         if (is_last) write_rows(target, step.sums, part);
         step.a += MR * step.depth / CHUNK * A_CHUNK;
         step.sums += MR * vectors * LANES;

@@ -16,6 +16,13 @@ struct target {
     i64 n, activation;
 };
 
+// While their last sums are made. Writing them would otherwise wait for the lines.
+static void fetch_rows(const struct target *target, struct piece part) {
+    const element *c = target->c + part.top * target->n + part.left;
+    for (i64 i = 0; i < part.rows; i++, c += target->n)
+        for (i64 j = 0; j < part.cols; j += 64 / sizeof(element)) __builtin_prefetch(c + j, 1);
+}
+
 OUTLINE void write_rows(const struct target *target, const float *sums, struct piece part) {
     const i64 n = target->n, activation = target->activation, whole = part.cols / LANES * LANES;
     element *c = target->c + part.top * n + part.left;

@@ -8,6 +8,8 @@ struct target {
     i64 sums_row;
 };
 
+static void fetch_rows(const struct target *target, struct piece part) {}  // they are in the cache
+
 static void write_rows(const struct target *target, const float *sums, struct piece part) {
     float *to = target->sums + part.top * target->sums_row;
     for (i64 i = 0; i < part.rows; i++, to += target->sums_row, sums += LANES)
