@@ -1,6 +1,6 @@
 """What a call costs besides its arithmetic, each figure beside its peer.
 
-    python -m benchmarks.host.overheads [gpu] [cpu] [model] [lookup] [import]
+    python -m benchmarks.host.overheads [gpu] [cpu] [model] [graph] [lookup] [import]
 
 The sides alternate in short bursts, and a ratio is the median of the rounds' ratios. The tables
 are made up, so that a chosen kernel or the vendor serves.
@@ -25,6 +25,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._inductor import config as inductor_config
 from torch.nn import functional
 
 import cubek
@@ -41,7 +42,7 @@ from cubek.lookup.exporter import export
 
 ROUNDS = 101
 CALLS = 200  # in a burst
-LAYERS = 8
+LAYERS, GRAPH_LAYERS = 8, 32
 IMPORT_ROUNDS = 5
 IMPORTED_ENTRIES = 100
 NEW_ADDRESSES = 2**15  # more than the descriptors that are remembered
@@ -66,8 +67,8 @@ def table_won_by(device: Device, problem: GemmProblem, ours: Blueprint, wins: bo
         device=device.hardware.id,
         problem=problem,
         toolchain=current_toolchain(device.hardware),
-        finalists=(Finalist(ours, Timing(1.0 if wins else 4.0, 0.0)),),
-        vendor=Timing(2.0, 0.0),
+        finalists=(Finalist(ours, Timing(100.0 if wins else 400.0, 0.0)),),
+        vendor=Timing(200.0, 0.0),
         trials=1,
     )
     return Table([device.hardware], [entry])
@@ -166,6 +167,25 @@ def model_rows() -> Iterator[Row]:
             yield name, "training" if trains else "inference", *(f"{each:.2f}" for each in numbers)
 
 
+def graph_rows() -> Iterator[Row]:
+    """A compiled chain of tiny layers, beside the nodes that Inductor would run."""
+    device, x = find_device("cpu"), torch.randn(4, 16)
+    unpacked = MatmulProblem(4, 16, 16, b_layout="col", epilogue="bias")
+    for layer in (unpacked, replace(unpacked, weight_format="packed", rival="mkl")):
+        cubek.use(table_won_by(device, layer, selection.infer(device, layer, "matmul_auto")))
+        torch.compiler.reset()
+        plain = nn.Sequential(*(nn.Linear(16, 16) for _ in range(GRAPH_LAYERS))).eval()
+        compiled = partial(torch.compile, options={"freezing": layer is not unpacked})
+        models = (compiled(deepcopy(plain), backend=each) for each in ("cubek", "inductor"))
+        sides = [burst("model(x)", model=each, x=x) for each in models]
+        with torch.no_grad(), inductor_config.patch(freezing=layer is not unpacked):
+            ours_us, torch_us, ratio = race(sides[0], sides[1], ROUNDS // 5)
+        if cubek.stats().vendor or not cubek.stats().exact:
+            raise SystemExit(f"{layer}: the wrong side served")
+        numbers = (ours_us / GRAPH_LAYERS, torch_us / GRAPH_LAYERS, ratio)
+        yield str(layer), *(f"{each:.2f}" for each in numbers)
+
+
 def lookup_rows() -> Iterator[Row]:
     device = find_device("h100")
     problems: tuple[GemmProblem, ...] = (
@@ -222,6 +242,7 @@ PARTS = {
     "gpu": (gpu_rows, ("winner", ">cubek.matmul us", ">@triton.autotune us", ">ratio")),
     "cpu": (cpu_rows, ("call", "served by", ">cubek us", ">torch us", ">over 1.05x torch, us")),
     "model": (model_rows, ("layers", "mode", ">optimized us a layer", ">plain us", ">ratio")),
+    "graph": (graph_rows, ("problem", ">our node us", ">Inductor's us", ">ratio")),
     "lookup": (lookup_rows, ("problem", "key", ">lookup ns", ">dict ns", ">ratio")),
     "import": (import_rows, ("match", ">import, load, lookup ms", ">import torch ms", ">ratio")),
 }

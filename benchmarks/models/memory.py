@@ -57,11 +57,11 @@ def write_estimated_table(name: str, dtype: str, file: str) -> None:
     cpu, entries = find_device("cpu"), []
     for problem in seen.calls:
         if getattr(problem, "weight_format", ""):
-            best = Finalist(selection.infer(cpu, problem, "matmul_auto"), Timing(1.0, 0.0))
+            best = Finalist(selection.infer(cpu, problem, "matmul_auto"), Timing(100.0, 0.0))
             entries.append(
                 Result(
                     device=cpu.hardware.id, problem=problem, finalists=(best,), trials=1,
-                    toolchain=current_toolchain(cpu.hardware), vendor=Timing(2.0, 0.0),
+                    toolchain=current_toolchain(cpu.hardware), vendor=Timing(200.0, 0.0),
                 )
             )  # fmt: skip
     Path(file).write_text(json.dumps(cubek.Table([cpu.hardware], entries).to_json()))

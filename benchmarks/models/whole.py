@@ -32,7 +32,8 @@ from cubek.runtime.intercept import everywhere
 from cubek.runtime.sources.store import default_table
 from cubek.tuning.outputs import difference, leaves
 
-SIDES = ("inductor", "onnx", "tuned", "optimize", "exec")  # besides eager
+# Besides eager. `both` is an optimized model under torch's default back end, with freezing.
+SIDES = ("inductor", "onnx", "tuned", "both", "optimize", "exec")
 UNCOMPILED = ("optimize", "exec")
 MOST_ERROR = {torch.float32: 1e-4, torch.bfloat16: 5e-2}  # as `cubek.tune` measures it
 
@@ -64,6 +65,15 @@ def onnx_side(job: Job, folder: Path) -> Side:
     return Side(lambda request: session.run(None, {k: v.numpy() for k, v in request.items()})[0])
 
 
+def inductor_side(job: Job, model: Any, requests: list[Request]) -> Side:
+    frozen = partial(inductor_config.patch, freezing=True)
+    side = Side(partial(job.answer, torch.compile(model)), frozen)
+    with frozen():
+        for request in requests:
+            side.answer(request)
+    return side
+
+
 def make_sides(
     job: Job, tuned_on: list[Request], given: argparse.Namespace
 ) -> tuple[dict[str, Side], dict[str, float]]:
@@ -72,11 +82,7 @@ def make_sides(
     sides = {"eager": Side(partial(job.answer, job.load()))}
     stated: dict[str, float] = {}
     if "inductor" in wanted:
-        frozen = partial(inductor_config.patch, freezing=True)
-        sides["inductor"] = Side(partial(job.answer, torch.compile(job.load())), frozen)
-        with frozen():
-            for request in tuned_on:
-                sides["inductor"].answer(request)
+        sides["inductor"] = inductor_side(job, job.load(), tuned_on)
     if "onnx" in wanted:
         sides["onnx"] = onnx_side(job, given.work)
     if set(wanted) & set(UNCOMPILED):
@@ -84,9 +90,11 @@ def make_sides(
         if "optimize" in wanted:  # whether or not `tune` would keep it
             sides["optimize"] = Side(partial(job.answer, cubek.optimize(tuned.model)))
             stated |= {} if tuned.undone else {"optimize": tuned.speedup}
-    if "tuned" in wanted:
+    if {"tuned", "both"} & set(wanted):
         tuned = cubek.tune(job.load(), tuned_on, given.budget, freeze=True, compile=True)
         sides["tuned"], stated["tuned"] = Side(partial(job.answer, tuned.model)), tuned.speedup
+    if "both" in wanted:
+        sides["both"] = inductor_side(job, cubek.optimize(job.load()), tuned_on)
     if "exec" in wanted:
         sides["exec"] = Side(
             partial(job.answer, job.load()), partial(as_under_exec, default_table())
@@ -158,6 +166,8 @@ def targets(jobs: dict[str, Figures]) -> Iterator[list[str]]:
         yield row("tuned over eager and Inductor, worst", ratios, min, 1.0)
     if ratios := speeds(("resnet", "vit", "mixed"), "tuned", "onnx"):
         yield row("tuned over ONNX Runtime, geomean", ratios, statistics.geometric_mean, 1.0)
+    if ratios := speeds(JOBS, "both", "inductor"):
+        yield row("both over Inductor, worst", ratios, min, 0.98)
     for side in UNCOMPILED:
         if ratios := speeds(JOBS, side, "eager"):
             yield row(f"{side} over eager, worst", ratios, min, 0.98)
@@ -188,7 +198,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
-    parser.add_argument("--budget", default="3m", help="for each call of cubek.tune")
+    parser.add_argument("--budget", default="2m", help="for each call of cubek.tune")
     parser.add_argument("--plain-budget", help="another for the one that optimize and exec share")
     parser.add_argument("--seconds", type=float, default=90, help="of timing, for each job")
     parser.add_argument("--work", type=Path, metavar="FOLDER", help="in place of a scratch one")
