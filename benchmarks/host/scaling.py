@@ -38,6 +38,8 @@ VENDOR_US = 1e4
 
 
 class Estimating:
+    compilers = 0
+
     def __init__(self, name: str) -> None:
         self.device = find_device(name)
 

@@ -54,6 +54,10 @@ class Executor(Protocol):
 
     device: Device
 
+    @property
+    def compilers(self) -> int:
+        """How many of its blueprints this machine can compile at once."""
+
     def turn(self) -> AbstractContextManager[object]:
         """Wait until no other tuner is using the device, and keep them off it."""
 

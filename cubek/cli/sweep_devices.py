@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -12,7 +13,6 @@ import typer
 from cubek.autotune.interfaces import Executor
 from cubek.autotune.measure.capacity import require_runnable
 from cubek.autotune.workers.build_pool import COMPILE_TIMEOUT_S, BuildPool
-from cubek.autotune.workers.lanes import in_lanes
 from cubek.autotune.workers.local_executor import RUN_TIMEOUT_S, LocalExecutor
 from cubek.cli import app, display
 from cubek.core.errors import InputError
@@ -76,7 +76,7 @@ def local_devices(
     works = _as_torch_runs(devices, works)
     for each in devices:
         require_runnable(each, [work.problem for work in works])
-    return SweepDevices(devices, works, lambda tell: in_lanes(timeouts.executors(devices, tell)))
+    return SweepDevices(devices, works, partial(timeouts.executors, devices))
 
 
 @contextmanager

@@ -23,6 +23,8 @@ _LIKE_A_KILLING = (State.CRASH, State.COMPILE_ERROR)
 class RemoteExecutor:
     """Each turn is taken on whichever device of `member`'s model and toolchain is free."""
 
+    compilers = 0  # its node has them
+
     def __init__(self, pool: Pool, member: Member, recordings: Sequence[Path] = ()) -> None:
         self.device: Device = member.device.with_recordings(recordings)
         self._pool, self._kind, self._member = pool, member.kind, member

@@ -9,7 +9,6 @@ from cubek.autotune.measure.capacity import require_runnable
 from cubek.autotune.sweep.budget import roofline_us
 from cubek.autotune.sweep.tuner import Options
 from cubek.autotune.workers.build_pool import BuildPool
-from cubek.autotune.workers.lanes import in_lanes
 from cubek.autotune.workers.local_executor import LocalExecutor
 from cubek.cli import display
 from cubek.cli.sweep import run_sweep
@@ -69,7 +68,7 @@ def sweep_within(device: Device, calls: Calls, seconds: float) -> bool:
     cutoff.start()
     try:
         with cuda.waiting() if is_a_card else nullcontext():
-            chosen = SweepDevices([device], works, lambda tell: in_lanes([executor]))
+            chosen = SweepDevices([device], works, lambda tell: [executor])
             report = run_sweep(chosen, options, None, unmet_lengths(works))
     finally:
         cutoff.cancel()

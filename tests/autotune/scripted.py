@@ -49,6 +49,8 @@ class MemorySink:
 class ScriptedExecutor:
     """`script` gives each candidate's time, or the state that it fails in."""
 
+    compilers = 1
+
     def __init__(self, script, *, contended=False, fails_in_race=(), code=None, **device):
         self.device = PlantedDevice(script, **device)
         self.script, self.contended, self.fails_in_race = script, contended, fails_in_race

@@ -53,7 +53,7 @@ def test_problems_compile_together_and_are_timed_one_at_a_time(tmp_path, monkeyp
         threading.Event().wait(0.005)  # long enough for another lane to cut in
 
     executor.identities, executor.before_trial = compile_together, note
-    report = sweep(PROBLEMS, in_lanes([executor]), MemorySink(), Options())
+    report = sweep(PROBLEMS, [executor], MemorySink(), Options())
     assert [winner(each) for each in report.outcomes] == ["b"] * len(PROBLEMS)
     assert timed == [problem for problem in dict.fromkeys(timed) for _ in range(3)]
     with turns.turn(executor.device, pytest.fail):  # the last lane gave the card back

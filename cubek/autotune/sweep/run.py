@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from cubek.autotune.interfaces import Executor, OutOfMemoryError, Sink, StoppedError
 from cubek.autotune.sweep.campaign import Campaign
 from cubek.autotune.sweep.tuner import Observer, Options, Outcome
+from cubek.autotune.workers.lanes import in_lanes
 from cubek.core.problem import GemmProblem, Problem
 from cubek.core.toolchain import Toolchain
 from cubek.workloads.ranges import Gap, ShapeRange
@@ -41,7 +42,7 @@ def sweep(
     `skipped` gives the problems that a device id goes without. `spare` ones are raced last
     and briefly, so that a lookup has something to go by there.
     """
-    observer, report = observer or Observer(), Report()
+    observer, report, executors = observer or Observer(), Report(), in_lanes(executors)
     counts = {problem: (calls or {}).get(problem, 1) for problem in problems}
     gaps = [gap for each in ranges for gap in each.gaps()]
     models: dict[tuple[str, Toolchain], list[Executor]] = defaultdict(list)

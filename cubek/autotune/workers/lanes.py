@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from cubek.autotune.interfaces import Executor, Race, no_screen
-from cubek.autotune.workers.local_executor import LocalExecutor
 from cubek.core.blueprint import Blueprint
 from cubek.core.hardware import Origin
 from cubek.core.problem import Problem
@@ -19,8 +18,8 @@ _COMPILERS_PER_LANE = 4  # about half of a batch is in the compiler's cache alre
 class SharedCard:
     """An executor that several threads use. Each has the card for a compiled batch, or a race."""
 
-    def __init__(self, executor: LocalExecutor) -> None:
-        self.device, self._executor = executor.device, executor
+    def __init__(self, executor: Executor) -> None:
+        self.device, self.compilers, self._executor = executor.device, executor.compilers, executor
         self.identities, self.fingerprints = executor.identities, executor.fingerprints
         self.close = executor.close
         self._timing, self._joining = threading.Lock(), threading.Lock()
@@ -56,7 +55,7 @@ class SharedCard:
             return self._executor.race(problem, entrants)
 
 
-def in_lanes(executors: Sequence[LocalExecutor]) -> Sequence[Executor]:
+def in_lanes(executors: Sequence[Executor]) -> Sequence[Executor]:
     """Each card as many times as keeps its compilers busy. Other devices time on their cores."""
     kinds = {(each.device.hardware.kind, each.device.hardware.origin) for each in executors}
     if kinds != {("gpu", Origin.PROBED)}:
