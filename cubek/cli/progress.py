@@ -14,6 +14,7 @@ from cubek.autotune.sweep.tuner import Observer, Outcome
 from cubek.cli.display import messages, note, say
 from cubek.core.problem import Problem
 from cubek.kernels.device import Device
+from cubek.report.templating import counted
 
 _TRIAL_S = 0.05  # the fixed cost of one
 _LAUNCHES_PER_TRIAL = 10
@@ -104,4 +105,5 @@ class SweepProgress(Observer):
         if (more := len(outcome.failures) - _SHOWN_FAILURES) > 0:
             say(f"{result.problem}: {more} more trials failed")
         if outcome.new_trials and not messages.is_terminal:  # a log has no bar to watch
-            say(f"{result.problem}: {outcome.new_trials} trials, {result.winner().blueprint}")
+            trials = counted(outcome.new_trials, "trial")
+            say(f"{result.problem}: {trials}, {result.winner().blueprint}")

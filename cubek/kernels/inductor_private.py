@@ -175,7 +175,10 @@ def compile_with(
     What it returns is called at each run of that graph.
     """
 
+    turns_layouts = False  # gradients follow their forward graph, whoever serves its nodes
+
     def compile_graph(graph: fx.GraphModule, examples: Sequence[Any], **facts: Any) -> Any:
+        nonlocal turns_layouts
         if config.cpp_wrapper or config.fx_wrapper:  # which cannot call Python
             return compile_fx_inner(graph, examples, **facts)
         if facts.get("layout_opt") is None:  # it follows from the nodes that we may take
@@ -189,7 +192,8 @@ def compile_with(
             ):
                 if isinstance(example, Tensor):
                     node.meta["val"] = example
-        at_each_run = rewrite(graph, facts["layout_opt"])
+        turns_layouts |= facts["layout_opt"]
+        at_each_run = rewrite(graph, turns_layouts)
         compiled: Any = compile_fx_inner(graph, examples, **facts)
         if at_each_run:
             run = compiled.current_callable

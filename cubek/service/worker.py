@@ -25,6 +25,7 @@ from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import Trial
 from cubek.kernels.device import Device
+from cubek.report.templating import counted
 from cubek.runtime.sources.service.client import RejectedError, Service, UnavailableError
 from cubek.service.messages import MAX_TEXT, Applicant, Ending, Heartbeat, Lease
 from cubek.service.values import UNSTORABLE
@@ -180,7 +181,7 @@ class DeviceWorker:
         outcome = tuner.tune(lambda: math.inf, lambda: lease.nearby)
         winner = outcome.result.winner().blueprint
         busy = "; the race was contended" * outcome.result.contended
-        self._tell(f"{lease.problem}: {outcome.new_trials} trials, {winner}{busy}")
+        self._tell(f"{lease.problem}: {counted(outcome.new_trials, 'trial')}, {winner}{busy}")
         return outcome.result
 
 

@@ -34,6 +34,7 @@ from cubek.tuning.verdict import Tuned, Verdict, keep, recall, show, verdict_fil
 _TIMED_RUNS, _LEAST_SHARE, _MOST_SHARE = 70, 0.1, 0.3
 _TRIMMING_RUNS = 20  # with time for fewer, the model is judged only as a whole
 _NOISE_ALLOWANCE = 10  # times what two runs of the plain model differ by
+_SAME_TIME = 1.5  # beyond this factor it is another model or machine, though its calls are the same
 _RECOMPILES = 24  # torch's 8 for each of three versions: captured, with our kernels, and without
 
 
@@ -126,16 +127,17 @@ class _Tuning:
         return is_changed
 
     def run(self) -> Tuned:
+        self.stopwatch = Stopwatch(self.runs, self.device)
         if is_disabled() or not self.plain_calls:
             why = "it makes no product or convolution that we tune"
-            time_us = Stopwatch(self.runs, self.device).run_us
+            time_us = self.stopwatch.run_us
             why = "CUBEK_DISABLE is set" if is_disabled() else why
             return Tuned(self.model, time_us, time_us, 0.0, self.table, (), why)
         settings = self.is_compiled, self.freeze
         file = verdict_file(self.model, self.device, self.plain_calls, *settings)
         verdict = recall(file)
         if verdict and self.stands(verdict):
-            display.note("it was tuned before; a larger budget would search further")
+            display.note("it was tuned and timed before; a larger budget would search further")
         else:
             verdict, is_sound = self.search()
             if is_sound:
@@ -153,14 +155,14 @@ class _Tuning:
         )  # fmt: skip
 
     def stands(self, verdict: Verdict) -> bool:
-        if verdict.budget_s < self.budget_s or not store_exists():
+        is_as_slow = 1 / _SAME_TIME < self.stopwatch.run_us / verdict.before_us < _SAME_TIME
+        if verdict.budget_s < self.budget_s or not (is_as_slow and store_exists()):
             return False
         self.table = results.serve(self.device)
         return verdict.winners == winners_in(self.table, self.device, verdict.problems)
 
     def search(self) -> tuple[Verdict, bool]:
         """Also whether the device was quiet enough for it to be kept."""
-        self.stopwatch = Stopwatch(self.runs, self.device)
         run_us, part_s = self.stopwatch.run_us, self.stopwatch.part_s
         self.calls = self.capture()
         self.plain()

@@ -1,6 +1,7 @@
 """Comparing what two versions of a model return."""
 
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ def _parts(value: Any) -> Iterator[Any]:
         value = list(value.values())
     elif is_dataclass(value) and not isinstance(value, type):
         value = [getattr(value, each.name, None) for each in fields(value)]
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, list | tuple | deque):
         yield value
         return
     for item in value:
@@ -35,11 +36,15 @@ def tensors_in(value: object) -> list[Tensor]:
     return [each for each in _parts(value) if isinstance(each, Tensor)]
 
 
+def _attributes(value: object) -> list[object]:
+    """Of each object in the nest, with its slots."""
+    objects = (each for each in _parts(value) if not isinstance(each, Tensor | torch.nn.Module))
+    return [*map(object.__getstate__, objects)]
+
+
 def held_in(value: object, depth: int = 3) -> list[Tensor]:
     """Also those in other objects' attributes, as in a cache of keys and values."""
-    objects = [each for each in _parts(value) if not isinstance(each, Tensor | torch.nn.Module)]
-    inside = [getattr(each, "__dict__", None) for each in objects]
-    return tensors_in(value) + (held_in(inside, depth - 1) if depth else [])
+    return tensors_in(value) + (held_in(_attributes(value), depth - 1) if depth else [])
 
 
 def _copies(parts: Iterable[Any]) -> Iterator[Tensor]:
@@ -53,14 +58,13 @@ def _copies(parts: Iterable[Any]) -> Iterator[Tensor]:
             yield torch.tensor([*map(ord, part)], dtype=torch.int32)
         elif isinstance(part, _NUMERIC) and (array := np.array(part)).dtype.kind in "biufc":
             yield torch.from_numpy(array.astype(_NARROWED.get(array.dtype.char, array.dtype.char)))
-        elif not isinstance(part, torch.nn.Module):
-            yield from _copies(tensors_in(getattr(part, "__dict__", None)))
 
 
-def leaves(value: object) -> Trace:
+def leaves(value: object, depth: int = 3) -> Trace:
     """Tensors, arrays, numbers and text in any nest or one object; of inner objects, tensors."""
-    is_read_as_it_is = isinstance(value, (Tensor, Mapping, list, tuple, str, *_NUMERIC))
-    return [*_copies(_parts(value if is_read_as_it_is else getattr(value, "__dict__", value)))]
+    if not isinstance(value, (Tensor, Mapping, list, tuple, deque, str, *_NUMERIC)):
+        value = object.__getstate__(value)
+    return [*_copies([*_parts(value), *held_in(_attributes(value), depth - 1)])]
 
 
 class Difference(NamedTuple):

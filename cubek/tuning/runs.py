@@ -149,7 +149,7 @@ class Runs:
             # Generated tokens, after which two runs may rightly differ.
             if traces[-1]:
                 traces[-1] += leaves([each for each in given if not each.is_floating_point()])
-            traces[-1] += leaves(out)
+            traces[-1] += leaves(out, depth=1)  # not a cache's layers, which grow with each call
 
         with self.undisturbed(), self._gradient_mode(), ExitStack() as hooks:
             if self.is_function:

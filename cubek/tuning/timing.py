@@ -65,7 +65,8 @@ class Stopwatch:
     def __init__(self, runs: Runs, device: Device) -> None:
         self._runs, self._card = runs, device.card
         self._spent: dict[Hashable, float] = defaultdict(float)  # seconds, by group of layers
-        alone = {step: self._sample(runs.model, [step], 0)[None] for step in runs.steps}
+        least_s = _SAMPLE_S / len(runs.steps)
+        alone = {step: self._sample(runs.model, [step], least_s)[None] for step in runs.steps}
         self.run_us = sum(alone.values())  # of all the examples, on the model as it is now
         count = min(len(alone), math.ceil(self.run_us / _PART_US))
         self.part_s = self.run_us / count / 1e6

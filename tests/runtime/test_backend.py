@@ -186,6 +186,15 @@ def test_a_training_step_runs_our_kernels_forward_and_backward(device):
     assert captured(step, compiled)[1] == eager
 
 
+def test_gradients_are_the_captured_problems_though_the_forward_pass_stays_inductors():
+    model, x = torch.compile(nn.Conv2d(4, 8, 3), backend="cubek"), torch.randn(2, 4, 6, 6)
+    with cubek.capture() as seen:
+        model(x.requires_grad_()).square().sum().backward()
+    win(gradients := [each for each in seen.calls if each.pass_ != "forward"][:1])
+    model(x).square().sum().backward()
+    assert cubek.stats().exact == len(gradients) == 1
+
+
 @torch.no_grad()
 def test_a_node_stays_inductors_until_a_table_says_that_we_win(graphs):
     model, x = linear(), torch.randn(8, 16)

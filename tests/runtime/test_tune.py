@@ -4,6 +4,7 @@ import copy
 import math
 import random
 import threading
+from collections import deque
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
@@ -247,6 +248,15 @@ def test_an_input_that_cannot_be_written_to_may_hold_nan(lab):
     assert cubek.tune(mlp(), [row.expand(8, 16)]).speedup > 1
 
 
+def test_a_model_with_the_same_calls_and_other_work_is_timed_for_itself(lab):
+    def dawdle(*_):
+        lab.now_s += 0.1
+
+    quick, slow = cubek.tune(mlp(), [(X,)]), mlp()
+    slow.register_forward_hook(dawdle)
+    assert cubek.tune(slow, [(X,)]).before_us == pytest.approx(quick.before_us + 1e5)
+
+
 def test_an_example_that_grows_is_refused(lab):
     cache = SimpleNamespace(layers=[SimpleNamespace(keys=X)])
     with pytest.raises(cubek.InputError, match="makes it anew"):
@@ -336,6 +346,13 @@ def test_a_sweep_takes_the_heaviest_problems_and_is_cut_off(monkeypatch):
     assert swept == [((512, n), ()) for n in (128, 768, 512)]
 
 
+class Slotted:
+    __slots__ = ("held",)
+
+    def __init__(self, held):
+        self.held = held
+
+
 @dataclass
 class Out:
     logits: object
@@ -351,6 +368,8 @@ ONES, MASK = torch.ones(4), torch.tensor([1, -math.inf, math.nan])
         (Out(ONES, {"a": [(ONES * 1.5,)]}), Out(ONES, {"a": [(ONES,)]}), (0.5, False)),
         (SimpleNamespace(a=np.ones(4) * 3), SimpleNamespace(a=np.ones(4)), (2, False)),
         ((ONES, SimpleNamespace(a=ONES * 3)), (ONES, SimpleNamespace(a=ONES)), (2, False)),
+        ((ONES, Slotted([Slotted(ONES * 3)])), (ONES, Slotted([Slotted(ONES)])), (2, False)),
+        (deque([ONES * 3]), deque([ONES]), (2, False)),
         (np.full(4, 3, np.longdouble), np.ones(4, np.longdouble), (2, False)),
         (MASK * 2, MASK, (1, False)),
         (MASK[:1] * math.nan, MASK[:1], (math.inf, False)),
