@@ -190,7 +190,7 @@ def variations(
         yield from (replace(usual, order=order) for order in _OTHER_ORDERS)
     # Only a cube to each stage has a grid to shape, or stages to group.
     tiled = replace(usual, schedule=Schedule.TILED, cubes_per_sm=1, in_launch=False)
-    if max(stages[1], stages[2] * usual.split_k) > 1:
+    if sum(count > 1 for count in (*stages[:2], stages[2] * usual.split_k)) > 1:
         yield replace(tiled, order=CubeOrder(), count_plan=CountPlan())
     if counts.cubes > sms and allocate_sms(sms, counts.cubes, 0)[0] > 1:
         for kind in (PlanKind.SM_FIRST, PlanKind.CUBE_FIRST):
@@ -206,6 +206,8 @@ def placed_registers(kernel: "GpuKernel", placement: Placement, counts: KernelEs
     strategy, registers, loads = kernel.task.strategy, counts.registers, counts.loads_per_step
     sums = kernel.block.m * kernel.block.n // kernel.planes.threads
     if counts.loader_registers:
+        if placement.in_launch:  # the last cube has every split's sums on their way at once
+            registers = max(registers, placement.split_k * sums)
         # With fewer to spare, laying a whole stage of fp32 sums out may spill.
         is_whole = placement.split_k > 1 and kernel.strip_cols(placement) == kernel.block.n
         return max(registers, cost.OTHER_REGISTERS + 3 * sums // 2) if is_whole else registers
