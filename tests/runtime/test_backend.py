@@ -383,6 +383,18 @@ def test_the_default_back_end_sees_an_optimized_model_as_the_plain_one(graphs, f
     assert len(graphs[0].graph.find_nodes(op="placeholder")) == (1 if freezes else 3)
 
 
+@torch.no_grad()
+def test_a_buffer_that_cannot_be_watched_leaves_inductors_own_freezing_on(graphs):
+    model, x = nn.Sequential(linear(), nn.BatchNorm1d(16)).eval(), torch.randn(8, 16)
+    model[1].running_var.fill_(4).share_memory_()
+    want = model(x)
+    win([packed(8, 16, 16), MatmulProblem(8, 16, 16, b_layout="col")])
+    with config.patch(freezing=True):
+        got, calls = captured(torch.compile(cubek.optimize(model)), x)
+    assert_close(got, want)
+    assert [each.weight_format for each in calls] == ["packed"]
+
+
 def test_the_parts_of_an_optimized_model_under_ddp_have_launches_and_no_operators(graphs, request):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 

@@ -90,9 +90,12 @@ class _History:
                 stacklevel=1,
             )
 
+    def keeps_changing(self, weight: Held) -> bool:
+        return self.freezes > _MOST_FREEZES or weight.name in self.restless
+
     def watch(self, weight: Held) -> Watched | None:
         """None for one that is to stay an input."""
-        if self.freezes > _MOST_FREEZES or weight.name in self.restless:
+        if self.keeps_changing(weight):
             return None
         tensor, watched = weight.tensor, self.watched.get(weight.name)
         has_memory = tensor.layout is torch.strided and not tensor.is_meta
@@ -123,8 +126,9 @@ def freeze(module: GraphModule, inputs: Sequence[Any]) -> list[Watched]:
         with inductor_private.on_real_tensors():
             history.review(weights)
             chosen += [(weight, history.watch(weight)) for weight in weights]
-    if any(weight.node.op == "get_attr" and not watched for weight, watched in chosen):
-        return []  # Inductor would freeze it all the same
+        # Torch's own setting has made these constants, which Inductor freezes, watched or not.
+        if any(each.node.op == "get_attr" and history.keeps_changing(each) for each in weights):
+            return []
     for weight in (weight for weight, watched in chosen if watched):
         inductor_private.make_constant(module, weight)
     module.recompile()
