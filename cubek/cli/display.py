@@ -145,8 +145,8 @@ def caveats(results: Sequence[Result]) -> list[str]:
         "the flag": sum(result.no_vendor and bool(result.finalists) for result in results),
         "contended: another process used the device, so the race does not count; sweep again "
         "when it is quiet": sum(result.contended for result in results),
-        "won by ours only inside a CUDA graph: outside one, launching it costs more than it "
-        "saves": sum(
+        "won by ours by less than its call costs: torch serves there, unless a CUDA graph hides "
+        "that cost": sum(
             result.winner().blueprint.is_vendor
             and not result.winner(captured=True).blueprint.is_vendor
             for result in results

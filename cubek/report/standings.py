@@ -64,7 +64,8 @@ class Standing:
         flags = {"contended": result.contended, "no-vendor": result.no_vendor}
         if self.own and not (result.contended or result.no_vendor):
             ahead = self.own.timing.time_us < result.vendor.time_us
-            in_graph = not result.winner(captured=True).blueprint.is_vendor
+            is_launched = bool(self.own.timing.host_us)  # as on a card; a CPU has no graphs
+            in_graph = is_launched and not result.winner(captured=True).blueprint.is_vendor
             flags["ours in a CUDA graph"] = in_graph and not self.serves
             flags["within noise"] = ahead and not in_graph and not self.serves
             flags["cheaper launch"] = self.serves and not ahead

@@ -120,6 +120,11 @@ def test_the_hosts_time_explains_a_winner_that_looks_wrong():
     assert "cheaper launch" in second[0] and second[5] == "ours"
 
 
+def test_a_lead_under_the_calls_cost_is_no_win_in_a_graph_where_nothing_is_launched():
+    (row,) = rows(report(on_host(1, 8.0, vendor=Timing(10.0, 0.0))), "speedups")
+    assert "within noise" in row[0] and "CUDA graph" not in row[0]
+
+
 def test_searches_show_their_best_and_group_their_failures():
     trials = Trials(
         timed(0.5),
