@@ -78,6 +78,16 @@ def storage_users(tensor: Tensor) -> int:
     return tensors + holders
 
 
+def is_sole_view(tensor: Tensor) -> bool:
+    """Whether it shares memory only with a base that nothing else holds, as a loaded buffer may."""
+
+    def holders(view: Any) -> tuple[int, ...]:
+        return storage_users(view), sys.getrefcount(base := view._base), base._use_count()
+
+    with unobserved(), torch.inference_mode(False):
+        return is_view(tensor) and holders(tensor) == holders(torch.empty(1, device="cpu")[:])
+
+
 def is_only_pythons(tensor: Tensor) -> bool:
     """Whether no graph, view or other C++ object holds it."""
     return bool(tensor._use_count() == 1)  # type: ignore[attr-defined]

@@ -383,6 +383,23 @@ def test_the_default_back_end_sees_an_optimized_model_as_the_plain_one(graphs, f
     assert len(graphs[0].graph.find_nodes(op="placeholder")) == (1 if freezes else 3)
 
 
+@pytest.mark.parametrize("is_held", [False, True])
+@torch.no_grad()
+def test_a_mapped_buffer_is_folded_unless_another_tensor_can_write_to_it(graphs, is_held):
+    model = nn.Sequential(nn.Conv2d(4, 8, 1, bias=False), nn.BatchNorm2d(8)).eval()
+    x = torch.ones(1, 4, 3, 3)
+    base = torch.frombuffer(bytearray(32), dtype=torch.float32).fill_(4)
+    model[1].running_mean = base[...]
+    if not is_held:
+        del base
+    compiled = torch.compile(model, backend="cubek")
+    got, (problem,) = captured(compiled, x)
+    assert_close(got, model(x))
+    assert problem.has_bias != is_held
+    (base if is_held else model[1].running_mean).fill_(9)
+    assert_close(compiled(x), model(x))
+
+
 @torch.no_grad()
 def test_a_buffer_that_cannot_be_watched_leaves_inductors_own_freezing_on(graphs):
     model, x = nn.Sequential(linear(), nn.BatchNorm1d(16)).eval(), torch.randn(8, 16)

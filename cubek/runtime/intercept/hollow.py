@@ -243,7 +243,7 @@ class Seal:
             return None
         with exclusively(tensor):
             if not tensor.untyped_storage().resizable():
-                if not owns_its_memory(tensor):
+                if not (owns_its_memory(tensor) or torch_private.is_sole_view(tensor)):
                     return None
                 replace_memory(tensor, tensor.detach().clone())
             return cls(tensor)
