@@ -187,11 +187,16 @@ def test_a_training_step_runs_our_kernels_forward_and_backward(device):
 
 
 def test_gradients_are_the_captured_problems_though_the_forward_pass_stays_inductors():
-    model, x = torch.compile(nn.Conv2d(4, 8, 3), backend="cubek"), torch.randn(2, 4, 6, 6)
-    with cubek.capture() as seen:
-        model(x.requires_grad_()).square().sum().backward()
-    win(gradients := [each for each in seen.calls if each.pass_ != "forward"][:1])
-    model(x).square().sum().backward()
+    conv, x = nn.Conv2d(4, 8, 3), torch.randn(2, 4, 6, 6, requires_grad=True)
+
+    def step(run):
+        return torch.autograd.grad(run(x).square().sum(), [x, *conv.parameters()])
+
+    want, compiled = step(conv), torch.compile(conv, backend="cubek")
+    got, calls = captured(step, compiled)
+    assert_close(got, want, atol=1e-4, rtol=1e-4)
+    win(gradients := [each for each in calls if each.pass_ == "data_grad"])
+    assert_close(step(compiled), want, atol=1e-4, rtol=1e-4)
     assert cubek.stats().exact == len(gradients) == 1
 
 
