@@ -15,7 +15,7 @@ from cubek.kernels.cpu.microkernel import RegisterTile
 from cubek.kernels.dtypes import TORCH_DTYPES
 from cubek.ops.matmul.problem import MatmulProblem
 
-FLOAT_ISAS = [name for name, isa in ISAS.items() if not isa.bf16_dot]
+FLOAT_ISAS = [name for name, isa in ISAS.items() if isa.is_general]
 HOST_ISAS = tuple(name for name in probe().features if name in FLOAT_ISAS)
 _ONE_SHARE = Size(1, 1, 1)
 _SMALL_BLOCK = Size(2, 2, 16)

@@ -8,20 +8,21 @@ import pytest
 import torch
 
 from cubek.core.routine import routines_of
+from cubek.kernels.cpu.compiler import ISAS
 from tests.cpu.gemm_cases import HOST_ISAS
 from tests.cpu.gemm_driver import compiler_for
 
 
 def built(problem, blueprint, folder):
     isa = blueprint.knobs["isa"]
-    runs_as = "avx512" if isa == "avx512bf16" and isa not in HOST_ISAS else isa
+    runs_as = isa if ISAS[isa].is_general else "avx512"
     emulated = runs_as not in HOST_ISAS
     if emulated and isa != "neon":
         pytest.skip(f"this CPU has no {isa}")
     library = routines_of("cpu")[blueprint.strategy].library(problem, blueprint)
     arguments = compiler_for(isa).arguments(library) + ["-static"] * emulated
     if runs_as != isa:  # the instruction then has a plain equivalent
-        arguments.remove("-mavx512bf16")
+        arguments.remove(f"-m{isa}")
     source, program = Path(__file__).with_name("packed_driver.c"), folder / "driver"
     template = f'-DTEMPLATE="{library.template}"'
     subprocess.run([*arguments, template, source, "-o", program], check=True)

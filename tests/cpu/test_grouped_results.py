@@ -59,8 +59,7 @@ def some_problem(op, dtype, weight, draw):
 @pytest.mark.parametrize("turn", range(len(BUILDS)))
 def test_any_blocking_of_any_problem_passes_the_check(op, turn):
     (dtype, weight, way), draw, passed = BUILDS[turn], random.Random(turn), 0
-    plain = [isa for isa in HOST_ISAS if not ISAS[isa].bf16_dot]
-    isa = plain[(turn + (op == "experts")) % len(plain)]
+    isa = HOST_ISAS[(turn + (op == "experts")) % len(HOST_ISAS)]
     while passed < 14:
         problem, blueprint = some_problem(op, dtype, weight, draw), sketch(op, isa, way, draw)
         try:

@@ -35,6 +35,11 @@ class Isa:
     registers: int
     flags: tuple[str, ...]
     bf16_dot: bool = False  # it multiplies pairs of bf16, and serves no other type
+    byte_dot: bool = False  # it multiplies fours of bytes, and serves only integer weights
+
+    @property
+    def is_general(self) -> bool:
+        return not (self.bf16_dot or self.byte_dot)
 
 
 ELEMENTS = ("fp32", "bf16", "fp16")  # as element.h numbers them
@@ -47,6 +52,7 @@ ISAS = {
     for isa in (
         Isa("avx512", 16, 32, _AVX512),
         Isa("avx512bf16", 16, 32, (*_AVX512, "-mavx512bf16"), bf16_dot=True),
+        Isa("avx512vnni", 16, 32, (*_AVX512, "-mavx512vnni"), byte_dot=True),
         Isa("avx2", 8, 16, ("-mavx2", "-mfma", "-mf16c")),
         Isa("neon", 4, 32, ("-fno-schedule-insns",)),  # GCC would hoist loads, and spill sums
     )

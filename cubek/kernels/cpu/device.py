@@ -33,6 +33,7 @@ def probe() -> Hardware:
     present = {
         "avx512": avx512,
         "avx512bf16": avx512 and has.get("avx512_bf16"),
+        "avx512vnni": avx512 and has.get("avx512_vnni"),
         "avx2": has.get("avx2") and has.get("fma3") and has.get("f16c"),
         "neon": has.get("neon"),
     }

@@ -95,7 +95,7 @@ class RegisterTile(Microkernel[MatmulProblem, "RegisterTile"]):
     def candidates(cls, hardware: Hardware, item: MatmulProblem, settings: Any) -> Iterator[Self]:
         tile: Self = settings
         wasteful = tile.rows >= 2 * item.m or (tile.along_k and tile.cols >= 2 * item.n + 6)
-        suits = item.dtype == "bf16" or not tile.isa.bf16_dot
+        suits = tile.isa.is_general or (tile.isa.bf16_dot and item.dtype == "bf16")
         if tile.isa.name in hardware.features and suits and not wasteful and not tile.refusal():
             yield tile
 

@@ -178,6 +178,8 @@ def read_knobs(
             f"needs a tiling and just two knobs: isa ({', '.join(ISAS)}) "
             f"and {name} ({', '.join(values)})"
         )
+    if isa.byte_dot:
+        raise refuse(f"{isa.name} multiplies only an integer weight that is laid out ahead")
     return tiling, isa, value
 
 

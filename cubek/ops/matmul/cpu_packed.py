@@ -15,7 +15,7 @@ from cubek.core.routine import Candidate, accepted, refuse
 from cubek.core.tiling import Level, Size, TilingScheme, ceil_div, next_power_of_two, round_up
 from cubek.core.types import WEIGHT_TYPES
 from cubek.kernels.cpu import cost
-from cubek.kernels.cpu.compiler import CHUNK, ISAS, STRIP, Library
+from cubek.kernels.cpu.compiler import CHUNK, ISAS, STRIP, Isa, Library
 from cubek.kernels.cpu.microkernel import FLOAT_BYTES, PanelTile
 from cubek.kernels.cpu.routine import (
     MAX_SCRATCH_BYTES,
@@ -38,6 +38,8 @@ _TILES = {
     32: ((6, 4), (8, 3), (8, 2), (12, 2), (4, 4), (2, 6), (1, 8), (1, 6), (1, 4)),
     16: ((6, 2), (4, 3), (8, 1), (4, 2), (2, 4), (1, 6), (1, 4)),
 }
+_DIGIT_TILES = ((4, 2), (2, 3), (1, 4), (1, 5))
+_PLACES, _RUN = 3, 128  # as in digits.h
 _DEPTHS = (256, 128, 512)
 # With one sliver, memory is fastest if each strip is fetched only this many cache lines ahead.
 _LINES_AHEAD = (16, 32, 64)
@@ -46,6 +48,8 @@ _WIDEST_BLOCK = 4096  # its columns' addresses are kept on the stack
 _A_BYTES = (2**22, 2**19)  # that a thread packs at a time: for the last cache, or for its L2
 # Vector instructions for each vector of weights.
 _DECODE_COST = {"fp32": 0, "bf16": 1, "fp16": 1.5, "int8": 2, "int4": 2.5, "fp8": 3.5, "mxfp4": 3}
+_BYTE_DECODE_COST = {"int8": 3 / 4, "int4": 3 / 8}
+_DIGIT_RATE = 1.08  # over multiply-adds. It would be 4/3, but loads bind it
 
 
 def _strip_lines(problem: MatmulProblem) -> int:
@@ -59,13 +63,28 @@ class PackedTile(PanelTile):
 
     @property
     def defines(self) -> dict[str, int]:
-        return {"MR": self.rows, "NR": self.cols, "STAGED": self.staged, "FETCHES": self.fetches}
+        form = {"STAGED": self.staged, "DIGITS": self.isa.byte_dot}
+        return {"MR": self.rows, "NR": self.cols, **form, "FETCHES": self.fetches}
+
+    @property
+    def registers(self) -> int:
+        return super().registers + self.isa.byte_dot * (_PLACES - 1) * self.rows * self.vectors
+
+    @property
+    def run(self) -> int:
+        """A block's depth is a multiple of it."""
+        return _RUN if self.isa.byte_dot else CHUNK
 
     def refusal(self, problem: MatmulProblem) -> Refusal | None:
         if self.cols % self.isa.lanes or self.registers > self.isa.registers:
             return refuse(f"{self.isa.name}'s registers do not hold a {self.rows}x{self.cols} tile")
         if self.isa.bf16_dot and (self.staged or problem.b_type.name != "bf16"):
             return refuse(f"{self.isa.name} multiplies a bf16 weight as it lies, and no other")
+        takes_digits = problem.dtype == "bf16" and problem.b_type.name in _BYTE_DECODE_COST
+        if self.isa.byte_dot and (problem.group_size % _RUN or not takes_digits):
+            return refuse(
+                f"{self.isa.name} takes bf16 by int8 or int4, with groups in multiples of {_RUN}"
+            )
         if self.fetches > _strip_lines(problem):
             return refuse(f"a strip of this weight has fewer than {self.fetches} cache lines")
         if self.staged and problem.b_type.name == "fp32":
@@ -99,7 +118,7 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
             PackedTile(isa, rows, vectors * isa.lanes, staged)
             for isa in ISAS.values()
             if isa.name in hardware.features
-            for rows, vectors in _TILES[isa.registers]
+            for rows, vectors in (_DIGIT_TILES if isa.byte_dot else _TILES[isa.registers])
             for staged in (False, True)
         ]
 
@@ -128,7 +147,7 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
             Size(
                 round_up(min(max(a_bytes // FLOAT_BYTES // longest.k, 32), longest.m), tile.rows),
                 min(width, ceil_div(longest.n, tile.cols)) * tile.cols,
-                min(depth, longest.k),
+                max(min(depth, longest.k), tile.run),
             )
             for depth in (short if has_one_sliver else _DEPTHS)
             for width in (_WIDTHS[:1] if has_one_sliver else _WIDTHS)
@@ -143,7 +162,7 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
         block, depth = self.block, round_up(item.k, CHUNK)
         rows = min(block.m, round_up(ceil_div(max(_A_BYTES), depth), self.tile.rows))  # a long K
         # Blocks of near-equal depth, which end where groups do if they can.
-        unit = item.group_size if 0 < item.group_size <= block.k else 2 * CHUNK
+        unit = item.group_size if 0 < item.group_size <= block.k else max(self.tile.run, 2 * CHUNK)
         even = round_up(ceil_div(depth, ceil_div(depth, block.k)), unit)
         return item.group_size or depth, item.groups, rows, block.n, even
 
@@ -156,9 +175,22 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
         estimate.packed_bytes = m * k * FLOAT_BYTES
         estimate.fetched_bytes = estimate.packed_bytes * ceil_div(n, self.block.n)
         groups = 1 if self.tile.staged else item.groups
+        if (
+            self.tile.isa.byte_dot
+        ):  # cutting A costs as much again, and each run ends as a group does
+            estimate.packed_bytes, groups = 2 * estimate.packed_bytes, ceil_div(k, _RUN)
         blocks = ceil_div(k, self.block.k)
         estimate.steps = max(blocks if m > self.tile.rows else min(blocks, 2), groups)
         estimate.registers = self.tile.registers
+
+
+def _arithmetic(isa: Isa, problem: MatmulProblem) -> tuple[float, float]:
+    """The instructions that decode a vector of weights, and its products' rate over fp32's."""
+    if isa.byte_dot:
+        return _BYTE_DECODE_COST[problem.b_type.name], _DIGIT_RATE
+    return (
+        (0, 1.5) if isa.bf16_dot else (_DECODE_COST[problem.b_type.name] + problem.zero_points, 1)
+    )
 
 
 def _time_us(
@@ -166,7 +198,7 @@ def _time_us(
 ) -> float:
     counts, tile, block = KernelEstimate(), kernel.tile, kernel.block
     kernel.estimate(problem, share, CubePlanes(1, 1), counts)
-    decode = 0 if tile.isa.bf16_dot else _DECODE_COST[problem.b_type.name] + problem.zero_points
+    decode, rate = _arithmetic(tile.isa, problem)
     rows = min(block.m, share.m)
     extra = (decode + 4) / rows if tile.staged else decode / tile.rows
     extra += 0.25 * (tile.rows + tile.vectors) / (tile.rows * tile.vectors)  # loads
@@ -178,7 +210,7 @@ def _time_us(
         extra += 0.3 * (held / hardware.l2_bytes) ** 2
     edge = share.n % tile.cols / share.n  # its vectors go one at a time
     extra += edge * (max(cost.SUMS_IN_FLIGHT / tile.rows, 1.4) - 1)
-    core_rate = hardware.vector_tflops * 1e6 / hardware.workers * (1 + 0.5 * tile.isa.bf16_dot)
+    core_rate = hardware.vector_tflops * 1e6 / hardware.workers * rate
     multiply = counts.operations / core_rate * (1 + extra) * cost.narrowness(hardware, tile.isa)
     a_stays = rows * share.k * FLOAT_BYTES <= hardware.l2_bytes / 2
     multiply += counts.fetched_bytes / (cost.L1_RATE * (2 if a_stays else 0.5))
@@ -223,8 +255,8 @@ class CpuPacked(CpuRoutine[MatmulProblem, PackedGemm]):
 
     def _adopt(self, hardware: Hardware, problem: MatmulProblem, blueprint: Blueprint) -> Candidate:
         kernel, shares = self.read(blueprint)
-        adopted = self.candidate(hardware, problem, kernel, shares)
-        return with_no_other_fields(accepted(kernel.tile.refusal(problem) or adopted), blueprint)
+        adopted = kernel.tile.refusal(problem) or self.candidate(hardware, problem, kernel, shares)
+        return with_no_other_fields(accepted(adopted), blueprint)
 
     def tile(self, blueprint: Blueprint) -> PackedTile:
         return self.read(blueprint)[0].tile

@@ -108,7 +108,7 @@ class DepthwiseTile(Microkernel[ConvProblem, "DepthwiseTile"]):
     def settings(cls, hardware: Hardware) -> list["DepthwiseTile"]:
         settings: list[DepthwiseTile] = []
         for isa in ISAS.values():
-            if isa.name not in hardware.features or isa.bf16_dot:
+            if isa.name not in hardware.features or not isa.is_general:
                 continue
             for positions, vectors in _TILES_ACROSS_CHANNELS[isa.registers]:
                 settings.append(cls(isa, positions, vectors * isa.lanes, True))

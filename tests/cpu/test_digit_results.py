@@ -1,0 +1,140 @@
+"""The kernels that cut a bf16 input into bytes, which must round none of it."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from cubek import Blueprint, MatmulProblem, QuantizedWeight, Refusal
+from cubek.autotune.measure.checker import Checker
+from cubek.core.tiling import Size, TilingScheme
+from cubek.kernels import selection
+from cubek.kernels.cpu.device import CpuDevice, probe
+from cubek.kernels.cpu.panels import Panels
+from cubek.kernels.layouts import reading
+from cubek.ops.grouped.experts.problem import ExpertsProblem
+from cubek.ops.grouped.problem import GroupedProblem
+from tests.cpu.packed_driver import built, fenced_launch
+
+pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("one_torch_thread")]
+ISA = "avx512vnni"
+needs_the_instruction = pytest.mark.skipif(ISA not in probe().features, reason="no AVX-512 VNNI")
+CAPABLE = replace(probe(), features=("avx512", ISA))
+
+# The format, zero points, and where it is decoded.
+KINDS = [
+    ("int4", False, "registers"),
+    ("int4", True, "cache"),
+    ("int8", False, "cache"),
+    ("int8", True, "registers"),
+]
+
+
+def sketch(decode="registers", partition=(2, 2, 16), shares=(1, 2), panel=16, op="matmul"):
+    return Blueprint(
+        op=op,
+        strategy="cpu_packed" if op == "matmul" else f"cpu_{op}_packed",
+        tiling=TilingScheme(Size(3, 32, 8), Size(*partition), Size(*shares, 1)),
+        knobs={"isa": ISA, "decode": decode, "fetch": 1, "panel": panel},
+    )
+
+
+@pytest.fixture(scope="module", params=KINDS, ids=lambda kind: "-".join(map(str, kind)))
+def build(request, tmp_path_factory):
+    format, zero_points, decode = request.param
+    problem = MatmulProblem(1, 1, 1, "bf16", weight_format=format, zero_points=zero_points)
+    return problem, decode, built(problem, sketch(decode), tmp_path_factory.mktemp("digits"))
+
+
+def test_any_sizes_and_blocks_pass_the_check_and_stay_inside_their_tensors(build):
+    smallest, decode, command = build
+    draws = random.Random(str(smallest))
+    for m, n, k in [(1, 1, 1), (4, 64, 128), (2, 33, 603), (14, 150, 77), (7, 17, 900)]:
+        for group in (0, 128, 384):
+            problem = replace(smallest, m=m, n=n, k=k, group_size=group)
+            partition = (draws.randint(1, 3), draws.randint(1, 3), draws.choice((1, 16, 35, 48)))
+            shares = (draws.randint(1, 2), draws.randint(1, 3))
+            blueprint = sketch(decode, partition, shares, draws.choice((16, 32, 64)))
+            layout = Panels(problem.weight_format, blueprint.knobs["panel"])
+            launch = reading(layout, fenced_launch(command, problem, blueprint))
+            assert Checker(problem, "cpu").check(launch).fault is None, (problem, blueprint)
+
+
+def picked_out(build, x):
+    """Through a weight whose every output takes one input, and zero times the others."""
+    smallest, decode, command = build
+    (m, k), format = x.shape, smallest.weight_format
+    zero = 3 if smallest.zero_points else 8 * (format == "int4")
+    values = (torch.eye(k) + zero).to(torch.uint8 if format == "int4" else torch.int8)
+    ones = torch.ones(k, k // 128)
+    weight = QuantizedWeight(values, ones, ones * zero if smallest.zero_points else None, format)
+    problem = replace(smallest, m=m, n=k, k=k, group_size=128)
+    launch = fenced_launch(command, problem, sketch(decode, partition=(8, 2, 16)))
+    return launch(x, weight.laid_out(Panels(format, 16)).values, None, None, out=x.clone())
+
+
+@pytest.mark.parametrize("order", ["by size", "shuffled", "within 18 exponents"])
+def test_every_finite_value_comes_through_exactly_whatever_its_neighbours(build, order):
+    bits = torch.arange(0x7F80)
+    noise = torch.rand(len(bits), generator=torch.Generator().manual_seed(0))
+    keys = {"by size": bits, "shuffled": noise, "within 18 exponents": bits + noise * 18 * 128}
+    sizes = bits[keys[order].argsort()].to(torch.int16).view(torch.bfloat16)
+    x = torch.cat([sizes, -sizes]).view(-1, 256)
+    assert torch.equal(picked_out(build, x), x)
+
+
+def test_an_infinity_or_a_nan_spreads_as_it_does_in_floats(build):
+    x = torch.randn(5, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+    x[0, 3], x[2, 130], x[3, 255] = torch.inf, -torch.inf, torch.nan
+    expected = (x.float()[:, None] * torch.eye(256)).sum(-1).bfloat16()
+    torch.testing.assert_close(picked_out(build, x), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@needs_the_instruction
+@pytest.mark.parametrize(
+    ("kind", "sizes", "format", "decode"),
+    [
+        (MatmulProblem, (13, 80, 400), "int8", "registers"),
+        (GroupedProblem, (37, 48, 300, 5), "int4", "cache"),
+        (ExpertsProblem, (9, 272, 144, 5, 2), "int4", "registers"),
+    ],
+)
+def test_the_instruction_itself_passes_the_check_in_each_operation(kind, sizes, format, decode):
+    problem = kind(*sizes, "bf16", weight_format=format, group_size=128)
+    blueprint = sketch(decode, op=problem.op)
+    launch = selection.prepare(CpuDevice(), problem, blueprint, problem.geometry)
+    assert Checker(problem, "cpu").check(launch).fault is None
+
+
+@pytest.mark.parametrize(
+    ("dtype", "format", "group", "is_offered"),
+    [
+        ("bf16", "int4", 128, True),
+        ("bf16", "int8", 0, True),
+        ("bf16", "int4", 64, False),
+        ("fp16", "int4", 128, False),
+        ("bf16", "fp8", 128, False),
+        ("bf16", "packed", 0, False),
+    ],
+)
+def test_it_is_offered_for_what_it_can_run_and_refuses_the_rest(dtype, format, group, is_offered):
+    problem = MatmulProblem(8, 512, 512, dtype, weight_format=format, group_size=group)
+    isas = [each.blueprint.knobs["isa"] for each in offered(problem)]
+    assert (ISA in isas) == (isas[0] == ISA) == is_offered
+    if not is_offered:
+        with pytest.raises(Refusal, match="bf16 by int8 or int4"):
+            selection.force(CpuDevice(CAPABLE), problem, sketch())
+
+
+def offered(problem):
+    return selection.offer(CpuDevice(CAPABLE), problem).candidates
+
+
+def test_no_dense_kernel_goes_by_its_name():
+    problem = MatmulProblem(8, 512, 512, "bf16")
+    blueprints = [each.blueprint for each in offered(problem)]
+    assert {each.knobs["isa"] for each in blueprints} == {"avx512"}
+    renamed = replace(blueprints[0], knobs=blueprints[0].knobs | {"isa": ISA})
+    with pytest.raises(Refusal, match="only an integer weight"):
+        selection.force(CpuDevice(CAPABLE), problem, renamed)
