@@ -15,7 +15,7 @@ import typer
 from cubek.cli import app, display
 from cubek.cli.execute import Command, cannot_run
 from cubek.core.errors import InputError
-from cubek.report.templating import counted
+from cubek.core.wording import counted
 from cubek.runtime.intercept.captures import Capture, capture_children
 from cubek.workloads.toml_file import check_sweep_path
 

@@ -13,8 +13,8 @@ from cubek.autotune.sweep.budget import peak_tflops
 from cubek.autotune.sweep.tuner import Observer, Outcome
 from cubek.cli.display import messages, note, say
 from cubek.core.problem import Problem
+from cubek.core.wording import counted
 from cubek.kernels.device import Device
-from cubek.report.templating import counted
 
 _TRIAL_S = 0.05  # the fixed cost of one
 _LAUNCHES_PER_TRIAL = 10

@@ -12,9 +12,10 @@ from cubek.cli.results import NOTHING_TUNED, TableFile, open_results, stale_mark
 from cubek.core.errors import InputError
 from cubek.core.files import Kind, begins, check_output, write_output
 from cubek.core.hardware import DEVICE_KINDS
+from cubek.core.wording import counted
 from cubek.lookup.table import Table
 from cubek.report.page import by_device, render_report, time_saved
-from cubek.report.templating import counted, require_extra
+from cubek.report.templating import require_extra
 
 _SUFFIXES = (".html", ".htm")
 _PAGE = Kind(

@@ -138,6 +138,11 @@ class Result:
             return own
         return Finalist(VENDORS[self.problem.op], self.vendor)
 
+    @property
+    def set_aside(self) -> str:
+        """Why torch serves whatever the race found, if it does."""
+        return "undone by tune" if self.undone else "a disturbed race" * self.contended
+
     def serves_alone(self, finalist: Finalist, captured: bool) -> bool:
         """Whether it would be the winner if no other finalist had raced."""
         if finalist.blueprint.atomic and not self.allow_atomics:

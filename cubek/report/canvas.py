@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
-from cubek.report.templating import clipped
+from cubek.core.wording import clipped
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,7 +9,7 @@ from cubek.core.codec import Json
 from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.core.usage import Usage
-from cubek.report.templating import duration
+from cubek.core.wording import duration
 from cubek.workloads.work import Work
 
 _SLACK = 1.25  # a program that is all products may take a little less than their races predict

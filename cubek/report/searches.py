@@ -9,9 +9,9 @@ from itertools import accumulate
 from cubek.core.problem import Problem
 from cubek.core.result import NOISE_FLOOR
 from cubek.core.trial import State, Trial
+from cubek.core.wording import ratio
 from cubek.report.canvas import BAD, INK, OURS, VENDOR, Chart, Point, Symbol, canvas
 from cubek.report.standings import bounded, spread
-from cubek.report.templating import ratio
 
 MAX_SEARCHES = 48  # whose trials are read
 MAX_PLOTTED_SEARCHES = 6

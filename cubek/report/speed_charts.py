@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from cubek.autotune.sweep.budget import peak_tflops
 from cubek.core.hardware import Hardware
 from cubek.core.problem import GemmProblem
+from cubek.core.wording import counted, number, ratio, share
 from cubek.report.canvas import (
     INK,
     LOSS,
@@ -21,7 +22,6 @@ from cubek.report.canvas import (
     log_axis,
 )
 from cubek.report.standings import Standing, bounded, largest_groups, spread
-from cubek.report.templating import counted, number, ratio, share
 
 MAX_ROOFLINES = 4
 MAX_ROOFLINE_PROBLEMS = 150

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.problem import Problem
+from cubek.core.wording import clipped, ratio, share
 from cubek.report.canvas import (
     INK,
     VENDOR,
@@ -17,7 +18,6 @@ from cubek.report.canvas import (
     log_axis,
 )
 from cubek.report.standings import Standing, largest_groups, spread
-from cubek.report.templating import clipped, ratio, share
 
 MAX_MAPS = 4
 MAX_MAPPED_PROBLEMS = 400

@@ -15,6 +15,7 @@ from cubek.core.blueprint import VENDORS, Blueprint
 from cubek.core.errors import InputError
 from cubek.core.problem import GemmProblem, Problem
 from cubek.core.result import Result
+from cubek.core.wording import counted
 from cubek.kernels import cuda, torch_private
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import find_device
@@ -78,7 +79,7 @@ def _who_served(ours: int, reasons: Mapping[str, int]) -> str:
     if not ours + theirs:
         return f"left to torch, uncounted ({'; '.join(reasons)})" if reasons else "no calls"
     why = "; ".join(f"{reason}: {calls:,}" for reason, calls in reasons.items() if calls)
-    text = f"our kernels served {ours:,} of {ours + theirs:,} call{'s' * (ours + theirs != 1)}"
+    text = f"our kernels served {ours:,} of {counted(ours + theirs, 'call')}"
     return text + f", and torch {theirs:,} ({why})" * bool(theirs)
 
 

@@ -12,8 +12,8 @@ from sqlalchemy.orm import aliased
 
 from cubek.core.codec import digest, encode
 from cubek.core.problem import problem_from_json
+from cubek.core.wording import counted
 from cubek.db.schema import JobRow, JobTaskRow, MissRow, ResultRow, TaskRow
-from cubek.report.templating import counted
 from cubek.service import jobs
 from cubek.service.messages import MAX_CALLS, Count, KnownMiss, MissReceipt, MissReport, Worker
 from cubek.service.records import Records, TaskState, same_subject

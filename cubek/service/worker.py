@@ -24,8 +24,8 @@ from cubek.core.problem import Problem
 from cubek.core.result import Result
 from cubek.core.toolchain import Toolchain
 from cubek.core.trial import Trial
+from cubek.core.wording import counted
 from cubek.kernels.device import Device
-from cubek.report.templating import counted
 from cubek.runtime.sources.service.client import RejectedError, Service, UnavailableError
 from cubek.service.messages import MAX_TEXT, Applicant, Ending, Heartbeat, Lease
 from cubek.service.values import UNSTORABLE

@@ -102,7 +102,7 @@ def _served_by(table: Table, device: Device, problem: GemmProblem, is_compiled: 
     is_lost = is_compiled and hit.blueprint.is_vendor
     if not (is_lost or (blueprint := explain(problem, device.name).blueprint).is_vendor):
         return blueprint.strategy
-    return "torch" + (": undone" if entry.undone else ": a disturbed race" * entry.contended)
+    return f"torch: {entry.set_aside}" if entry.set_aside else "torch"
 
 
 def describe(

@@ -117,6 +117,14 @@ def test_each_call_that_torch_served_has_a_reason():
     assert stats.summary.startswith("our kernels served 9 of 32 calls, and torch 23 (torch was")
 
 
+def test_a_layer_that_is_tuned_at_another_length_is_not_blamed_on_its_neighbours_bias():
+    hardware, neighbour = find_device("cpu").hardware, replace(FAR, epilogue="bias")
+    entries = [result(hardware, each, cpu_blueprint()) for each in (PROBLEM, neighbour)]
+    cubek.use(cubek.Table([hardware], entries))
+    call(FAR, 1)
+    assert cubek.stats().reasons == {"too far from any entry": 1}
+
+
 def test_a_table_with_nothing_for_the_device_is_a_reason():
     warnings.filterwarnings("ignore", "nothing is tuned for")
     hardware = replace(find_device("cpu").hardware, id="another")

@@ -147,7 +147,7 @@ def test_a_layer_that_loses_in_the_model_is_undone_for_every_process(lab, freeze
     lab.extra_ms[24] = 5
     tuned = cubek.tune(mlp(), [(X,)], freeze=freeze)
     assert tuned.speedup == pytest.approx(20 / 18) and served(tuned.model) == 1
-    (lost,) = (each for each in tuned.layers if each.served_by == "torch: undone")
+    (lost,) = (each for each in tuned.layers if each.served_by == "torch: undone by tune")
     assert lost.names == ("0",) and "did not pay" in cubek.explain(lost.problem).reason
     in_a_new_process()
     assert served(cubek.optimize(mlp(), freeze=freeze)) == 1
@@ -308,7 +308,7 @@ def test_a_compiled_model_keeps_our_kernels_where_they_beat_inductors(lab, extra
     assert (cubek.stats().exact, tuned.model is model) == (calls, not calls)
     (layer,) = tuned.layers
     assert layer.problem.is_laid_out and (layer.names, layer.calls) == (("layer",), 2)
-    assert (layer.served_by == "torch: undone") == (not calls)
+    assert (layer.served_by == "torch: undone by tune") == (not calls)
 
 
 @pytest.mark.usefixtures("fresh_dynamo", "graphs")

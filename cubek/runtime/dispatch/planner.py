@@ -264,8 +264,7 @@ class Planner:
         if not self._may_serve(device, entry):
             return _by_torch(problem, *evidence, stale=True)
         if blueprint.is_vendor:
-            why = "undone by tune" if entry.undone else "a disturbed race" * entry.contended
-            return _by_torch(problem, *evidence, reason=why)
+            return _by_torch(problem, *evidence, reason=entry.set_aside)
         if (launch := self._prepare(device, problem, blueprint, geometry)) is None:
             return _by_torch(problem, *evidence, reason="our kernel could not be built")
         if obstacle := self._obstacle(device, problem, blueprint, geometry, captured, entry):
