@@ -36,10 +36,10 @@ gpu: $(if $(GPU_PYTHON),,$(VENV)/.installed)
 		$(MINUTES:%=--minutes %) $(ROUNDS:%=--rounds %) $(if $(STAGES),--only $(STAGES)) \
 		$(if $(MOE_TIMES),--moe-times "$(MOE_TIMES)")
 
-# What the compilers make of each sweep's first candidates. It needs no card, and takes half an hour.
+# What the compilers make of each sweep's first candidates. It needs no card, and takes 45 minutes.
 gpu-code: $(VENV)/.installed $(OLDEST)/.installed
-	$(OLDEST)/bin/python -m benchmarks.gpu.machine_code
-	$(BIN)/python -m benchmarks.gpu.machine_code
+	$(OLDEST)/bin/python -m benchmarks.gpu.machine_code; oldest=$$?; \
+		$(BIN)/python -m benchmarks.gpu.machine_code && exit $$oldest
 
 test: $(VENV)/.installed
 	$(BIN)/pytest $(PARALLEL) $(PYTEST)

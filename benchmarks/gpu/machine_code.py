@@ -33,6 +33,7 @@ from cubek.core.problem import GemmProblem
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.kernels.gpu.launches import Plan, plan_launches
+from cubek.kernels.gpu.triton_private import UNSUITABLE
 from cubek.ops.conv.problem import ConvProblem
 from cubek.ops.grouped.problem import PASSES, GroupedProblem
 from cubek.ops.matmul.problem import MatmulProblem
@@ -112,7 +113,7 @@ def opening(card: str, problem: GemmProblem) -> list[Blueprint]:
 def check(card: str, case: tuple[GemmProblem, Blueprint]) -> Faults:
     try:
         return faults_of(find_device(card).hardware, launches_of(card, *case))
-    except (Refusal, RuntimeError) as error:
+    except (Refusal, RuntimeError, *UNSUITABLE) as error:
         return dict.fromkeys(CHECKS, f"it does not compile: {error}")
 
 

@@ -81,6 +81,17 @@ def test_resident_cubes_fit_one_sm_together():
     assert not made.spill_bytes
 
 
+@pytest.mark.parametrize(
+    ("block", "planes", "resident"), [((128, 128, 32), 8, 2), ((128, 64, 32), 4, 4)]
+)
+def test_resident_cubes_whose_sums_would_not_assemble_or_would_spill_are_refused(
+    block, planes, resident
+):
+    alone = sized(H100, LLAMA, TMA, block, planes)
+    with pytest.raises(Refusal, match="too few registers"):
+        selection.force(H100, LLAMA, replace(alone, knobs=alone.knobs | {"resident": resident}))
+
+
 def test_promoted_halves_take_turns_in_one_set_of_registers():
     made = compiler.describe(of_case("block scales by halves"))
     assert (made.spill_bytes, made.serialized) == (0, False)

@@ -26,6 +26,7 @@ _MAX_LOADER_REGISTERS = 168
 _RESIDENTS = (1, 2, 3, 4)
 _LEAST_SHARED_DEPTH = 3
 _LEAST_TEAM_REGISTERS = 80
+_BESIDE_SUMS = 26  # registers, which ptxas asks for around a wgmma
 _TEAM_SCRATCH_BYTES = 16384  # two of these fit beside four stages of 128x256x64
 _CROWDING_SUMS = 128  # in each thread
 _LEAST_STRIP_COLS = 16
@@ -104,7 +105,11 @@ class SpecializedMatmul(ExplicitMatmul):
             return "a cluster, or a cube that uses tensor memory, has its SM to itself"
         if self.task.strategy.transport != Transport.TMA:  # its loaders' registers vary by call
             return "only cubes that load by TMA can share an SM"
-        if self.team_registers < _LEAST_TEAM_REGISTERS:
+        sums = self.block.m * self.block.n // self.planes.threads
+        is_short = self.team_registers < max(_LEAST_TEAM_REGISTERS, sums + _BESIDE_SUMS)
+        # ptxas holds each wgmma to the cube's limit, whatever its team is handed later.
+        one_product = self.product.tile_n // 2 + _BESIDE_SUMS
+        if is_short or one_product > most_registers(self.resident * self.threads):
             return f"{self.resident} resident cubes leave their teams too few registers"
         return None
 
