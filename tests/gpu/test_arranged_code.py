@@ -156,7 +156,8 @@ def test_hopper_has_the_proxy_fence_on_every_triton(problem, placement):
     blueprint = sized(H100, problem, "matmul_pipelined", (128, 128, 64), 8, 3, **placement)
     ptx = compiled(H100, problem, blueprint).asm["ptx"]
     assert audit.marks(ptx) == {"wgmma", "async"} and audit.fence_trap(ptx) is None
-    assert "Triton 3.7.1 mends" in audit.fence_trap(ptx.replace("fence.proxy.async", "nop"))
+    trap = audit.fence_trap(ptx.replace("fence.proxy.async", "nop"))
+    assert trap.startswith("missing fence") and ("Triton 3.7.1 mends" in trap) != FENCES
 
 
 @pytest.mark.parametrize("align_bytes", [4, 8])  # test_gpu_compiles.py has 2 and 16

@@ -64,11 +64,11 @@ def fence_trap(listing: str) -> str | None:
     unfenced = False
     for waited, fenced, _ in re.findall(f"({wait})|({_FENCE})|({_GROUP_MMA})", listing):
         if unfenced and not (waited or fenced):
-            mended = triton_release.spelled(triton_release.FENCES_COPIES)
-            return (
-                "missing fence: the tensor cores may read what cp.async has not yet written; "
-                f"Triton {mended} mends that"
-            )
+            trap = "missing fence: the tensor cores may read what cp.async has not yet written"
+            since = triton_release.FENCES_COPIES
+            if triton_release.is_at_least(since):  # it can still misplace a first stage's fence
+                return trap
+            return f"{trap}; Triton {triton_release.spelled(since)} mends that"
         unfenced = bool(waited)
     return None
 
