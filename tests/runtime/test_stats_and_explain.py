@@ -3,6 +3,7 @@
 import re
 import warnings
 from dataclasses import replace
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from cubek import ConvProblem, MatmulProblem
 from cubek.core.result import Timing
 from cubek.kernels.discovery import find_device
 from cubek.runtime.dispatch import tally
+from cubek.runtime.intercept import doors
 from cubek.workloads.sources import read_source
 from cubek.workloads.work import Work
 from tests.runtime.tables import PROBLEM, cpu_blueprint, result
@@ -137,7 +139,8 @@ def test_a_table_with_nothing_for_the_device_is_a_reason():
 
 
 @torch.no_grad()
-def test_layers_of_one_shape_share_a_row_and_one_that_is_left_alone_keeps_its_reason():
+def test_layers_of_one_shape_share_a_row_and_one_that_is_left_alone_keeps_its_reason(monkeypatch):
+    monkeypatch.setattr(doors, "_roots", WeakSet())  # other tests' models may await collection
     linear, hardware = torch.nn.Linear, find_device("cpu").hardware
     won = MatmulProblem(8, 16, 16, b_layout="col", epilogue="bias")
     cubek.use(cubek.Table([hardware], [result(hardware, won, cpu_blueprint())]))
