@@ -175,9 +175,7 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
         estimate.packed_bytes = m * k * FLOAT_BYTES
         estimate.fetched_bytes = estimate.packed_bytes * ceil_div(n, self.block.n)
         groups = 1 if self.tile.staged else item.groups
-        if (
-            self.tile.isa.byte_dot
-        ):  # cutting A costs as much again, and each run ends as a group does
+        if self.tile.isa.byte_dot:  # cutting A costs as much again, and a run ends as a group does
             estimate.packed_bytes, groups = 2 * estimate.packed_bytes, ceil_div(k, _RUN)
         blocks = ceil_div(k, self.block.k)
         estimate.steps = max(blocks if m > self.tile.rows else min(blocks, 2), groups)
@@ -188,9 +186,9 @@ def _arithmetic(isa: Isa, problem: MatmulProblem) -> tuple[float, float]:
     """The instructions that decode a vector of weights, and its products' rate over fp32's."""
     if isa.byte_dot:
         return _BYTE_DECODE_COST[problem.b_type.name], _DIGIT_RATE
-    return (
-        (0, 1.5) if isa.bf16_dot else (_DECODE_COST[problem.b_type.name] + problem.zero_points, 1)
-    )
+    if isa.bf16_dot:
+        return 0, 1.5
+    return _DECODE_COST[problem.b_type.name] + problem.zero_points, 1
 
 
 def _time_us(
