@@ -77,7 +77,8 @@ class Stats:
 def _who_served(ours: int, reasons: Mapping[str, int]) -> str:
     theirs = sum(reasons.values())
     if not ours + theirs:
-        return f"left to torch, uncounted ({'; '.join(reasons)})" if reasons else "no calls"
+        unseen = "no calls were counted; a model that is not optimized goes straight to torch"
+        return f"left to torch, uncounted ({'; '.join(reasons)})" if reasons else unseen
     why = "; ".join(f"{reason}: {calls:,}" for reason, calls in reasons.items() if calls)
     text = f"our kernels served {ours:,} of {counted(ours + theirs, 'call')}"
     return text + f", and torch {theirs:,} ({why})" * bool(theirs)

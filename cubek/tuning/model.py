@@ -107,7 +107,10 @@ class _Tuning:
         """Why nothing has changed, if nothing has."""
         if _ours_served():
             return ""
-        if any(self.table.lookup(each, self.device.hardware.id).entry for each in self.calls):
+        found = (self.table.lookup(each, self.device.hardware.id).entry for each in self.calls)
+        if entries := [entry for entry in found if entry]:
+            if any(entry.contended for entry in entries):
+                return "another process disturbed its races; tune it again when the device is quiet"
             return "none of our kernels won here"
         return "none of its problems was tuned; give a larger budget"
 

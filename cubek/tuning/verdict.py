@@ -56,7 +56,7 @@ def _row(layer: Layer) -> list[object]:
         first = "..." + first[-_NAME_WIDTH:].split(".", 1)[-1]
     times = (layer.before_us, layer.after_us)
     return [
-        f"{first} (+{len(others)})" if others else first,
+        f"{first} and {len(others)} like it" if others else first,
         layer.problem,
         f"{layer.calls:,}",
         layer.served_by,

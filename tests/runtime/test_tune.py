@@ -412,3 +412,17 @@ def test_with_nothing_to_tune_the_model_is_only_timed(lab, monkeypatch):
     assert "no product" in cubek.tune(nn.ReLU(), [(X,)]).undone
     monkeypatch.setenv("CUBEK_DISABLE", "1")
     assert "CUBEK_DISABLE" in cubek.tune(mlp(), [(X,)]).undone and not lab.sweeps
+
+
+def test_disturbed_races_are_not_taken_for_lost_ones(lab, monkeypatch):
+    def disturbed(device, calls, seconds):
+        (store := Store()).add_device(device.hardware)
+        for problem in calls:
+            store.put_result(result(device.hardware, problem, cpu_blueprint(), contended=True))
+        return False
+
+    monkeypatch.setattr(results, "sweep_within", disturbed)
+    tuned = cubek.tune(mlp(), [(X,)])
+    assert tuned.undone.startswith("another process disturbed its races")
+    tuned.model(X)
+    assert "goes straight to torch" in cubek.stats().summary
