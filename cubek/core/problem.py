@@ -53,6 +53,11 @@ class Problem(Coded, ABC):
     def caption(self) -> str:
         """Names the problems that one chart can compare."""
 
+    @property
+    def but_for_length(self) -> Hashable:
+        """The same for one layer's calls, which differ only in their rows or their batch."""
+        return self.family, self.extents[1:]
+
     def size_ratio(self, other: "Problem") -> float:
         """The largest factor by which two problems of one family differ in any size."""
         return max(max(pair) / min(pair) for pair in zip(self.extents, other.extents, strict=True))

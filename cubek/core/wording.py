@@ -29,6 +29,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def with_its_like(name: str, others: int) -> str:
+    return f"{name} and {others} like it" if others else name
+
+
 def share(shown: int, problems: int) -> str:
     whole = counted(problems, "problem")
     return whole if shown == problems else f"a sample of {shown:,} of {whole}"

@@ -15,7 +15,7 @@ from cubek.core.blueprint import VENDORS, Blueprint
 from cubek.core.errors import InputError
 from cubek.core.problem import GemmProblem, Problem
 from cubek.core.result import Result
-from cubek.core.wording import counted
+from cubek.core.wording import counted, with_its_like
 from cubek.kernels import cuda, torch_private
 from cubek.kernels.device import Device
 from cubek.kernels.discovery import find_device
@@ -39,7 +39,7 @@ class LayerStats:
     def label(self) -> str:
         if not self.names:
             return str(next(iter(self.problems)))
-        return self.names[0] + f" and {len(self.names) - 1} like it" * (len(self.names) > 1)
+        return with_its_like(self.names[0], len(self.names) - 1)
 
     def __str__(self) -> str:
         return f"{self.label}: {_who_served(self.ours, self.reasons)}"
@@ -134,7 +134,7 @@ def _layers(models: list[Module], totals: Counter[Outcome]) -> Iterator[LayerSta
                 for place, sketch in enumerate(shape)
                 if sketch.describes(problem)
             )
-            unnamed = 0, (problem.family, problem.extents[1:])
+            unnamed = 0, problem.but_for_length
             key = min(passes, key=itemgetter(0), default=unnamed)[1]
             groups.setdefault(key, Counter())[outcome] = calls
     for key, counts in groups.items():

@@ -14,6 +14,7 @@ from cubek.core.codec import decode, digest, encode, text_digest
 from cubek.core.files import INTERNAL, write_output
 from cubek.core.folders import cache_folder
 from cubek.core.problem import Problem
+from cubek.core.wording import with_its_like
 from cubek.kernels.device import Device
 from cubek.lookup.table import Table
 from cubek.tuning.layers import Calls, Layer
@@ -56,7 +57,7 @@ def _row(layer: Layer) -> list[object]:
         first = "..." + first[-_NAME_WIDTH:].split(".", 1)[-1]
     times = (layer.before_us, layer.after_us)
     return [
-        f"{first} and {len(others)} like it" if others else first,
+        with_its_like(first, len(others)),
         layer.problem,
         f"{layer.calls:,}",
         layer.served_by,

@@ -1,12 +1,12 @@
 """Why a table has nothing for a call. That takes a search, so it is made only when asked for."""
 
 from collections import Counter, defaultdict
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
 
 from cubek.core.errors import InputError
-from cubek.core.problem import Problem
 from cubek.lookup.table import Table
 from cubek.runtime.dispatch.planner import Planner
 from cubek.runtime.dispatch.tally import OTHER_DTYPE, OTHER_FORMAT, UNTUNED, Outcome
@@ -28,17 +28,12 @@ def with_reasons(planner: Planner, totals: Counter[Outcome]) -> Counter[Outcome]
         return totals
     table, found = planner.table, Counter[Outcome]()
     variants = _variants(table)
-    layers = {_layer(entry.device, entry.problem) for entry in table.entries}
+    layers = {(entry.device, entry.problem.but_for_length) for entry in table.entries}
     for outcome, calls in totals.items():
         if outcome.reason == UNTUNED and outcome.problem:
             outcome = outcome._replace(reason=_why_untuned(table, variants, layers, outcome))
         found[outcome] += calls
     return found
-
-
-def _layer(device: str, problem: Problem) -> object:
-    """The same for calls that differ only in their rows, or their batch."""
-    return device, problem.family, problem.extents[1:]
 
 
 def _variants(table: Table) -> _Variants:
@@ -53,13 +48,15 @@ def _variants(table: Table) -> _Variants:
     return variants
 
 
-def _why_untuned(table: Table, variants: _Variants, layers: set[object], outcome: Outcome) -> str:
+def _why_untuned(
+    table: Table, variants: _Variants, layers: Container[object], outcome: Outcome
+) -> str:
     problem: Any = outcome.problem
     if outcome.device not in table.devices:
         return "another device or thread count" if table else "nothing is tuned"
     if table.has_near(problem, outcome.device):
         return "no nearby winner can run it"
-    if _layer(outcome.device, problem) in layers:  # whatever other layers lie near
+    if (outcome.device, problem.but_for_length) in layers:  # whatever other layers lie near
         return UNTUNED
     for reason in _FIELDS:
         for values in variants[outcome.device, problem.op, reason]:

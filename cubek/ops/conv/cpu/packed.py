@@ -269,7 +269,7 @@ class CpuConvPacked(CpuRoutine[ConvProblem, DirectConv]):
             raise refuse(
                 f"a tile has 3 to 8 rows, a multiple of {STRIP} columns and a k of {CHUNK}"
             )
-        if tile.registers > isa.registers or not isa.is_general:
+        if tile.registers > isa.registers or isa.bf16_dot:
             raise refuse(f"{isa.name} does not hold a {tile.rows}x{tile.cols} tile of floats")
         if tiling.partition.n != 1:
             raise refuse("it takes one panel at a time: partition.n must be 1")
