@@ -114,33 +114,36 @@ INLINE i64 b_scratch_floats(const struct plan *plan, i64 nc, i64 kc) {
     return plan->pack_b ? nc * packed_row(kc) : 0;
 }
 
-#define STREAM_AHEAD (16 * LINE_ELEMENTS)
-
 // Memory serves many long streams faster than a few. So where B is read only once, each column of
 // a tile walks a run of `apart` lines of its own.
 //
 // Not inlined, which leaves the general registers to its lines.
-OUTLINE void dot_tiles(const struct sliver *sliver, const void *b, i64 b_stride, i64 cols,
-                       i64 apart, int narrow) {
-    for (i64 tile = 0; tile * NR < cols; tile++) {
-        int streams = tile < apart;
-        i64 col = streams ? tile : tile * NR, step = streams ? apart : 1, stride = step * b_stride;
+OUTLINE void stream_tiles(const struct sliver *sliver, const element *b, i64 b_stride, i64 apart) {
+    for (i64 col = 0; col < apart; col++)
+        dot_tile(sliver, b + col * b_stride, apart * b_stride, col, NR, apart, (struct ahead){0},
+                 ELEMENT != 0, 1);
+}
+
+OUTLINE void dot_tiles(const struct sliver *sliver, const void *b, i64 b_stride, i64 col, i64 cols,
+                       int narrow) {
+    for (; col < cols; col += NR) {
         const void *lines = b_at(b, col * b_stride, narrow);
-        struct ahead ahead = {(const element *)lines + STREAM_AHEAD, stride, NR};
-        if (!streams) ahead = ahead_of(sliver, col);
-        if (ELEMENT && narrow) dot_tile(sliver, lines, stride, col, cols - col, step, ahead, 1);
-        else dot_tile(sliver, lines, stride, col, cols - col, step, ahead, 0);
+        struct ahead ahead = ahead_of(sliver, col);
+        if (ELEMENT && narrow) dot_tile(sliver, lines, b_stride, col, cols - col, 1, ahead, 1, 0);
+        else dot_tile(sliver, lines, b_stride, col, cols - col, 1, ahead, 0, 0);
     }
 }
 
 static void multiply_block(const struct plan *plan, struct block block, float *a_scratch,
                            float *scratch) {
     if (plan->pack_b && !block.b_is_packed) prepare_b_lines(scratch, plan, &block, 0, block.cols);
-    const i64 apart = plan->m <= MR && block.depth == plan->k ? block.cols / NR : 0;
+    const int streams = !plan->pack_b && plan->m <= MR && block.depth == plan->k;
+    const i64 apart = streams ? block.cols / NR : 0;
     for (i64 row = 0; row < block.rows; row += MR) {
         struct sliver sliver = sliver_at(plan, &block, row, a_scratch);
-        if (plan->pack_b) dot_tiles(&sliver, scratch, packed_row(block.depth), block.cols, 0, 0);
-        else dot_tiles(&sliver, block.b, plan->b_col, block.cols, apart, ELEMENT != 0);
+        stream_tiles(&sliver, block.b, plan->b_col, apart);
+        if (plan->pack_b) dot_tiles(&sliver, scratch, packed_row(block.depth), 0, block.cols, 0);
+        else dot_tiles(&sliver, block.b, plan->b_col, apart * NR, block.cols, ELEMENT != 0);
         finish_sliver(plan, &block, row);
     }
 }
@@ -196,7 +199,7 @@ static void multiply_block(const struct plan *plan, struct block block, float *a
         if (full < cut) edge_tile(&sliver, b + full * per_col, b_stride, full, cut - full, 0);
         if (cut < cols) edge_tile(&sliver, b + cut * per_col, b_stride, cut, cols - cut, back);
         for (i64 j = 0; j < thin; j++)
-            dot_tile(&sliver, scratch + j * line, line, cols + j, 1, 1, (struct ahead){0}, 0);
+            dot_tile(&sliver, scratch + j * line, line, cols + j, 1, 1, (struct ahead){0}, 0, 0);
         finish_sliver(plan, &block, row);
     }
 }

@@ -48,7 +48,8 @@ INLINE i64 group_end(const struct step *step, i64 later) {
     return min(step->depth, (step->at.group + later + 1) * step->group_size - step->front);
 }
 
-INLINE void fetch(const void *line) { __builtin_prefetch(line, 0, 2); }
+// A sliver that asks for a whole block is about to read it, so that goes into L1.
+INLINE void fetch(const void *line) { __builtin_prefetch(line, 0, FETCHES == STRIP_LINES ? 3 : 2); }
 
 INLINE void fetch_scales(const struct step *step, i64 at, i64 later) {
     if (!FORMAT || step->line) return;

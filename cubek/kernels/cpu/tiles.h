@@ -117,9 +117,13 @@ INLINE void add_dots(vec sums[DOTS], const float *a[MR], const void *b[DOT_COLS]
     }
 }
 
-// Where B is taken in pairs, A has been through `pair_lines`. Its columns lie `apart` in C.
+// Into L1. Asking L2 for a line that it already has would take as long as loading it.
+#define STREAM_AHEAD (12 * LINE_ELEMENTS)
+
+// Where B is taken in pairs, A has been through `pair_lines`. Columns that are `streams` lie
+// `apart` in C, span all of K, and ask for their own lines and not for those `ahead`.
 INLINE void dot_tile(const struct sliver *sliver, const void *lines, i64 b_stride, i64 col,
-                     i64 cols, i64 apart, struct ahead ahead, const int narrow) {
+                     i64 cols, i64 apart, struct ahead ahead, const int narrow, const int streams) {
     const int in_pairs = BF16_DOT || (ELEMENT == 1 && narrow), unit = (1 + in_pairs) * LANES;
     i64 rows = sliver->rows, depth = sliver->depth, k = 0;
     const float *a[MR];
@@ -130,7 +134,9 @@ INLINE void dot_tile(const struct sliver *sliver, const void *lines, i64 b_strid
     vec sums[DOTS];
     UNROLL for (int i = 0; i < DOTS; i++) sums[i] = (vec){0};
     for (; k < whole_lines(depth); k += LINE_ELEMENTS) {
-        ask_for(ahead, k);
+        if (!streams) ask_for(ahead, k);
+        UNROLL for (int j = 0; j < streams * DOT_COLS; j++)
+            __builtin_prefetch(b_at(b[j], k + STREAM_AHEAD, narrow));
         UNROLL for (int at = 0; at < LINE_ELEMENTS; at += unit) {
             add_dots(sums, a, b, k + at, BF16_DOT ? BOTH : in_pairs ? FIRSTS : VECTOR, 0, narrow);
             if (BF16_DOT || !in_pairs) continue;
@@ -144,9 +150,9 @@ INLINE void dot_tile(const struct sliver *sliver, const void *lines, i64 b_strid
     UNROLL for (int i = 0; i < DOTS; i += LANES) store(totals + i, sums[i / LANES]);
     for (i64 i = 0; i < rows; i++, c += sliver->c_row) {
         const float *row = totals + i * DOT_COLS;
-        if (sliver->first && cols >= DOT_COLS && apart == 1) memcpy(c, row, DOT_COLS * sizeof(float));
-        else for (i64 j = 0; j < min(DOT_COLS, cols); j++)
-            c[j * apart] = sliver->first ? row[j] : c[j * apart] + row[j];
+        if (streams) UNROLL for (int j = 0; j < DOT_COLS; j++) c[j * apart] = row[j];
+        else if (sliver->first && cols >= DOT_COLS) memcpy(c, row, DOT_COLS * sizeof(float));
+        else for (i64 j = 0; j < min(DOT_COLS, cols); j++) c[j] = sliver->first ? row[j] : c[j] + row[j];
     }
 }
 

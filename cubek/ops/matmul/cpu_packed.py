@@ -38,7 +38,7 @@ _TILES = {
     32: ((6, 4), (8, 3), (8, 2), (12, 2), (4, 4), (2, 6), (1, 8), (1, 6), (1, 4)),
     16: ((6, 2), (4, 3), (8, 1), (4, 2), (2, 4), (1, 6), (1, 4)),
 }
-_DIGIT_TILES = ((4, 2), (2, 3), (1, 4), (1, 5))
+_DIGIT_TILES = ((4, 2), (2, 3), (1, 4), (1, 6))
 _PLACES, _RUN = 3, 128  # as in digits.h
 _DEPTHS = (256, 128, 512)
 # With one sliver, memory is fastest if each strip is fetched only this many cache lines ahead.
