@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cubek.core.tiling import ceil_div, round_up
+from cubek.kernels.cpu import huge_pages
 from cubek.kernels.cpu.compiler import CHUNK, STRIP
 from cubek.kernels.layouts import Layout, Weight, has_nibbles, join_nibbles, split_nibbles
 
@@ -66,7 +67,7 @@ class Panels:
         sizes = [values.nbytes, *(each.nbytes for each in others), 0, 0]
         scales, zero_points, end = (_HEADER_BYTES + sum(sizes[:count]) for count in (1, 2, 3))
         header = _Header(self.width, scales, zero_points, end, rows)
-        whole = values.new_empty(end // dtype.itemsize, dtype=dtype)
+        whole = huge_pages.empty(end // dtype.itemsize, dtype)
         fields = whole.view(torch.int64)[: _HEADER_BYTES // 8].zero_()
         fields[: len(header)] = torch.tensor(header, device=whole.device)
         sources = values.view(self._unit(dtype)), *others

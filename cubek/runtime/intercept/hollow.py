@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from cubek.core import forks
 from cubek.kernels import torch_private
+from cubek.kernels.cpu.huge_pages import trim_heap
 from cubek.kernels.torch_private import map_tensors
 
 _HUSK = "_cubek_husk"
@@ -155,14 +156,8 @@ def empty(
             return FILLED
         own[_HUSK] = husk = Husk(other, contents, refill)
         replace_memory(other, other.new_empty(0))
-    _trim_heap()
+    trim_heap()
     return husk
-
-
-def _trim_heap() -> None:
-    """glibc keeps what is freed, and cannot put an aligned block in a gap of just its size."""
-    if trim := getattr(_libc, "malloc_trim", None):
-        trim(0)
 
 
 def replace_memory(tensor: Tensor, memory: Tensor) -> None:
@@ -190,7 +185,7 @@ def fill(tensor: Tensor) -> Tensor:
                 is_alike = is_whole and values.is_inference() == plain.is_inference()
                 plain.data = values if is_alike else values.clone()
             husk.contents = None
-            _trim_heap()
+            trim_heap()
         if husk.refill is None or not _exchange(tensor, plain):
             return plain
         del own[_HUSK]
