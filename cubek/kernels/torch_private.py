@@ -133,6 +133,11 @@ def tensor_guard(*tensors: Tensor | None) -> Callable[..., bool] | None:
         return None
 
 
+def implementation_of(tensor: Tensor) -> tuple[int, int]:
+    """The address of its `TensorImpl`, and its dispatch keys as that holds them."""
+    return tensor._cdata, _c._dispatch_keys(tensor).raw_repr()
+
+
 # Operators and settings with no public spelling, or a slow one.
 ITEM = torch.ops.aten._local_scalar_dense.default
 scaled_mm, scaled_mm_v2 = torch._scaled_mm, torch._scaled_mm_v2

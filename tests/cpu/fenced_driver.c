@@ -82,7 +82,7 @@ int main(void) {
         element *c = fenced(outputs(&plan) * sizeof(element));
         peak_bytes = 0;
         alarm(120);  // a hang is then a crash
-        int64_t status = launch(&plan, &(struct call){a, b, c, request.threads, bias});
+        int64_t status = launch(&plan, &(struct call){request.threads, c, a, b, bias});
         alarm(0);
         if (held_bytes) abort();  // a leak
         fwrite((int64_t[]){status, peak_bytes}, sizeof(int64_t), 2, stdout);

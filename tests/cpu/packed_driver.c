@@ -29,7 +29,7 @@ int main(void) {
 #ifdef SIDE
     if (launch(plan, &(struct operands){2, c, a, b, bias, residual})) abort();
 #else
-    if (launch(plan, &(struct call){a, b, c, 2, bias})) abort();
+    if (launch(plan, &(struct call){2, c, a, b, bias})) abort();
 #endif
     fwrite(c, size, 1, stdout);
 }

@@ -104,7 +104,7 @@ def test_threads_that_build_together_leave_one_whole_library(tile, cache):
     with ThreadPoolExecutor(3) as pool:
         for launch in pool.map(launch_of, [tile] * 3):
             assert_multiplies(launch)
-    assert len(list(cache.iterdir())) == 1
+    assert len([each for each in cache.iterdir() if not each.name.startswith("native-")]) == 1
 
 
 def test_an_edited_template_is_built_afresh_and_its_failure_leaves_nothing(

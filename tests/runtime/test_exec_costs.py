@@ -14,7 +14,6 @@ import cubek
 from cubek import MatmulProblem
 from cubek.core.result import Timing
 from cubek.kernels.discovery import find_device
-from cubek.runtime.dispatch import shortcuts
 from cubek.runtime.intercept import everywhere
 from tests.runtime.models import applied
 from tests.runtime.tables import PROBLEM, cpu_blueprint, result
@@ -130,18 +129,23 @@ def test_a_layer_is_served_in_training_after_its_hook_was_taken_off(runs):
 def test_an_input_that_torch_won_goes_straight_to_it_until_the_next_table(
     optimizes, runs, monkeypatch
 ):
-    def take(*arguments):
-        looked_up.append(len(arguments[2]))
-        return shortcuts.take(*arguments)
+    def weight_and_bias(layer):
+        looked_up.append(len(fed[-1]))
+        return layer.weight, layer.bias
 
-    looked_up, model = [], nn.Sequential(nn.Linear(16, 24))
-    monkeypatch.setattr("cubek.ops.matmul.eager.take", take)
+    def feed(*inputs):
+        for x in inputs:
+            fed.append(x)
+            model(x)
+
+    looked_up, fed, model = [], [], nn.Sequential(nn.Linear(16, 24))
+    monkeypatch.setattr("cubek.ops.matmul.eager.weight_and_bias", weight_and_bias)
     partly_won = table(LAYER, vendor_us=20.0, lost=[short := replace(LAYER, m=1)])
     with applied(cubek.Table() if optimizes else partly_won):
         cubek.use(partly_won)
         model = cubek.optimize(model) if optimizes else model
         for _ in range(3):
-            model(FAR), model(A)
+            feed(FAR, A)
         assert looked_up == [1, 8, 8, 8] and len(runs) == 3
         assert cubek.stats().reasons == {"torch won": 3 if optimizes else 1}
         cubek.use(table(short))

@@ -1,16 +1,22 @@
 """A repeated call skips the making of its key, and no call that differs from it does."""
 
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 import cubek
+from cubek.kernels import selection
+from cubek.kernels.discovery import find_device
 from cubek.runtime.dispatch import guards, serving, shortcuts
 from tests.runtime.operand_views import assert_same, integers
-from tests.runtime.tables import cpu_table_for_any_shape
+from tests.runtime.tables import PROBLEM, cpu_blueprint, cpu_table_for_any_shape
 
 pytestmark = pytest.mark.torch
 
@@ -52,6 +58,16 @@ class Stopped(Exception):
     pass
 
 
+@pytest.fixture(autouse=True, params=["guard", "signature"])
+def recognition(request, monkeypatch):
+    """Every test runs as before a CPU kernel has been loaded, and as after."""
+    device = find_device("cpu")
+    selection.prepare(device, PROBLEM, cpu_blueprint(), PROBLEM.geometry)
+    if request.param == "guard":
+        monkeypatch.setattr(shortcuts, "native", SimpleNamespace(is_loaded=lambda: False))
+    return request.param
+
+
 @pytest.fixture
 def by_shortcut(monkeypatch):
     """Whether a call is served with no key made. One that is not, is not served at all."""
@@ -72,7 +88,7 @@ def by_shortcut(monkeypatch):
 
 
 @pytest.fixture(params=CALLS)
-def served(request, by_shortcut):
+def served(request, by_shortcut, recognition):
     """A function that has been called, and a maker of new tensors like that call's."""
     ours, theirs, shapes = CALLS[request.param]
 
@@ -84,6 +100,7 @@ def served(request, by_shortcut):
     assert not by_shortcut(ours, *first)
     assert_same(ours(*first), theirs(*first))
     assert by_shortcut(ours, *tensors())
+    assert bool(serving.current.shortcuts.by_signature) == (recognition == "signature")
     return ours, tensors
 
 
@@ -106,12 +123,54 @@ def test_alignment_is_seen(served, by_shortcut):
 def test_threads_gradient_mode_autocast_and_strategy_are_seen(served, by_shortcut):
     function, tensors = served
     operands = tensors()
-    for context in (torch.no_grad(), torch.autocast("cpu"), torch.device("cpu")):
+    modes = torch.device("cpu"), FlopCounterMode(display=False), forward_ad.dual_level()
+    for context in (torch.no_grad(), torch.inference_mode(), torch.autocast("cpu"), *modes):
         with context:
             assert not by_shortcut(function, *operands)
     assert not by_shortcut(function, *operands, strategy="vendor")
     torch.set_num_threads(2)
     assert not by_shortcut(function, *operands)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_tracing_and_transforms_are_seen_though_the_tensors_are_plain(served, by_shortcut):
+    function, tensors = served
+    operands, taken = tensors(), []
+
+    def body(x):
+        taken.append(by_shortcut(function, *operands))
+        return x.sum()
+
+    torch.vmap(body)(torch.ones(2)), torch.func.grad(body)(torch.ones(2))
+    torch.jit.trace(body, torch.ones(2), check_trace=False)
+    assert taken == [False] * 3
+
+
+def test_another_threads_modes_are_its_own(served, by_shortcut):
+    function, tensors = served
+    operands = tensors()
+
+    def elsewhere():
+        torch.set_num_threads(1)
+        with torch.autocast("cpu"):
+            inside = by_shortcut(function, *operands)
+        return inside, by_shortcut(function, *operands)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(elsewhere).result() == (False, True)
+
+
+def test_a_form_that_cannot_be_hashed_is_no_shortcut(served):
+    function, tensors = served
+    with pytest.raises(cubek.InputError, match="strategy"):
+        function(*tensors(), strategy=["cpu_gemm"])
+
+
+def test_a_tensor_of_many_axes_is_recognised_too(by_shortcut):
+    cubek.use(cubek.Table())
+    a, b = integers(2, 1, 2, 1, 2, 3, 4), integers(4, 5)
+    assert_same(cubek.matmul(a, b), a @ b)
+    assert by_shortcut(cubek.matmul, a, b)
 
 
 def test_a_shortcut_is_counted_and_keeps_no_tensor(served):
@@ -141,13 +200,14 @@ def test_a_window_is_known_by_its_values_and_their_types(by_shortcut):
         assert not by_shortcut(cubek.conv2d, x, w)
 
 
-def test_calls_that_look_alike_are_all_right_and_only_so_many_are_tried(runs):
+def test_calls_that_look_alike_are_all_right_and_only_so_many_are_tried(runs, recognition):
     cubek.use(cpu_table_for_any_shape())
     a, b = integers(256), integers(256)
     for k in [1, 2, 4, 8, 16, 32, 64, 128] * 2:
         assert_same(cubek.matmul(a.view(-1, k), b.view(k, -1)), a.view(-1, k) @ b.view(k, -1))
     assert len(runs) == 16
-    assert list(map(len, serving.current.shortcuts.values())) == [shortcuts._MOST_ALIKE]
+    tried = list(map(len, serving.current.shortcuts.guarded.values()))
+    assert tried == [shortcuts._MOST_ALIKE] * (recognition == "guard")
 
 
 def test_shortcuts_are_bounded_with_the_launches(monkeypatch):
@@ -155,7 +215,8 @@ def test_shortcuts_are_bounded_with_the_launches(monkeypatch):
     cubek.use(cubek.Table())
     for m in range(1, 12):
         cubek.matmul(integers(m, 2), integers(2, 2))
-        assert 0 < len(serving.current.shortcuts) <= 4
+        known = serving.current.shortcuts
+        assert 0 < len(known.guarded) + len(known.by_signature) <= 4
 
 
 def test_a_torch_without_the_guard_still_serves(monkeypatch, runs):

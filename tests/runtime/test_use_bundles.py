@@ -28,7 +28,10 @@ pytestmark = pytest.mark.torch
 def bundle(tmp_path):
     folder = tmp_path / "tuned"
     written = export_bundle(table_of("cpu", PROBLEM, cpu_blueprint(), no_vendor=True), folder).json
-    assert (written["bundle"]["binaries"], written["bundle"]["left_out"]) == (1, [])
+    assert (written["bundle"]["binaries"], written["bundle"]["left_out"]) == (
+        2,
+        [],
+    )  # with the launcher
     return folder
 
 
@@ -42,7 +45,7 @@ def remove_compiler(monkeypatch):
 
 
 def library_of(bundle):
-    (library,) = (bundle / "binaries").iterdir()
+    (library,) = (p for p in (bundle / "binaries").iterdir() if b"note_fork" in p.read_bytes())
     return library
 
 
@@ -152,7 +155,9 @@ def test_a_winner_that_does_not_compile_is_left_out_and_named(runs, tmp_path, mo
 
     monkeypatch.setattr(Compiler, "library", library)
     done = export_bundle(table_of("cpu", PROBLEM, cpu_blueprint()), tmp_path / "tuned")
-    assert done.json["bundle"]["left_out"] == [f"{cpu_blueprint()}: planted fault"]
+    assert done.json["bundle"]["left_out"] == [
+        f"{each}: planted fault" for each in ("the launcher", cpu_blueprint())
+    ]
     assert "warning: the bundle goes without cpu_gemm" in done.err
     cubek.use(tmp_path / "tuned")
     with one_warning("the bundle has no binary for .*torch serves"):

@@ -80,7 +80,6 @@ class Library:
     tile: Tile
     fused: bool = False
     dtype: str = "fp32"
-    lists_operands: bool = False  # its call is the threads, the result and every operand's address
 
     @property
     def defines(self) -> dict[str, int]:

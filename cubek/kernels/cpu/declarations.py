@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cubek.kernels.cpu.preprocessor import Token, preprocess
 
-_ENTRY_POINTS = {"launch", "note_fork"}  # that launcher.py calls
+_ENTRY_POINTS = {"launch", "note_fork", "make_function"}  # that Python calls
 _KEYWORDS = {
     *("static", "const", "extern", "typedef", "struct", "union", "enum", "sizeof"),
     *("void", "char", "short", "int", "long", "float", "double", "signed", "unsigned"),

@@ -1,8 +1,9 @@
 """The host's processor as a device."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import psutil
 
@@ -13,6 +14,7 @@ from cubek.core.hardware import Hardware, Origin, cpu_id
 from cubek.core.operand import Geometry
 from cubek.core.problem import GemmProblem
 from cubek.core.routine import routines_of
+from cubek.kernels.cpu import native
 from cubek.kernels.cpu.compiler import Compiler, Library, find_compiler
 from cubek.kernels.cpu.routine import CpuRoutine
 from cubek.kernels.device import Case, Device, Tell, build_all
@@ -22,6 +24,8 @@ from cubek.lookup.bundle import Contents
 # A server core of the 2020s. Estimates need only their proportions.
 _CORE_TFLOPS = 0.1
 _CORE_GB_PER_S = 10.0
+
+_Loaded = TypeVar("_Loaded")
 
 
 def probe() -> Hardware:
@@ -124,15 +128,19 @@ class CpuDevice(Device):
     ) -> Launch:
         from cubek.kernels.cpu import launcher
 
-        bind = launcher.bind_listing if library.lists_operands else launcher.bind
+        if not native.is_loaded():
+            self._open(native.LIBRARY, native.load)
+        return self._open(library, lambda path: launcher.bind(path, plan, problem, geometry))
+
+    def _open(self, library: Library, load: Callable[[Path], _Loaded]) -> _Loaded:
         if self.binaries:
             key = self._bundle_key(library.name, library.digest)
             try:
                 if bundled := self.binaries.find(key):
-                    return bind(bundled[0], plan, problem, geometry)
+                    return load(bundled[0])
             except OSError as error:
                 self.binaries.reject(key, error)
-        return bind(_compiler().library(library), plan, problem, geometry)
+        return load(_compiler().library(library))
 
     def code_key(self, problem: GemmProblem, blueprint: Blueprint, geometry: Geometry) -> str:
         return library_of(problem, blueprint).name
@@ -146,7 +154,7 @@ class CpuDevice(Device):
         return None if here == there else f"it is {there}, and this machine builds for {here}"
 
     def package(self, cases: Iterable[Case], left_out: Tell) -> Contents:
-        jobs = {}
+        jobs = {native.LIBRARY: ("the launcher", partial(_compiler().library, native.LIBRARY))}
         for problem, blueprint in cases:
             library = library_of(problem, blueprint)
             jobs[library] = str(blueprint), partial(_compiler().library, library)

@@ -9,11 +9,11 @@
 
 #define MOST_VISITED 256  // shares, whose progress is kept on the stack
 
-// launcher.py packs this.
+// native.c fills this in. A template may declare more of its problem's operands.
 struct call {
-    const element *a, *b;
-    element *c;
     i64 threads;
+    element *c;
+    const element *a, *b;
     const element *bias;  // or NULL
 };
 

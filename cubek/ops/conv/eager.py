@@ -18,7 +18,6 @@ from cubek.ops.conv.vendor import CONVOLUTIONS, TRANSPOSED, torch_gradients
 from cubek.runtime.dispatch import guards, serving
 from cubek.runtime.dispatch.calls import detour, find, find_for_a_layer
 from cubek.runtime.dispatch.planner import Strategy
-from cubek.runtime.dispatch.shortcuts import take
 
 _WINDOW_NAMES = ("stride", "padding", "dilation", "groups", "output_padding")
 
@@ -40,7 +39,7 @@ def convolve(
     except ValueError:
         spelling = None
     form: object = (convolve, spelling, rank, activation, strategy)
-    if launch := take(serving.current.shortcuts, form, x, w, bias):
+    if launch := serving.current.shortcuts.take(form, x, w, bias):
         return launch(x, w, bias)
     found: Launch | str | None = guards.obstacle(x, w, bias)
     if not found:
@@ -88,7 +87,7 @@ def serve_layer(rank: int, layer: Any, x: Tensor) -> Tensor | None:
     w, bias = weight_and_bias(layer)
     form = (serve_layer, layer.stride, layer.padding, layer.dilation, layer.groups, rank)
     try:
-        if launch := take(serving.current.shortcuts, form, x, w, bias):
+        if launch := serving.current.shortcuts.take(form, x, w, bias):
             return launch(x, w, bias)
         if guards.obstacle(x, w, bias) or not all(type(each) is tuple for each in form[1:4]):
             return None

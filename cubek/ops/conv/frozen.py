@@ -21,7 +21,6 @@ from cubek.ops.matmul.weights import anchor_on
 from cubek.runtime.dispatch import guards, serving, staleness
 from cubek.runtime.dispatch.calls import Planned, find
 from cubek.runtime.dispatch.planner import Planner
-from cubek.runtime.dispatch.shortcuts import take
 from cubek.runtime.intercept import hollow
 from cubek.runtime.intercept.keepers import Keeper, Meeting
 
@@ -77,7 +76,7 @@ class FrozenConv(Keeper):
         window = layer.stride, layer.padding, layer.dilation, layer.groups
         form = (FrozenConv, window, w.shape, w.stride(), w.dtype)
         anchor = anchor_on(w.device)  # since asking for the weight's address would break its seal
-        launch: Any = take(serving.current.shortcuts, form, x, anchor, bias)
+        launch: Any = serving.current.shortcuts.take(form, x, anchor, bias)
         if not launch:
             if guards.obstacle(x, x, bias) or not all(type(each) is tuple for each in window[:3]):
                 return None

@@ -20,11 +20,10 @@ from cubek.ops.matmul.vendor import PLAIN, Fusion, quantized_matmul
 from cubek.runtime.dispatch import guards, serving
 from cubek.runtime.dispatch.calls import Planned, detour, find, find_for_a_layer, needs_its_sums
 from cubek.runtime.dispatch.planner import Planner, Strategy
-from cubek.runtime.dispatch.shortcuts import take
 
 
 def matmul(a: Tensor, b: Tensor, strategy: Strategy = None) -> Tensor:
-    if launch := take(serving.current.shortcuts, strategy, a, b):
+    if launch := serving.current.shortcuts.take(strategy, a, b, None):
         return launch(a, b)
 
     found = find(strategy, (a, b, None), RULES, partial(_plan_matmul, a, b, strategy))
@@ -56,7 +55,7 @@ def linear(
     x: Tensor, w: Tensor, bias: Tensor | None, activation: str, strategy: Strategy = None
 ) -> Tensor:
     form = (linear, activation, strategy)
-    if launch := take(serving.current.shortcuts, form, x, w, bias):
+    if launch := serving.current.shortcuts.take(form, x, w, bias):
         return launch(x, w, bias)
     found: Launch | str | None = guards.obstacle(x, w, bias)
     if not found and w.dim() > 2:
@@ -139,7 +138,7 @@ def write_product(
 def serve_layer(layer: Any, x: Tensor) -> Tensor | None:
     """Torch lowers any other input to other problems, which only the hooks see."""
     w, bias = weight_and_bias(layer)
-    if launch := take(serving.current.shortcuts, serve_layer, x, w, bias):
+    if launch := serving.current.shortcuts.take(serve_layer, x, w, bias):
         return launch(x, w, bias)
     if (
         guards.obstacle(x, w, bias)

@@ -32,7 +32,6 @@ from cubek.runtime.dispatch.planner import (
     is_disabled,
     names_vendor,
 )
-from cubek.runtime.dispatch.shortcuts import take
 
 INPUTS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -47,7 +46,7 @@ def linear(
     if is_dynamo_compiling():
         return _traced(x, weight, bias, activation, strategy)
     form = (weight.kind, activation, strategy)
-    if launch := take(serving.current.shortcuts, form, x, weight.anchor, bias):
+    if launch := serving.current.shortcuts.take(form, x, weight.anchor, bias):
         return launch(x, weight, bias)
     _refuse_a_stack(weight)
     why = guards.obstacle(x, weight.anchor, bias)
@@ -69,7 +68,7 @@ def linear(
 
 def offer(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor | None:
     """For a layer that has a call of its own to fall back on. Dynamo cannot trace this."""
-    if launch := take(serving.current.shortcuts, weight.kind, x, weight.anchor, bias):
+    if launch := serving.current.shortcuts.take(weight.kind, x, weight.anchor, bias):
         return launch(x, weight, bias)
     tensors = (x, weight.anchor, bias)
     if guards.obstacle(*tensors) or guards.gradients_wanted(*tensors) or _fault(x, weight, bias):

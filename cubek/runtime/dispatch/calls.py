@@ -12,7 +12,7 @@ from cubek.core import forks
 from cubek.core.errors import Cause, InputError, Refusal
 from cubek.kernels import torch_private
 from cubek.kernels.launch import Launch
-from cubek.runtime.dispatch import guards, passes, serving, shortcuts
+from cubek.runtime.dispatch import guards, passes, serving
 from cubek.runtime.dispatch.planner import (
     Plan,
     Planner,
@@ -70,7 +70,7 @@ def find(
         known = state.remember(key, (watch(planned, plans), tally))
     launch: Launch = known[0]
     for spelling in (form,) if spellings is None else spellings:
-        shortcuts.add(state.shortcuts, spelling, tensors, settings, *known)
+        state.shortcuts.add(spelling, tensors, settings, *known)
     known[1].calls += 1
     return launch
 

@@ -35,7 +35,7 @@ class Serving:
     planner: Planner
     launches: dict[Any, Any]
     subscription: "Subscription | None" = None
-    shortcuts: Shortcuts = field(default_factory=dict)  # to some of `launches`
+    shortcuts: Shortcuts = field(default_factory=Shortcuts)  # to some of `launches`
 
     def forget(self) -> None:
         self.launches.clear()

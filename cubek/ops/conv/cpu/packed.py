@@ -281,7 +281,7 @@ class CpuConvPacked(CpuRoutine[ConvProblem, DirectConv]):
 
     def library(self, problem: ConvProblem, blueprint: Blueprint) -> Library:
         """One build serves every epilogue, which spares a model's tuning most compiles."""
-        return Library(self.template, self.tile(blueprint), True, problem.dtype, True)
+        return Library(self.template, self.tile(blueprint), True, problem.dtype)
 
     def plan(
         self, problem: ConvProblem, blueprint: Blueprint, geometry: Geometry, threads: int

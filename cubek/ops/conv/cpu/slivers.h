@@ -12,7 +12,7 @@
 #define CHUNK_BYTES (NR * CHUNK * (SIDE ? 4 : BITS / 8))  // of a panel
 #define LINE_BYTES 64
 
-// launcher.py packs this.
+// As `struct call`, with one more operand.
 struct operands {
     i64 threads;
     element *out;

@@ -91,7 +91,7 @@ class RaggedRoutine(CpuRoutine[Op, Any]):
 
     def library(self, problem: Op, blueprint: Blueprint) -> Library:
         each = self._each.library(self.item(problem), blueprint)
-        return replace(each, template=self.template, fused=problem.is_fused, lists_operands=True)
+        return replace(each, template=self.template, fused=problem.is_fused)
 
     def threads(self, blueprint: Blueprint) -> int:
         return self._each.read(blueprint)[1].n
