@@ -90,7 +90,7 @@ def is_sole_view(tensor: Tensor) -> bool:
 
 def is_only_pythons(tensor: Tensor) -> bool:
     """Whether no graph, view or other C++ object holds it."""
-    return bool(tensor._use_count() == 1)  # type: ignore[attr-defined]
+    return bool(_c.TensorBase._use_count(tensor) == 1)
 
 
 def without_storage(kind: type[Tensor], like: Tensor, error: str) -> Tensor:
@@ -131,6 +131,9 @@ def tensor_guard(*tensors: Tensor | None) -> Callable[..., bool] | None:
         return guard.check if guard.check(*tensors) else None
     except (AttributeError, TypeError):
         return None
+
+
+EXTENSION_FILE: str = _c.__file__  # it links every one of torch's libraries
 
 
 def implementation_of(tensor: Tensor) -> tuple[int, int]:
@@ -222,8 +225,10 @@ def int4_mm(x: Tensor, packed: Tensor, group_size: int, scales_and_offsets: Tens
     return multiply(x, packed, group_size, scales_and_offsets)
 
 
-# The dispatcher. Torch registers nothing at this key, which lies below autograd and autocast.
-SPARE_KEY_NAME = "Fake"
+# The dispatcher. Torch registers nothing at the spare key, which lies above autograd and autocast.
+# The inner key lies just above the CPU and the GPU, and torch sends only random numbers to it. No
+# thread may include it, since other operators would take it for a device and run generic code.
+SPARE_KEY_NAME, INNER_KEY_NAME, COMMON_KEY_NAME = "DeferredInit", "CustomRNGKeyId", "BackendSelect"
 SPARE_KEY = _c._dispatch_key_parse(SPARE_KEY_NAME)
 includes_key = _c._dispatch_tls_is_dispatch_key_included
 include_key = _c._dispatch_tls_set_dispatch_key_included
@@ -245,6 +250,12 @@ def let_all_pass_the_spare_key(library: Library) -> None:
 
 def keys_below(key_name: str) -> Any:
     return _c._dispatch_keyset_full_after(_c._dispatch_key_parse(key_name))
+
+
+def by_the_inner_key(keys: Any) -> Any:
+    """In place of the common one. Autograd hands the keys on, so a call keeps it from there."""
+    inner, common = map(_c._dispatch_key_parse, (INNER_KEY_NAME, COMMON_KEY_NAME))
+    return keys.remove(common).add(inner)
 
 
 # Autograd. A thread numbers its nodes in the order that it makes them.

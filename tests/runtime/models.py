@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from heapq import nsmallest
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
@@ -14,6 +15,9 @@ from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.runtime.intercept import everywhere
 from tests.runtime.tables import result
+
+HAS_TORCHSCRIPT = hasattr(torch.jit, "trace")  # it is gone from torch 2.16
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 
 
 class Mixer(nn.Module):

@@ -22,7 +22,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cubek
 from cubek import ConvProblem
-from tests.runtime.models import Net, applied, images, table_winning
+from tests.runtime.models import HAS_TORCHSCRIPT, Net, applied, images, table_winning
 from tests.runtime.tables import PROBLEM, cpu_blueprint, result
 
 pytestmark = [
@@ -243,12 +243,14 @@ def fx(prepare):
     return graphed(model)(rows())
 
 
-@feature
 def torchscript(prepare):
     model = prepare(nn.Sequential(nn.Linear(16, 8), nn.ReLU()))
     model(rows())
     return torch.jit.script(model)(rows()), torch.jit.trace(model, rows())(rows())
 
+
+if HAS_TORCHSCRIPT:
+    feature(torchscript)
 
 for strict in (False, True):
 

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import cubek
 from cubek.runtime.intercept import keepers
 from cubek.runtime.intercept.hollow import is_hollow
-from tests.runtime.models import table_winning
+from tests.runtime.models import needs_torchscript, table_winning
 
 pytestmark = pytest.mark.torch
 
@@ -278,10 +278,11 @@ def test_an_export_holds_plain_weights(model, strict):
     assert_close(program.module()(X), net()(X))
 
 
-@pytest.mark.parametrize("convert", [torch.jit.script, lambda model: torch.jit.trace(model, X)])
+@needs_torchscript
+@pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_torchscript_shares_the_plain_weights(model, convert):
-    script, plain = convert(model), net()
+def test_torchscript_shares_the_plain_weights(model, traced):
+    script, plain = torch.jit.trace(model, X) if traced else torch.jit.script(model), net()
     for each in (model, plain):
         infer(each)
         each[0].weight.data.neg_()

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cubek
 from tests.lookup.child_python import HASTY
+from tests.runtime.models import HAS_TORCHSCRIPT
 from tests.runtime.operand_views import assert_is_product, assert_same, integers, pair
 from tests.runtime.tables import cpu_blueprint, cpu_table_for_any_shape
 
@@ -99,7 +100,7 @@ SCENARIOS = {
     "int32": converted(torch.Tensor.int),
     "complex": converted(lambda x: torch.complex(x, x + 1).conj()),
 }
-if hasattr(torch.jit, "trace"):  # gone from torch 2.16
+if HAS_TORCHSCRIPT:
     SCENARIOS["jit.trace"] = traced_by(lambda f, *args: torch.jit.trace(f, args, check_trace=False))
 each_scenario = pytest.mark.parametrize("scenario", SCENARIOS.values(), ids=SCENARIOS)
 

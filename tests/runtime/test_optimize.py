@@ -17,8 +17,10 @@ from torch.utils.checkpoint import checkpoint
 
 import cubek
 from cubek import MatmulProblem
+from cubek.kernels import torch_private
 from cubek.kernels.discovery import find_device
 from cubek.runtime.dispatch import coverage, serving
+from cubek.runtime.intercept import hooks
 from tests.runtime.models import Mixer, Net, images, problems_of, seeded, table_winning, tune_for
 from tests.runtime.tables import cpu_blueprint, result
 
@@ -341,3 +343,12 @@ def test_a_layer_is_compared_with_few_entries_of_a_large_table(monkeypatch):
     model = cubek.optimize(nn.Sequential(nn.Linear(300, 500), nn.Linear(9000, 500, device="meta")))
     assert wrapped(model) == {"", "0"}
     assert 0 < len(compared) < len(serving.current.planner.table) // 2
+
+
+def test_torch_leaves_the_keys_of_our_hooks_to_us(model):
+    ours, c = {f"aten::{name}" for name in hooks.READERS}, torch._C
+    for key in (torch_private.SPARE_KEY_NAME, torch_private.INNER_KEY_NAME):
+        assert {"aten::mm"} <= set(c._dispatch_get_registrations_for_dispatch_key(key)) <= ours
+    # Beside such a kernel, one at the inner key would take sparse tensors' gradients away.
+    composite = c._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
+    assert composite and ours.isdisjoint(composite)

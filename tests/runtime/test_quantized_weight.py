@@ -16,6 +16,7 @@ from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.ops.matmul import packed
 from cubek.ops.matmul.weights import PackedWeight
+from tests.runtime.models import HAS_TORCHSCRIPT
 from tests.runtime.tables import cpu_blueprint, result, table_of
 
 pytestmark = pytest.mark.torch
@@ -90,9 +91,10 @@ def test_any_input_that_torch_takes_will_do():
     assert cubek.linear(x, weight, out=out) is out
     assert_near(out, x.double() @ dense.t())
     assert_near(torch.vmap(lambda row: cubek.linear(row, weight))(x[None])[0], out.double())
-    with warnings.catch_warnings(action="ignore"):  # that TorchScript is old, and rounds otherwise
-        traced = torch.jit.trace(lambda row: cubek.linear(row, weight), -x)
-    assert_near(traced(x), out.double())
+    if HAS_TORCHSCRIPT:
+        with warnings.catch_warnings(action="ignore"):  # that it is old, and rounds otherwise
+            traced = torch.jit.trace(lambda row: cubek.linear(row, weight), -x)
+        assert_near(traced(x), out.double())
     with torch.autocast("cpu"):
         assert_near(cubek.linear(x, weight), x.bfloat16().double() @ dense.t())
 

@@ -15,6 +15,7 @@ import cubek
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
 from cubek.runtime.dispatch import guards, serving, shortcuts
+from tests.runtime.models import HAS_TORCHSCRIPT
 from tests.runtime.operand_views import assert_same, integers
 from tests.runtime.tables import PROBLEM, cpu_blueprint, cpu_table_for_any_shape
 
@@ -142,8 +143,9 @@ def test_tracing_and_transforms_are_seen_though_the_tensors_are_plain(served, by
         return x.sum()
 
     torch.vmap(body)(torch.ones(2)), torch.func.grad(body)(torch.ones(2))
-    torch.jit.trace(body, torch.ones(2), check_trace=False)
-    assert taken == [False] * 3
+    if HAS_TORCHSCRIPT:
+        torch.jit.trace(body, torch.ones(2), check_trace=False)
+    assert taken == [False] * (2 + HAS_TORCHSCRIPT)
 
 
 def test_another_threads_modes_are_its_own(served, by_shortcut):

@@ -56,7 +56,7 @@ def _internals() -> bytes:
     """Where two kinds of tensor are found to keep their keys. It is all 0 unless they agree."""
     import torch
 
-    from cubek.kernels.torch_private import implementation_of, unobserved, untraced
+    from cubek.kernels.torch_private import EXTENSION_FILE, implementation_of, unobserved, untraced
 
     handle_offset, places, plain_keys = object.__basicsize__, set(), []
     for is_inference in (False, True):
@@ -69,6 +69,6 @@ def _internals() -> bytes:
         plain_keys.append(keys)
     if len(places) > 1 or None in places:
         return bytes(_INTERNALS.size)
-    library = ctypes.CDLL(torch._C.__file__)._handle
+    library = ctypes.CDLL(EXTENSION_FILE)._handle
     plain_types = id(torch.Tensor), id(torch.nn.Parameter)
     return _INTERNALS.pack(library, handle_offset, *places, *plain_types, *plain_keys)

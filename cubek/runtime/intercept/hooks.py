@@ -2,9 +2,9 @@
 
 There they see the backward pass and compiled graphs' library calls, after autograd and autocast
 have done their work. Those of `capture` and `exec` sit at BackendSelect, which these operators
-leave free and every thread passes. Those of `optimize` sit at a key that a thread passes only while
-it includes it, so that the rest of the program pays nothing. A hook of `exec` is taken off once it
-has cost more than it has saved.
+leave free and every thread passes. A hook of `exec` is taken off once it has cost more than it has
+saved. Those of `optimize` are reached through a relay, at a key that a thread passes only while it
+includes it, so that the rest of the program pays nothing.
 """
 
 import json
@@ -27,7 +27,9 @@ from cubek.core.problem import Problem
 from cubek.kernels import torch_private
 from cubek.kernels.launch import BY_ADDRESS, Launch
 from cubek.kernels.torch_private import (
+    COMMON_KEY_NAME,
     DENSE_KEYS,
+    INNER_KEY_NAME,
     SPARE_KEY_NAME,
     no_function_modes,
     saved_tensor_hooks,
@@ -39,8 +41,6 @@ from cubek.runtime.dispatch.guards import overlaps, signature
 from cubek.runtime.dispatch.planner import Plan, Planner
 from cubek.runtime.dispatch.tally import Tally, thread
 from cubek.runtime.intercept import keepers, recorder
-
-_EVERYWHERE = "BackendSelect"
 
 HOOK_US = 30.0  # what passing one costs a call in a model, whose other work has emptied the caches
 _CREDIT_US = 256 * HOOK_US
@@ -142,8 +142,9 @@ def serve_in_scopes() -> None:
 @forks.uninterrupted()
 def _update() -> None:
     with _lock:
-        wanted = {(name, _EVERYWHERE) for name in (READERS if _watching else _served)}
+        wanted = {(name, COMMON_KEY_NAME) for name in (READERS if _watching else _served)}
         wanted |= {(name, SPARE_KEY_NAME) for name in (*READERS, "") if _scoped}
+        wanted |= {(name, INNER_KEY_NAME) for name in READERS if _scoped}
         calls.watch = _marked if wanted else calls.unwatched
         serving.current.forget()
         for meeting in KEEPERS:
@@ -158,7 +159,10 @@ def _update() -> None:
             elif found := getattr(
                 getattr(torch.ops.aten, packet, None), overload or "default", None
             ):
-                library.impl(name, _hook(name, found.redispatch, key), key, with_keyset=True)
+                onward = found.redispatch
+                kernel = _relay(onward) if key == SPARE_KEY_NAME else _hook(name, onward, key)
+                # Or Dynamo would compile it, where a compiled function runs an operator eagerly.
+                library.impl(name, torch_private.never_compiled(kernel), key, with_keyset=True)
 
 
 def _take_off(name: str, account: _Account) -> None:
@@ -169,8 +173,8 @@ def _take_off(name: str, account: _Account) -> None:
         with forks.uninterrupted(), _lock:
             if name in _served and not _watching:
                 del _served[name]
-                taken_off[name] = torch.library.get_kernel(f"aten::{name}", _EVERYWHERE)
-                torch_private.unregister(_libraries.pop((name, _EVERYWHERE)))
+                taken_off[name] = torch.library.get_kernel(f"aten::{name}", COMMON_KEY_NAME)
+                torch_private.unregister(_libraries.pop((name, COMMON_KEY_NAME)))
 
 
 @dataclass(slots=True)
@@ -208,9 +212,28 @@ def _texts(call: TorchCall | str | None, on_gpu: bool) -> tuple[str, ...]:
     return (json.dumps(call),)
 
 
+def _relay(onward: Callable[..., Any]) -> Callable[..., Any]:
+    """Sends a call through autograd to its hook. No key below autograd is free to include."""
+    below = torch_private.keys_below(SPARE_KEY_NAME)
+    routes: dict[int, tuple[Any, Any]] = {}
+
+    def relay(keys: Any, *arguments: Any, **options: Any) -> Any:
+        if (route := routes.get(raw := keys.raw_repr())) is None:
+            route = routes[raw] = keys & below, torch_private.by_the_inner_key(keys & below)
+        # A checkpoint runs its part again from outside the model, where only that part's own doors
+        # open. Both runs must round alike.
+        saving = saved_tensor_hooks(True)
+        is_repeatable = not saving or saving[0] is thread.saving
+        if not is_repeatable:
+            thread.saved_us -= HOOK_US
+        return onward(route[is_repeatable], *arguments, **options)
+
+    return relay
+
+
 def _hook(name: str, by_torch: Callable[..., Any], key_name: str) -> Callable[..., Any]:
     (read, rules), below = READERS[name], torch_private.keys_below(key_name)
-    is_scoped = key_name != _EVERYWHERE
+    is_scoped = key_name != COMMON_KEY_NAME
     lowered: dict[int, tuple[Any, bool]] = {}  # each operation on a key set takes a microsecond
 
     def reading(arguments: Any, options: dict[str, Any]) -> TorchCall | str | None:
@@ -258,11 +281,7 @@ def _hook(name: str, by_torch: Callable[..., Any], key_name: str) -> Callable[..
         if (lower := lowered.get(raw := keys.raw_repr())) is None:
             lower = lowered[raw] = keys & below, (keys & below).raw_repr() in DENSE_KEYS
         keys, is_dense = lower
-        # A checkpoint runs its part again from outside the model, where only that part's own doors
-        # open. Both runs must round alike.
-        saving = is_scoped and saved_tensor_hooks(True)
-        is_repeatable = not saving or saving[0] is thread.saving
-        serves = (is_repeatable if is_scoped else name in _served) and not thread.planned
+        serves = (is_scoped or name in _served) and not thread.planned
         if is_scoped:
             thread.saved_us -= HOOK_US
         elif account := _served.get(name):
@@ -278,8 +297,7 @@ def _hook(name: str, by_torch: Callable[..., Any], key_name: str) -> Callable[..
         finally:
             thread.counted = False
 
-    # Or Dynamo would compile the hook, where a compiled function runs an operator eagerly.
-    return torch_private.never_compiled(hook)
+    return hook
 
 
 def _marked(launch: Launch, plans: Sequence[Plan]) -> Launch:
