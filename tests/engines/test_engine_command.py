@@ -192,8 +192,8 @@ def test_a_disturbed_race_changes_no_entry(tune, card, tmp_path):
 
 def test_sglang_still_finds_what_it_ships(tune, card, tmp_path):
     shipped, down = installed("sglang").shipped("moe"), MOE.replace(".json", "_down.json")
-    put(shipped / "triton_3_9_0" / OTHER, {"1": entry(32)})
-    put(shipped / "triton_3_10_0" / OTHER, {"1": entry(64)})
+    put(shipped / "triton_2_9_0" / OTHER, {"1": entry(32)})
+    put(shipped / "triton_2_10_0" / OTHER, {"1": entry(64)})
     put(shipped / "triton_3_1_0" / MOE, {"1": entry(us=50), "64": entry(us=90)})
     put(shipped / "triton_3_2_0" / down, {"1": entry(n=128, USE_TMA=True)})
     assert tune("sglang").out.endswith(f"export SGLANG_MOE_CONFIG_DIR={tmp_path / 'out'}\n")

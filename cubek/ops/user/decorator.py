@@ -70,20 +70,16 @@ class Tunable(Autotuner):  # type: ignore[misc]
             raise InputError(
                 f"@cubek.tunable goes above @triton.jit or @triton.heuristics, not {fn!r}"
             )
-        super().__init__(fn, fn.arg_names, list(configs or ()), key, **tritons)
-        self._name, self._own = name_of(self.base_fn), own
-        lists = {
-            "key": key,
-            "reset_to_zero": self.reset_to_zero,
-            "restore_value": self.restore_value,
-        }
+        self._name, self._own = name_of(self._kernel.fn), own
+        lists = {"key": key} | {each: tritons[each] for each in ("reset_to_zero", "restore_value")}
         lists["tolerance"] = own["tolerance"] if isinstance(own["tolerance"], Mapping) else ()
         for option, names in lists.items():
-            if unknown := [name for name in names if name not in self.arg_names]:
+            if unknown := [name for name in names or () if name not in fn.arg_names]:
                 raise InputError(
                     f"{option} names {unknown[0]!r}, which is no argument of {self._name}; "
-                    f"remove it, or use one of {', '.join(self.arg_names)}"
+                    f"remove it, or use one of {', '.join(fn.arg_names)}"
                 )
+        super().__init__(fn, fn.arg_names, list(configs or ()), key, **tritons)
         values = self.base_fn.__defaults__ or ()
         self._defaults = dict(zip(reversed(self.arg_names), reversed(values), strict=False))
         self._key_places = [(name, self.arg_names.index(name)) for name in key]
