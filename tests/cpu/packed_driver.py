@@ -15,13 +15,14 @@ from tests.cpu.gemm_driver import compiler_for
 
 def built(problem, blueprint, folder):
     isa = blueprint.knobs["isa"]
-    runs_as = isa if ISAS[isa].is_general else "avx512"
+    feature = ISAS[isa].feature
+    runs_as = feature if ISAS[feature].is_general else "avx512"
     emulated = runs_as not in HOST_ISAS
     if emulated and isa != "neon":
         pytest.skip(f"this CPU has no {isa}")
     library = routines_of("cpu")[blueprint.strategy].library(problem, blueprint)
-    arguments = compiler_for(isa).arguments(library) + ["-static"] * emulated
-    if runs_as != isa:  # the instruction then has a plain equivalent
+    arguments = compiler_for(runs_as).arguments(library) + ["-static"] * emulated
+    if runs_as != feature:  # the instruction then has a plain equivalent
         arguments.remove(f"-m{isa}")
     source, program = Path(__file__).with_name("packed_driver.c"), folder / "driver"
     template = f'-DTEMPLATE="{library.template}"'

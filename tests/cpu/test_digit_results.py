@@ -10,6 +10,7 @@ from cubek import Blueprint, MatmulProblem, QuantizedWeight, Refusal
 from cubek.autotune.measure.checker import Checker
 from cubek.core.tiling import Size, TilingScheme
 from cubek.kernels import selection
+from cubek.kernels.cpu.compiler import ISAS
 from cubek.kernels.cpu.device import CpuDevice, probe
 from cubek.kernels.cpu.panels import Panels
 from cubek.kernels.layouts import reading
@@ -18,44 +19,49 @@ from cubek.ops.grouped.problem import GroupedProblem
 from tests.cpu.packed_driver import built, fenced_launch
 
 pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("one_torch_thread")]
-ISA = "avx512vnni"
-needs_the_instruction = pytest.mark.skipif(ISA not in probe().features, reason="no AVX-512 VNNI")
-CAPABLE = replace(probe(), features=("avx512", ISA))
+VNNI, AVX2 = "avx512vnni", "avx2bytes"
+CAPABLE = {
+    isa: CpuDevice(replace(probe(), features=features, l2_bytes=2**20))
+    for isa, features in ((VNNI, ("avx512", VNNI, "avx2")), (AVX2, ("avx2",)))
+}
+TILES = {VNNI: Size(3, 32, 8), AVX2: Size(2, 16, 8)}
 
-# The format, zero points, and where it is decoded.
+# The format, zero points, the instructions, and where it is decoded.
 KINDS = [
-    ("int4", False, "registers"),
-    ("int4", True, "cache"),
-    ("int8", False, "cache"),
-    ("int8", True, "registers"),
+    ("int4", False, VNNI, "registers"),
+    ("int4", True, VNNI, "cache"),
+    ("int8", False, VNNI, "cache"),
+    ("int8", True, VNNI, "registers"),
+    ("int4", False, AVX2, "cache"),
+    ("int4", True, AVX2, "registers"),
 ]
 
 
-def sketch(decode="registers", partition=(2, 2, 16), shares=(1, 2), panel=16, op="matmul"):
+def sketch(isa, decode="registers", partition=(2, 2, 16), shares=(1, 2), panel=16, op="matmul"):
     return Blueprint(
         op=op,
         strategy="cpu_packed" if op == "matmul" else f"cpu_{op}_packed",
-        tiling=TilingScheme(Size(3, 32, 8), Size(*partition), Size(*shares, 1)),
-        knobs={"isa": ISA, "decode": decode, "fetch": 1, "panel": panel},
+        tiling=TilingScheme(TILES[isa], Size(*partition), Size(*shares, 1)),
+        knobs={"isa": isa, "decode": decode, "fetch": 1, "panel": panel},
     )
 
 
 @pytest.fixture(scope="module", params=KINDS, ids=lambda kind: "-".join(map(str, kind)))
 def build(request, tmp_path_factory):
-    format, zero_points, decode = request.param
+    format, zero_points, *form = request.param
     problem = MatmulProblem(1, 1, 1, "bf16", weight_format=format, zero_points=zero_points)
-    return problem, decode, built(problem, sketch(decode), tmp_path_factory.mktemp("digits"))
+    return problem, form, built(problem, sketch(*form), tmp_path_factory.mktemp("digits"))
 
 
 def test_any_sizes_and_blocks_pass_the_check_and_stay_inside_their_tensors(build):
-    smallest, decode, command = build
+    smallest, form, command = build
     draws = random.Random(str(smallest))
     for m, n, k in [(1, 1, 1), (4, 64, 128), (2, 33, 603), (14, 150, 77), (7, 17, 900)]:
         for group in (0, 128, 384):
             problem = replace(smallest, m=m, n=n, k=k, group_size=group)
             partition = (draws.randint(1, 3), draws.randint(1, 3), draws.choice((1, 16, 35, 48)))
             shares = (draws.randint(1, 2), draws.randint(1, 3))
-            blueprint = sketch(decode, partition, shares, draws.choice((16, 32, 64)))
+            blueprint = sketch(*form, partition, shares, draws.choice((16, 32, 64)))
             layout = Panels(problem.weight_format, blueprint.knobs["panel"])
             launch = reading(layout, fenced_launch(command, problem, blueprint))
             assert Checker(problem, "cpu").check(launch).fault is None, (problem, blueprint)
@@ -63,14 +69,14 @@ def test_any_sizes_and_blocks_pass_the_check_and_stay_inside_their_tensors(build
 
 def picked_out(build, x):
     """Through a weight whose every output takes one input, and zero times the others."""
-    smallest, decode, command = build
+    smallest, form, command = build
     (m, k), format = x.shape, smallest.weight_format
     zero = 3 if smallest.zero_points else 8 * (format == "int4")
     values = (torch.eye(k) + zero).to(torch.uint8 if format == "int4" else torch.int8)
     ones = torch.ones(k, k // 128)
     weight = QuantizedWeight(values, ones, ones * zero if smallest.zero_points else None, format)
     problem = replace(smallest, m=m, n=k, k=k, group_size=128)
-    launch = fenced_launch(command, problem, sketch(decode, partition=(8, 2, 16)))
+    launch = fenced_launch(command, problem, sketch(*form, partition=(8, 2, 16)))
     return launch(x, weight.laid_out(Panels(format, 16)).values, None, None, out=x.clone())
 
 
@@ -91,50 +97,68 @@ def test_an_infinity_or_a_nan_spreads_as_it_does_in_floats(build):
     torch.testing.assert_close(picked_out(build, x), expected, rtol=0, atol=0, equal_nan=True)
 
 
-@needs_the_instruction
+@pytest.mark.parametrize("value", [2**23 - 2**16, -(2**23 - 2**16), -(2**15), 2**15 - 2**8, -128])
+def test_the_largest_codes_by_the_largest_digits_overflow_no_sum(build, value):
+    smallest, form, command = build
+    format, x = smallest.weight_format, torch.full((2, 256), float(value)).bfloat16()
+    x[:, ::128] = 2**22  # which sets the unit to 1
+    code, dtype, zero = (15, torch.uint8, 8) if format == "int4" else (127, torch.int8, 0)
+    ones = torch.ones(16, 2)
+    zeros = ones * zero if smallest.zero_points else None
+    weight = QuantizedWeight(torch.full((16, 256), code, dtype=dtype), ones, zeros, format)
+    problem = replace(smallest, m=2, n=16, k=256, group_size=128)
+    launch = fenced_launch(command, problem, sketch(*form))
+    got = launch(x, weight.laid_out(Panels(format, 16)).values, None, None, out=x.new_empty(2, 16))
+    assert torch.equal(got, (x.double().sum(1, True) * (code - zero)).bfloat16().expand(2, 16))
+
+
 @pytest.mark.parametrize(
-    ("kind", "sizes", "format", "decode"),
+    ("kind", "sizes", "format", "isa", "decode"),
     [
-        (MatmulProblem, (13, 80, 400), "int8", "registers"),
-        (GroupedProblem, (37, 48, 300, 5), "int4", "cache"),
-        (ExpertsProblem, (9, 272, 144, 5, 2), "int4", "registers"),
+        (MatmulProblem, (13, 80, 400), "int8", VNNI, "registers"),
+        (GroupedProblem, (37, 48, 300, 5), "int4", VNNI, "cache"),
+        (ExpertsProblem, (9, 272, 144, 5, 2), "int4", VNNI, "registers"),
+        (ExpertsProblem, (9, 272, 144, 5, 2), "int4", AVX2, "registers"),
     ],
 )
-def test_the_instruction_itself_passes_the_check_in_each_operation(kind, sizes, format, decode):
+def test_the_instruction_itself_passes_each_operations_check(kind, sizes, format, isa, decode):
+    if ISAS[isa].feature not in probe().features:
+        pytest.skip(f"this CPU has no {isa}")
     problem = kind(*sizes, "bf16", weight_format=format, group_size=128)
-    blueprint = sketch(decode, op=problem.op)
+    blueprint = sketch(isa, decode, op=problem.op)
     launch = selection.prepare(CpuDevice(), problem, blueprint, problem.geometry)
     assert Checker(problem, "cpu").check(launch).fault is None
 
 
+@pytest.mark.parametrize("isa", CAPABLE)
 @pytest.mark.parametrize(
-    ("dtype", "format", "group", "is_offered"),
+    ("dtype", "format", "group", "takers"),
     [
-        ("bf16", "int4", 128, True),
-        ("bf16", "int8", 0, True),
-        ("bf16", "int4", 64, False),
-        ("fp16", "int4", 128, False),
-        ("bf16", "fp8", 128, False),
-        ("bf16", "packed", 0, False),
+        ("bf16", "int4", 128, {VNNI, AVX2}),
+        ("bf16", "int8", 0, {VNNI}),
+        ("bf16", "int4", 64, set()),
+        ("fp16", "int4", 128, set()),
+        ("bf16", "fp8", 128, set()),
+        ("bf16", "packed", 0, set()),
     ],
 )
-def test_it_is_offered_for_what_it_can_run_and_refuses_the_rest(dtype, format, group, is_offered):
-    problem = MatmulProblem(8, 512, 512, dtype, weight_format=format, group_size=group)
-    isas = [each.blueprint.knobs["isa"] for each in offered(problem)]
-    assert (ISA in isas) == (isas[0] == ISA) == is_offered
-    if not is_offered:
-        with pytest.raises(Refusal, match="bf16 by int8 or int4"):
-            selection.force(CpuDevice(CAPABLE), problem, sketch())
+def test_it_is_offered_for_what_it_can_run_and_refuses_the_rest(isa, dtype, format, group, takers):
+    problem = MatmulProblem(2, 512, 512, dtype, weight_format=format, group_size=group)
+    isas = [each.knobs["isa"] for each in offered(isa, problem)]
+    assert {*isas} & {*CAPABLE} == {*isas[:4]} & {*CAPABLE} == takers & {isa}
+    if isa not in takers:
+        with pytest.raises(Refusal, match=r"bf16 by (int8 or )?int4"):
+            selection.force(CAPABLE[isa], problem, sketch(isa))
 
 
-def offered(problem):
-    return selection.offer(CpuDevice(CAPABLE), problem).candidates
+def offered(isa, problem):
+    return [each.blueprint for each in selection.offer(CAPABLE[isa], problem).candidates]
 
 
-def test_no_dense_kernel_goes_by_its_name():
+@pytest.mark.parametrize("isa", CAPABLE)
+def test_no_dense_kernel_goes_by_its_name(isa):
     problem = MatmulProblem(8, 512, 512, "bf16")
-    blueprints = [each.blueprint for each in offered(problem)]
-    assert {each.knobs["isa"] for each in blueprints} == {"avx512"}
-    renamed = replace(blueprints[0], knobs=blueprints[0].knobs | {"isa": ISA})
+    first, *_ = blueprints = offered(isa, problem)
+    assert {each.knobs["isa"] for each in blueprints} <= {"avx512", "avx2"}
     with pytest.raises(Refusal, match="only an integer weight"):
-        selection.force(CpuDevice(CAPABLE), problem, renamed)
+        selection.force(CAPABLE[isa], problem, replace(first, knobs=first.knobs | {"isa": isa}))

@@ -36,6 +36,11 @@ class Isa:
     flags: tuple[str, ...]
     bf16_dot: bool = False  # it multiplies pairs of bf16, and serves no other type
     byte_dot: bool = False  # it multiplies fours of bytes, and serves only integer weights
+    part_of: str = ""  # the processor's feature, where that has another name
+
+    @property
+    def feature(self) -> str:
+        return self.part_of or self.name
 
     @property
     def is_general(self) -> bool:
@@ -45,6 +50,7 @@ class Isa:
 ELEMENTS = ("fp32", "bf16", "fp16")  # as element.h numbers them
 STRIP, CHUNK = 16, 8  # the columns and the depth of a packed weight's unit, as in panels.h
 _AVX512 = ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mfma", "-mf16c")
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
 
 # Widest first.
 ISAS = {
@@ -53,7 +59,8 @@ ISAS = {
         Isa("avx512", 16, 32, _AVX512),
         Isa("avx512bf16", 16, 32, (*_AVX512, "-mavx512bf16"), bf16_dot=True),
         Isa("avx512vnni", 16, 32, (*_AVX512, "-mavx512vnni"), byte_dot=True),
-        Isa("avx2", 8, 16, ("-mavx2", "-mfma", "-mf16c")),
+        Isa("avx2", 8, 16, _AVX2),
+        Isa("avx2bytes", 8, 16, _AVX2, byte_dot=True, part_of="avx2"),
         Isa("neon", 4, 32, ("-fno-schedule-insns",)),  # GCC would hoist loads, and spill sums
     )
 }

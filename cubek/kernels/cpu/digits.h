@@ -1,6 +1,6 @@
 // The tiles of packed.h that multiply an int4 or int8 weight as integers, by a bf16 input.
 //
-// One instruction adds four products of bytes where a multiply-add has one. A run of a row shares
+// One instruction takes four products of bytes where a multiply-add has one. A run of a row shares
 // a power of two, under which each value is three signed bytes, so 3 instructions do the work of 4.
 // Nothing is rounded: a value that those bytes cannot hold is left over, and multiplied as a float.
 #include "step.h"
@@ -16,17 +16,43 @@
 #define LEAST_EXPONENT 40
 #define MOST_EXPONENT 200
 
-typedef uint16_t words __attribute__((vector_size(64), aligned(2), may_alias));
-typedef int8_t octets __attribute__((vector_size(64)));
-typedef int8_t marks __attribute__((vector_size(32), may_alias));
+#define WORDS (2 * LANES)  // values in a vector
+#define RUN_VECTORS (RUN / WORDS)
+#define MARK_WORDS (WORDS / 8)
+
+typedef uint16_t words __attribute__((vector_size(2 * WORDS), aligned(2), may_alias));
+typedef int8_t octets __attribute__((vector_size(2 * WORDS)));
+typedef int8_t marks __attribute__((vector_size(WORDS), may_alias));
 
 struct cut_run {
     int32_t digits[RUN / 4][4];  // of four values: a byte of each for every place, then a gap
     int32_t starts[4];           // of each place's sum, which take the weight's bias off again
     float unit;
     const element *values;
-    uint64_t leftovers[4];  // value 32 * i + j has bit i of byte j
+    uint64_t leftovers[MARK_WORDS];  // value WORDS * i + j has bit i of byte j
 } __attribute__((aligned(64), may_alias));
+
+// A tile adds products into running sums for a lap of so many chunks, and then into its totals.
+#if LANES == 8
+// AVX2's are 16 bits wide. They hold 16 products of a nibble and a byte, but not even 2 of bytes.
+#define LAP 4
+_Static_assert(BITS == 4, "the sums would overflow");
+
+INLINE ivec add_byte_products(ivec sums, ivec without_sign, ivec with_sign) {
+    ivec pairs;
+    __asm__ volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+                     : "+x"(sums), "=&x"(pairs) : "x"(without_sign), "x"(with_sign));
+    return sums;
+}
+
+INLINE ivec lap_start(ivec totals) { return (ivec){0}; }
+INLINE ivec after_lap(ivec totals, ivec sums) {
+    static const uint16_t ones[WORDS] = {[0 ... WORDS - 1] = 1};
+    __asm__ volatile("vpmaddwd %1, %0, %0" : "+x"(sums) : "m"(ones));
+    return totals + sums;
+}
+#else
+#define LAP (RUN / CHUNK)
 
 INLINE ivec add_byte_products(ivec sums, ivec without_sign, ivec with_sign) {
 #ifdef __AVX512VNNI__
@@ -37,6 +63,10 @@ INLINE ivec add_byte_products(ivec sums, ivec without_sign, ivec with_sign) {
 #endif
     return sums;
 }
+
+INLINE ivec lap_start(ivec totals) { return totals; }
+INLINE ivec after_lap(ivec totals, ivec sums) { return sums; }
+#endif
 
 // A load of its own each time. GCC spills sums that start from one shared register.
 INLINE ivec broadcast(const int32_t *from) {
@@ -59,13 +89,17 @@ INLINE vec as_floats(ivec sums) {
 #define FOURS(i) i, i + 4, i + 8, i + 12
 #define TRANSPOSED(i) FOURS(i), FOURS(i + 1), FOURS(i + 2), FOURS(i + 3)
 #define SWAPPED(i, by) (i) ^ by, (i + 1) ^ by, (i + 2) ^ by, (i + 3) ^ by
+#if LANES == 8
+#define SWAP_LANES(x, by) SHUFFLE(x, x, SWAPPED(0, by), SWAPPED(4, by))
+#define EACH_TRANSPOSED TRANSPOSED(0), TRANSPOSED(16)
+#else
 #define SWAP_LANES(x, by) \
     SHUFFLE(x, x, SWAPPED(0, by), SWAPPED(4, by), SWAPPED(8, by), SWAPPED(12, by))
+#define EACH_TRANSPOSED TRANSPOSED(0), TRANSPOSED(16), TRANSPOSED(32), TRANSPOSED(48)
+#endif
 
 // In each four lanes, the first gets their first bytes, and so on.
-INLINE ivec transpose_bytes(ivec x) {
-    return (ivec)SHUFFLE_BYTES(x, TRANSPOSED(0), TRANSPOSED(16), TRANSPOSED(32), TRANSPOSED(48));
-}
+INLINE ivec transpose_bytes(ivec x) { return (ivec)SHUFFLE_BYTES(x, EACH_TRANSPOSED); }
 
 // ------------------------------------------------------------------ the two formats
 //
@@ -75,13 +109,14 @@ INLINE ivec transpose_bytes(ivec x) {
 INLINE ivec weight_bytes(const char *strip, int half) {
     ivec codes = (ivec)load_units(strip, 0);
     __asm__("" : "+v"(codes));  // or GCC loads it again for the shift, and loads bind this tile
-    return (codes >> 4 * half & 0x0f0f0f0f) ^ 0x08080808;
+    if (LANES == 8) return (codes ^ (int32_t)0x88888888) >> 4 * half & 0x0f0f0f0f;
+    return (codes >> 4 * half & 0x0f0f0f0f) ^ 0x08080808;  // AVX-512 has the last two in one
 }
 INLINE vec floats_of(words values, int half) {
     return half ? second_of_pairs((vec)values) : first_of_pairs((vec)values);
 }
 INLINE i64 digits_at(i64 chunk, int half) { return half * (RUN / CHUNK) + chunk; }
-INLINE i64 packed_at(int vector, int half) { return digits_at(4 * vector, half); }
+INLINE i64 packed_at(int vector, int half) { return digits_at(WORDS / CHUNK * vector, half); }
 #else
 INLINE ivec weight_bytes(const char *strip, int half) {
     ivec rows = (ivec)load_units(strip, 4 * half);
@@ -102,8 +137,8 @@ INLINE ivec larger(ivec x, ivec y) {
 // A value of all ones counts as the next power of two, which its digits would carry into.
 INLINE int largest_exponent(const words *values) {
     ivec most = {0};
-    UNROLL for (int i = 0; i < 4; i++) most = larger(most, (ivec)(values[i] & 0x7fff));
-    most = larger(most, SWAP_LANES(most, 8));
+    UNROLL for (int i = 0; i < RUN_VECTORS; i++) most = larger(most, (ivec)(values[i] & 0x7fff));
+    if (LANES > 8) most = larger(most, SWAP_LANES(most, LANES / 2));
     most = larger(most, SWAP_LANES(most, 4));
     most = larger(most, SWAP_LANES(most, 2));
     most = larger(most, SWAP_LANES(most, 1));
@@ -118,7 +153,7 @@ INLINE void pack_run(struct cut_run *run, const words *values) {
     words leftovers = {0};
     const ivec biases = (ivec){0} + (int32_t)(BIAS * 0x01010101u);
     ivec sums[2] = {{0}};
-    UNROLL for (int i = 0; i < 4; i++) {
+    UNROLL for (int i = 0; i < RUN_VECTORS; i++) {
         const words size = values[i] & 0x7fff, fits = (words)(size - least < range);
         leftovers |= ~fits & (words)(size != 0) & (uint16_t)(1 << i);
         UNROLL for (int half = 0; half < 2; half++) {
@@ -129,8 +164,8 @@ INLINE void pack_run(struct cut_run *run, const words *values) {
             sums[half] = add_byte_products(sums[half], biases, digits);
         }
     }
-    ivec starts = -sums[0] - sums[1];
-    starts += SWAP_LANES(starts, 8);
+    ivec starts = -after_lap((ivec){0}, sums[0]) - after_lap((ivec){0}, sums[1]);
+    if (LANES > 8) starts += SWAP_LANES(starts, LANES / 2);
     starts += SWAP_LANES(starts, 4);
     memcpy(run->starts, &starts, sizeof run->starts);
     run->unit = power_of_two(unit);
@@ -181,6 +216,27 @@ INLINE vec whole_sum(const struct cut_run *run, const ivec places[PLACES], vec z
     return sum * run->unit;
 }
 
+INLINE void add_chunk(ivec sums[MR][NV][PLACES], const int32_t (*digits)[4], const char *b[NV],
+                      const i64 ahead[NV], const float *staged, const int vectors) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        ivec right[NV];
+        UNROLL for (int v = 0; v < vectors; v++) {
+            if (half < FETCHES && v % (STRIP / LANES) == 0) fetch(b[v] + ahead[v] + half * 64);
+            right[v] = STAGED ? (ivec)load(staged + (half * vectors + v) * LANES)
+                              : weight_bytes(b[v], half);
+        }
+        UNROLL for (int i = 0; i < MR; i++) UNROLL for (int p = 0; p < PLACES; p++) {
+            ivec left = broadcast(digits[i * RUN_FLOATS / 4 + digits_at(0, half)] + p);
+            UNROLL for (int v = 0; v < vectors; v++)
+                sums[i][v][p] = add_byte_products(sums[i][v][p], right[v], left);
+        }
+    }
+}
+
+#define EACH_SUM                            \
+    UNROLL for (int v = 0; v < vectors; v++) \
+        UNROLL for (int i = 0; i < MR; i++) UNROLL for (int p = 0; p < PLACES; p++)
+
 INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
     const char *b[NV];
     i64 ahead[NV];
@@ -193,41 +249,31 @@ INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
     if (!step->front) UNROLL for (int i = 0; i < MR * vectors; i++) store(sums_at + i * LANES, (vec){0});
     for (i64 depth = 0, later = 0; depth < step->depth; depth += RUN, runs += MR) {
         later += depth == group_end(step, later);
-        ivec sums[MR][NV][PLACES];
+        ivec totals[MR][NV][PLACES], sums[MR][NV][PLACES];
         UNROLL for (int v = 0; v < vectors; v++) fetch_scales(step, at + v, later);
-        UNROLL for (int v = 0; v < vectors; v++)
-            UNROLL for (int i = 0; i < MR; i++)
-                UNROLL for (int p = 0; p < PLACES; p++) sums[i][v][p] = broadcast(runs[i].starts + p);
+        EACH_SUM totals[i][v][p] = broadcast(runs[i].starts + p);
         const int32_t(*digits)[4] = runs->digits;
-        i64 chunks = min(RUN, step->depth - depth) / CHUNK;
+        i64 remaining = min(RUN, step->depth - depth) / CHUNK;
         do {
-            UNROLL for (int half = 0; half < 2; half++) {
-                ivec right[NV];
+            i64 chunks = min(remaining, LAP);
+            EACH_SUM sums[i][v][p] = lap_start(totals[i][v][p]);
+            do {
+                add_chunk(sums, digits, b, ahead, staged, vectors);
+                digits += digits_at(1, 0), staged += 2 * vectors * LANES;
                 UNROLL for (int v = 0; v < vectors; v++) {
-                    if (half < FETCHES) fetch(b[v] + ahead[v] + half * 64);
-                    right[v] = STAGED ? (ivec)load(staged + (half * vectors + v) * LANES)
-                                      : weight_bytes(b[v], half);
+                    b[v] += stride;
+                    IN_REGISTER(b[v]);
                 }
-                UNROLL for (int i = 0; i < MR; i++)
-                    UNROLL for (int p = 0; p < PLACES; p++) {
-                        ivec left = broadcast(digits[i * RUN_FLOATS / 4 + digits_at(0, half)] + p);
-                        UNROLL for (int v = 0; v < vectors; v++)
-                            sums[i][v][p] = add_byte_products(sums[i][v][p], right[v], left);
-                    }
-            }
-            digits += digits_at(1, 0), staged += 2 * vectors * LANES;
-            UNROLL for (int v = 0; v < vectors; v++) {
-                b[v] += stride;
-                IN_REGISTER(b[v]);
-            }
-        } while (--chunks);
+            } while (--chunks);
+            EACH_SUM totals[i][v][p] = after_lap(totals[i][v][p], sums[i][v][p]);
+        } while (LAP < RUN / CHUNK && (remaining -= LAP) > 0);
         float *to = sums_at;
         UNROLL for (int v = 0; v < vectors; v++) {
             const i64 scales = scales_at(&step->at, at + v, later);
             const vec scale = load_scales(step->weight, scales);
             const vec zero = load_zero_points(step->weight, scales);
             UNROLL for (int i = 0; i < MR; i++, to += LANES)
-                store(to, whole_sum(runs + i, sums[i][v], zero) * scale + load(to));
+                store(to, whole_sum(runs + i, totals[i][v], zero) * scale + load(to));
         }
     }
 }
@@ -248,10 +294,12 @@ INLINE void add_leftovers(const struct step *step, i64 vectors) {
     const struct cut_run *run = (const struct cut_run *)step->a;
     for (i64 index = 0; index < MR * ceil_div(step->depth, RUN); index++, run++) {
         const uint64_t *left = run->leftovers;
-        if (__builtin_expect(!(left[0] | left[1] | left[2] | left[3]), 1)) continue;
-        for (int word = 0; word < 4; word++)
+        uint64_t any = 0;
+        UNROLL for (int word = 0; word < MARK_WORDS; word++) any |= left[word];
+        if (__builtin_expect(!any, 1)) continue;
+        for (int word = 0; word < MARK_WORDS; word++)
             for (uint64_t bits = left[word]; bits; bits &= bits - 1) {
-                const int bit = __builtin_ctzll(bits), k = bit % 8 * 32 + word * 8 + bit / 8;
+                const int bit = __builtin_ctzll(bits), k = bit % 8 * WORDS + word * 8 + bit / 8;
                 add_leftover(step, vectors, index % MR, index / MR * RUN + k, DECODE_ONE(run->values + k));
             }
     }

@@ -78,11 +78,10 @@ class CpuRoutine(Routine[Op, Kernel]):
     def blueprint(
         self, problem: Op, tile: Tile, knobs: dict[str, Any], needs: dict[str, Any], **fields: Any
     ) -> Blueprint:
-        isa, dtype = tile.isa.name, "bf16" if tile.isa.bf16_dot else problem.dtype
-        requires = Requirements(device_kind="cpu", features=(isa,), dtype=dtype, **needs)
-        return Blueprint(
-            op=self.op, strategy=self.name, knobs={"isa": isa, **knobs}, requires=requires, **fields
-        )
+        isa, dtype = tile.isa, "bf16" if tile.isa.bf16_dot else problem.dtype
+        requires = Requirements(device_kind="cpu", features=(isa.feature,), dtype=dtype, **needs)
+        knobs = {"isa": isa.name, **knobs}
+        return Blueprint(op=self.op, strategy=self.name, knobs=knobs, requires=requires, **fields)
 
 
 class BlockedRoutine(CpuRoutine[Op, BlockedGemm]):

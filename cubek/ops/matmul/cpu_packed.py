@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 from cubek.core.blueprint import Blueprint
 from cubek.core.errors import Cause, Refusal
@@ -38,7 +38,23 @@ _TILES = {
     32: ((6, 4), (8, 3), (8, 2), (12, 2), (4, 4), (2, 6), (1, 8), (1, 6), (1, 4)),
     16: ((6, 2), (4, 3), (8, 1), (4, 2), (2, 4), (1, 6), (1, 4)),
 }
-_DIGIT_TILES = ((4, 2), (2, 3), (1, 4), (1, 6))
+
+
+class _Digits(NamedTuple):
+    """What an instruction set makes of digits.h."""
+
+    tiles: tuple[tuple[int, int], ...]
+    decode_costs: dict[str, float]  # by the formats that it takes, as `_DECODE_COST`
+    rate: float  # over multiply-adds
+    most_rows: float = math.inf
+
+
+_DIGITS = {
+    # The rate would be 4/3, but loads bind it.
+    "avx512vnni": _Digits(((4, 2), (2, 3), (1, 4), (1, 6)), {"int8": 3 / 4, "int4": 3 / 8}, 1.08),
+    # Each product takes an addition too, so only the decoding is quicker.
+    "avx2bytes": _Digits(((2, 2), (1, 2)), {"int4": 1 / 4}, 0.85, most_rows=2),
+}
 _PLACES, _RUN = 3, 128  # as in digits.h
 _DEPTHS = (256, 128, 512)
 # With one sliver, memory is fastest if each strip is fetched only this many cache lines ahead.
@@ -48,8 +64,10 @@ _WIDEST_BLOCK = 4096  # its columns' addresses are kept on the stack
 _A_BYTES = (2**22, 2**19)  # that a thread packs at a time: for the last cache, or for its L2
 # Vector instructions for each vector of weights.
 _DECODE_COST = {"fp32": 0, "bf16": 1, "fp16": 1.5, "int8": 2, "int4": 2.5, "fp8": 3.5, "mxfp4": 3}
-_BYTE_DECODE_COST = {"int8": 3 / 4, "int4": 3 / 8}
-_DIGIT_RATE = 1.08  # over multiply-adds. It would be 4/3, but loads bind it
+
+
+def _tiles(isa: Isa) -> tuple[tuple[int, int], ...]:
+    return _DIGITS[isa.name].tiles if isa.byte_dot else _TILES[isa.registers]
 
 
 def _strip_lines(problem: MatmulProblem) -> int:
@@ -80,11 +98,14 @@ class PackedTile(PanelTile):
             return refuse(f"{self.isa.name}'s registers do not hold a {self.rows}x{self.cols} tile")
         if self.isa.bf16_dot and (self.staged or problem.b_type.name != "bf16"):
             return refuse(f"{self.isa.name} multiplies a bf16 weight as it lies, and no other")
-        takes_digits = problem.dtype == "bf16" and problem.b_type.name in _BYTE_DECODE_COST
-        if self.isa.byte_dot and (problem.group_size % _RUN or not takes_digits):
-            return refuse(
-                f"{self.isa.name} takes bf16 by int8 or int4, with groups in multiples of {_RUN}"
-            )
+        if self.isa.byte_dot:
+            formats = _DIGITS[self.isa.name].decode_costs
+            is_taken = problem.dtype == "bf16" and problem.b_type.name in formats
+            if problem.group_size % _RUN or not is_taken:
+                return refuse(
+                    f"{self.isa.name} takes bf16 by {' or '.join(formats)}, "
+                    f"with groups in multiples of {_RUN}"
+                )
         if self.fetches > _strip_lines(problem):
             return refuse(f"a strip of this weight has fewer than {self.fetches} cache lines")
         if self.staged and problem.b_type.name == "fp32":
@@ -114,11 +135,13 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
 
     @classmethod
     def settings(cls, hardware: Hardware) -> list[PackedTile]:
+        present = [isa for isa in ISAS.values() if isa.feature in hardware.features]
+        widest_bytes = next((isa for isa in present if isa.byte_dot), None)
         return [
             PackedTile(isa, rows, vectors * isa.lanes, staged)
-            for isa in ISAS.values()
-            if isa.name in hardware.features
-            for rows, vectors in (_DIGIT_TILES if isa.byte_dot else _TILES[isa.registers])
+            for isa in present
+            if isa is widest_bytes or not isa.byte_dot
+            for rows, vectors in _tiles(isa)
             for staged in (False, True)
         ]
 
@@ -137,6 +160,8 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
         tile, has_one_sliver = settings, item.m <= settings.rows
         is_idle = tile.rows >= 2 * item.m or (tile.staged and has_one_sliver)
         if is_idle or (tile.rows <= 2 and item.m > 4 * tile.rows) or tile.refusal(item):
+            return
+        if tile.isa.byte_dot and item.m > _DIGITS[tile.isa.name].most_rows:
             return
         # The slivers share out the fetching, so that it overlaps as much arithmetic as it can.
         slivers = ceil_div(item.m, tile.rows)
@@ -185,7 +210,8 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
 def _arithmetic(isa: Isa, problem: MatmulProblem) -> tuple[float, float]:
     """The instructions that decode a vector of weights, and its products' rate over fp32's."""
     if isa.byte_dot:
-        return _BYTE_DECODE_COST[problem.b_type.name], _DIGIT_RATE
+        digits = _DIGITS[isa.name]
+        return digits.decode_costs[problem.b_type.name], digits.rate
     if isa.bf16_dot:
         return 0, 1.5
     return _DECODE_COST[problem.b_type.name] + problem.zero_points, 1
