@@ -5,8 +5,8 @@
 
 The rows are the linear layers of SmolLM2-135M and Llama-3.2-1B, at M of 1, 8, 64 and 512. It tunes
 them, then takes fresh timings of our own kernels, with the sides alternating. The bandwidth rows
-rotate over copies of the weight, beside torch's fastest way to read as many bytes from memory. In
-the others every side repeats a call on one weight.
+rotate over copies of the weight, beside the fastest of seven ways to read as many bytes from
+memory. In the others every side repeats a call on one weight.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import cubek
-from benchmarks.cpu import peers
+from benchmarks.cpu import limits, peers
 from benchmarks.cpu.peers import Call
 from benchmarks.cpu.race import PAUSE_S, Side, Tuned, race, summary, tune
 from cubek.autotune.measure.operands import cold_bytes
@@ -54,6 +54,8 @@ FORMATS: dict[str, dict[str, Any]] = {
 }
 _AGAINST_OUR_FP32 = 64  # rows, from which bf16 should cost no more than fp32
 _OURS = "ours"
+_FAR_BYTES = 4 * cold_bytes()  # a cache keeps part of a loop over only twice its size
+_readers = cache(limits.readers)
 
 
 def in_fp32(problem: MatmulProblem) -> list[MatmulProblem]:
@@ -93,13 +95,6 @@ def rivals(problem: MatmulProblem, x: Tensor, values: Tensor, scales: Any) -> di
     return {"torch's bf16": [partial(functional.linear, x, values)]}
 
 
-@cache
-def readers() -> tuple[int, list[Call]]:
-    """Far more bytes than the caches hold, and three of torch's ways to read them."""
-    matrix, vector = torch.ones(cold_bytes() // 4096, 4096), torch.ones(4096)
-    return matrix.nbytes, [matrix.sum, matrix.max, partial(torch.mv, matrix, vector)]
-
-
 def compare(
     problem: MatmulProblem, tuned: Tuned, rounds: int
 ) -> Iterator[tuple[str, float, float]]:
@@ -125,16 +120,15 @@ def compare(
     ours_us = best.pop(_OURS)
     yield from ((name, us, ours_us) for name, us in best.items())
     if problem.m == 1 and problem.dtype == "bf16" and problem.weight_format != "int4":
-        copies = [copy.deepcopy(weight) for _ in range(cold_bytes() // values.nbytes + 2)]
+        copies = [copy.deepcopy(weight) for _ in range(_FAR_BYTES // values.nbytes + 1)]
         for each in copies:
             cubek.linear(x, each)
         turns = cycle(copies)
-        size, ways = readers()
-        sides = {str(at): Side(tuned.ours, way, ()) for at, way in enumerate(ways)}
+        sides = {str(at): Side(tuned.ours, way, ()) for at, way in enumerate(_readers(_FAR_BYTES))}
         sides[_OURS] = Side(tuned.ours, lambda: cubek.linear(x, next(turns)), ())
         times = race(sides, rounds, 0)
         ours_us = times.pop(_OURS)
-        yield "read bandwidth", min(times.values()) * values.nbytes / size, ours_us
+        yield "read bandwidth", min(times.values()) * values.nbytes / _FAR_BYTES, ours_us
 
 
 def main() -> None:

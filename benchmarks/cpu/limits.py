@@ -1,0 +1,82 @@
+"""Loops that show what this CPU can do at most, on as many threads as torch has."""
+
+import ctypes
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.cpu.peers import Call
+from cubek.core.errors import Refusal
+from cubek.kernels.cpu import huge_pages
+from cubek.kernels.cpu.compiler import ISAS, find_compiler
+from cubek.kernels.cpu.device import probe
+
+_STEPS = 5_000_000
+_STREAMS = (1, 2, 4, 8)
+_VECTOR = """
+#define EACH(count) _Pragma("GCC unroll 32") for (int i = 0; i < count; i++)
+typedef float vec __attribute__((vector_size(LANES * 4)));
+static volatile vec in = {0.5f, -0.25f}, out;
+"""
+_MULTIPLY = """
+void run(long steps, int threads) {
+#pragma omp parallel num_threads(threads)
+    {
+        vec sums[SUMS], x = in, y = in;
+        EACH(SUMS) sums[i] = in;
+        for (long step = 0; step < steps; step++) EACH(SUMS) sums[i] = sums[i] * x + y;
+        EACH(SUMS) out = sums[i];
+    }
+}
+"""
+# A load brings a whole cache line. The streams are a few lines short of equal shares, or they would
+# all fall in one cache set.
+_READ = """
+void run(const char *start, long bytes, int threads) {
+    const long share = bytes / threads / 64 * 64, each = (share / STREAMS / 64 - 9) * 64;
+#pragma omp parallel for num_threads(threads)
+    for (int thread = 0; thread < threads; thread++) {
+        const char *line = start + thread * share, *end = line + each;
+        vec sums[STREAMS] = {0};
+        for (; line < end; line += 64) EACH(STREAMS) {
+            __builtin_prefetch(line + i * each + 1024);
+            sums[i] += *(const vec *)(line + i * each);
+        }
+        EACH(STREAMS) out = sums[i];
+    }
+}
+"""
+
+
+def _built(source: str, **defines: int) -> Callable[..., object]:
+    compiler, isa = find_compiler(), ISAS[probe().features[0]]
+    if isinstance(compiler, Refusal) or not compiler.openmp:
+        raise SystemExit("this needs GCC with OpenMP")
+    flags = [*isa.flags, "-O2", "-ffp-contract=fast", "-fopenmp", "-fPIC", "-shared"]
+    flags += (f"-D{name}={value}" for name, value in (defines | {"LANES": isa.lanes}).items())
+    with tempfile.TemporaryDirectory() as folder:
+        library = str(Path(folder, "loop.so"))
+        command = [*compiler.command, *flags, "-x", "c", "-", "-o", library]
+        subprocess.run(command, input=_VECTOR + source, text=True, check=True)
+        return ctypes.CDLL(library).run
+
+
+def multiplier() -> tuple[Call, int]:
+    """A call that does nothing but FMAs, and its operations."""
+    isa, threads = ISAS[probe().features[0]], torch.get_num_threads()
+    sums = isa.registers - 4
+    call = partial(_built(_MULTIPLY, SUMS=sums), ctypes.c_long(_STEPS), threads)
+    return call, 2 * _STEPS * sums * isa.lanes * threads
+
+
+def readers(size: int) -> list[Call]:
+    """Ways to read so many bytes of huge pages: three of torch's, and loops of a few streams."""
+    memory = huge_pages.empty(size // 4, torch.float32).fill_(1).view(-1, 4096)
+    torchs = memory.sum, memory.max, partial(torch.mv, memory, torch.ones(4096))
+    arguments = ctypes.c_void_p(memory.data_ptr()), ctypes.c_long(size), torch.get_num_threads()
+    loops = (_built(_READ, STREAMS=streams) for streams in _STREAMS)
+    return [*torchs, *(partial(loop, *arguments) for loop in loops)]
