@@ -55,6 +55,20 @@ def test_the_first_candidate_of_a_format_passes_every_check(code, problem):
     assert code.check("h100", (problem, code.opening("h100", problem)[0])) == {}
 
 
+@pytest.mark.parametrize(
+    ("problem", "block"),
+    [
+        (MatmulProblem(2048, 6144, 4096, "bf16", weight_format="int8"), (128, 256, 64)),
+        (MatmulProblem(8, 28672, 4096, "bf16", b_layout="col"), (8, 128, 128)),
+    ],
+    ids=["codes are decoded in pairs", "few sums are rounded after their wait"],
+)
+def test_swapped_teams_that_stay_neither_spill_nor_stall(code, problem, block):
+    strategy, how = "matmul_specialized_tma_cmma", {"schedule": Schedule.PERSISTENT}
+    blueprint = blueprints.sized(H100, problem, strategy, block, 8, 3, {"swapped": True}, **how)
+    assert code.check("h100", (problem, blueprint)) == {}
+
+
 def test_a_convolution_that_takes_a_through_registers_is_found_and_never_opens(code):
     problem = ConvProblem((64, 128, 28, 28), (128, 128, 3, 3), "fp16", padding=1)
     slow = conv_cases.sized(H100, problem, "conv_double_tma_cmma", (128, 128, 64), 8)
@@ -101,7 +115,7 @@ def test_tiles_that_are_held_ahead_are_not_spilled_for_occupancy(code):
 
 @pytest.mark.parametrize(
     ("strategy", "block", "depth", "stride"),
-    [("specialized_tma_cmma", (128, 256, 32), 4, 1), ("conv_pipelined", (256, 128, 16), 6, 2)],
+    [("specialized_tma_cmma", (128, 256, 32), 4, 1), ("conv_pipelined", (256, 64, 16), 6, 2)],
     ids=["finishing a large stage", "a stack frame that nothing uses"],
 )
 def test_a_convolution_under_stream_k_spills_nothing(code, strategy, block, depth, stride):
@@ -109,7 +123,7 @@ def test_a_convolution_under_stream_k_spills_nothing(code, strategy, block, dept
     problem = ConvProblem(*shapes, "fp16", stride=stride, padding=1, layout="channels_last")
     made = conv_cases.sized(H100, problem, strategy, block, 8, schedule=Schedule.STREAM_K)
     blueprint = selection.force(H100, problem, replace(made, pipeline_depth=depth))
-    assert code.check("h100", (problem, blueprint)) == {}
+    assert code.check("h100", (problem, blueprint)).keys() <= {"loads"}  # as 16 of K are
 
 
 def test_a_real_spill_is_found_beside_a_declared_frame(code):

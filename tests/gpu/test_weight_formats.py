@@ -87,13 +87,17 @@ def test_each_form_is_right_on_ragged_sizes(problem, strategy, settings):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-@pytest.mark.parametrize("format", WEIGHT_TYPES)
-def test_every_code_is_decoded_exactly_in_every_place(format, dtype):
+@pytest.mark.parametrize(
+    ("format", "strategy"),
+    [*((each, PIPELINED) for each in WEIGHT_TYPES), ("int4", SPECIALIZED), ("int8", SPECIALIZED)],
+)
+def test_every_code_is_decoded_exactly_in_every_place(format, strategy, dtype):
     codes = every_code(format)
     values = codes[(torch.arange(len(codes))[:, None] + torch.arange(32)) % len(codes)]
     weight = Weight(values, torch.ones(len(codes), 1))
     problem = layer(format, 0, dtype, (32, len(codes), 32))
-    launch = launch_of(InterpreterDevice(), problem, PIPELINED, {"block": (32, 128, 32)})
+    settings = {"block": (32, 128, 32)} if strategy == PIPELINED else SWAPPED
+    launch = launch_of(InterpreterDevice(), problem, strategy, settings)
     x = torch.eye(32, dtype=getattr(torch, problem.in_type.torch_name))
     operands = arranged(layout_of(launch), (x, values.t(), None, None, weight.scales, None))
     assert torch.equal(launch(*operands).float().t(), dequantized(weight, format, 0, torch.float32))

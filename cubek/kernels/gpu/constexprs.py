@@ -95,6 +95,17 @@ class CodesForm:
         return float((1 << self._fraction_bits[1]) + INT4_ZERO_POINT)
 
     @property
+    def minus_ones(self) -> int:
+        """The bits of two halves of -1, as an int32."""
+        _, fraction = self._fraction_bits
+        return (1 << 15 | _exponent_bias(16, fraction) << fraction) * 0x10001 - 2**32
+
+    @property
+    def packed_fma(self) -> str:
+        """Cards before Hopper have no packed subtraction of bf16."""
+        return f"fma.rn.{'bf16' if self.half == 'bf16' else 'f16'}x2 $0, $1, $2, $3;"
+
+    @property
     def shift(self) -> int:
         """That puts a float code's point where the half has its own."""
         own, wider = self._fraction_bits

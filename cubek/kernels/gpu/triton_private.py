@@ -281,6 +281,15 @@ def _widened(handle: Any) -> Any:
     return interpreter.TensorHandle(bits.view(np.float32), tl.float32)
 
 
+def _packed_fma(instruction: str, handles: Any) -> Any:
+    import torch
+
+    half = torch.bfloat16 if ".bf16x2" in instruction else torch.float16
+    a, b, c = (torch.tensor(each.data.flatten()).view(half).double() for each in handles)
+    pairs = (a * b + c).to(half).view(torch.int32).numpy()
+    return interpreter.TensorHandle(pairs.reshape(handles[0].data.shape), tl.int32)
+
+
 @contextmanager
 def _interpreting() -> Iterator[None]:
     """Make jitted functions interpreted, with the interpreter's known faults mended."""
@@ -376,10 +385,11 @@ def _watching(memory: GlobalMemory) -> Iterator[None]:
         if order.name != "RELAXED":
             memory.release()
 
-    def assembly(self: Any, text: str, *_: Any) -> Any:
-        """Ours only order things, and give a zero."""
+    def assembly(self: Any, text: str, constraints: str, values: Any, *_: Any) -> Any:
+        """Ours order things and give a zero, but for one that multiplies pairs of halves."""
         memory.awaited |= "griddepcontrol.wait" in text
-        return SimpleNamespace(get_result=lambda index: self.get_int32(0))
+        result = _packed_fma(text, values) if text.startswith("fma") else self.get_int32(0)
+        return SimpleNamespace(get_result=lambda index: result)
 
     def after(watch: Callable[..., None], method: Callable[..., Any]) -> Callable[..., Any]:
         def watched(self: Any, *arguments: Any, **options: Any) -> Any:

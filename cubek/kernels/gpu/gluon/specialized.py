@@ -147,6 +147,8 @@ def _walk(
     if RUNNING > 0:
         first = hw.wait_for_group_mma(0, deps=[first])
         _release(empty, stop, stop > start, KERNEL)
+        if KERNEL.swapped:  # ptxas may round a few sums before that wait, and serialize the wgmmas
+            first += 0
     return first, second
 
 

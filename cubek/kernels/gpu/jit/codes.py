@@ -22,19 +22,25 @@ def _values(pairs: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     CODES: tl.constexpr = FORM.codes
     SIGNS: tl.constexpr = _BOTH << (CODES.bits - 1)
     SIZES: tl.constexpr = SIGNS - _BOTH
+    UNITS: tl.constexpr = CODES.units * _BOTH
     if CODES.format == "fp8" or CODES.format == "mxfp4":  # a weight holds no NaN
         floats = (pairs & SIZES) << CODES.shift | (pairs & SIGNS) << (16 - CODES.bits)
         values = _halves(floats, CODES) * CODES.gain
-    else:
-        units = CODES.units * _BOTH
-        if FORM.buffers > 0:
-            # One instruction can mask and merge, if it has just one constant: so add a zero. Only
-            # in Gluon, since Triton would then pass the floats through shared memory.
-            units += (tl.program_id(2) >= tl.num_programs(2)).to(tl.int32)
+    elif FORM.buffers > 0:  # only in Gluon: Triton would pass these floats through shared memory
+        # One instruction can mask and merge, if it has just one constant: so add a zero.
+        units = UNITS + (tl.program_id(2) >= tl.num_programs(2)).to(tl.int32)
         if CODES.format == "int4":
-            values = _halves(pairs & (SIGNS | SIZES) | units, CODES) - CODES.centre
+            whole, taken = pairs & (SIGNS | SIZES) | units, UNITS | SIGNS
         else:
-            values = _halves(pairs & SIZES | units, CODES) - _halves(pairs & SIGNS | units, CODES)
+            whole, taken = pairs & SIZES | units, pairs & SIGNS | units
+        terms = (taken, tl.cast(CODES.minus_ones, tl.int32), whole)
+        # Left to itself, Triton 3.9 takes many halves one by one, which doubles the main loop.
+        less = tl.inline_asm_elementwise(CODES.packed_fma, "=r,r,r,r", terms, tl.int32, True, 1)
+        values = _halves(less, CODES)
+    elif CODES.format == "int4":
+        values = _halves(pairs & (SIGNS | SIZES) | UNITS, CODES) - CODES.centre
+    else:
+        values = _halves(pairs & SIZES | UNITS, CODES) - _halves(pairs & SIGNS | UNITS, CODES)
     return values
 
 
