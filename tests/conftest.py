@@ -39,10 +39,6 @@ def pytest_collection():
         gc.enable()
 
 
-def pytest_unconfigure():
-    gc.unfreeze()  # or Triton reports what is never collected as leaks
-
-
 @pytest.fixture(autouse=True, scope="session")
 def kernel_caches(pytestconfig):
     """Shared by all tests and kept between runs: both caches are keyed by what was compiled."""

@@ -69,6 +69,13 @@ def test_swapped_teams_that_stay_neither_spill_nor_stall(code, problem, block):
     assert code.check("h100", (problem, blueprint)) == {}
 
 
+def test_a_crowded_team_works_out_its_stores_offsets_for_each_stage(code):
+    problem = MatmulProblem(512, 28672, 4096, "fp8", b_layout="col", scaling="block")
+    strategy, block = "matmul_specialized_tma_cmma", (256, 128, 128)
+    blueprint = blueprints.sized(H100, problem, strategy, block, 8, 4, schedule=Schedule.STREAM_K)
+    assert code.check("h100", (problem, blueprint)) == {}
+
+
 def test_a_convolution_that_takes_a_through_registers_is_found_and_never_opens(code):
     problem = ConvProblem((64, 128, 28, 28), (128, 128, 3, 3), "fp16", padding=1)
     slow = conv_cases.sized(H100, problem, "conv_double_tma_cmma", (128, 128, 64), 8)

@@ -29,6 +29,20 @@ def test_the_likeliest_blueprint_of_a_large_layer_is_clean_on_an_h100():
 
 
 @pytest.mark.parametrize(
+    ("problem", "block", "planes", "stays"),
+    [
+        (replace(PRODUCT, rows=32768), (64, 256, 64), 8, False),  # an empty walk would serialize it
+        (replace(PRODUCT, rows=32768, pass_="weight_grad"), (128, 128, 32), 4, True),
+    ],
+    ids=str,
+)
+def test_large_stages_neither_stall_nor_spill(problem, block, planes, stays):
+    h100 = find_device("h100")
+    made = h100.inspect(problem, ragged(h100, problem, "pipelined", block, planes, stays))
+    assert (made.spill_bytes, made.serialized) == (0, False)
+
+
+@pytest.mark.parametrize(
     ("card", "problem", "instruction"),
     [
         ("a100", replace(PRODUCT, pass_="weight_grad"), "mma.sync"),

@@ -12,6 +12,7 @@ from cubek.kernels.gpu.gluon.layouts import store_layout
 from cubek.kernels.gpu.gluon.stages import allocate_buffers, as_lines
 from cubek.kernels.gpu.jit.epilogue import column_strips, finish_stage, store_part, write_stage
 from cubek.kernels.gpu.jit.loaders import box_corner
+from cubek.kernels.gpu.jit.placement import zero_from
 from cubek.kernels.gpu.jit.splits import add_splits, take_ticket
 
 
@@ -68,6 +69,9 @@ def write_strip(
     else:
         LAYOUT: tl.constexpr = store_layout(KERNEL)
         rows, cols = hw.index_vectors(sums.shape[0], sums.shape[1], LAYOUT)
+        if KERNEL.scales is not None or KERNEL.rhs.codes is not None:  # no register is to spare
+            rows += zero_from(place[1])
+            own_rows += zero_from(place[1])
         if OUT.target == "workspace" or OUT.target == "atomic":
             write_stage(gl.convert_layout(sums, LAYOUT), here, rows, cols, OUT)
         elif OUT.target == "in_launch" or (OUT.target == "stream_k" and place[3] >= 0):

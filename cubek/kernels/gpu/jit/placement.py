@@ -165,3 +165,12 @@ def work_item(item: tl.tensor, sizes: tl.tuple, WORK: tl.constexpr) -> tl.tuple:
 def stream_slot(cube: tl.tensor, start: tl.tensor) -> tl.tensor:
     """A cube leaves at most two stages unfinished: the one that it starts in, and a later one."""
     return 2 * cube + tl.where(start >= 0, 0, 1)
+
+
+@triton.jit
+def zero_from(index: tl.tensor) -> tl.tensor:
+    """Offsets that hang on this are worked out for each stage, not held from one to the next.
+
+    The compiler cannot tell that `index` is never negative. The factor keeps their alignment known.
+    """
+    return tl.minimum(index, 0) * 256

@@ -28,6 +28,8 @@ _PLANES = (4, 8, 2)
 _NAIVE_ROWS = 8
 _UNROLLS = (8, 16)
 _CHUNKS = (32, 16)  # the codes of 4 and of 8 bits in one vector
+_VECTOR = 8  # elements of 16 bits
+_DEEP_COLUMNS = 8  # each thread then decodes 64 codes a step; twice as many would spill
 
 
 @cache
@@ -56,12 +58,20 @@ def _blocks(lanes: int) -> dict[Arithmetic, tuple[BlockSettings, ...]]:
 
 @cache
 def _chunk_blocks(lanes: int, chunk: int) -> tuple[BlockSettings, ...]:
-    """For a quantized weight, of which each lane loads a chunk. A plane takes 1 to 4 columns."""
-    return tuple(
+    """For a quantized weight, of which each lane loads a chunk. A plane takes 1 to 4 columns.
+
+    The last few are just deep enough to give each thread a vector of A.
+    """
+    blocks = [
         BlockSettings(Size(1, planes * columns, lanes * chunk // sharing), planes)
         for planes in _PLANES
         for columns, sharing in ((2, 1), (1, 1), (4, 4))
+    ]
+    blocks += (
+        BlockSettings(Size(1, _DEEP_COLUMNS, planes * lanes * _VECTOR), planes)
+        for planes in _PLANES
     )
+    return tuple(dict.fromkeys(blocks))
 
 
 @dataclass(frozen=True)
@@ -113,6 +123,14 @@ class DirectMatmul(DirectKernel):
     def buffer_bytes(self) -> int:
         # The compiler may pass tiles through shared memory, as fp32, to change their layout.
         return 4 * (self.block.m + self.block.n) * self.tile_depth + BARRIER_BYTES
+
+    @property
+    def narrows_copies(self) -> bool:
+        """A quantized weight's columns share one tile of A. Where K is short, none is whole."""
+        least_k = min(_PLANES) * self.planes.width * _VECTOR
+        if not self.task.codes or next_power_of_two(self.task.problem.k) < least_k:
+            return False
+        return self.block.k // self.widths["a"] < self.threads
 
     @property
     def needs(self) -> Requirements:

@@ -196,6 +196,8 @@ class StageProduct(Microkernel[Task, BlockSettings]):
             return sums
         # A whole step of the weight is decoded before any is multiplied.
         decoded = self.block.m // self.owners[0] * self.block.k * item.problem.element_bytes
+        if item.problem.zero_points:  # and some of A is widened, to be summed
+            sums += self.block.n * self.block.k // self.planes.threads // 4
         return sums + decoded // 4 // self.planes.width * 3 // 2
 
     @classmethod

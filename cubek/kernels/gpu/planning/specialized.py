@@ -12,7 +12,7 @@ from cubek.core.microkernel import CubePlanes, KernelEstimate
 from cubek.core.routine import accepted, refuse
 from cubek.core.tiling import Size, ceil_div, round_up
 from cubek.kernels.gpu.planning import triton_release
-from cubek.kernels.gpu.planning.cost import most_registers
+from cubek.kernels.gpu.planning.cost import OTHER_REGISTERS, most_registers
 from cubek.kernels.gpu.planning.division import LANES
 from cubek.kernels.gpu.planning.explicit import SWIZZLES, ExplicitMatmul
 from cubek.kernels.gpu.planning.instructions import GROUP_INSTRUCTIONS, GROUP_PLANES
@@ -186,6 +186,8 @@ class SpecializedMatmul(ExplicitMatmul):
     def loader_registers(self) -> int:
         loads = self.loads_per_step(self.loading_planes * LANES)
         least = 64 if self.instruction == "tcgen05" else 40  # one team leaves more to spare
+        if self.task.problem.scaling == "block":  # each row's scale is a load of its own
+            least = max(least, OTHER_REGISTERS + 4 * self.block.m // LANES)
         return min(_MAX_LOADER_REGISTERS, round_up(least + round(4 * loads), 8))
 
     @property

@@ -178,7 +178,9 @@ class StagedMatmul(TiledKernel):
         ahead = 0 if self.copies == "none" else self.depth - 1
         # The compiler refills a buffer only once the product that reads it is over.
         estimate.steps_ahead = max(0, ahead - 0.5 * (self.copies == "async"))
-        estimate.registers += round(2 * estimate.loads_per_step)
+        # A load holds its address. Beside block scales, a copy was seen to hold its buffer's too.
+        each = 3.5 if item.problem.scaling == "block" else 2
+        estimate.registers += round(each * estimate.loads_per_step)
         if item.strategy.transport != Transport.TMA and (self.copies != "async" or not ahead):
             held = max(self.stage_bytes / 4 / planes.threads, estimate.loads_per_step)
             # Unless they must outlast a product, loads share the registers of its operands.

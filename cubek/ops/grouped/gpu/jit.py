@@ -17,7 +17,7 @@ from cubek.kernels.gpu.jit.epilogue import (
 )
 from cubek.kernels.gpu.jit.kernel import walk
 from cubek.kernels.gpu.jit.loaders import address_matrix
-from cubek.kernels.gpu.jit.placement import await_earlier_launch, position
+from cubek.kernels.gpu.jit.placement import await_earlier_launch, position, zero_from
 from cubek.ops.grouped.experts.problem import OAI_ALPHA, OAI_LIMIT
 
 _ALPHA, _LIMIT = tl.constexpr(OAI_ALPHA), tl.constexpr(OAI_LIMIT)
@@ -116,6 +116,7 @@ def _write_rows(
         up_strips = column_strips(ups, OUT)
     strips = column_strips(sums, OUT)
     rows, cols = stage_indices(ROWS, OUT.strip_cols, OUT)
+    rows += zero_from(row)
     site = (outputs, (tl.cast(0, tl.int32), row, col, 0), (end, n))
     for strip in tl.static_range(len(strips)):
         along = cols + strip * OUT.strip_cols
@@ -166,7 +167,8 @@ def rows_kernel(
     WRITTEN: tl.constexpr = KERNEL.block_n // SIDES
     if KERNEL.dependent:
         await_earlier_launch()
-    across, steps = tl.cdiv(n, WRITTEN), tl.cdiv(k, KERNEL.block_k)
+    # K is never 0. Unless the compiler knows that, it may serialize the wgmmas: see `walk`.
+    across, steps = tl.cdiv(n, WRITTEN), tl.maximum(tl.cdiv(k, KERNEL.block_k), 1)
     starts, ends = _group_bounds(offs, rows, groups, KERNEL)
     if not KERNEL.routed:
         _zero_rows(out, tl.max(ends, 0), rows, n)
@@ -241,10 +243,12 @@ def weight_grad_kernel(
         row, col = x * KERNEL.block_m, y * KERNEL.block_n
         start = tl.max(tl.where(index < group, ends, 0), 0)
         depth = tl.maximum(tl.minimum(tl.load(offs + group), rows), start) - start
-        operands = ((a, k, depth, a_batch, a_lead, 0), (b, depth, n, b_batch, b_lead, 0))
+        zero = zero_from(group)
+        leads = a_lead + zero, b_lead + zero
+        operands = ((a, k, depth, a_batch, leads[0], 0), (b, depth, n, b_batch, leads[1], 0))
         sums = walk(operands, (start, row, col, 0), 0, tl.cdiv(depth, KERNEL.block_k), KERNEL)
         site = ((out, None, bias, zero_points, scales), (group, row, col, 0), (k, n))
         lines, cols = stage_indices(KERNEL.block_m, OUT.strip_cols, OUT)
         strips = column_strips(sums, OUT)
         for strip in tl.static_range(len(strips)):
-            store_finished(strips[strip], site, lines, cols + strip * OUT.strip_cols, OUT)
+            store_finished(strips[strip], site, lines + zero, cols + strip * OUT.strip_cols, OUT)

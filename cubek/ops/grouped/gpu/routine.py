@@ -10,7 +10,7 @@ from cubek.core.hardware import Hardware
 from cubek.core.microkernel import KernelEstimate
 from cubek.core.operand import Geometry
 from cubek.core.tiling import ceil_div, next_power_of_two, round_up
-from cubek.kernels.gpu.planning.instructions import GROUP_INSTRUCTIONS
+from cubek.kernels.gpu.planning.instructions import GROUP_INSTRUCTIONS, is_nvidia
 from cubek.kernels.gpu.planning.kernel import GpuKernel, Task
 from cubek.kernels.gpu.planning.placement import FLAT, ONE_STAGE, Placement
 from cubek.kernels.gpu.planning.routine import CubeRoutine
@@ -66,6 +66,13 @@ class RaggedMatmul(StagedMatmul):
         """A narrow weight's few words are copied in any way, since no other strategy reads them."""
         return super().narrows_copies and not (self.task.codes and self.task.problem.n <= _NARROW)
 
+    @property
+    def prefetched_registers(self) -> int:
+        """Past a step's first 32 of K, ptxas fetches about half of mma.sync's operands early."""
+        block, (down, across) = self.block, self.product.owners
+        later = self.lines_bytes(block.m // down, block.n // across, max(0, block.k - 32))
+        return later // 2 // (4 * self.planes.width)
+
     def placement_fault(self, placement: Placement) -> str | None:
         is_flat = (placement.count_plan, placement.global_partition) == (FLAT, ONE_STAGE)
         if placement.cuts_k or not is_flat:
@@ -103,8 +110,12 @@ class GpuGrouped(CubeRoutine[GroupedProblem]):
             counts.registers += round(1.5 * counts.loads_per_step)
             if placement.several_stages:  # the offsets of its stores are kept through the walk
                 counts.registers += kernel.block.m * kernel.block.n // kernel.threads // 2
-        assert isinstance(task, RaggedTask)
+        assert isinstance(kernel, RaggedMatmul) and isinstance(task, RaggedTask)
+        if kernel.instruction == "mma" and is_nvidia(hardware) and not task.codes:
+            counts.registers += kernel.prefetched_registers
         problem, gemm = task.grouped, task.problem
+        if problem.pass_ != FORWARD and placement.several_stages:
+            counts.registers += round(4 * counts.loads_per_step)  # each group has its own addresses
         if problem.pass_ == FORWARD:
             counts.cubes = _row_stages(problem, kernel.block.m) * ceil_div(gemm.n, kernel.block.n)
             surplus_rows = gemm.batch * gemm.m - problem.rows

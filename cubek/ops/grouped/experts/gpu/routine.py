@@ -10,6 +10,7 @@ from functools import lru_cache
 from heapq import nsmallest
 from itertools import product
 from operator import attrgetter
+from typing import Self
 
 from cubek.core.blueprint import Blueprint, Requirements, Schedule
 from cubek.core.errors import Cause, Refusal
@@ -64,6 +65,15 @@ class GatheredMatmul(RaggedMatmul):
     def narrows_copies(self) -> bool:
         is_boxed = self.task.strategy.transport == Transport.TMA
         return self.loads_per_step(self.threads) < 1 if is_boxed else super().narrows_copies
+
+    @classmethod
+    def candidates(cls, hardware: Hardware, item: Task, settings: BlockSettings) -> Iterator[Self]:
+        # With two stages, Triton may fence the first box, and then not the wait for A's first copy.
+        # The audit would refuse that. A decoded weight brings a fence of its own.
+        may_race = item.strategy.transport == Transport.TMA and not item.codes
+        for kernel in super().candidates(hardware, item, settings):
+            if not (may_race and (kernel.instruction, kernel.depth) == ("tcgen05", 2)):
+                yield kernel
 
     def operand_forms(self, wide: bool) -> tuple[OperandForm, OperandForm]:
         lhs, rhs = super().operand_forms(wide)
