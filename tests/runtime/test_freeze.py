@@ -307,3 +307,11 @@ def test_a_mapped_weight_is_let_go_and_its_file_is_not_harmed(model, tmp_path, m
     for address, (start, size, _) in zip(addresses, paged_out, strict=True):
         assert start.value <= address < start.value + size.value
     assert_close(model.state_dict(), files.load_file(file))
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc])
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_sparse_weight_is_left_to_torch(model, layout):
+    model[0].weight = nn.Parameter(net()[0].weight.detach().to_sparse(layout=layout), False)
+    assert_close(infer(model), infer(net()))
+    assert hollow(model) == [False, True]

@@ -137,6 +137,8 @@ def can_empty(tensor: Tensor) -> bool:
         and torch_private.is_only_pythons(tensor)
         and id(tensor) not in _traced
         and tensor.is_leaf
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
         and tensor.is_contiguous()
         and owns_its_memory(tensor)
     )
