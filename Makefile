@@ -10,7 +10,7 @@ VERSION_BOUND = $(addprefix tests/gpu/test_,compiler_traps.py cuda_module.py glu
 	gpu_compiles.py gpu_results.py conv_gpu_results.py fused_results.py launch_path.py \
 	arranged_code.py arranged_results.py opening_code.py ragged_code.py ragged_results.py) \
 	tests/freshness/test_gpu_fingerprints.py tests/autotune/test_graph_timing.py tests/runtime \
-	tests/own_kernels/test_compiled_kernels.py tests/cpu/test_native_calls.py
+	tests/own_kernels/test_compiled_kernels.py $(addprefix tests/cpu/test_,native_calls.py huge_pages.py)
 
 # For `make gpu`. GPU_PYTHON names a Python that has the dependencies, and then no venv is built.
 GPU_PYTHON =

@@ -22,19 +22,33 @@ def test_each_has_its_own_aligned_memory_and_storage():
         assert torch.equal(tensor, torch.full((count,), at, dtype=torch.int32))
 
 
-@pytest.mark.parametrize("size", [MIB + 64, 2 * MIB + 64])
-def test_they_take_little_more_than_their_size_and_give_it_back(size):
-    def resident():
-        return psutil.Process().memory_info().rss
-
-    def fill():  # on a thread of its own, which starts with no room and leaves none
-        held.extend(huge_pages.empty(size, torch.uint8).fill_(1) for _ in range(60))
-
-    held, before = [], resident()
-    (thread := threading.Thread(target=fill)).start()
-    thread.join()
+def test_a_weight_keeps_its_values_while_any_view_lives_and_its_neighbours_go():
+    held = [huge_pages.empty(5000, torch.int32).fill_(at)[1:].view(-1) for at in range(9)]
+    del held[::2]
     gc.collect()
+    assert [each.unique().tolist() for each in held] == [[1], [3], [5], [7]]
+
+
+def resident():
+    return psutil.Process().memory_info().rss
+
+
+@pytest.mark.parametrize("size", [MIB + 64, 2 * MIB + 64])
+def test_they_take_little_more_than_their_size_and_each_gives_its_own_back(size):
+    gc.collect()
+    huge_pages.trim_heap()
+    before = resident()
+    held = [huge_pages.empty(size, torch.uint8).fill_(1) for _ in range(60)]
     full = resident()
     assert full - before < 1.15 * 60 * size
-    held.clear()
-    assert full - resident() > 0.95 * 60 * size
+    held = held[::10]
+    assert full - resident() > 0.95 * 54 * size
+
+
+def test_threads_fill_the_same_pages():
+    held = []
+    for _ in range(20):
+        thread = threading.Thread(target=lambda: held.append(huge_pages.empty(99, torch.uint8)))
+        thread.start()
+        thread.join()
+    assert len({each.data_ptr() // (2 * MIB) for each in held}) <= 2
