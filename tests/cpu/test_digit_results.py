@@ -145,9 +145,10 @@ def test_the_instruction_itself_passes_each_operations_check(kind, sizes, format
 def test_it_is_offered_for_what_it_can_run_and_refuses_the_rest(isa, dtype, format, group, takers):
     problem = MatmulProblem(2, 512, 512, dtype, weight_format=format, group_size=group)
     isas = [each.knobs["isa"] for each in offered(isa, problem)]
-    assert {*isas} & {*CAPABLE} == {*isas[:4]} & {*CAPABLE} == takers & {isa}
+    assert {*isas} & {*CAPABLE} == {isas[0]} & {*CAPABLE} == takers & {isa}
     if isa not in takers:
-        with pytest.raises(Refusal, match=r"bf16 by (int8 or )?int4"):
+        formats = {VNNI: "int8 or int4", AVX2: "int4"}[isa]
+        with pytest.raises(Refusal, match=f"bf16 by {formats}"):
             selection.force(CAPABLE[isa], problem, sketch(isa))
 
 
@@ -159,6 +160,6 @@ def offered(isa, problem):
 def test_no_dense_kernel_goes_by_its_name(isa):
     problem = MatmulProblem(8, 512, 512, "bf16")
     first, *_ = blueprints = offered(isa, problem)
-    assert {each.knobs["isa"] for each in blueprints} <= {"avx512", "avx2"}
+    assert {each.knobs["isa"] for each in blueprints} == {*CAPABLE[isa].hardware.features} - {VNNI}
     with pytest.raises(Refusal, match="only an integer weight"):
         selection.force(CAPABLE[isa], problem, replace(first, knobs=first.knobs | {"isa": isa}))

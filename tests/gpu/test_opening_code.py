@@ -121,16 +121,19 @@ def test_tiles_that_are_held_ahead_are_not_spilled_for_occupancy(code):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "block", "depth", "stride"),
-    [("specialized_tma_cmma", (128, 256, 32), 4, 1), ("conv_pipelined", (256, 64, 16), 6, 2)],
+    ("strategy", "block", "depth", "stride", "faults"),
+    [
+        ("specialized_tma_cmma", (128, 256, 32), 4, 1, {}),
+        ("conv_pipelined", (256, 64, 16), 6, 2, {"loads": "loads of 8 bytes"}),  # B is that small
+    ],
     ids=["finishing a large stage", "a stack frame that nothing uses"],
 )
-def test_a_convolution_under_stream_k_spills_nothing(code, strategy, block, depth, stride):
+def test_a_convolution_under_stream_k_spills_nothing(code, strategy, block, depth, stride, faults):
     shapes = (64, 256, 14, 14), (256, 256, 3, 3)
     problem = ConvProblem(*shapes, "fp16", stride=stride, padding=1, layout="channels_last")
     made = conv_cases.sized(H100, problem, strategy, block, 8, schedule=Schedule.STREAM_K)
     blueprint = selection.force(H100, problem, replace(made, pipeline_depth=depth))
-    assert code.check("h100", (problem, blueprint)).keys() <= {"loads"}  # as 16 of K are
+    assert code.check("h100", (problem, blueprint)) == faults
 
 
 def test_a_real_spill_is_found_beside_a_declared_frame(code):
