@@ -114,12 +114,12 @@ class GpuGrouped(CubeRoutine[GroupedProblem]):
         if kernel.instruction == "mma" and is_nvidia(hardware) and not task.codes:
             counts.registers += kernel.prefetched_registers
         problem, gemm = task.grouped, task.problem
-        if problem.pass_ != FORWARD and placement.several_stages:
-            counts.registers += round(4 * counts.loads_per_step)  # each group has its own addresses
         if problem.pass_ == FORWARD:
             counts.cubes = _row_stages(problem, kernel.block.m) * ceil_div(gemm.n, kernel.block.n)
             surplus_rows = gemm.batch * gemm.m - problem.rows
             counts.minimum_bytes -= surplus_rows * (gemm.n + gemm.k) * gemm.element_bytes
+        elif placement.several_stages:
+            counts.registers += round(4 * counts.loads_per_step)  # each group has its own addresses
         return counts
 
     def requirements(self, kernel: GpuKernel, shared_bytes: int) -> Requirements:
