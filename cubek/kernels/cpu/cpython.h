@@ -6,7 +6,7 @@
 typedef struct object object;
 typedef ptrdiff_t number;
 
-extern object _Py_NoneStruct, *PyExc_MemoryError, *PyExc_TypeError;
+extern object _Py_NoneStruct, PyLong_Type, *PyExc_MemoryError, *PyExc_TypeError;
 #define NONE (&_Py_NoneStruct)
 #define IS_EQUAL 2  // as a comparison
 
@@ -29,6 +29,13 @@ object *PyTuple_GetItem(object *, number), *PyDict_GetItemWithError(object *, ob
 char *PyBytes_AsString(object *);
 object *PyUnicode_InternFromString(const char *);
 int PyUnicode_CompareWithASCIIString(object *, const char *);
+
+// Its instance keeps it alive.
+static inline object *type_of(object *instance) {
+    object *type = PyObject_Type(instance);
+    Py_DecRef(type);
+    return type;
+}
 
 // `held` is what the function was made with. The keywords' values follow the other arguments.
 typedef object *function(object *held, object *const *given, number count, object *keywords);

@@ -24,7 +24,9 @@ static object *kept(object *value) {
 
 enum { ENTRY_POINT, PLAN, OPERANDS, ALLOCATE, FORM, COUNT_THREADS };  // as launcher.py gives them
 
+// Of a tensor, or given as a number.
 static number address_of(object *tensor) {
+    if (type_of(tensor) == &PyLong_Type) return PyLong_AsSsize_t(tensor);
     number address = 0;
     handle found = plain(tensor);
     if (tensor == NONE || (found && !get_address(found, &address)) || PyErr_Occurred()) return address;
@@ -41,14 +43,16 @@ static object *launch(object *held, object *const *given, number count, object *
     const number named = keywords ? PyTuple_Size(keywords) : 0;
     if (named > 1 || (named && PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, 0), "out")))
         return PyErr_Format(PyExc_TypeError, "a launch has no keyword but `out`");
-    object *out = named && given[count] != NONE ? kept(given[count])
-                                                : PyObject_Call(HELD(ALLOCATE), HELD(FORM), NULL);
-    if (!out) return NULL;
     number call[2 + MOST_OPERANDS] = {threads_for(held)};  // `struct call` of team.h
-    call[1] = address_of(out);
     const number operands = PyLong_AsSsize_t(HELD(OPERANDS));
     for (number i = 0; i < count && i < operands && i < MOST_OPERANDS; i++)
         call[2 + i] = address_of(given[i]);
+    if (PyErr_Occurred()) return NULL;
+    __builtin_prefetch((void *)call[3]);  // a packed weight's header comes while C is allocated
+    object *out = named && given[count] != NONE ? kept(given[count])
+                                                : PyObject_Call(HELD(ALLOCATE), HELD(FORM), NULL);
+    if (!out) return NULL;
+    call[1] = address_of(out);
     if (!PyErr_Occurred()) {
         int (*run)(const char *, const number *) = (void *)PyLong_AsSsize_t(HELD(ENTRY_POINT));
         const char *plan = PyBytes_AsString(HELD(PLAN));

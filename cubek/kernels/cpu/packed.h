@@ -55,6 +55,20 @@ INLINE i64 packed_floats(i64 rows, i64 k) {
     return round_up(round_up(rows, MR) * ceil_div(k, RUN) * RUN_FLOATS, LINE);
 }
 
+#define LINES_AT_START 16  // of each strip
+
+// No block comes before a share's first to ask for it. So its first lines come while A is packed.
+INLINE void fetch_start(const struct weight *weight, i64 left, i64 cols, i64 k, i64 groups) {
+    const i64 depth = round_up(k, CHUNK), stride = weight->panel / STRIP * STRIP_BYTES;
+    for (int line = 0; line < LINES_AT_START; line += 2)
+        for (i64 col = 0; col < min(cols, NR); col += STRIP) {
+            const struct columns start = columns_at(weight, depth, groups, left + col);
+            if (FORMAT && !line) fetch(scale_at(weight, weight->scales, start.scales));
+            UNROLL for (int at = line; at < line + 2; at++)
+                fetch(start.values + at / STRIP_LINES * stride + at % STRIP_LINES * 64);
+        }
+}
+
 // `a` is the piece's rows, packed. `next` is the first column of the piece that may follow.
 INLINE void multiply_piece(const struct target *target, struct step step, const float *a,
                            struct piece piece, i64 k, i64 kc, i64 groups, i64 next, int has_next) {

@@ -92,6 +92,18 @@ INLINE int run_in_turn(share_runner run, const struct plan *plan, const struct c
     return failed;
 }
 
+// The last thread to end makes a system call for OpenMP, of up to half a microsecond. If that is
+// not the caller, it overlaps the caller's next steps. So one other waits for it, though not long.
+struct caller {
+    _Alignas(64) int has_ended;
+};
+
+INLINE void let_caller_end_first(struct caller *caller, i64 thread) {
+    if (!thread) __atomic_store_n(&caller->has_ended, 1, __ATOMIC_RELAXED);
+    for (int looks = thread == 1 ? 8192 : 0; looks; looks--)
+        if (__atomic_load_n(&caller->has_ended, __ATOMIC_RELAXED)) return;
+}
+
 // At most `most_busy` threads take shares. Each may visit `visits` of the others', for which `run`
 // must heed its `progress`. Returns whether any share failed.
 INLINE int run_shares(share_runner run, const struct plan *plan, const struct call *call,
@@ -102,11 +114,14 @@ INLINE int run_shares(share_runner run, const struct plan *plan, const struct ca
     struct progress progress[visits ? shares : 1];
     memset(progress, 0, sizeof progress);
     int failed = 0;
+    struct caller caller = {0};
     // Always the whole team: libgomp ends the threads that a smaller one leaves out.
 #pragma omp parallel for schedule(static) num_threads(call->threads)
-    for (i64 thread = 0; thread < busy; thread++)
+    for (i64 thread = 0; thread < busy; thread++) {
         if (run_in_turn(run, plan, call, common, shares * thread / busy,
                         shares * (thread + 1) / busy, shares, visits, progress))
             __atomic_store_n(&failed, 1, __ATOMIC_RELAXED);
+        let_caller_end_first(&caller, thread);
+    }
     return failed;
 }

@@ -117,8 +117,9 @@ INLINE void add_dots(vec sums[DOTS], const float *a[MR], const void *b[DOT_COLS]
     }
 }
 
-// Into L1. Asking L2 for a line that it already has would take as long as loading it.
-#define STREAM_AHEAD (12 * LINE_ELEMENTS)
+// Into L1. Asking L2 for a line that it already has would take as long as loading it. An Ice Lake
+// is fastest 12 lines ahead, where a Zen 3 is up to 15% slower than at 4.
+#define STREAM_AHEAD ((LANES == 8 ? 4 : 12) * LINE_ELEMENTS)
 
 // Where B is taken in pairs, A has been through `pair_lines`. Columns that are `streams` lie
 // `apart` in C, span all of K, and ask for their own lines and not for those `ahead`.

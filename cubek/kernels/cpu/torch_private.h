@@ -49,8 +49,7 @@ static void link_torch(const struct internals *given) {
 
 // NULL unless it is a dense tensor on the CPU, of no subclass, and with no lazy sign or wrapper.
 static handle plain(object *tensor) {
-    object *type = PyObject_Type(tensor);
-    Py_DecRef(type);
+    object *type = type_of(tensor);
     if (type != internals.plain_types[0] && type != internals.plain_types[1]) return NULL;
     handle found = (handle)((char *)tensor + internals.handle_offset);
     const uint64_t keys = *(const uint64_t *)(*found + internals.keys_offset);

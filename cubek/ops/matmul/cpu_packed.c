@@ -48,6 +48,8 @@ static int multiply_share(const struct plan *plan, const struct call *call, floa
     i64 left = share_start(plan->n, STRIP, plan->shares_n, share_n);
     i64 right = share_start(plan->n, STRIP, plan->shares_n, share_n + 1);
     if (top == bottom || left == right) return 0;
+    const struct weight *weight = (const struct weight *)call->b;
+    fetch_start(weight, left, right - left, plan->k, plan->groups);
     i64 mc = even_block(bottom - top, plan->mc, MR), nc = even_block(right - left, plan->nc, NR);
     i64 kc = plan->kc, across = ceil_div(right - left, nc);
     i64 pieces = ceil_div(bottom - top, mc) * across;
@@ -60,7 +62,7 @@ static int multiply_share(const struct plan *plan, const struct call *call, floa
     if (!scratch) return 1;
     const struct target target = {call->c, call->bias, plan->n, plan->activation};
     const struct step step = {
-        .weight = (const struct weight *)call->b, .group_size = plan->group,
+        .weight = weight, .group_size = plan->group,
         .sums = scratch + a_floats, .stage = scratch + a_floats + sums_floats,
     };
     for (i64 index = claim_after(progress, -1), packed = -1; index < pieces;

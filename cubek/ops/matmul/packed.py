@@ -13,7 +13,7 @@ from cubek.core.errors import InputError, Refusal
 from cubek.core.fields import FULL_ALIGN_BYTES, epilogue_name
 from cubek.kernels import torch_private
 from cubek.kernels.device import Device
-from cubek.kernels.launch import Launch
+from cubek.kernels.launch import BY_ADDRESS, Launch
 from cubek.kernels.layouts import key_of, layout_of
 from cubek.kernels.vendor import ACTIVATIONS
 from cubek.ops.matmul.plans import RULES
@@ -170,8 +170,14 @@ def _with_weight(plan: Plan, x: Tensor, bias: Tensor | None) -> Launch:
         values, scales, zero_points = weight.served.get(name) or weight.laid_out(layout, moves)
         return launch(x, values, bias, None, scales, zero_points)
 
+    def by_address(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        """The way from the weight through its tensors is six cache misses longer."""
+        if weight.settled_in is name:
+            return launch(x, weight.address, bias)
+        return serve(x, weight, bias)
+
     if is_ready(x) and (bias is None or (bias.is_contiguous() and x.is_cpu)):
-        return serve
+        return by_address if x.is_cpu and launch in BY_ADDRESS else serve
     return lambda x, weight, bias: serve(ready(x), weight, bias if bias is None else ready(bias))
 
 

@@ -36,6 +36,9 @@ def anchor_on(device: torch.device) -> Tensor:
 class PackedWeight:
     """A linear layer's weight, of `shape` (N, K); or a stack of them, held as one of all rows."""
 
+    # What a call reads. A layer's turn finds them in no cache, so they lie in the object itself.
+    __slots__ = ("__dict__", "__weakref__", "address", "anchor", "kind", "settled_in")
+
     def __init__(self, weight: Weight, format: str, group_size: int = 0) -> None:
         *_, k = shape = tuple(weight.values.shape)
         weight = weight.each(lambda tensor: tensor.flatten(0, -2))
@@ -73,7 +76,8 @@ class PackedWeight:
             (self.shape, self.format, self.dtype, self.group_size, self.has_zero_points)
         )
         self.served: dict[str, Weight] = {}  # by the key of the layout that was asked for
-        self._is_settled = False
+        # The key of the layout that it has moved into for good, and where its values then lie.
+        self.settled_in, self.address = "", 0
         self._lock = threading.Lock()
         by_handle[number := next(_handles)] = self
         self.handle = torch_private.dynamic_int(number)  # so that like layers share one graph
@@ -115,9 +119,10 @@ class PackedWeight:
             held, packed = self._home
             if not layout.accepts(held):
                 packed = self._packed_as(layout)
-                if moves and not self._is_settled:
-                    self._home = layout, packed
-            self._is_settled |= moves
+            if moves and not self.settled_in:
+                self._home = (held if layout.accepts(held) else layout), packed
+                self.address = 0 if packed.values.is_mkldnn else packed.values.data_ptr()
+                self.settled_in = key_of(layout)  # last, since a call takes no lock
             return self.served.setdefault(key_of(layout), packed)
 
 
