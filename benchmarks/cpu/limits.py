@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -73,10 +74,26 @@ def multiplier() -> tuple[Call, int]:
     return call, 2 * _STEPS * sums * isa.lanes * threads
 
 
-def readers(size: int) -> list[Call]:
-    """Ways to read so many bytes of huge pages: three of torch's, and loops of a few streams."""
-    memory = huge_pages.empty(size // 4, torch.float32).fill_(1).view(-1, 4096)
-    torchs = memory.sum, memory.max, partial(torch.mv, memory, torch.ones(4096))
-    arguments = ctypes.c_void_p(memory.data_ptr()), ctypes.c_long(size), torch.get_num_threads()
-    loops = (_built(_READ, STREAMS=streams) for streams in _STREAMS)
-    return [*torchs, *(partial(loop, *arguments) for loop in loops)]
+class Memory:
+    """So many bytes of huge pages, and ways to read them."""
+
+    def __init__(self, size: int) -> None:
+        self._floats = huge_pages.empty(size // 4, torch.float32).fill_(1).view(-1, 4096)
+        self._loops = [_built(_READ, STREAMS=streams) for streams in _STREAMS]
+
+    def readers(self) -> list[Call]:
+        """Of all of it: three of torch's, and loops of a few streams."""
+        floats = self._floats
+        torchs = floats.sum, floats.max, partial(torch.mv, floats, torch.ones(4096))
+        return [*torchs, *self.readers_in_turn(floats.nbytes)]
+
+    def readers_in_turn(self, size: int) -> list[Call]:
+        """The loops alone. Each call reads the next `size` bytes."""
+        start, length = self._floats.data_ptr(), ctypes.c_long(size)
+        starts = range(start, start + self._floats.nbytes - size + 1, size)
+        turns, threads = cycle(map(ctypes.c_void_p, starts)), torch.get_num_threads()
+
+        def reader(loop: Callable[..., object]) -> Call:
+            return lambda: loop(next(turns), length, threads)
+
+        return list(map(reader, self._loops))

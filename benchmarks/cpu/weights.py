@@ -6,7 +6,8 @@
 The rows are the linear layers of SmolLM2-135M and Llama-3.2-1B, at M of 1, 8, 64 and 512. It tunes
 them, then takes fresh timings of our own kernels, with the sides alternating. The bandwidth rows
 rotate over copies of the weight, beside the fastest of seven ways to read as many bytes from
-memory. In the others every side repeats a call on one weight.
+memory; and beside a bare C loop that is called for each weight's worth of them, and only reads.
+In the others every side repeats a call on one weight.
 """
 
 import argparse
@@ -54,8 +55,8 @@ FORMATS: dict[str, dict[str, Any]] = {
 }
 _AGAINST_OUR_FP32 = 64  # rows, from which bf16 should cost no more than fp32
 _OURS = "ours"
-_FAR_BYTES = 4 * cold_bytes()  # a cache keeps part of a loop over only twice its size
-_readers = cache(limits.readers)
+_FAR_BYTES = 2 * cold_bytes()  # more than a sweep can afford, so that no cache keeps any
+_memory = cache(limits.Memory)
 
 
 def in_fp32(problem: MatmulProblem) -> list[MatmulProblem]:
@@ -95,6 +96,19 @@ def rivals(problem: MatmulProblem, x: Tensor, values: Tensor, scales: Any) -> di
     return {"torch's bf16": [partial(functional.linear, x, values)]}
 
 
+def fastest(
+    calls: dict[str, list[Call]], tuned: Tuned, rounds: int, pause_s: float
+) -> dict[str, float]:
+    """The microseconds of each name's fastest call."""
+    sides = {
+        f"{name}/{at}": Side(tuned.ours, call, ())
+        for name, some in calls.items()
+        for at, call in enumerate(some)
+    }
+    times = race(sides, rounds, pause_s)
+    return {name: min(times[f"{name}/{at}"] for at in range(len(calls[name]))) for name in calls}
+
+
 def compare(
     problem: MatmulProblem, tuned: Tuned, rounds: int
 ) -> Iterator[tuple[str, float, float]]:
@@ -109,26 +123,29 @@ def compare(
     for twin in in_fp32(problem):
         calls["our fp32"] = [partial(cubek.linear, *operands(twin)[:2])]
     calls[_OURS] = [partial(cubek.linear, x, weight)]
-    sides = {
-        f"{name}/{at}": Side(tuned.ours, call, ())
-        for name, some in calls.items()
-        for at, call in enumerate(some)
-    }
     time.sleep(PAUSE_S)  # for any threads that setting up has left spinning
-    times = race(sides, rounds, PAUSE_S * ("MatMulNBits" in calls))  # which has threads of its own
-    best = {name: min(times[f"{name}/{at}"] for at in range(len(calls[name]))) for name in calls}
+    best = fastest(calls, tuned, rounds, PAUSE_S * ("MatMulNBits" in calls))  # it has own threads
     ours_us = best.pop(_OURS)
     yield from ((name, us, ours_us) for name, us in best.items())
     if problem.m == 1 and problem.dtype == "bf16" and problem.weight_format != "int4":
-        copies = [copy.deepcopy(weight) for _ in range(_FAR_BYTES // values.nbytes + 1)]
-        for each in copies:
-            cubek.linear(x, each)
-        turns = cycle(copies)
-        sides = {str(at): Side(tuned.ours, way, ()) for at, way in enumerate(_readers(_FAR_BYTES))}
-        sides[_OURS] = Side(tuned.ours, lambda: cubek.linear(x, next(turns)), ())
-        times = race(sides, rounds, 0)
-        ours_us = times.pop(_OURS)
-        yield "read bandwidth", min(times.values()) * values.nbytes / _FAR_BYTES, ours_us
+        yield from from_memory(x, weight, values.nbytes, tuned, rounds)
+
+
+def from_memory(
+    x: Tensor, weight: Any, size: int, tuned: Tuned, rounds: int
+) -> Iterator[tuple[str, float, float]]:
+    copies = [copy.deepcopy(weight) for _ in range(_FAR_BYTES // size + 1)]
+    for each in copies:
+        cubek.linear(x, each)
+    turns, memory = cycle(copies), _memory(_FAR_BYTES)
+    calls = {
+        "read bandwidth": memory.readers(),
+        "a bare read": memory.readers_in_turn(size),
+        _OURS: [lambda: cubek.linear(x, next(turns))],
+    }
+    best = fastest(calls, tuned, rounds, 0)
+    yield "read bandwidth", best["read bandwidth"] * size / _FAR_BYTES, best[_OURS]
+    yield "a bare read", best["a bare read"], best[_OURS]
 
 
 def main() -> None:

@@ -102,10 +102,10 @@ def random_operands(problem: GemmProblem, device: str) -> tuple[Any, ...]:
 
 
 def cold_bytes() -> int:
-    """Reading this much leaves nothing of what a CPU's caches held."""
+    """A loop over this much finds little in a cache. At half of it, a Zen 3 is 10% faster."""
     sizes = (int(file.read_text().strip("K\n")) for file in _CACHES.glob("index*/size"))
     last_cache = 1024 * max(sizes, default=0)
-    return min(max(2 * last_cache, _COLD_BYTES[0]), _COLD_BYTES[1])
+    return min(max(4 * last_cache, _COLD_BYTES[0]), _COLD_BYTES[1])
 
 
 def arranged_calls(

@@ -1,6 +1,6 @@
 """The order in which the CPU's kernels read a constant weight. `panels.h` describes it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -39,7 +39,7 @@ class Panels:
     """It is all one tensor that describes itself, so that a launch needs only one address."""
 
     format: str
-    width: int = field(repr=False)  # a launch reads any, so all have one key
+    width: int
 
     def _unit(self, dtype: torch.dtype) -> torch.dtype:
         """As one element, a unit is moved several times as fast as by its parts."""

@@ -12,8 +12,9 @@ from torch.compiler import is_dynamo_compiling
 from cubek.core.errors import InputError, Refusal
 from cubek.core.fields import FULL_ALIGN_BYTES, epilogue_name
 from cubek.kernels import torch_private
+from cubek.kernels.cpu.panels import Panels
 from cubek.kernels.device import Device
-from cubek.kernels.launch import BY_ADDRESS, Launch
+from cubek.kernels.launch import Launch
 from cubek.kernels.layouts import key_of, layout_of
 from cubek.kernels.vendor import ACTIVATIONS
 from cubek.ops.matmul.plans import RULES
@@ -171,13 +172,11 @@ def _with_weight(plan: Plan, x: Tensor, bias: Tensor | None) -> Launch:
         return launch(x, values, bias, None, scales, zero_points)
 
     def by_address(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        """The way from the weight through its tensors is six cache misses longer."""
-        if weight.settled_in is name:
-            return launch(x, weight.address, bias)
-        return serve(x, weight, bias)
+        """The way through the weight's tensor is six cache misses longer."""
+        return launch(x, weight.panels_at or weight.laid_out(layout).values, bias)
 
     if is_ready(x) and (bias is None or (bias.is_contiguous() and x.is_cpu)):
-        return by_address if x.is_cpu and launch in BY_ADDRESS else serve
+        return by_address if isinstance(layout, Panels) else serve
     return lambda x, weight, bias: serve(ready(x), weight, bias if bias is None else ready(bias))
 
 

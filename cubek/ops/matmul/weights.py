@@ -17,6 +17,7 @@ from cubek.core.fields import parse_choice, parse_extent
 from cubek.core.tiling import ceil_div
 from cubek.core.types import WEIGHT_TYPES
 from cubek.kernels import torch_private
+from cubek.kernels.cpu.panels import Panels
 from cubek.kernels.layouts import Layout, Rows, Weight, dequantized, key_of, row_blocks
 from cubek.ops.matmul import packings
 from cubek.ops.matmul.problem import PACKED
@@ -37,7 +38,7 @@ class PackedWeight:
     """A linear layer's weight, of `shape` (N, K); or a stack of them, held as one of all rows."""
 
     # What a call reads. A layer's turn finds them in no cache, so they lie in the object itself.
-    __slots__ = ("__dict__", "__weakref__", "address", "anchor", "kind", "settled_in")
+    __slots__ = ("__dict__", "__weakref__", "anchor", "kind", "panels_at")
 
     def __init__(self, weight: Weight, format: str, group_size: int = 0) -> None:
         *_, k = shape = tuple(weight.values.shape)
@@ -76,8 +77,8 @@ class PackedWeight:
             (self.shape, self.format, self.dtype, self.group_size, self.has_zero_points)
         )
         self.served: dict[str, Weight] = {}  # by the key of the layout that was asked for
-        # The key of the layout that it has moved into for good, and where its values then lie.
-        self.settled_in, self.address = "", 0
+        self.panels_at = 0  # the address of one of those that is in panels, once there is one
+        self._is_settled = False
         self._lock = threading.Lock()
         by_handle[number := next(_handles)] = self
         self.handle = torch_private.dynamic_int(number)  # so that like layers share one graph
@@ -119,10 +120,11 @@ class PackedWeight:
             held, packed = self._home
             if not layout.accepts(held):
                 packed = self._packed_as(layout)
-            if moves and not self.settled_in:
-                self._home = (held if layout.accepts(held) else layout), packed
-                self.address = 0 if packed.values.is_mkldnn else packed.values.data_ptr()
-                self.settled_in = key_of(layout)  # last, since a call takes no lock
+                if moves and not self._is_settled:
+                    self._home = layout, packed
+            self._is_settled |= moves
+            if isinstance(layout, Panels):
+                self.panels_at = packed.values.data_ptr()
             return self.served.setdefault(key_of(layout), packed)
 
 
