@@ -1,4 +1,4 @@
-"""The kernels that cut a bf16 input into bytes, which must round none of it."""
+"""The kernels that cut a bf16 input into integers, which must round none of it."""
 
 import random
 from dataclasses import replace
@@ -19,12 +19,12 @@ from cubek.ops.grouped.problem import GroupedProblem
 from tests.cpu.packed_driver import built, fenced_launch
 
 pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("one_torch_thread")]
-VNNI, AVX2 = "avx512vnni", "avx2bytes"
+VNNI, AVX2, WORDS = "avx512vnni", "avx2bytes", "avx2words"
 CAPABLE = {
     isa: CpuDevice(replace(probe(), features=features, l2_bytes=2**20))
-    for isa, features in ((VNNI, ("avx512", VNNI, "avx2")), (AVX2, ("avx2",)))
+    for isa, features in ((VNNI, ("avx512", VNNI, "avx2")), (AVX2, ("avx2",)), (WORDS, ("avx2",)))
 }
-TILES = {VNNI: Size(3, 32, 8), AVX2: Size(2, 16, 8)}
+TILES = {VNNI: Size(3, 32, 8), AVX2: Size(2, 16, 8), WORDS: Size(2, 24, 8)}
 
 # The format, zero points, the instructions, and where it is decoded.
 KINDS = [
@@ -34,6 +34,7 @@ KINDS = [
     ("int8", True, VNNI, "registers"),
     ("int4", False, AVX2, "cache"),
     ("int4", True, AVX2, "registers"),
+    ("int8", False, WORDS, "registers"),
 ]
 
 
@@ -119,6 +120,8 @@ def test_the_largest_codes_by_the_largest_digits_overflow_no_sum(build, value):
         (GroupedProblem, (37, 48, 300, 5), "int4", VNNI, "cache"),
         (ExpertsProblem, (9, 272, 144, 5, 2), "int4", VNNI, "registers"),
         (ExpertsProblem, (9, 272, 144, 5, 2), "int4", AVX2, "registers"),
+        (GroupedProblem, (37, 48, 300, 5), "int8", WORDS, "registers"),
+        (ExpertsProblem, (9, 272, 144, 5, 2), "int8", WORDS, "registers"),
     ],
 )
 def test_the_instruction_itself_passes_each_operations_check(kind, sizes, format, isa, decode):
@@ -135,7 +138,9 @@ def test_the_instruction_itself_passes_each_operations_check(kind, sizes, format
     ("dtype", "format", "group", "takers"),
     [
         ("bf16", "int4", 128, {VNNI, AVX2}),
-        ("bf16", "int8", 0, {VNNI}),
+        ("bf16", "int8", 0, {VNNI, WORDS}),
+        ("bf16", "int8", 40, {WORDS}),
+        ("fp32", "int8", 0, set()),
         ("bf16", "int4", 64, set()),
         ("fp16", "int4", 128, set()),
         ("bf16", "fp8", 128, set()),
@@ -145,11 +150,32 @@ def test_the_instruction_itself_passes_each_operations_check(kind, sizes, format
 def test_it_is_offered_for_what_it_can_run_and_refuses_the_rest(isa, dtype, format, group, takers):
     problem = MatmulProblem(2, 512, 512, dtype, weight_format=format, group_size=group)
     isas = [each.knobs["isa"] for each in offered(isa, problem)]
-    assert {*isas} & {*CAPABLE} == {isas[0]} & {*CAPABLE} == takers & {isa}
+    here = {VNNI} if isa == VNNI else {AVX2, WORDS}
+    assert {*isas} & {*CAPABLE} == {isas[0]} & {*CAPABLE} == takers & here
     if isa not in takers:
-        formats = {VNNI: "int8 or int4", AVX2: "int4"}[isa]
+        formats = {VNNI: "int8 or int4", AVX2: "int4", WORDS: "int8"}[isa]
         with pytest.raises(Refusal, match=f"bf16 by {formats}"):
             selection.force(CAPABLE[isa], problem, sketch(isa))
+
+
+@pytest.mark.parametrize(("zero_points", "decode"), [(True, "registers"), (False, "cache")])
+def test_words_take_neither_zero_points_nor_a_stage(zero_points, decode):
+    problem = MatmulProblem(2, 512, 512, "bf16", weight_format="int8", zero_points=zero_points)
+    with pytest.raises(Refusal, match="in registers, and takes no zero points"):
+        selection.force(CAPABLE[WORDS], problem, sketch(WORDS, decode))
+
+
+@pytest.mark.parametrize("cols", [32, 48, 64])
+def test_one_row_has_every_width_of_edge(cols, tmp_path):
+    blueprint = replace(
+        sketch(WORDS), tiling=TilingScheme(Size(1, cols, 8), Size(1, 1, 8), Size(1, 1, 1))
+    )
+    smallest = MatmulProblem(1, 1, 203, "bf16", weight_format="int8", group_size=40)
+    command = built(smallest, blueprint, tmp_path)
+    for n in range(cols - 3, 2 * cols, 8):
+        problem = replace(smallest, n=n)
+        launch = reading(Panels("int8", 16), fenced_launch(command, problem, blueprint))
+        assert Checker(problem, "cpu").check(launch).fault is None, problem
 
 
 def offered(isa, problem):

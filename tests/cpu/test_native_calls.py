@@ -36,6 +36,10 @@ def test_any_tensor_with_memory_is_an_operand(launch):
     assert_same(out, A @ B)
 
 
+def test_an_address_stands_for_its_tensor(launch):
+    assert_same(launch(A, B.data_ptr()), A @ B)
+
+
 def test_what_has_no_address_is_an_error_and_runs_nothing(launch):
     out = torch.zeros(PROBLEM.m, PROBLEM.n)
     with pytest.raises(AttributeError, match="data_ptr"):

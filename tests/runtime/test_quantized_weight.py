@@ -124,6 +124,18 @@ def test_it_is_a_copy_that_can_itself_be_copied_before_and_after_it_is_laid_out(
         assert cubek.linear(torch.ones(K), weight).eq(K).all()
 
 
+def test_weights_of_one_kind_are_each_read_where_they_lie_however_they_came_to_be_there():
+    x, (first, dense), (second, other) = torch.randn(1, K), made(), made()
+    assert_near(cubek.linear(x, first), x.double() @ dense.t())
+    twin = copy.copy(first)
+    del first
+    for _ in range(2):
+        assert_near(cubek.linear(x, twin), x.double() @ dense.t())
+        for panel in (32, 16):
+            got = cubek.linear(x, second, strategy=best(INT4, panel=panel))
+            assert_near(got, x.double() @ other.t())
+
+
 def test_mxfp4_takes_its_scales_as_exponents():
     codes, exponents = torch.full((1, 64), 15).byte(), torch.tensor([[127, 130]]).byte()
     weight = QuantizedWeight(codes, exponents, format="mxfp4", block=(1, 32))

@@ -61,6 +61,7 @@ ISAS = {
         Isa("avx512vnni", 16, 32, (*_AVX512, "-mavx512vnni"), byte_dot=True),
         Isa("avx2", 8, 16, _AVX2),
         Isa("avx2bytes", 8, 16, _AVX2, byte_dot=True, part_of="avx2"),
+        Isa("avx2words", 8, 16, _AVX2, byte_dot=True, part_of="avx2"),
         Isa("neon", 4, 32, ("-fno-schedule-insns",)),  # GCC would hoist loads, and spill sums
     )
 }

@@ -68,13 +68,6 @@ INLINE ivec lap_start(ivec totals) { return totals; }
 INLINE ivec after_lap(ivec totals, ivec sums) { return sums; }
 #endif
 
-// A load of its own each time. GCC spills sums that start from one shared register.
-INLINE ivec broadcast(const int32_t *from) {
-    ivec all;
-    __asm__ volatile("vpbroadcastd %1, %0" : "=v"(all) : "m"(*from));
-    return all;
-}
-
 // In place, or GCC keeps a second copy of each sum all through its loop.
 INLINE vec as_floats(ivec sums) {
     __asm__ volatile("vcvtdq2ps %0, %0" : "+v"(sums));
@@ -119,8 +112,7 @@ INLINE i64 digits_at(i64 chunk, int half) { return half * (RUN / CHUNK) + chunk;
 INLINE i64 packed_at(int vector, int half) { return digits_at(WORDS / CHUNK * vector, half); }
 #else
 INLINE ivec weight_bytes(const char *strip, int half) {
-    ivec rows = (ivec)load_units(strip, 4 * half);
-    return transpose_bytes(SHUFFLE(rows, rows, TRANSPOSED(0))) ^ (int32_t)0x80808080;
+    return (ivec)load_units(strip, 4 * half) ^ (int32_t)0x80808080;
 }
 INLINE vec floats_of(words values, int half) { return load_bf16((const halves *)&values + half); }
 INLINE i64 digits_at(i64 chunk, int half) { return 2 * chunk + half; }

@@ -1,9 +1,55 @@
-// The tiles of packed.h that turn the weight into floats, or multiply bf16 as it lies.
+// The tiles of packed.h whose sums are floats. They decode the weight, or multiply it as it lies.
 #include "step.h"
 
-#define A_CHUNK (CHUNK >> BF16_DOT)  // pairs of bf16 stay as they are
 #define RUN CHUNK
 #define RUN_FLOATS A_CHUNK
+
+// Each has A_CHUNK, the floats that a chunk of a row is packed into, and these three functions.
+#if QUADS
+#include "quads.h"
+#else
+#define A_CHUNK (CHUNK >> BF16_DOT)  // pairs of bf16 stay as they are
+
+// Two chunks of one row.
+INLINE void pack_chunks(float *to, const element *from) {
+    enum { PIECE = LANES < CHUNK ? LANES : CHUNK };
+    UNROLL for (int at = 0; at < 2 * CHUNK; at += BF16_DOT ? CHUNK : PIECE) {
+        float *into = to + at / CHUNK * MR * A_CHUNK + at % CHUNK;
+        vec value = DECODE(from + at / LANES * LANES);
+        if (BF16_DOT) memcpy(into, from + at, CHUNK * sizeof(element));
+        else memcpy(into, (float *)&value + at % LANES, PIECE * sizeof(float));
+    }
+}
+
+OUTLINE void pack_last(float *to, const element *from, i64 count) {
+    memset(to, 0, A_CHUNK * sizeof(float));
+    for (i64 i = 0; i < count; i++)
+        if (BF16_DOT) memcpy((element *)to + i, from + i, sizeof(element));
+        else to[i] = DECODE_ONE(from + i);
+}
+
+INLINE void add_chunk(vec sums[MR][NV], const float *a, const char *b[NV], const i64 ahead[NV],
+                      const float *staged, const vec zero[NV], const int vectors) {
+    UNROLL for (int k = 0; k < A_CHUNK; k++) {
+        if (k * FETCHES % A_CHUNK == 0)
+            UNROLL for (int v = 0; v < vectors; v += STRIP / LANES)
+                fetch(b[v] + ahead[v] + k * FETCHES / A_CHUNK * 64);
+        vec right[NV];
+        UNROLL for (int v = 0; v < vectors; v++) {
+            right[v] = STAGED     ? load(staged + (k * vectors + v) * LANES)
+                       : BF16_DOT ? load_units(b[v], 2 * k)
+                                  : decode_weight(b[v], k);
+            if (ZEROS && !STAGED) right[v] -= zero[v];
+        }
+        UNROLL for (int i = 0; i < MR; i++) {
+            vec left = splat(a[i * A_CHUNK + k]);
+            UNROLL for (int v = 0; v < vectors; v++)
+                sums[i][v] = BF16_DOT ? add_pair_products(sums[i][v], left, right[v])
+                                      : add_in_order(sums[i][v], left, right[v]);
+        }
+    }
+}
+#endif
 
 // One vector of columns, dequantized into its place in a tile that is `width` floats wide.
 OUTLINE void stage_vector(const struct step *step, i64 at, float *to, i64 width) {
@@ -41,24 +87,7 @@ INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
         }
         end = scales_sums ? group_end(step, later) : step->depth;
         do {
-            UNROLL for (int k = 0; k < A_CHUNK; k++) {
-                if (k * FETCHES % A_CHUNK == 0)
-                    UNROLL for (int v = 0; v < vectors; v += STRIP / LANES)
-                        fetch(b[v] + ahead[v] + k * FETCHES / A_CHUNK * 64);
-                vec right[NV];
-                UNROLL for (int v = 0; v < vectors; v++) {
-                    right[v] = STAGED     ? load(staged + (k * vectors + v) * LANES)
-                               : BF16_DOT ? load_units(b[v], 2 * k)
-                                          : decode_weight(b[v], k);
-                    if (ZEROS && !STAGED) right[v] -= zero[v];
-                }
-                UNROLL for (int i = 0; i < MR; i++) {
-                    vec left = splat(a[i * A_CHUNK + k]);
-                    UNROLL for (int v = 0; v < vectors; v++)
-                        sums[i][v] = BF16_DOT ? add_pair_products(sums[i][v], left, right[v])
-                                              : add_in_order(sums[i][v], left, right[v]);
-                }
-            }
+            add_chunk(sums, a, b, ahead, staged, zero, vectors);
             a += MR * A_CHUNK, staged += CHUNK * vectors * LANES;
             UNROLL for (int v = 0; v < vectors; v++) {
                 b[v] += stride;
@@ -78,24 +107,6 @@ INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
 }
 
 INLINE void add_leftovers(const struct step *step, i64 vectors) {}
-
-// Two chunks of one row.
-INLINE void pack_chunks(float *to, const element *from) {
-    enum { PIECE = LANES < CHUNK ? LANES : CHUNK };
-    UNROLL for (int at = 0; at < 2 * CHUNK; at += BF16_DOT ? CHUNK : PIECE) {
-        float *into = to + at / CHUNK * MR * A_CHUNK + at % CHUNK;
-        vec value = DECODE(from + at / LANES * LANES);
-        if (BF16_DOT) memcpy(into, from + at, CHUNK * sizeof(element));
-        else memcpy(into, (float *)&value + at % LANES, PIECE * sizeof(float));
-    }
-}
-
-OUTLINE void pack_last(float *to, const element *from, i64 count) {
-    memset(to, 0, A_CHUNK * sizeof(float));
-    for (i64 i = 0; i < count; i++)
-        if (BF16_DOT) memcpy((element *)to + i, from + i, sizeof(element));
-        else to[i] = DECODE_ONE(from + i);
-}
 
 // For each block of K, slivers of MR rows; in a sliver, each row has a chunk in turn. Past the edge
 // the last row repeats, and its results are dropped. `chosen` lists the rows, or is NULL.

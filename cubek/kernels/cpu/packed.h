@@ -1,6 +1,7 @@
 // A piece of C = A * B, for a weight in panels. Besides what block.h and panels.h list, a build has:
 //   STAGED   1: a block of B is decoded once, into the cache. 0: every tile decodes it in registers
 //   DIGITS   1: B stays integers, and A is cut into digits
+//   QUADS    1: the same, but with one digit for each value
 //   FETCHES  the cache lines of each strip of the next block that one sliver of A asks for
 //
 // A thread packs some rows of A for all of K, and takes the blocks of its columns in turn. While it
@@ -16,7 +17,11 @@
 #include "floats.h"
 #endif
 
+// With one row, a tile of one vector would wait for each sum in turn.
+#define HALF_NV (MR == 1 && NV >= 4 ? NV / 4 * 2 : 1)
+
 OUTLINE void whole_tile(const struct step *step, i64 at) { multiply_tile(step, at, NV); }
+OUTLINE void half_tile(const struct step *step, i64 at) { multiply_tile(step, at, HALF_NV); }
 OUTLINE void edge_tile(const struct step *step, i64 at) { multiply_tile(step, at, 1); }
 
 // Some rows by some columns of C, for all of K. One thread sums it, so any thread may.
@@ -38,11 +43,12 @@ INLINE void multiply_block(const struct target *target, struct step step, struct
         if (is_last) fetch_rows(target, part);
         step.line = has_next ? sliver * FETCHES : STRIP_LINES;
         for (i64 at = 0, width; at < vectors; at += width) {
-            width = at + NV <= vectors ? NV : 1;
+            width = at + NV <= vectors ? NV : at + HALF_NV <= vectors ? HALF_NV : 1;
             for (i64 v = 0; STAGED && !sliver && v < width; v++)
                 stage_vector(&step, at + v, step.stage + (at * step.depth + v) * LANES, width * LANES);
-            if (width < NV) edge_tile(&step, at);
-            else whole_tile(&step, at);
+            if (width == NV) whole_tile(&step, at);
+            else if (HALF_NV > 1 && width == HALF_NV) half_tile(&step, at);
+            else edge_tile(&step, at);
         }
         add_leftovers(&step, vectors);
         if (is_last) write_rows(target, step.sums, part);

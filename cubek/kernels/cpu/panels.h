@@ -14,7 +14,7 @@
 #define PER_UNIT 8
 #elif FORMAT
 #define BITS 8
-#define PER_UNIT 1
+#define PER_UNIT (FORMAT == 1 ? 4 : 1)
 #elif ELEMENT == 0
 #define BITS 32
 #define PER_UNIT 1
@@ -52,7 +52,7 @@ INLINE struct columns columns_at(const struct weight *weight, i64 depth, i64 gro
                             col / STRIP * groups * STRIP + col % STRIP};
 }
 
-INLINE vec load_units(const char *strip, int k) {
+INLINE vec load_units(const char *strip, unsigned k) {
     return load((const float *)(strip + k / PER_UNIT * STRIP * UNIT_BYTES));
 }
 
@@ -91,6 +91,11 @@ INLINE vec e2m1_at(const char *strip, int k) {
 }
 #endif
 
+// Loaded so early that its byte is a lane's highest. The first strip's loads start in the header.
+INLINE vec int8_at(const char *strip, unsigned k) {
+    return __builtin_convertvector((ivec)load_units(strip + k % 4 - 3, k) >> 24, vec);
+}
+
 // Moved into an fp16, whose conversion is as quick for subnormal numbers, it is 256 times too small.
 INLINE vec e4m3_at(const char *from) {
 #if (LANES == 16 && defined(__AVX512F__)) || (LANES == 8 && defined(__AVX2__))
@@ -104,7 +109,7 @@ INLINE vec e4m3_at(const char *from) {
 // Row `k` of a chunk, before its zero point and scale. An int4 code is stored less 8.
 INLINE vec decode_weight(const char *strip, int k) {
 #if FORMAT == 1
-    return __builtin_convertvector(load_int8(strip + k * STRIP), vec);
+    return int8_at(strip, k);
 #elif FORMAT == 2
     return int4_at(strip, k);
 #elif FORMAT == 3

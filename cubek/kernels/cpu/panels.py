@@ -43,9 +43,8 @@ class Panels:
 
     def _unit(self, dtype: torch.dtype) -> torch.dtype:
         """As one element, a unit is moved several times as fast as by its parts."""
-        return _BY_SIZE[
-            4 if has_nibbles(self.format) or dtype == torch.bfloat16 else dtype.itemsize
-        ]
+        fills_a_lane = has_nibbles(self.format) or dtype in (torch.bfloat16, torch.int8)
+        return _BY_SIZE[4 if fills_a_lane else dtype.itemsize]
 
     def _parts(self, whole: Tensor, header: _Header, k: int) -> tuple[Tensor, ...]:
         """The units, scales and zero points, as views in the order of [N, K] and [N, groups]."""
@@ -62,7 +61,7 @@ class Panels:
         values = _padded(weight.values.view(_BY_SIZE[dtype.itemsize]), rows, round_up(k, CHUNK))
         if has_nibbles(self.format):
             values = join_nibbles(values) ^ _INT4_SIGNS * (self.format == "int4")
-        values = values.reshape(-1).clone() if values.storage_offset() % 2 else values.reshape(-1)
+        values = values.reshape(-1).clone() if values.storage_offset() % 4 else values.reshape(-1)
         others = [_padded(each, rows, each.shape[1]) for each in weight[1:] if each is not None]
         sizes = [values.nbytes, *(each.nbytes for each in others), 0, 0]
         scales, zero_points, end = (_HEADER_BYTES + sum(sizes[:count]) for count in (1, 2, 3))

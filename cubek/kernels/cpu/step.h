@@ -8,6 +8,15 @@
 // Or GCC works out every address before the loop, and keeps them on the stack.
 #define IN_REGISTER(value) __asm__ volatile("" : "+r"(value))
 
+#if DIGITS || QUADS
+// A load of its own each time. GCC would load them early, or share one, and then spill sums.
+INLINE ivec broadcast(const void *from) {
+    ivec all;
+    __asm__ volatile("vpbroadcastd %1, %0" : "=v"(all) : "m"(*(const char(*)[4])from));
+    return all;
+}
+#endif
+
 // Where a block of B starts: each vector of its columns, and how far down them.
 struct corner {
     const struct columns *columns;

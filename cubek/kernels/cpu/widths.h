@@ -20,7 +20,6 @@ typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
         result;                                                \
     })
 INLINE uvec widen_uint16(halves narrow) { return CONVERTED(uvec, "vpmovzxwd", ANYWHERE, narrow); }
-INLINE ivec load_int8(const void *from) { return CONVERTED(ivec, "vpmovsxbd", "m", *(bytes *)from); }
 INLINE vec widen_fp16(halves narrow) { return CONVERTED(vec, "vcvtph2ps", ANYWHERE, narrow); }
 INLINE halves round_to_fp16(vec wide) { return CONVERTED(halves, "vcvtps2ph $0,", "v", wide); }
 INLINE float one_fp16(uint16_t bits) {
@@ -30,7 +29,6 @@ INLINE float one_fp16(uint16_t bits) {
 }
 #else
 typedef _Float16 fp16s __attribute__((vector_size(LANES * 2)));
-INLINE ivec load_int8(const void *from) { return __builtin_convertvector(*(bytes *)from, ivec); }
 INLINE float one_fp16(uint16_t bits) {
     return (union { uint16_t bits; _Float16 value; }){bits}.value;
 }

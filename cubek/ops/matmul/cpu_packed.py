@@ -40,20 +40,24 @@ _TILES = {
 }
 
 
-class _Digits(NamedTuple):
-    """What an instruction set makes of digits.h."""
+class _Integers(NamedTuple):
+    """How an instruction set multiplies a weight that stays integers."""
 
     tiles: tuple[tuple[int, int], ...]
     decode_costs: dict[str, float]  # by the formats that it takes, as `_DECODE_COST`
     rate: float  # over multiply-adds
     most_rows: float = math.inf
+    in_quads: bool = False  # as quads.h does, and not digits.h
 
 
-_DIGITS = {
+_INTEGERS = {
     # The rate would be 4/3, but loads bind it.
-    "avx512vnni": _Digits(((4, 2), (2, 3), (1, 4), (1, 6)), {"int8": 3 / 4, "int4": 3 / 8}, 1.08),
+    "avx512vnni": _Integers(((4, 2), (2, 3), (1, 4), (1, 6)), {"int8": 3 / 4, "int4": 3 / 8}, 1.08),
     # Each product takes an addition too, so only the decoding is quicker.
-    "avx2bytes": _Digits(((2, 2), (1, 2)), {"int4": 1 / 4}, 0.85, most_rows=2),
+    "avx2bytes": _Integers(((2, 2), (1, 2)), {"int4": 1 / 4}, 0.85, most_rows=2),
+    "avx2words": _Integers(
+        ((4, 2), (2, 3), (1, 8), (1, 6), (1, 4)), {"int8": 1 / 2}, 0.92, most_rows=16, in_quads=True
+    ),
 }
 _PLACES, _RUN = 3, 128  # as in digits.h
 _DEPTHS = (256, 128, 512)
@@ -67,7 +71,7 @@ _DECODE_COST = {"fp32": 0, "bf16": 1, "fp16": 1.5, "int8": 2, "int4": 2.5, "fp8"
 
 
 def _tiles(isa: Isa) -> tuple[tuple[int, int], ...]:
-    return _DIGITS[isa.name].tiles if isa.byte_dot else _TILES[isa.registers]
+    return _INTEGERS[isa.name].tiles if isa.byte_dot else _TILES[isa.registers]
 
 
 def _strip_lines(problem: MatmulProblem) -> int:
@@ -80,18 +84,28 @@ class PackedTile(PanelTile):
     fetches: int = 1  # cache lines that it asks for ahead, for each strip that it multiplies
 
     @property
+    def in_quads(self) -> bool:
+        return self.isa.byte_dot and _INTEGERS[self.isa.name].in_quads
+
+    @property
+    def in_digits(self) -> bool:
+        return self.isa.byte_dot and not self.in_quads
+
+    @property
     def defines(self) -> dict[str, int]:
-        form = {"STAGED": self.staged, "DIGITS": self.isa.byte_dot}
+        form = {"STAGED": self.staged, "DIGITS": self.in_digits, "QUADS": self.in_quads}
         return {"MR": self.rows, "NR": self.cols, **form, "FETCHES": self.fetches}
 
     @property
     def registers(self) -> int:
-        return super().registers + self.isa.byte_dot * (_PLACES - 1) * self.rows * self.vectors
+        if self.in_quads:  # a vector of the weight takes two, and one row needs only one at a time
+            return self.rows * self.vectors + 2 * (self.vectors if self.rows > 1 else 1) + 4
+        return super().registers + self.in_digits * (_PLACES - 1) * self.rows * self.vectors
 
     @property
     def run(self) -> int:
         """A block's depth is a multiple of it."""
-        return _RUN if self.isa.byte_dot else CHUNK
+        return _RUN if self.in_digits else CHUNK
 
     def refusal(self, problem: MatmulProblem) -> Refusal | None:
         if self.cols % self.isa.lanes or self.registers > self.isa.registers:
@@ -99,13 +113,15 @@ class PackedTile(PanelTile):
         if self.isa.bf16_dot and (self.staged or problem.b_type.name != "bf16"):
             return refuse(f"{self.isa.name} multiplies a bf16 weight as it lies, and no other")
         if self.isa.byte_dot:
-            formats = _DIGITS[self.isa.name].decode_costs
+            formats = _INTEGERS[self.isa.name].decode_costs
             is_taken = problem.dtype == "bf16" and problem.b_type.name in formats
-            if problem.group_size % _RUN or not is_taken:
+            if problem.group_size % self.run or not is_taken:
                 return refuse(
                     f"{self.isa.name} takes bf16 by {' or '.join(formats)}, "
-                    f"with groups in multiples of {_RUN}"
+                    f"with groups in multiples of {self.run}"
                 )
+        if self.in_quads and (self.staged or problem.zero_points):
+            return refuse(f"{self.isa.name} decodes in registers, and takes no zero points")
         if self.fetches > _strip_lines(problem):
             return refuse(f"a strip of this weight has fewer than {self.fetches} cache lines")
         if self.staged and problem.b_type.name == "fp32":
@@ -136,11 +152,11 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
     @classmethod
     def settings(cls, hardware: Hardware) -> list[PackedTile]:
         present = [isa for isa in ISAS.values() if isa.feature in hardware.features]
-        widest_bytes = next((isa for isa in present if isa.byte_dot), None)
+        integer_lanes = max((isa.lanes for isa in present if isa.byte_dot), default=0)
         return [
             PackedTile(isa, rows, vectors * isa.lanes, staged)
             for isa in present
-            if isa is widest_bytes or not isa.byte_dot
+            if isa.lanes == integer_lanes or not isa.byte_dot
             for rows, vectors in _tiles(isa)
             for staged in (False, True)
         ]
@@ -161,7 +177,7 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
         is_idle = tile.rows >= 2 * item.m or (tile.staged and has_one_sliver)
         if is_idle or (tile.rows <= 2 and item.m > 4 * tile.rows) or tile.refusal(item):
             return
-        if tile.isa.byte_dot and item.m > _DIGITS[tile.isa.name].most_rows:
+        if tile.isa.byte_dot and item.m > _INTEGERS[tile.isa.name].most_rows:
             return
         # The slivers share out the fetching, so that it overlaps as much arithmetic as it can.
         slivers = ceil_div(item.m, tile.rows)
@@ -200,8 +216,10 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
         estimate.packed_bytes = m * k * FLOAT_BYTES
         estimate.fetched_bytes = estimate.packed_bytes * ceil_div(n, self.block.n)
         groups = 1 if self.tile.staged else item.groups
-        if self.tile.isa.byte_dot:  # cutting A costs as much again, and a run ends as a group does
-            estimate.packed_bytes, groups = 2 * estimate.packed_bytes, ceil_div(k, _RUN)
+        if self.tile.isa.byte_dot:  # cutting A costs as much again
+            estimate.packed_bytes *= 2
+        if self.tile.in_digits:  # a run ends as a group does
+            groups = ceil_div(k, _RUN)
         blocks = ceil_div(k, self.block.k)
         estimate.steps = max(blocks if m > self.tile.rows else min(blocks, 2), groups)
         estimate.registers = self.tile.registers
@@ -210,8 +228,8 @@ class PackedGemm(Microkernel[MatmulProblem, PackedTile]):
 def _arithmetic(isa: Isa, problem: MatmulProblem) -> tuple[float, float]:
     """The instructions that decode a vector of weights, and its products' rate over fp32's."""
     if isa.byte_dot:
-        digits = _DIGITS[isa.name]
-        return digits.decode_costs[problem.b_type.name], digits.rate
+        integers = _INTEGERS[isa.name]
+        return integers.decode_costs[problem.b_type.name], integers.rate
     if isa.bf16_dot:
         return 0, 1.5
     return _DECODE_COST[problem.b_type.name] + problem.zero_points, 1
@@ -232,8 +250,8 @@ def _time_us(
     if rows > tile.rows:  # a block shares L2 with the next one, with A and with the sums
         held = block.n * block.k * (problem.b_type.bits / 4 + FLOAT_BYTES * tile.staged)
         extra += 0.3 * (held / hardware.l2_bytes) ** 2
-    edge = share.n % tile.cols / share.n  # its vectors go one at a time
-    extra += edge * (max(cost.SUMS_IN_FLIGHT / tile.rows, 1.4) - 1)
+    edge_sums = tile.rows if tile.rows > 1 else max(tile.vectors // 4 * 2, 1)  # as in packed.h
+    extra += share.n % tile.cols / share.n * (max(cost.SUMS_IN_FLIGHT / edge_sums, 1.4) - 1)
     core_rate = hardware.vector_tflops * 1e6 / hardware.workers * rate
     multiply = counts.operations / core_rate * (1 + extra) * cost.narrowness(hardware, tile.isa)
     a_stays = rows * share.k * FLOAT_BYTES <= hardware.l2_bytes / 2

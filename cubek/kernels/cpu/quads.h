@@ -1,0 +1,110 @@
+// The chunks of floats.h for an int8 weight that is multiplied as integers, by a bf16 input.
+//
+// Four values along K share a power of two, under which each is 16 bits. AVX2 then needs 7
+// instructions where floats need 12. Nothing is rounded: a value that is too small beside the other
+// three is left over, and multiplied as a float.
+_Static_assert(LANES == CHUNK && !STAGED && !ZEROS, "no such kernel");
+
+struct quad {
+    int32_t even, odd;     // two values each
+    element leftovers[4];  // or 0
+} __attribute__((may_alias));
+
+struct cut_chunk {
+    struct quad quads[2];
+    float units[2];
+} __attribute__((may_alias));
+
+#define A_CHUNK ((i64)(sizeof(struct cut_chunk) / sizeof(float)))
+
+// Exponents, as a float stores them. Between these, no unit or sum leaves a float's range.
+#define LEAST_EXPONENT 20
+#define MOST_EXPONENT 200
+#define DIGIT_BITS 15  // without the sign
+
+typedef int16_t words __attribute__((vector_size(4 * LANES)));
+
+#define OF_TWO(instruction, x, y)                                            \
+    ({                                                                       \
+        ivec result;                                                         \
+        __asm__(instruction " %2, %1, %0" : "=x"(result) : "x"(x), "x"(y)); \
+        result;                                                              \
+    })
+
+// ------------------------------------------------------------------ packing
+
+// Each lane gets that of its four, in its place in a float.
+INLINE ivec largest_exponents(vec values) {
+    ivec most = (ivec)values & 255 << 23;
+    most = OF_TWO("vpmaxsd", most, SHUFFLE(most, most, 1, 0, 3, 2, 5, 4, 7, 6));
+    most = OF_TWO("vpmaxsd", most, SHUFFLE(most, most, 2, 3, 0, 1, 6, 7, 4, 5));
+    most = OF_TWO("vpmaxsd", most, (ivec){0} + (LEAST_EXPONENT << 23));
+    return OF_TWO("vpminsd", most, (ivec){0} + (MOST_EXPONENT << 23));
+}
+
+INLINE void cut(float *to, vec values) {
+    const ivec units = largest_exponents(values) - ((DIGIT_BITS - 1) << 23);
+    const vec scaled = values * (vec)((254 << 23) - units);
+    const ivec digits = (ivec)((uvec)CONVERTED(ivec, "vcvttps2dq", "x", scaled) << 16) >> 16;
+    const ivec is_held = __builtin_convertvector(digits, vec) * (vec)units == values;
+    // A digit is the low half of its lane, and a bf16 value the high one.
+    const ivec halves_of = (digits & 0xffff & is_held) | ((ivec)values & ~is_held);
+    const ivec as_a_quad = {0x09080100, 0x0d0c0504, 0x07060302, 0x0f0e0b0a,
+                            0x09080100, 0x0d0c0504, 0x07060302, 0x0f0e0b0a};
+    store(to, (vec)OF_TWO("vpshufb", halves_of, as_a_quad));
+    UNROLL for (int i = 0; i < 2; i++) ((struct cut_chunk *)to)->units[i] = ((vec)units)[4 * i];
+}
+
+INLINE void pack_chunks(float *to, const element *from) {
+    UNROLL for (int i = 0; i < 2; i++) cut(to + i * MR * A_CHUNK, DECODE(from + i * CHUNK));
+}
+
+OUTLINE void pack_last(float *to, const element *from, i64 count) {
+    cut(to, DECODE_LANES((vec){0}, from, lanes_below(count)));
+}
+
+// ------------------------------------------------------------------ one chunk
+
+INLINE void add_quad(vec sums[MR][NV], const struct cut_chunk *rows, int quad, const char *b[NV],
+                     const i64 ahead[NV], const int vectors) {
+    words even[NV], odd[NV];
+    UNROLL for (int i = 0; i < MR; i++) {
+        const struct quad *left = rows[i].quads + quad;
+        const ivec of_even = broadcast(&left->even), of_odd = broadcast(&left->odd);
+        const vec unit = (vec)broadcast(rows[i].units + quad);
+        UNROLL for (int v = 0; v < vectors; v++) {
+            if (!i) {
+                if (quad < FETCHES && v % (STRIP / LANES) == 0) fetch(b[v] + ahead[v] + quad * 64);
+                words bytes = (words)load_units(b[v], 4 * quad);
+                __asm__ volatile("vpmaddubsw %1, %2, %0"  // by 1 and 0, to extend the low byte's sign
+                                 : "=&x"(even[v]), "+x"(bytes) : "x"((words){0} + 1));
+                odd[v] = bytes >> 8;
+            }
+            ivec exact = OF_TWO("vpmaddwd", even[v], of_even) + OF_TWO("vpmaddwd", odd[v], of_odd);
+            sums[i][v] = add_in_order(sums[i][v], unit, __builtin_convertvector(exact, vec));
+        }
+    }
+}
+
+INLINE void add_quads_leftovers(vec sums[NV], const struct cut_chunk *row, int quad, const char *b[NV],
+                                const int vectors) {
+    const element *leftovers = row->quads[quad].leftovers;
+    uint64_t bits;
+    memcpy(&bits, leftovers, sizeof bits);
+    while (__builtin_expect(bits != 0, 0)) {
+        const unsigned at = __builtin_ctzll(bits) / 16;
+        const vec value = splat(DECODE_ONE(leftovers + at));
+        UNROLL for (int v = 0; v < vectors; v++)
+            sums[v] = add_in_order(sums[v], value, decode_weight(b[v], 4 * quad + at));
+        bits &= ~(0xffffull << 16 * at);
+    }
+}
+
+INLINE void add_chunk(vec sums[MR][NV], const float *a, const char *b[NV], const i64 ahead[NV],
+                      const float *staged, const vec zero[NV], const int vectors) {
+    const struct cut_chunk *rows = (const struct cut_chunk *)a;
+    UNROLL for (int quad = 0; quad < 2; quad++) {
+        add_quad(sums, rows, quad, b, ahead, vectors);
+        UNROLL for (int i = 0; i < MR; i++) add_quads_leftovers(sums[i], rows + i, quad, b, vectors);
+    }
+}
