@@ -56,7 +56,7 @@ _INTEGERS = {
     # Each product takes an addition too, so only the decoding is quicker.
     "avx2bytes": _Integers(((2, 2), (1, 2)), {"int4": 1 / 4}, 0.85, most_rows=2),
     "avx2words": _Integers(
-        ((4, 2), (2, 3), (1, 8), (1, 6), (1, 4)), {"int8": 1 / 2}, 0.92, most_rows=16, in_quads=True
+        ((4, 2), (2, 3), (1, 8), (1, 6), (1, 4)), {"int8": 1 / 2}, 0.92, most_rows=8, in_quads=True
     ),
 }
 _PLACES, _RUN = 3, 128  # as in digits.h
@@ -67,7 +67,7 @@ _WIDTHS = (1, 3, 6)  # tiles
 _WIDEST_BLOCK = 4096  # its columns' addresses are kept on the stack
 _A_BYTES = (2**22, 2**19)  # that a thread packs at a time: for the last cache, or for its L2
 # Vector instructions for each vector of weights.
-_DECODE_COST = {"fp32": 0, "bf16": 1, "fp16": 1.5, "int8": 2, "int4": 2.5, "fp8": 3.5, "mxfp4": 3}
+_DECODE_COST = {"fp32": 0, "bf16": 1, "fp16": 1.5, "int8": 2.5, "int4": 2.5, "fp8": 3.5, "mxfp4": 3}
 
 
 def _tiles(isa: Isa) -> tuple[tuple[int, int], ...]:
