@@ -18,12 +18,12 @@ from cubek.core.hardware import Hardware
 from cubek.core.mapping import Triple
 from cubek.kernels.device import Device
 from cubek.kernels.dtypes import DTYPE_NAMES
-from cubek.kernels.gpu import triton_private
+from cubek.kernels.gpu import triton_interpreter, triton_private
 from cubek.kernels.gpu.compiler import target
 from cubek.kernels.gpu.hazards import GlobalMemory
 from cubek.kernels.gpu.launches import leaves
 from cubek.kernels.gpu.planning.instructions import GPU_TYPES
-from cubek.kernels.gpu.triton_private import TRITON_GLOBALS, jitted_methods
+from cubek.kernels.gpu.triton_private import TRITON_GLOBALS
 
 _INTEGER_BITS = {"i32": 31, "i64": 63}
 
@@ -40,7 +40,7 @@ def interpret(kernel: Any, grid: Triple, *arguments: Any) -> None:
         from cubek.kernels.gpu.gluon.stand_in import cube_runner
 
         by_cube = partial(cube_runner, kernel)
-    triton_private.interpret(kernel, grid, list(map(plain, arguments)), memory, by_cube)
+    triton_interpreter.interpret(kernel, grid, list(map(plain, arguments)), memory, by_cube)
 
 
 class StandInDriver:
@@ -89,7 +89,7 @@ class LenientDriver(StandInDriver):
 
 def simulate(device: Device, kernel: Any, grid: Any, arguments: dict[str, Any]) -> Any:
     """Launch a JITFunction on the interpreter or the stand-in."""
-    with TRITON_GLOBALS, jitted_methods():
+    with TRITON_GLOBALS, triton_interpreter.jitted_methods():
         if device.card:
             with LenientDriver(device.hardware).active():
                 return kernel.run(grid=grid, warmup=False, **arguments)
