@@ -136,20 +136,20 @@ def result_document(result: Result) -> Json:
 
 def caveats(results: Sequence[Result]) -> list[str]:
     """What a reader of these results could be misled by."""
-    lost = (r for r in results if r.winner().blueprint.is_vendor and not r.contended)
-    users = [not result.problem.product for result in lost]
+    unwon = [result for result in results if result.winner().blueprint.is_vendor]
+    lost = [result for result in unwon if not result.keeps_our_layout]
+    users = [not result.problem.product for result in lost if not result.contended]
     counts = {
         "won by the vendor: torch's own call serves there": users.count(False),
         "won by the vendor, which for your own kernel is its first config": users.count(True),
+        "not plainly won by the vendor: ours serves there, so that the weight is held only once": (
+            len(unwon) - len(lost)
+        ),
         "tuned with --no-vendor: ours serves even where torch is faster, until a sweep without "
         "the flag": sum(result.no_vendor and bool(result.finalists) for result in results),
         "contended: another process used the device, so the race does not count; sweep again "
         "when it is quiet": sum(result.contended for result in results),
         "won by ours by less than its call costs: torch serves there, unless a CUDA graph hides "
-        "that cost": sum(
-            result.winner().blueprint.is_vendor
-            and not result.winner(captured=True).blueprint.is_vendor
-            for result in results
-        ),
+        "that cost": sum(not result.winner(captured=True).blueprint.is_vendor for result in lost),
     }
     return [f"{count} of {len(results)} {what}" for what, count in counts.items() if count]

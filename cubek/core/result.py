@@ -143,6 +143,17 @@ class Result:
         """Why torch serves whatever the race found, if it does."""
         return "undone by tune" if self.undone else "a disturbed race" * self.contended
 
+    @property
+    def vendor_plainly_won(self) -> bool:
+        own = self.own(deterministic=True)
+        return own is None or self.undone or self.vendor.beats(own.timing, False)
+
+    @property
+    def keeps_our_layout(self) -> bool:
+        """Torch needs a laid-out weight in another order, so short of a plain win ours serves."""
+        product = self.problem.product
+        return bool(product and product.is_laid_out and not self.vendor_plainly_won)
+
     def serves_alone(self, finalist: Finalist, captured: bool) -> bool:
         """Whether it would be the winner if no other finalist had raced."""
         if finalist.blueprint.atomic and not self.allow_atomics:

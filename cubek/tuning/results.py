@@ -23,7 +23,6 @@ from cubek.kernels import cuda
 from cubek.kernels.device import Device
 from cubek.lookup.table import Table
 from cubek.runtime.dispatch import serving
-from cubek.runtime.dispatch.next_best import torch_plainly_won
 from cubek.tuning.layers import Calls
 from cubek.workloads.lengths import fold, line_of, unmet_lengths
 from cubek.workloads.work import Work, ranges_of
@@ -98,8 +97,7 @@ def serve(device: Device, table: Table | None = None) -> Table:
 
 
 def _is_ours(entry: Result) -> bool:
-    is_laid_out = entry.problem.product and entry.problem.product.is_laid_out
-    return bool(entry.served() or (is_laid_out and not torch_plainly_won(entry)))
+    return bool(entry.served()) or entry.keeps_our_layout
 
 
 def undo(table: Table, device: Device, problems: Iterable[GemmProblem]) -> bool:

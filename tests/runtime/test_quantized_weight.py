@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import cubek
 from cubek import InputError, MatmulProblem, QuantizedWeight, Table
+from cubek.cli.display import caveats
 from cubek.core.result import Timing
 from cubek.kernels import selection
 from cubek.kernels.discovery import find_device
@@ -208,6 +209,17 @@ def test_torch_serves_only_where_it_plainly_won(vendor_us, torch_serves):
     assert (packed.offer(x, weight, None) is None) == torch_serves
     assert_near(cubek.linear(x, weight), x.double() @ dense.t())
     assert (cubek.stats().vendor, cubek.stats().exact) == ((2, 0) if torch_serves else (0, 2))
+
+
+@pytest.mark.parametrize("contended", [False, True])
+@pytest.mark.parametrize("vendor_us", [5.0, 10.0])
+def test_a_sweeps_notes_say_whose_kernel_serves(vendor_us, contended):
+    table = table_of("cpu", INT4, best(INT4), vendor=Timing(vendor_us, 0.0), contended=contended)
+    cubek.use(table)
+    cubek.linear(torch.randn(1, K), made()[0])
+    notes, by_torch = " ".join(caveats(table.entries)), bool(cubek.stats().vendor)
+    assert by_torch == (vendor_us == 5) == ("ours serves" not in notes)
+    assert ("torch's own call serves" in notes) == (by_torch and not contended)
 
 
 @pytest.mark.parametrize("layout", ["col", "row"])

@@ -17,11 +17,6 @@ from cubek.kernels.device import Device
 _LONGEST = 512  # rows, past which an estimate picks the same blueprint
 
 
-def torch_plainly_won(entry: Result) -> bool:
-    own = entry.own(deterministic=True)
-    return own is None or entry.undone or entry.vendor.beats(own.timing, False)
-
-
 def next_best(device: Device, problem: GemmProblem, entry: Result | None) -> Blueprint:
     """Our best in the entry's race, or else by estimate. Raises a Refusal if we have none."""
     if entry and (own := entry.own(deterministic=True)):

@@ -31,7 +31,7 @@ from cubek.lookup.bundle import binaries_of
 from cubek.lookup.table import Hit, Table
 from cubek.runtime.dispatch import first_check, guards, staleness, tally
 from cubek.runtime.dispatch.first_check import Obstacle
-from cubek.runtime.dispatch.next_best import next_best, torch_plainly_won
+from cubek.runtime.dispatch.next_best import next_best
 from cubek.runtime.dispatch.tally import Kind, Ledger, Outcome
 
 Strategy = str | Blueprint | None
@@ -185,7 +185,7 @@ class Planner:
     ) -> Plan:
         is_fresh = plan.source and not plan.stale
         entry = self.table.lookup(problem, device.hardware.id).entry if is_fresh else None
-        plan = replace(plan, has_won=bool(entry and torch_plainly_won(entry)))
+        plan = replace(plan, has_won=bool(entry and entry.vendor_plainly_won))
         if torch_waits or ((entry or guesses) and not plan.has_won):
             with suppress(Exception):  # no kernel of ours runs it here; compilers raise anything
                 ours = self._choose(device, problem, geometry, next_best(device, problem, entry))
