@@ -59,11 +59,7 @@ def time_us(
         # The prefetcher runs on into the next thread's columns.
         fetch *= 1 + min(1, _PREFETCH_BYTES / (share.n * problem.element_bytes))
 
-    transposes = (kernel.pack_a and problem.a_layout == "col") or (
-        kernel.pack_b and problem.b_layout != tile.b_layout
-    )
-    pack = counts.packed_bytes / (TRANSPOSE_RATE if transposes else COPY_RATE)
-    pack = pack if pack_us is None else pack_us
+    pack = _pack_us(problem, kernel, share, counts) if pack_us is None else pack_us
     tiles = ceil_div(share.m, tile.rows) * ceil_div(share.n, tile.cols) * counts.steps
     overhead = tiles * (_TILE_US + sums * _LANE_SUM_US * tile.along_k)
     is_cold = pack_us is None and problem.has_cold_weight and problem.b_layout == "col"
@@ -79,6 +75,16 @@ def time_us(
         each += _wait_us(hardware, problem, kernel, share, tiles_us)
     partial_bytes = (ceil_div(problem.k, share.k) - 1) * problem.m * problem.n * FLOAT_BYTES
     return on_team_us(hardware, counts, each) + partial_bytes / TRANSPOSE_RATE
+
+
+def _pack_us(
+    problem: MatmulProblem, kernel: BlockedGemm, share: Size, counts: KernelEstimate
+) -> float:
+    transposing = TRANSPOSE_RATE * (2 if problem.dtype == "bf16" else 1)  # it moves in pairs
+    a_rate = transposing if problem.a_layout == "col" else COPY_RATE
+    b_rate = transposing if problem.b_layout != kernel.tile.b_layout else COPY_RATE
+    a_bytes = share.m * share.k * FLOAT_BYTES * kernel.pack_a
+    return a_bytes / a_rate + (counts.packed_bytes - a_bytes) / b_rate
 
 
 def _element_cost(hardware: Hardware, problem: MatmulProblem, kernel: BlockedGemm) -> float:

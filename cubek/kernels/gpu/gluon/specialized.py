@@ -312,6 +312,6 @@ def walk_in_tensor_memory(
             (issue, (ring, empty, held, sizes, KERNEL)),
         ],
         [LOADERS, 1],
-        [REGISTERS, 40],
+        [REGISTERS, 48],  # with 40 for the issuer, Triton 3.9 spills in some kernels
     )
     end_work((empty, ready, drained, ring[2]), KERNEL)
