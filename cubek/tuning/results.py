@@ -96,10 +96,6 @@ def serve(device: Device, table: Table | None = None) -> Table:
     return serving.current.planner.table
 
 
-def _is_ours(entry: Result) -> bool:
-    return bool(entry.served()) or entry.keeps_our_layout
-
-
 def undo(table: Table, device: Device, problems: Iterable[GemmProblem]) -> bool:
     """Leave them to torch in every process, until they are raced again. False if it had them."""
     entries = {
@@ -108,7 +104,7 @@ def undo(table: Table, device: Device, problems: Iterable[GemmProblem]) -> bool:
         for entry in table.lookup(problem, device.hardware.id).sources
         if line_of(entry.problem) == line_of(problem)
     }
-    store, ours = Store(), list(filter(_is_ours, entries.values()))
+    store, ours = Store(), list(filter(Result.served, entries.values()))
     for entry in ours:
         store.put_result(replace(entry, undone=True))
     return bool(ours)

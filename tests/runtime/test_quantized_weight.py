@@ -125,6 +125,28 @@ def test_it_is_a_copy_that_can_itself_be_copied_before_and_after_it_is_laid_out(
         assert cubek.linear(torch.ones(K), weight).eq(K).all()
 
 
+@pytest.mark.parametrize("format", ["int8", "int4", "fp8"])
+def test_being_sent_to_a_process_leaves_it_whole_and_its_pickle_no_larger(format):
+    (weight, dense), x = made(format, (1, K)), torch.randn(1, K)
+    size = len(pickle.dumps(weight))
+    for _ in range(2):
+        assert_near(cubek.linear(x, weight), x.double() @ dense.t())
+        queue = torch.multiprocessing.SimpleQueue()
+        queue.put(weight)
+        for twin in (queue.get(), pickle.loads(pickle.dumps(weight))):
+            assert torch.equal(twin.dequantize(), dense.float())
+    assert len(pickle.dumps(weight)) < 1.1 * size
+
+
+def test_one_that_has_been_laid_out_can_be_given_to_a_spawned_process(tmp_path):
+    weight, dense = made()
+    cubek.linear(torch.randn(1, K), weight)
+    spawn, file = torch.multiprocessing.get_context("spawn"), tmp_path / "weight.pt"
+    child = spawn.Process(target=torch.save, args=(weight, file))
+    child.start(), child.join()
+    assert torch.equal(torch.load(file, weights_only=False).dequantize(), dense.float())
+
+
 def test_weights_of_one_kind_are_each_read_where_they_lie_however_they_came_to_be_there():
     x, (first, dense), (second, other) = torch.randn(1, K), made(), made()
     assert_near(cubek.linear(x, first), x.double() @ dense.t())

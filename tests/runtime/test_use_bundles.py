@@ -5,10 +5,11 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 from torch.nn import functional
 
 import cubek
-from cubek import ConvProblem, Table
+from cubek import ConvProblem, MatmulProblem, Table
 from cubek.kernels import selection
 from cubek.kernels.cpu import device as cpu_device
 from cubek.kernels.cpu.compiler import CompileError, Compiler
@@ -77,6 +78,18 @@ def test_fused_products_and_convolutions_are_bundled_too(runs, tmp_path, remove_
     x, w = integers(2, 4, 7, 7), integers(8, 4, 3, 3)
     assert_same(cubek.conv2d(x, w), functional.conv2d(x, w))
     assert [run.blueprint for run in runs] == list(winners.values())
+
+
+def test_what_serves_a_laid_out_weight_after_a_disturbed_race_is_bundled(tmp_path, remove_compiler):
+    problem = MatmulProblem(1, 32, 128, weight_format="int8")
+    blueprint = selection.infer(find_device("cpu"), problem, "matmul_auto")
+    export_bundle(table_of("cpu", problem, blueprint, contended=True), tmp_path / "tuned")
+    remove_compiler()
+    cubek.use(tmp_path / "tuned")
+    x, values = integers(1, 128), integers(32, 128)
+    weight = cubek.QuantizedWeight(values.char(), torch.ones(32), format="int8")
+    assert_same(cubek.linear(x, weight), x @ values.T)
+    assert (cubek.stats().exact, cubek.stats().vendor) == (1, 0)
 
 
 def test_the_run_command_takes_a_bundle_and_needs_no_lock(bundle, remove_compiler, monkeypatch):

@@ -84,7 +84,9 @@ class Panels:
         if has_nibbles(self.format):
             values = split_nibbles(values ^ _INT4_SIGNS * (self.format == "int4"))
         strips = slice(start // STRIP, ceil_div(stop, STRIP))
-        return Weight(values[:, :k], *(t[strips].flatten(0, 1)[: stop - start] for t in others))
+        # No view may get out. Launches hold the address, and torch moves memory that it shares.
+        copies = (t[strips].flatten(0, 1)[: stop - start].clone() for t in others)
+        return Weight(values[:, :k], *copies)
 
     def accepts(self, held: Layout) -> bool:
         """A launch reads the width, so a weight that several winners read is held once."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import count
 from math import prod
+from multiprocessing.context import get_spawning_popen
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
@@ -59,18 +60,24 @@ class PackedWeight:
 
     def __getstate__(self) -> dict[str, Any]:
         rows = Rows(self.format)
-        home = self._home if self._home[0] == rows else (rows, self._packed_as(rows))
+        weight = self._home[1] if self._home[0] == rows else self._packed_as(rows)
+        if self.format == "fp8":  # torch cannot unpickle that type
+            weight = weight._replace(values=weight.values.view(torch.uint8))
+        if child := get_spawning_popen():  # their files must stay open until it has started
+            vars(child).setdefault("cubek_weights", []).append(weight)
         names = ("shape", "format", "group_size", "has_zero_points")
-        return {name: getattr(self, name) for name in names} | {"_home": home}
+        return {name: getattr(self, name) for name in names} | {"_home": (rows, weight)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.shape: tuple[int, ...] = state["shape"]
         self.format: str = state["format"]
         self.group_size: int = state["group_size"]
         self.has_zero_points: bool = state["has_zero_points"]
-        self._home: tuple[Layout, Weight] = state["_home"]
-        values = self._home[1].values
-        self.device, self.dtype = values.device, values.dtype
+        layout, weight = state["_home"]
+        if self.format == "fp8":
+            weight = weight._replace(values=weight.values.view(torch.float8_e4m3fn))
+        self._home: tuple[Layout, Weight] = layout, weight
+        self.device, self.dtype = weight.values.device, weight.values.dtype
         # In a call's key these two stand for the weight, however it lies.
         self.anchor = anchor_on(self.device)
         self.kind = key_of(
