@@ -48,6 +48,25 @@ def test_the_default_setting_is_first_and_suits_a_large_square(features):
     assert best.block.n * best.block.k * 4 <= hardware.l2_bytes
 
 
+@pytest.mark.parametrize(
+    ("features", "l1_kb", "l2_kb"), [(FEATURES[0], 48, 1280), (FEATURES[1], 32, 512)]
+)
+@pytest.mark.parametrize(("m", "along_k"), [(8, True), (64, False)])
+def test_a_bf16_weight_is_worth_transposing_for_64_rows(features, l1_kb, l2_kb, m, along_k):
+    device = cpu_with(
+        features,
+        workers=2,
+        l1_bytes=l1_kb * 1024,
+        l2_bytes=l2_kb * 1024,
+        memory_gb_per_s=20,
+        vector_tflops=0.2,
+    )
+    first = selection.infer(
+        device, MatmulProblem(m, 2048, 2048, "bf16", b_layout="col"), "cpu_gemm"
+    )
+    assert (first.tiling.tile.k > 1) == along_k
+
+
 _SIZES = st.integers(1, 70) | st.integers(1, 20_000) | st.just(MAX_EXTENT)
 _LAYOUTS = st.sampled_from(["row", "col"])
 
