@@ -55,7 +55,7 @@ FORMATS: dict[str, dict[str, Any]] = {
 }
 _AGAINST_OUR_FP32 = 64  # rows, from which bf16 should cost no more than fp32
 _OURS = "ours"
-_FAR_BYTES = 2 * cold_bytes()  # more than a sweep can afford, so that no cache keeps any
+_FAR_BYTES = 4 * cold_bytes(2)  # more than a sweep can afford, so that no cache keeps any
 _memory = cache(limits.Memory)
 
 

@@ -101,11 +101,11 @@ def random_operands(problem: GemmProblem, device: str) -> tuple[Any, ...]:
     return random_calls(problem, device)[0][0]
 
 
-def cold_bytes() -> int:
-    """A loop over this much finds little in a cache. At half of it, a Zen 3 is 10% faster."""
+def cold_bytes(caches: int = 4) -> int:
+    """So many times the last cache. A loop over only two runs 10% faster on a Zen 3."""
     sizes = (int(file.read_text().strip("K\n")) for file in _CACHES.glob("index*/size"))
     last_cache = 1024 * max(sizes, default=0)
-    return min(max(4 * last_cache, _COLD_BYTES[0]), _COLD_BYTES[1])
+    return min(max(caches * last_cache, _COLD_BYTES[0]), _COLD_BYTES[1])
 
 
 def arranged_calls(
