@@ -210,14 +210,15 @@ class Result:
 
     def served(self) -> set[Blueprint]:
         """Those of our blueprints that serve some kind of call."""
-        kept = self.own(deterministic=True) if self.keeps_our_layout else None
         winners = (
             self.winner(captured=captured, deterministic=deterministic).blueprint
             for captured in (False, True)
             for deterministic in (False, True)
         )
-        ours = {blueprint for blueprint in winners if not blueprint.is_vendor}
-        return ours or ({kept.blueprint} if kept else set())
+        if ours := {blueprint for blueprint in winners if not blueprint.is_vendor}:
+            return ours
+        kept = self.own(deterministic=True) if self.keeps_our_layout else None
+        return {kept.blueprint} if kept else set()
 
     @property
     def best_us(self) -> float:

@@ -117,8 +117,8 @@ INLINE void add_dots(vec sums[DOTS], const float *a[MR], const void *b[DOT_COLS]
     }
 }
 
-// Into L1. Asking L2 for a line that it already has would take as long as loading it. An Ice Lake
-// is fastest 12 lines ahead, where a Zen 3 is up to 15% slower than at 4.
+// Into L1. Asking L2 for a line that it already has would take as long as loading it. A Zen 3,
+// which has AVX2, is up to 15% slower 12 lines ahead than 4.
 #define STREAM_AHEAD ((LANES == 8 ? 4 : 12) * LINE_ELEMENTS)
 
 // Where B is taken in pairs, A has been through `pair_lines`. Columns that are `streams` lie

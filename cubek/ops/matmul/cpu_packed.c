@@ -48,12 +48,12 @@ static int multiply_share(const struct plan *plan, const struct call *call, floa
     i64 left = share_start(plan->n, STRIP, plan->shares_n, share_n);
     i64 right = share_start(plan->n, STRIP, plan->shares_n, share_n + 1);
     if (top == bottom || left == right) return 0;
-    const struct weight *weight = (const struct weight *)call->b;
-    fetch_start(weight, left, right - left, plan->k, plan->groups);
     i64 mc = even_block(bottom - top, plan->mc, MR), nc = even_block(right - left, plan->nc, NR);
     i64 kc = plan->kc, across = ceil_div(right - left, nc);
     i64 pieces = ceil_div(bottom - top, mc) * across;
     if (!enter(progress, pieces, 2)) return 0;
+    const struct weight *weight = (const struct weight *)call->b;
+    fetch_start(weight, left, right - left, plan->k, plan->groups);
 
     i64 a_floats = packed_floats(mc, plan->k), sums_floats = round_up(mc * nc, LINE);
     i64 floats = a_floats + sums_floats + STAGED * kc * nc;

@@ -167,16 +167,17 @@ def _with_weight(plan: Plan, x: Tensor, bias: Tensor | None) -> Launch:
     assert layout
     name = key_of(layout)
 
-    def serve(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    def by_tensors(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
         values, scales, zero_points = weight.served.get(name) or weight.laid_out(layout, moves)
         return launch(x, values, bias, None, scales, zero_points)
 
     def by_address(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
         """The way through the weight's tensor is six cache misses longer."""
-        return launch(x, weight.panels_at or weight.laid_out(layout).values, bias)
+        return launch(x, weight.panels_at or weight.laid_out(layout, moves).values, bias)
 
+    serve = by_address if isinstance(layout, Panels) else by_tensors
     if is_ready(x) and (bias is None or (bias.is_contiguous() and x.is_cpu)):
-        return by_address if isinstance(layout, Panels) else serve
+        return serve
     return lambda x, weight, bias: serve(ready(x), weight, bias if bias is None else ready(bias))
 
 
