@@ -34,7 +34,10 @@ KINDS = [
     ("int8", True, VNNI, "registers"),
     ("int4", False, AVX2, "cache"),
     ("int4", True, AVX2, "registers"),
+    ("int4", False, WORDS, "registers"),
+    ("int4", True, WORDS, "registers"),
     ("int8", False, WORDS, "registers"),
+    ("int8", True, WORDS, "registers"),
 ]
 
 
@@ -121,7 +124,7 @@ def test_the_largest_codes_by_the_largest_digits_overflow_no_sum(build, value):
         (ExpertsProblem, (9, 272, 144, 5, 2), "int4", VNNI, "registers"),
         (ExpertsProblem, (9, 272, 144, 5, 2), "int4", AVX2, "registers"),
         (GroupedProblem, (37, 48, 300, 5), "int8", WORDS, "registers"),
-        (ExpertsProblem, (9, 272, 144, 5, 2), "int8", WORDS, "registers"),
+        (ExpertsProblem, (9, 272, 144, 5, 2), "int4", WORDS, "registers"),
     ],
 )
 def test_the_instruction_itself_passes_each_operations_check(kind, sizes, format, isa, decode):
@@ -137,11 +140,11 @@ def test_the_instruction_itself_passes_each_operations_check(kind, sizes, format
 @pytest.mark.parametrize(
     ("dtype", "format", "group", "takers"),
     [
-        ("bf16", "int4", 128, {VNNI, AVX2}),
+        ("bf16", "int4", 128, {VNNI, AVX2, WORDS}),
         ("bf16", "int8", 0, {VNNI, WORDS}),
         ("bf16", "int8", 40, {WORDS}),
         ("fp32", "int8", 0, set()),
-        ("bf16", "int4", 64, set()),
+        ("bf16", "int4", 64, {WORDS}),
         ("fp16", "int4", 128, set()),
         ("bf16", "fp8", 128, set()),
         ("bf16", "packed", 0, set()),
@@ -151,18 +154,26 @@ def test_it_is_offered_for_what_it_can_run_and_refuses_the_rest(isa, dtype, form
     problem = MatmulProblem(2, 512, 512, dtype, weight_format=format, group_size=group)
     isas = [each.knobs["isa"] for each in offered(isa, problem)]
     here = {VNNI} if isa == VNNI else {AVX2, WORDS}
-    assert {*isas} & {*CAPABLE} == {isas[0]} & {*CAPABLE} == takers & here
+    assert {*isas} & {*CAPABLE} == takers & here
+    assert (isas[0] in CAPABLE) == bool(takers & here)
     if isa not in takers:
-        formats = {VNNI: "int8 or int4", AVX2: "int4", WORDS: "int8"}[isa]
+        formats = "int4" if isa == AVX2 else "int8 or int4"
         with pytest.raises(Refusal, match=f"bf16 by {formats}"):
             selection.force(CAPABLE[isa], problem, sketch(isa))
 
 
-@pytest.mark.parametrize(("zero_points", "decode"), [(True, "registers"), (False, "cache")])
-def test_words_take_neither_zero_points_nor_a_stage(zero_points, decode):
-    problem = MatmulProblem(2, 512, 512, "bf16", weight_format="int8", zero_points=zero_points)
-    with pytest.raises(Refusal, match="in registers, and takes no zero points"):
-        selection.force(CAPABLE[WORDS], problem, sketch(WORDS, decode))
+def test_words_take_no_stage():
+    problem = MatmulProblem(2, 512, 512, "bf16", weight_format="int8")
+    with pytest.raises(Refusal, match="in registers"):
+        selection.force(CAPABLE[WORDS], problem, sketch(WORDS, "cache"))
+
+
+@pytest.mark.parametrize("format", ["int4", "int8"])
+@pytest.mark.parametrize("rows", [2, 3, 4, 5, 6])
+def test_a_small_batch_is_first_offered_a_tile_with_no_idle_row(format, rows):
+    for dtype in ("bf16", "fp32"):
+        first, *_ = offered(WORDS, MatmulProblem(rows, 2048, 2048, dtype, weight_format=format))
+        assert rows % first.tiling.tile.m == 0
 
 
 @pytest.mark.parametrize("cols", [32, 48, 64])

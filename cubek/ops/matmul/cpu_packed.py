@@ -35,8 +35,8 @@ _KNOBS = {"isa": tuple(ISAS), "decode": _DECODES, "fetch": (1, 2, 4, 8), "panel"
 
 # (rows, vectors across), by the number of vector registers.
 _TILES = {
-    32: ((6, 4), (8, 3), (8, 2), (12, 2), (4, 4), (2, 6), (1, 8), (1, 6), (1, 4)),
-    16: ((6, 2), (4, 3), (8, 1), (4, 2), (2, 4), (1, 6), (1, 4)),
+    32: ((6, 4), (8, 3), (8, 2), (12, 2), (5, 4), (4, 4), (3, 4), (2, 6), (1, 8), (1, 6), (1, 4)),
+    16: ((6, 2), (4, 3), (8, 1), (5, 2), (4, 2), (3, 3), (2, 4), (1, 6), (1, 4)),
 }
 
 
@@ -56,7 +56,11 @@ _INTEGERS = {
     # Each product takes an addition too, so only the decoding is quicker.
     "avx2bytes": _Integers(((2, 2), (1, 2)), {"int4": 1 / 4}, 0.85, most_rows=2),
     "avx2words": _Integers(
-        ((4, 2), (2, 3), (1, 8), (1, 6), (1, 4)), {"int8": 1 / 2}, 0.92, most_rows=8, in_quads=True
+        ((4, 2), (3, 2), (2, 3), (1, 8), (1, 6), (1, 4)),
+        {"int8": 1 / 2, "int4": 7 / 8},
+        0.92,
+        most_rows=12,
+        in_quads=True,
     ),
 }
 _PLACES, _RUN = 3, 128  # as in digits.h
@@ -120,8 +124,8 @@ class PackedTile(PanelTile):
                     f"{self.isa.name} takes bf16 by {' or '.join(formats)}, "
                     f"with groups in multiples of {self.run}"
                 )
-        if self.in_quads and (self.staged or problem.zero_points):
-            return refuse(f"{self.isa.name} decodes in registers, and takes no zero points")
+        if self.in_quads and self.staged:
+            return refuse(f"{self.isa.name} decodes in registers")
         if self.fetches > _strip_lines(problem):
             return refuse(f"a strip of this weight has fewer than {self.fetches} cache lines")
         if self.staged and problem.b_type.name == "fp32":
@@ -229,7 +233,8 @@ def _arithmetic(isa: Isa, problem: MatmulProblem) -> tuple[float, float]:
     """The instructions that decode a vector of weights, and its products' rate over fp32's."""
     if isa.byte_dot:
         integers = _INTEGERS[isa.name]
-        return integers.decode_costs[problem.b_type.name], integers.rate
+        slowing = 1.3 if integers.in_quads and problem.zero_points else 1  # at every quad
+        return integers.decode_costs[problem.b_type.name], integers.rate / slowing
     if isa.bf16_dot:
         return 0, 1.5
     return _DECODE_COST[problem.b_type.name] + problem.zero_points, 1
