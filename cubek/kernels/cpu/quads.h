@@ -1,4 +1,4 @@
-// The chunks of floats.h for an int8 or int4 weight that is multiplied as integers, by a bf16 input.
+// The chunks of floats.h for an int8, int4 or MXFP4 weight that is multiplied as integers, by a bf16 input.
 //
 // Four values of a chunk share a power of two, under which each is 16 bits. For int8, AVX2 then
 // needs 7 instructions where floats need 12. Nothing is rounded: a value that is too small beside
@@ -32,27 +32,41 @@ typedef int16_t words __attribute__((vector_size(4 * LANES)));
         result;                                                              \
     })
 
-// ------------------------------------------------------------------ the two formats
+// ------------------------------------------------------------------ the formats
 //
 // An instruction adds the products of a lane's two words. So a quad is two pairs that lie a word apart.
 
-#if BITS == 8
-#define K_OF(quad, at) (4 * (quad) + (at))
-
-INLINE void widen_quad(words *even, words *odd, const char *strip, int quad) {
-    words bytes = (words)load_units(strip, 4 * quad);
+INLINE void widen_bytes(words *even, words *odd, words bytes) {
     __asm__ volatile("vpmaddubsw %1, %2, %0"  // by 1 and 0, to extend the low byte's sign
                      : "=&x"(*even), "+x"(bytes) : "x"((words){0} + 1));
     *odd = bytes >> 8;
 }
-#else
+
+INLINE words load_nibbles(const char *strip) {
+    words nibbles = (words)load_units(strip, 0);
+    __asm__ volatile("" : "+x"(nibbles));  // or GCC keeps each load for the other quad, and spills
+    return nibbles;
+}
+
+#if FORMAT == 1
+#define K_OF(quad, at) (4 * (quad) + (at))
+
+INLINE void widen_quad(words *even, words *odd, const char *strip, int quad) {
+    widen_bytes(even, odd, (words)load_units(strip, 4 * quad));
+}
+#elif FORMAT == 2
 #define K_OF(quad, at) (2 * (quad) + (at) % 2 + (at) / 2 * 4)
 
 INLINE void widen_quad(words *even, words *odd, const char *strip, int quad) {
-    words nibbles = (words)load_units(strip, 0);
-    __asm__ volatile("" : "+x"(nibbles));  // or GCC keeps each load for the other quad, and spills
+    const words nibbles = load_nibbles(strip);
     *even = nibbles << (12 - 8 * quad) >> 12;
     *odd = nibbles << (8 - 8 * quad) >> 12;
+}
+#else
+#define K_OF(quad, at) ((quad) + 2 * (at))
+
+INLINE void widen_quad(words *even, words *odd, const char *strip, int quad) {
+    widen_bytes(even, odd, (words)e2m1_bytes((ivec)(load_nibbles(strip) >> 4 * quad & 0x0f0f)));
 }
 #endif
 #define QUAD_AT(quad) K_OF(quad, 0), K_OF(quad, 1), K_OF(quad, 2), K_OF(quad, 3)

@@ -57,7 +57,7 @@ _INTEGERS = {
     "avx2bytes": _Integers(((2, 2), (1, 2)), {"int4": 1 / 4}, 0.85, most_rows=2),
     "avx2words": _Integers(
         ((4, 2), (3, 2), (2, 3), (1, 8), (1, 6), (1, 4)),
-        {"int8": 1 / 2, "int4": 7 / 8},
+        {"int8": 1 / 2, "int4": 7 / 8, "mxfp4": 9 / 8},
         0.92,
         most_rows=12,
         in_quads=True,
