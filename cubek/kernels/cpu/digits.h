@@ -232,9 +232,12 @@ INLINE void add_chunk(ivec sums[MR][NV][PLACES], const int32_t (*digits)[4], con
 INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
     const char *b[NV];
     i64 ahead[NV];
-    UNROLL for (int v = 0; v < vectors; v++)
+    struct factors factors[NV];
+    UNROLL for (int v = 0; v < vectors; v++) {
         b[v] = strip_at(&step->at, at + v), ahead[v] = fetch_distance(step, at + v);
-    const i64 stride = step->chunk_bytes;
+        factors[v] = factors_at(step, at + v);
+    }
+    const i64 stride = step->chunk_bytes, to_zeros = zeros_offset(step->weight);
     const struct cut_run *runs = (const struct cut_run *)step->a;
     const float *staged = step->stage + at * LANES * step->depth;
     float *const sums_at = step->sums + at * MR * LANES;
@@ -242,7 +245,7 @@ INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
     for (i64 depth = 0, later = 0; depth < step->depth; depth += RUN, runs += MR) {
         later += depth == group_end(step, later);
         ivec totals[MR][NV][PLACES], sums[MR][NV][PLACES];
-        UNROLL for (int v = 0; v < vectors; v++) fetch_scales(step, at + v, later);
+        UNROLL for (int v = 0; v < vectors; v += STRIP / LANES) fetch_factors(factors[v], later, to_zeros);
         EACH_SUM totals[i][v][p] = broadcast(runs[i].starts + p);
         const int32_t(*digits)[4] = runs->digits;
         i64 remaining = min(RUN, step->depth - depth) / CHUNK;
@@ -261,9 +264,8 @@ INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
         } while (LAP < RUN / CHUNK && (remaining -= LAP) > 0);
         float *to = sums_at;
         UNROLL for (int v = 0; v < vectors; v++) {
-            const i64 scales = scales_at(&step->at, at + v, later);
-            const vec scale = load_scales(step->weight, scales);
-            const vec zero = load_zero_points(step->weight, scales);
+            const float *scales = factors[v].scales + later * STRIP;
+            const vec scale = load_scales(scales), zero = load_zero_points(scales + to_zeros);
             UNROLL for (int i = 0; i < MR; i++, to += LANES)
                 store(to, whole_sum(runs + i, totals[i][v], zero) * scale + load(to));
         }
@@ -274,9 +276,9 @@ INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
 OUTLINE void add_leftover(const struct step *step, i64 vectors, i64 row, i64 k, float value) {
     const i64 later = (step->front + k) / step->group_size - step->at.group;
     for (i64 at = 0; at < vectors; at++) {
-        const i64 scales = scales_at(&step->at, at, later);
+        const float *scales = scales_at(&step->at, at, later);
         vec weight = decode_weight(strip_at(&step->at, at) + k / CHUNK * step->chunk_bytes, k % CHUNK);
-        weight = (weight - load_zero_points(step->weight, scales)) * load_scales(step->weight, scales);
+        weight = (weight - load_zero_points(scales + zeros_offset(step->weight))) * load_scales(scales);
         float *to = step->sums + (at * MR + row) * LANES;
         store(to, load(to) + value * weight);
     }

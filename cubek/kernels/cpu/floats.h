@@ -54,11 +54,13 @@ INLINE void add_chunk(vec sums[MR][NV], const float *a, const char *b[NV], const
 // One vector of columns, dequantized into its place in a tile that is `width` floats wide.
 OUTLINE void stage_vector(const struct step *step, i64 at, float *to, i64 width) {
     const char *strip = strip_at(&step->at, at);
-    const i64 stride = step->chunk_bytes;
+    const i64 stride = step->chunk_bytes, to_zeros = zeros_offset(step->weight);
+    const struct factors factors = factors_at(step, at);
     for (i64 k = 0, later = 0; k < step->depth; later++) {
-        i64 scales = scales_at(&step->at, at, later), end = group_end(step, later);
-        vec scale = load_scales(step->weight, scales), zero = load_zero_points(step->weight, scales);
-        fetch_scales(step, at, later);
+        const float *scales = factors.scales + later * STRIP;
+        const vec scale = load_scales(scales), zero = load_zero_points(scales + to_zeros);
+        const i64 end = group_end(step, later);
+        fetch_factors(factors, later, to_zeros);
         for (; k < end; k += CHUNK, strip += stride, to += CHUNK * width) {
             vec rows[CHUNK];
             UNROLL for (int i = 0; i < CHUNK; i++) rows[i] = decode_weight(strip, i);
@@ -71,10 +73,13 @@ OUTLINE void stage_vector(const struct step *step, i64 at, float *to, i64 width)
 INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
     const char *b[NV];
     i64 ahead[NV];
-    UNROLL for (int v = 0; v < vectors; v++)
+    struct factors factors[NV];
+    UNROLL for (int v = 0; v < vectors; v++) {
         b[v] = strip_at(&step->at, at + v), ahead[v] = fetch_distance(step, at + v);
+        factors[v] = factors_at(step, at + v);
+    }
     const float *a = step->a, *staged = step->stage + at * LANES * step->depth;
-    const i64 stride = step->chunk_bytes;
+    const i64 stride = step->chunk_bytes, to_zeros = zeros_offset(step->weight);
     const int scales_sums = FORMAT && !STAGED;
     i64 depth = 0, later = 0, end;
     do {
@@ -82,8 +87,8 @@ INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
         UNROLL for (int v = 0; v < vectors; v++) {
             UNROLL for (int i = 0; i < MR; i++) sums[i][v] = (vec){0};
             if (!scales_sums) continue;
-            zero[v] = load_zero_points(step->weight, scales_at(&step->at, at + v, later));
-            fetch_scales(step, at + v, later);
+            zero[v] = load_zero_points(factors[v].scales + later * STRIP + to_zeros);
+            if (v % (STRIP / LANES) == 0) fetch_factors(factors[v], later, to_zeros);
         }
         end = scales_sums ? group_end(step, later) : step->depth;
         do {
@@ -97,8 +102,7 @@ INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
         const int first = !step->front && !later;
         float *to = step->sums + at * MR * LANES;
         UNROLL for (int v = 0; v < vectors; v++) {
-            vec scale = splat(1);
-            if (scales_sums) scale = load_scales(step->weight, scales_at(&step->at, at + v, later));
+            const vec scale = scales_sums ? load_scales(factors[v].scales + later * STRIP) : splat(1);
             UNROLL for (int i = 0; i < MR; i++, to += LANES)
                 store(to, first ? sums[i][v] * scale : sums[i][v] * scale + load(to));
         }

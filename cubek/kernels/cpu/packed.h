@@ -69,7 +69,7 @@ INLINE void fetch_start(const struct weight *weight, i64 left, i64 cols, i64 k, 
     for (int line = 0; line < LINES_AT_START; line += 2)
         for (i64 col = 0; col < min(cols, NR); col += STRIP) {
             const struct columns start = columns_at(weight, depth, groups, left + col);
-            if (FORMAT && !line) fetch(scale_at(weight, weight->scales, start.scales));
+            if (FORMAT && !line) fetch(start.scales);
             UNROLL for (int at = line; at < line + 2; at++)
                 fetch(start.values + at / STRIP_LINES * stride + at % STRIP_LINES * 64);
         }

@@ -35,21 +35,18 @@ struct weight {
     i64 for_unpacking[5];
 };
 
-INLINE const float *scale_at(const struct weight *weight, i64 start, i64 at) {
-    return (const float *)((const char *)weight + start) + at;
-}
-
 // Where a vector of columns starts.
 struct columns {
     const char *values;
-    i64 scales;
+    const float *scales;
 };
 
 INLINE struct columns columns_at(const struct weight *weight, i64 depth, i64 groups, uint64_t col) {
     uint64_t within = col & (weight->panel - 1);
     i64 bytes = (col - within) * depth * BITS / 8 + within / STRIP * STRIP_BYTES;
+    const float *scales = (const float *)((const char *)weight + weight->scales);
     return (struct columns){(const char *)(weight + 1) + bytes + col % STRIP * UNIT_BYTES,
-                            col / STRIP * groups * STRIP + col % STRIP};
+                            scales + col / STRIP * groups * STRIP + col % STRIP};
 }
 
 INLINE vec load_units(const char *strip, unsigned k) {
@@ -137,11 +134,16 @@ INLINE vec decode_weight(const char *strip, int k) {
 #endif
 }
 
-INLINE vec load_scales(const struct weight *weight, i64 at) {
+INLINE vec load_scales(const float *scales) {
     const float undoing = FORMAT == 3 ? 256.f : FORMAT == 4 ? .5f : 1.f;  // what decoding did
-    return FORMAT ? load(scale_at(weight, weight->scales, at)) * undoing : splat(1);
+    return FORMAT ? load(scales) * undoing : splat(1);
 }
 
-INLINE vec load_zero_points(const struct weight *weight, i64 at) {
-    return ZEROS ? load(scale_at(weight, weight->zero_points, at)) - (FORMAT == 2 ? 8.f : 0.f) : splat(0);
+// In floats, from any scale to its zero point.
+INLINE i64 zeros_offset(const struct weight *weight) {
+    return (weight->zero_points - weight->scales) >> 2;
+}
+
+INLINE vec load_zero_points(const float *zero_points) {
+    return ZEROS ? load(zero_points) - (FORMAT == 2 ? 8.f : 0.f) : splat(0);
 }

@@ -44,7 +44,7 @@ INLINE const char *strip_at(const struct corner *corner, i64 at) {
     return corner->columns[at].values + corner->bytes;
 }
 
-INLINE i64 scales_at(const struct corner *corner, i64 at, i64 later) {
+INLINE const float *scales_at(const struct corner *corner, i64 at, i64 later) {
     return corner->columns[at].scales + (corner->group + later) * STRIP;
 }
 
@@ -60,11 +60,20 @@ INLINE i64 group_end(const struct step *step, i64 later) {
 // A sliver that asks for a whole block is about to read it, so that goes into L1.
 INLINE void fetch(const void *line) { __builtin_prefetch(line, 0, FETCHES == STRIP_LINES ? 3 : 2); }
 
-INLINE void fetch_scales(const struct step *step, i64 at, i64 later) {
-    if (!FORMAT || step->line) return;
-    const struct weight *weight = step->weight;
-    fetch(scale_at(weight, weight->scales, scales_at(&step->next, at, later)));
-    if (ZEROS) fetch(scale_at(weight, weight->zero_points, scales_at(&step->next, at, later)));
+// A vector of columns' scales in the block's first group, and those that are fetched meanwhile. A
+// tile works them out once: in groups of 32, that saves an eighth of its time.
+struct factors {
+    const float *scales, *next;
+};
+
+INLINE struct factors factors_at(const struct step *step, i64 at) {
+    return (struct factors){scales_at(&step->at, at, 0),
+                            scales_at(step->line ? &step->at : &step->next, at, 0)};
+}
+
+INLINE void fetch_factors(struct factors factors, i64 later, i64 to_zeros) {
+    if (FORMAT) fetch(factors.next + later * STRIP);
+    if (ZEROS) fetch(factors.next + later * STRIP + to_zeros);
 }
 
 // From where a tile reads to what it fetches. With nothing to fetch it asks for what it reads: a
