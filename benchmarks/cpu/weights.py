@@ -51,6 +51,8 @@ FORMATS: dict[str, dict[str, Any]] = {
     "int8": {"dtype": "bf16", "weight_format": "int8"},
     "int4": {"dtype": "bf16", "weight_format": "int4", "group_size": GROUP},
     "int4-fp32": {"dtype": "fp32", "weight_format": "int4", "group_size": GROUP},
+    "fp8": {"dtype": "bf16", "weight_format": "fp8", "group_size": GROUP},
+    "mxfp4": {"dtype": "bf16", "weight_format": "mxfp4", "group_size": 32},
     "fp32-packed": {"dtype": "fp32", "weight_format": "packed"},
 }
 _AGAINST_OUR_FP32 = 64  # rows, from which bf16 should cost no more than fp32
@@ -75,14 +77,19 @@ def operands(problem: MatmulProblem) -> tuple[Tensor, Any, Tensor, Tensor | None
         return x, PackedWeight.of(values) if format else values, values, None
     if format == "int8":
         values = torch.randint(-127, 128, (n, k), dtype=torch.int8)
+    elif format == "fp8":
+        values = (100 * torch.randn(n, k)).clamp(-448, 448).to(torch.float8_e4m3fn)
     else:
         values = torch.randint(16, (n, k), dtype=torch.uint8)
-    scales = ((torch.rand(n, problem.groups) + 0.5) / k**0.5 / values.max()).bfloat16().float()
+    largest = k**0.5 * values.float().max()
+    scales = ((torch.rand(n, problem.groups) + 0.5) / largest).bfloat16().float()
     block = (1, problem.group_size or k)
     return x, cubek.QuantizedWeight(values, scales, format=format, block=block), values, scales
 
 
-def rivals(problem: MatmulProblem, x: Tensor, values: Tensor, scales: Any) -> dict[str, list[Call]]:
+def rivals(
+    problem: MatmulProblem, x: Tensor, weight: Any, values: Tensor, scales: Any
+) -> dict[str, list[Call]]:
     """By the peer's name, its calls. The fastest counts."""
     match problem.weight_format, problem.dtype:
         case "int8", _:
@@ -91,6 +98,8 @@ def rivals(problem: MatmulProblem, x: Tensor, values: Tensor, scales: Any) -> di
             return {"torch's int4 call": [peers.torch_int4(x, values, scales, GROUP)]}
         case "int4", _:
             return {"MatMulNBits": [peers.onnx_int4(x, values, scales, GROUP)]}
+        case "fp8" | "mxfp4", _:  # torch has no call for these, so models are dequantized
+            return {"torch's bf16": [partial(functional.linear, x, weight.dequantize(x.dtype))]}
         case _, "fp32":
             return {"MKL or oneDNN, packed": peers.torch_packed(x, values)}
     return {"torch's bf16": [partial(functional.linear, x, values)]}
@@ -115,7 +124,7 @@ def compare(
     """Each peer's name and microseconds, and ours."""
     x, weight, values, scales = operands(problem)
     tuned.use_ours(problem)
-    calls = rivals(problem, x, values, scales)
+    calls = rivals(problem, x, weight, values, scales)
     ours = cubek.linear(x, weight).float()
     for call in (each for some in calls.values() for each in some):
         if not (torch.as_tensor(call()).float() - ours).norm() < 0.01 * ours.norm():
@@ -127,7 +136,7 @@ def compare(
     best = fastest(calls, tuned, rounds, PAUSE_S * ("MatMulNBits" in calls))  # it has own threads
     ours_us = best.pop(_OURS)
     yield from ((name, us, ours_us) for name, us in best.items())
-    if problem.m == 1 and problem.dtype == "bf16" and problem.weight_format != "int4":
+    if problem.m == 1 and problem.dtype == "bf16" and problem.b_type.name in ("bf16", "int8"):
         yield from from_memory(x, weight, values.nbytes, tuned, rounds)
 
 

@@ -29,9 +29,14 @@ KINDS = [
     ("int4", False, "fp16", "silu", "registers"),
     ("fp8", False, "fp32", "none", "registers"),
     ("mxfp4", False, "bf16", "bias", "cache"),
+    ("mxfp4", False, "fp32", "none", "registers"),
 ]
 BUILDS = [(isa, kind) for isa in ("avx512", "avx2", "neon") for kind in KINDS]
 BUILDS.append(("avx512bf16", KINDS[1]))
+BUILDS += [
+    ("avx2words", (format, zero_points, "bf16", "bias", "registers"))
+    for format, zero_points in (("mxfp4", False), ("int4", True), ("int4", False))
+]
 
 
 def sketch(isa, decode="registers", partition=(2, 2, 4), shares=(1, 2), panel=16):
@@ -59,6 +64,22 @@ def test_any_sizes_and_blocks_pass_the_check_and_stay_inside_their_tensors(isa, 
         layout = Panels(format, blueprint.knobs["panel"])
         launch = reading(layout, fenced_launch(command, problem, blueprint))
         assert Checker(problem, "cpu").check(launch).fault is None, (problem, blueprint)
+
+
+@pytest.mark.parametrize("isa", ["avx512", "avx2", "avx2words", "neon"])
+def test_each_mxfp4_code_has_its_value_at_every_place_in_a_chunk(isa, tmp_path):
+    problem = MatmulProblem(33, 16, 32, "bf16", weight_format="mxfp4", group_size=32)
+    codes = (torch.arange(16)[:, None] + torch.arange(32)) % 16
+    scales = torch.exp2(torch.arange(-8.0, 8) * 12)[:, None]
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    weight = torch.cat([sizes, -sizes])[codes] * scales
+    x = torch.eye(33, 32, dtype=torch.bfloat16)
+    x[32, 9], x[32, 11] = 2.0**-20, 1  # as words, the first is left over
+    weight[:, 11], codes[:, 11] = 0, 8
+    panels = Panels("mxfp4", 16).pack(Weight(codes.to(torch.uint8), scales)).values
+    launch = fenced_launch(built(problem, sketch(isa), tmp_path), problem, sketch(isa))
+    got = launch(x, panels, None, None, out=x.new_empty(33, 16))
+    assert torch.equal(got.float(), x.float() @ weight.T)
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,9 @@ class _Integers(NamedTuple):
 
 _INTEGERS = {
     # The rate would be 4/3, but loads bind it.
-    "avx512vnni": _Integers(((4, 2), (2, 3), (1, 4), (1, 6)), {"int8": 3 / 4, "int4": 3 / 8}, 1.08),
+    "avx512vnni": _Integers(
+        ((4, 2), (3, 2), (2, 3), (1, 4), (1, 6)), {"int8": 3 / 4, "int4": 3 / 8}, 1.08
+    ),
     # Each product takes an addition too, so only the decoding is quicker.
     "avx2bytes": _Integers(((2, 2), (1, 2)), {"int4": 1 / 4}, 0.85, most_rows=2),
     "avx2words": _Integers(
