@@ -69,7 +69,7 @@ static object *launch(object *held, object *const *given, number count, object *
 // ------------------------------------------------------------------ a shortcut
 
 // As shortcuts.py gives them.
-enum { FORWARD_LEVEL, BY_SIGNATURE, OTHERWISE };
+enum { FORWARD_STATE, LEVEL_NAME, BY_SIGNATURE, OTHERWISE };
 enum { READ_SETTINGS, SETTINGS, LAUNCH, TALLY };
 
 // Returns where it stopped writing, or NULL if the tensor is not plain.
@@ -96,7 +96,8 @@ static object *signature(object *held, object *const *tensors, number count, obj
         return kept(NONE);
     const uint64_t *keys = thread_keys();
     const bool heeds_gradients = is_grad_enabled();
-    const bool is_forward = value_of(PyObject_Vectorcall(HELD(FORWARD_LEVEL), NULL, 0, NULL)) >= 0;
+    object *level = PyDict_GetItemWithError(HELD(FORWARD_STATE), HELD(LEVEL_NAME));
+    const bool is_forward = value_of(kept(level)) >= 0;
     int64_t facts[3 + 3 * (1 + 2 * MOST_AXES)], *end = facts;
     *end++ = keys[0], *end++ = keys[1], *end++ = heeds_gradients | is_forward << 1 | (int64_t)threads << 2;
     for (number i = 0; end && i < 2 + (tensors[2] != NONE); i++)

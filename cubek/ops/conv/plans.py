@@ -34,21 +34,18 @@ from cubek.runtime.dispatch.planner import (
 Gradients = Sequence[Tensor | None]
 
 
-def _back_ends(x: Tensor) -> tuple[bool, bool, bool]:
-    """They decide the format of torch's result."""
-    return (
-        torch_private.cudnn_enabled(),
-        torch_private.cudnn_benchmark(),
-        torch_private.mkldnn_enabled(),
-    )
+def _cpu_settings(x: Tensor) -> bool:
+    """Torch's back ends decide the format of its result."""
+    return torch_private.mkldnn_enabled()
 
 
 def _gpu_settings(x: Tensor) -> tuple[object, ...]:
     precision = vendor.precision() if x.dtype is torch.float32 else "ieee"
-    return guards.is_capturing(x.is_cuda), vendor.is_deterministic(), precision, _back_ends(x)
+    back_ends = torch_private.cudnn_enabled(), torch_private.cudnn_benchmark(), _cpu_settings(x)
+    return guards.is_capturing(x.is_cuda), vendor.is_deterministic(), precision, back_ends
 
 
-RULES = Rules(_back_ends, _gpu_settings)
+RULES = Rules(_cpu_settings, _gpu_settings)
 
 
 class _Passes:

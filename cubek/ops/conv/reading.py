@@ -56,11 +56,11 @@ class ConvCall(NamedTuple):
             window = (self.stride, self.padding, self.output_padding, self.groups, self.dilation)
             return lambda x, w, bias: TRANSPOSED[self.rank](x, w, bias, *window)
         convolve, activate = CONVOLUTIONS[self.rank], IN_PLACE[self.activation]
-        stride, padding, dilation = map(self._briefly, (self.stride, self.padding, self.dilation))
-        groups = self.groups
+        given = [*map(self._briefly, (self.stride, self.padding, self.dilation)), self.groups]
+        options = given[:2] if given[2:] == [1, 1] else given  # and a default faster than either
 
         def sums(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-            return convolve(x, w, bias, stride, padding, dilation, groups)
+            return convolve(x, w, bias, *options)
 
         return sums if self.activation == "none" else lambda x, w, bias: activate(sums(x, w, bias))
 

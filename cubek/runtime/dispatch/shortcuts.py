@@ -16,6 +16,7 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 
 from cubek.kernels.cpu import native
 from cubek.kernels.torch_private import (
+    FORWARD_LEVEL_AT,
     dispatch_modes,
     forward_level,
     has_function_mode,
@@ -56,8 +57,8 @@ class Shortcuts:
         tally: Tally,
     ) -> None:
         if not self._signature and native.is_loaded():
-            self._signature = native.function("signature", forward_level)
-            self.take = native.function("take", forward_level, self.by_signature, self.take)
+            self._signature = native.function("signature", *FORWARD_LEVEL_AT)
+            self.take = native.function("take", *FORWARD_LEVEL_AT, self.by_signature, self.take)
         shortcut = read_settings, read_settings and read_settings(tensors[0]), launch, tally
         if signature := self._signature and self._signature(*tensors):
             self.by_signature.setdefault(signature, {})[form] = shortcut
