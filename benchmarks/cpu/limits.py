@@ -35,7 +35,7 @@ void run(long steps, int threads) {
 }
 """
 # A load brings a whole cache line. The streams are a few lines short of equal shares, or they would
-# all fall in one cache set.
+# all fall in one cache set. The last one reads on to the end.
 _READ = """
 void run(const char *start, long bytes, int threads) {
     const long share = bytes / threads / 64 * 64, each = (share / STREAMS / 64 - 9) * 64;
@@ -47,6 +47,8 @@ void run(const char *start, long bytes, int threads) {
             __builtin_prefetch(line + i * each + 1024);
             sums[i] += *(const vec *)(line + i * each);
         }
+        for (line += (STREAMS - 1) * each; line < start + (thread + 1) * share; line += 64)
+            sums[0] += *(const vec *)line;
         EACH(STREAMS) out = sums[i];
     }
 }
