@@ -172,6 +172,15 @@ def test_exec_serves_what_a_capture_recorded():
     assert "_call_impl" not in vars(nn.Linear)
 
 
+MXFP4 = {
+    "type": "float",
+    "num_bits": 4,
+    "group_size": 32,
+    "symmetric": True,
+    "scale_dtype": torch.uint8,
+}
+
+
 def llama_by_compressed_tensors(folder, **weights):
     transformers = pytest.importorskip("transformers")
     theirs = pytest.importorskip("compressed_tensors.quantization")
@@ -187,6 +196,8 @@ def llama_by_compressed_tensors(folder, **weights):
     )
     for layer in filter(lambda each: hasattr(each, "weight_scale"), model.modules()):
         layer.weight_scale.data.uniform_(0.004, 0.008)
+        if "scale_dtype" in weights:
+            layer.weight_scale.data.log2_().round_().exp2_()
         if not weights["symmetric"]:
             layer.weight_zero_point.data.random_(-3, 3)
     (compressor := ModelCompressor.from_pretrained_model(model)).compress_model(model)
@@ -202,6 +213,7 @@ def llama_by_compressed_tensors(folder, **weights):
         ("int4", {"num_bits": 4, "group_size": 32, "symmetric": False}, True),
         ("int8", {"num_bits": 8, "strategy": "channel", "symmetric": True}, True),
         ("fp8", {"type": "float", "strategy": "tensor", "symmetric": True}, False),
+        ("mxfp4", MXFP4, True),
     ],
 )
 def test_a_model_that_compressed_tensors_saved_is_served(tmp_path, format, weights, freeze):

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cubek.core.types import INT4_ZERO_POINT
+from cubek.core.types import E2M1_MAGNITUDES, INT4_ZERO_POINT
 from cubek.kernels.layouts import split_nibbles
 from cubek.kernels.torch_private import own_parameters, pack_int4
 from cubek.ops.matmul.weights import QuantizedWeight
 
 _FP8 = torch.float8_e4m3fn
 _SHUFFLED_ROWS = 64  # torch's int4 order on a CPU mixes no more than this many
+# By compressed-tensors' type and bits. Its NVFP4 has a strategy that we do not take.
+_FORMATS = {("int", 4): "int4", ("int", 8): "int8", ("float", 4): "mxfp4", ("float", 8): "fp8"}
 # Any of these makes a torchao layer change its input first.
 _OF_THE_INPUT = ("act_quant_kwargs", "act_pre_scale", "act_mapping_type", "activation_quantization")
 
@@ -141,6 +143,12 @@ _TORCHAO: dict[str, Callable[[Any], Source | None]] = {
 }
 
 
+def _e2m1_codes(steps: Tensor) -> Tensor:
+    sizes, is_negative = steps.new_tensor(E2M1_MAGNITUDES), steps.signbit()
+    codes = torch.bucketize(steps.abs_(), (sizes[:-1] + sizes[1:]) / 2, out_int32=True)
+    return codes.to(torch.uint8).add_(is_negative, alpha=len(sizes))
+
+
 def _decompressed(layer: Any, held: dict[str, Any]) -> Source | None:
     """A model's first call has compressed-tensors expand its weights, and keep their scales."""
     scheme, dense, scales = layer.quantization_scheme, held["weight"], held.get("weight_scale")
@@ -149,14 +157,13 @@ def _decompressed(layer: Any, held: dict[str, Any]) -> Source | None:
     if scheme.input_activations or scheme.output_activations or "weight_g_idx" in held:
         return None
     (n, k), given, dtype = dense.shape, scheme.weights, dense.dtype
-    bits = max(given.num_bits, 4)
-    format = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): "fp8"}.get((given.type, bits))
+    format = _FORMATS.get((given.type, max(given.num_bits, 4)))
     blocks = {"tensor": (n, k), "channel": (1, k), "group": (1, given.group_size)}
     block = given.block_structure if given.strategy == "block" else blocks.get(given.strategy)
     if not (format and block):
         return None
     by = INT4_ZERO_POINT * (format == "int4")
-    zero_points = None if format == "fp8" else _offset(held.get("weight_zero_point"), by)
+    zero_points = _offset(held.get("weight_zero_point"), by) if given.type == "int" else None
 
     def spread(small: Tensor) -> Tensor:
         rows, columns = (torch.arange(size, device=small.device) for size in (n, k))
@@ -168,6 +175,8 @@ def _decompressed(layer: Any, held: dict[str, Any]) -> Source | None:
         steps = dense.to(torch.float32, copy=True).div_(spread(scales)).nan_to_num_(0)
         if format == "fp8":
             return steps.clamp_(-torch.finfo(_FP8).max, torch.finfo(_FP8).max).to(_FP8)
+        if format == "mxfp4":
+            return _e2m1_codes(steps)
         steps.add_(by if zero_points is None else spread(zero_points)).round_()
         return steps.to(torch.uint8 if by else torch.int8)
 
