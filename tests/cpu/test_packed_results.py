@@ -80,6 +80,8 @@ def test_each_mxfp4_code_has_its_value_at_every_place_in_a_chunk(isa, tmp_path):
     launch = fenced_launch(built(problem, sketch(isa), tmp_path), problem, sketch(isa))
     got = launch(x, panels, None, None, out=x.new_empty(33, 16))
     assert torch.equal(got.float(), x.float() @ weight.T)
+    x[:, 0] = 2.0**127  # whose product with 1 is as large as a float's exponent goes
+    assert launch(x, panels, None, None, out=got)[0, 2] == 2.0**127 * scales[2]
 
 
 @pytest.mark.parametrize(

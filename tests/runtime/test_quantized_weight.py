@@ -180,6 +180,7 @@ CODES, SCALES = torch.zeros(4, 256, dtype=torch.uint8), torch.ones(4, 2)
         ({"scales": SCALES.t()}, r"needs \(4, 2\)"),
         ({"scales": SCALES / 0}, "finite"),
         ({"zero_points": SCALES[:1]}, "zero_points has shape"),
+        ({"zero_points": SCALES * 1e35}, "beyond"),
         ({"zero_points": SCALES, "format": "mxfp4"}, "no zero points"),
         ({"block": 128}, "two sizes"),
         ({"block": (1, 0)}, "too small"),

@@ -53,8 +53,6 @@ INLINE vec load_units(const char *strip, unsigned k) {
     return load((const float *)(strip + k / PER_UNIT * STRIP * UNIT_BYTES));
 }
 
-#define E2M1_DOUBLED 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12  // so that they are whole
-
 #if LANES == 16 && defined(__AVX512F__)
 // It reads only the low four bits of each code.
 INLINE vec look_up(vec table, uvec codes) {
@@ -74,14 +72,17 @@ INLINE vec int4_at(const char *strip, int k) {
     return look_up(table, codes_at(strip, k));
 }
 INLINE vec e2m1_at(const char *strip, int k) {
-    return look_up((vec){E2M1_DOUBLED}, codes_at(strip, k));
+    const vec table = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};
+    return look_up(table, codes_at(strip, k));
 }
 #else
 INLINE vec int4_at(const char *strip, int k) {
     return __builtin_convertvector((ivec)((uvec)load_units(strip, k) << (28 - 4 * k)) >> 28, vec);
 }
 #if LANES == 8 && defined(__AVX2__)
-// Each byte's code becomes its value.
+#define E2M1_DOUBLED 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
+
+// Each byte's code becomes twice its value, which is whole.
 INLINE ivec e2m1_bytes(ivec codes) {
     typedef int8_t table __attribute__((vector_size(32)));
     __asm__("vpshufb %0, %1, %0" : "+x"(codes) : "x"((table){E2M1_DOUBLED, E2M1_DOUBLED}));
@@ -89,14 +90,14 @@ INLINE ivec e2m1_bytes(ivec codes) {
 }
 INLINE vec e2m1_at(const char *strip, int k) {
     const uvec units = (uvec)load_units(strip, k), top = k < 7 ? units << (24 - 4 * k) : units >> 4;
-    return __builtin_convertvector(e2m1_bytes((ivec)top & 0x0f000000) >> 24, vec);
+    return __builtin_convertvector(e2m1_bytes((ivec)top & 0x0f000000), vec) * 0x1p-25f;
 }
 #else
-// Read as a normal number, a subnormal code gives half of 2 more than itself.
+// Read as a normal number, a subnormal code gives half of 1 more than itself.
 INLINE vec e2m1_at(const char *strip, int k) {
     uvec top = (uvec)load_units(strip, k) << (28 - 4 * k);
-    vec normal = (vec)((top >> 6 & 7 << 22) + (127 << 23));
-    vec size = normal + (vec)((normal < 2.f) & (ivec)(normal - 2.f));
+    vec normal = (vec)((top >> 6 & 7 << 22) + (126 << 23));
+    vec size = normal + (vec)((normal < 1.f) & (ivec)(normal - 1.f));
     return (vec)((uvec)size | (top & 1u << 31));
 }
 #endif
@@ -135,8 +136,7 @@ INLINE vec decode_weight(const char *strip, int k) {
 }
 
 INLINE vec load_scales(const float *scales) {
-    const float undoing = FORMAT == 3 ? 256.f : FORMAT == 4 ? .5f : 1.f;  // what decoding did
-    return FORMAT ? load(scales) * undoing : splat(1);
+    return FORMAT ? load(scales) * (FORMAT == 3 ? 256.f : 1.f) : splat(1);
 }
 
 // In floats, from any scale to its zero point.

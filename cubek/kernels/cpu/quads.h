@@ -96,8 +96,9 @@ INLINE void cut(float *to, vec chunk) {
     ivec totals = digits & is_held;
     totals += SHUFFLE(totals, totals, 1, 0, 3, 2, 5, 4, 7, 6);
     totals += SHUFFLE(totals, totals, 2, 3, 0, 1, 6, 7, 4, 5);
+    const vec worth = (vec)units * (FORMAT == 4 ? .5f : 1.f);  // MXFP4's words are doubled
     UNROLL for (int i = 0; i < 2; i++) {
-        ((struct cut_chunk *)to)->units[i] = ((vec)units)[4 * i];
+        ((struct cut_chunk *)to)->units[i] = worth[4 * i];
         if (ZEROS) ((struct cut_chunk *)to)->totals[i] = __builtin_convertvector(totals, vec)[4 * i];
     }
 }

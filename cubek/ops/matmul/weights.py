@@ -24,6 +24,7 @@ from cubek.ops.matmul import packings
 from cubek.ops.matmul.problem import PACKED
 
 _E8M0_BIAS = 127
+_MOST_ZERO_POINT = 2.0**64  # a kernel multiplies it by an input that has been scaled to an integer
 
 _handles = count(2)  # a graph would specialize on 0 and 1
 by_handle: "WeakValueDictionary[int, PackedWeight]" = WeakValueDictionary()
@@ -170,6 +171,10 @@ class QuantizedWeight(PackedWeight):
             if zero_points is None
             else _for_each_row("zero_points", zero_points, values, self.block),
         )
+        if weight.zero_points is not None and weight.zero_points.abs().max() > _MOST_ZERO_POINT:
+            raise InputError(
+                "zero_points holds a number beyond 2**64; give them in steps of a scale"
+            )
         super().__init__(weight, format, self.block[1])
 
     @classmethod
