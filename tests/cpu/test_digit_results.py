@@ -178,6 +178,11 @@ def test_a_small_batch_is_first_offered_a_tile_with_no_idle_row(format, rows):
         assert rows % first.tiling.tile.m == 0
 
 
+def test_zero_points_are_not_first_offered_a_tile_that_fills_the_registers():
+    problem = MatmulProblem(4, 1536, 1024, weight_format="int4", group_size=128, zero_points=True)
+    assert offered(WORDS, problem)[0].tiling.tile == Size(4, 16, 8)
+
+
 @pytest.mark.parametrize("cols", [32, 48, 64])
 def test_one_row_has_every_width_of_edge(cols, tmp_path):
     blueprint = replace(

@@ -253,7 +253,9 @@ def _time_us(
     extra += 0.25 * (tile.rows + tile.vectors) / (tile.rows * tile.vectors)  # loads
     extra += (6 + 24 / tile.rows) * counts.steps / share.k  # each ends by adding to sums in memory
     if decode and not tile.staged and tile.registers + tile.vectors + 1 >= tile.isa.registers:
-        extra += 0.05  # decoding runs short of registers
+        # Decoding runs short of registers. With none to spare, each of its steps may spill.
+        is_full = tile.registers == tile.isa.registers and not tile.isa.byte_dot
+        extra += 0.05 * (decode if is_full else 1)
     if rows > tile.rows:  # a block shares L2 with the next one, with A and with the sums
         held = block.n * block.k * (problem.b_type.bits / 4 + FLOAT_BYTES * tile.staged)
         extra += 0.3 * (held / hardware.l2_bytes) ** 2
