@@ -20,8 +20,9 @@ from tests.cpu.packed_driver import built, fenced_launch
 
 pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("one_torch_thread")]
 VNNI, AVX2, WORDS = "avx512vnni", "avx2bytes", "avx2words"
+TWO_CORES = {"workers": 2, "memory_gb_per_s": 20.0, "vector_tflops": 0.2, "l2_bytes": 2**20}
 CAPABLE = {
-    isa: CpuDevice(replace(probe(), features=features, l2_bytes=2**20))
+    isa: CpuDevice(replace(probe(), features=features, **TWO_CORES))
     for isa, features in ((VNNI, ("avx512", VNNI, "avx2")), (AVX2, ("avx2",)), (WORDS, ("avx2",)))
 }
 TILES = {VNNI: Size(3, 32, 8), AVX2: Size(2, 16, 8), WORDS: Size(2, 24, 8)}
