@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from operator import getitem
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -36,7 +35,7 @@ no_autocast = _c._DisableAutocast
 
 # -1 outside forward-mode differentiation. Reading it enters no Python.
 FORWARD_LEVEL_AT = vars(forward_ad), "_current_level"
-forward_level: Callable[[], int] = partial(getitem, *FORWARD_LEVEL_AT)
+forward_level: Callable[[], int] = partial(getattr, forward_ad, FORWARD_LEVEL_AT[1])
 is_deterministic = _c._get_deterministic_algorithms
 
 

@@ -34,7 +34,7 @@ from cubek.runtime.dispatch.planner import (
 Gradients = Sequence[Tensor | None]
 
 
-def _cpu_settings(x: Tensor) -> bool:
+def _cpu_settings(x: Tensor) -> object:
     """Torch's back ends decide the format of its result."""
     return torch_private.mkldnn_enabled()
 
