@@ -126,6 +126,7 @@ def test_the_largest_codes_by_the_largest_digits_overflow_no_sum(build, value):
         (ExpertsProblem, (9, 272, 144, 5, 2), "int4", AVX2, "registers"),
         (ExpertsProblem, (9, 288, 160, 5, 2), "mxfp4", WORDS, "registers"),
         (GroupedProblem, (37, 48, 300, 5), "int8", WORDS, "registers"),
+        (ExpertsProblem, (9, 272, 144, 5, 2), "int8", WORDS, "registers"),
         (ExpertsProblem, (9, 272, 144, 5, 2), "int4", WORDS, "registers"),
     ],
 )
@@ -160,8 +161,8 @@ def test_it_is_offered_for_what_it_can_run_and_refuses_the_rest(isa, dtype, form
     assert {*isas} & {*CAPABLE} == takers & here
     assert (isas[0] in CAPABLE) == bool(takers & here)
     if isa not in takers:
-        formats = "int4" if isa == AVX2 else "int8 or int4"
-        with pytest.raises(Refusal, match=f"bf16 by {formats}"):
+        formats = {VNNI: "int8 or int4", AVX2: "int4", WORDS: "int8 or int4 or mxfp4"}[isa]
+        with pytest.raises(Refusal, match=f"bf16 by {formats},"):
             selection.force(CAPABLE[isa], problem, sketch(isa))
 
 
