@@ -33,8 +33,8 @@ no_function_modes = _c.DisableTorchFunction
 no_autocast = _c._DisableAutocast
 
 
+FORWARD_LEVEL_AT = vars(forward_ad), "_current_level"  # a dict and its key, for native.c
 # -1 outside forward-mode differentiation. Reading it enters no Python.
-FORWARD_LEVEL_AT = vars(forward_ad), "_current_level"
 forward_level: Callable[[], int] = partial(getattr, forward_ad, FORWARD_LEVEL_AT[1])
 is_deterministic = _c._get_deterministic_algorithms
 

@@ -264,7 +264,7 @@ INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
         } while (LAP < RUN / CHUNK && (remaining -= LAP) > 0);
         float *to = sums_at;
         UNROLL for (int v = 0; v < vectors; v++) {
-            const float *scales = factors[v].scales + later * STRIP;
+            const float *scales = in_group(factors[v].scales, later);
             const vec scale = load_scales(scales), zero = load_zero_points(scales + to_zeros);
             UNROLL for (int i = 0; i < MR; i++, to += LANES)
                 store(to, whole_sum(runs + i, totals[i][v], zero) * scale + load(to));
@@ -276,7 +276,7 @@ INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
 OUTLINE void add_leftover(const struct step *step, i64 vectors, i64 row, i64 k, float value) {
     const i64 later = (step->front + k) / step->group_size - step->at.group;
     for (i64 at = 0; at < vectors; at++) {
-        const float *scales = scales_at(&step->at, at, later);
+        const float *scales = in_group(scales_at(&step->at, at), later);
         vec weight = decode_weight(strip_at(&step->at, at) + k / CHUNK * step->chunk_bytes, k % CHUNK);
         weight = (weight - load_zero_points(scales + zeros_offset(step->weight))) * load_scales(scales);
         float *to = step->sums + (at * MR + row) * LANES;

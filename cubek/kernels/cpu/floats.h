@@ -57,7 +57,7 @@ OUTLINE void stage_vector(const struct step *step, i64 at, float *to, i64 width)
     const i64 stride = step->chunk_bytes, to_zeros = zeros_offset(step->weight);
     const struct factors factors = factors_at(step, at);
     for (i64 k = 0, later = 0; k < step->depth; later++) {
-        const float *scales = factors.scales + later * STRIP;
+        const float *scales = in_group(factors.scales, later);
         const vec scale = load_scales(scales), zero = load_zero_points(scales + to_zeros);
         const i64 end = group_end(step, later);
         fetch_factors(factors, later, to_zeros);
@@ -87,7 +87,7 @@ INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
         UNROLL for (int v = 0; v < vectors; v++) {
             UNROLL for (int i = 0; i < MR; i++) sums[i][v] = (vec){0};
             if (!scales_sums) continue;
-            zero[v] = load_zero_points(factors[v].scales + later * STRIP + to_zeros);
+            zero[v] = load_zero_points(in_group(factors[v].scales, later) + to_zeros);
             if (v % (STRIP / LANES) == 0) fetch_factors(factors[v], later, to_zeros);
         }
         end = scales_sums ? group_end(step, later) : step->depth;
@@ -102,7 +102,7 @@ INLINE void multiply_tile(const struct step *step, i64 at, const int vectors) {
         const int first = !step->front && !later;
         float *to = step->sums + at * MR * LANES;
         UNROLL for (int v = 0; v < vectors; v++) {
-            const vec scale = scales_sums ? load_scales(factors[v].scales + later * STRIP) : splat(1);
+            const vec scale = scales_sums ? load_scales(in_group(factors[v].scales, later)) : splat(1);
             UNROLL for (int i = 0; i < MR; i++, to += LANES)
                 store(to, first ? sums[i][v] * scale : sums[i][v] * scale + load(to));
         }

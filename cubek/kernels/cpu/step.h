@@ -44,9 +44,11 @@ INLINE const char *strip_at(const struct corner *corner, i64 at) {
     return corner->columns[at].values + corner->bytes;
 }
 
-INLINE const float *scales_at(const struct corner *corner, i64 at, i64 later) {
-    return corner->columns[at].scales + (corner->group + later) * STRIP;
+INLINE const float *scales_at(const struct corner *corner, i64 at) {
+    return corner->columns[at].scales + corner->group * STRIP;
 }
+
+INLINE const float *in_group(const float *scales, i64 later) { return scales + later * STRIP; }
 
 INLINE struct corner corner_at(const struct step *step, const struct columns *columns, i64 k) {
     return (struct corner){columns, k / CHUNK * step->chunk_bytes, FORMAT ? k / step->group_size : 0};
@@ -67,13 +69,13 @@ struct factors {
 };
 
 INLINE struct factors factors_at(const struct step *step, i64 at) {
-    return (struct factors){scales_at(&step->at, at, 0),
-                            scales_at(step->line ? &step->at : &step->next, at, 0)};
+    return (struct factors){scales_at(&step->at, at),
+                            scales_at(step->line ? &step->at : &step->next, at)};
 }
 
 INLINE void fetch_factors(struct factors factors, i64 later, i64 to_zeros) {
-    if (FORMAT) fetch(factors.next + later * STRIP);
-    if (ZEROS) fetch(factors.next + later * STRIP + to_zeros);
+    if (FORMAT) fetch(in_group(factors.next, later));
+    if (ZEROS) fetch(in_group(factors.next, later) + to_zeros);
 }
 
 // From where a tile reads to what it fetches. With nothing to fetch it asks for what it reads: a

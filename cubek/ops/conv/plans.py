@@ -41,7 +41,11 @@ def _cpu_settings(x: Tensor) -> object:
 
 def _gpu_settings(x: Tensor) -> tuple[object, ...]:
     precision = vendor.precision() if x.dtype is torch.float32 else "ieee"
-    back_ends = torch_private.cudnn_enabled(), torch_private.cudnn_benchmark(), _cpu_settings(x)
+    back_ends = (
+        torch_private.cudnn_enabled(),
+        torch_private.cudnn_benchmark(),
+        torch_private.mkldnn_enabled(),
+    )
     return guards.is_capturing(x.is_cuda), vendor.is_deterministic(), precision, back_ends
 
 
